@@ -1,0 +1,1 @@
+"""Replay real traffic at an OpenAI-compatible LLM server and find its capacity."""

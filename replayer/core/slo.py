@@ -1,0 +1,64 @@
+"""Service-level objectives, and their one parser."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from replayer.core.errors import InputError, suggest
+from replayer.core.units import parse_duration
+
+LATENCIES = ("ttft", "itl", "tpot", "e2e", "queue")
+_FORM = re.compile(r"(?P<metric>\w+)(?::(?P<quantile>[^<=]+))?<?=(?P<bound>.+)")
+
+
+@dataclass(frozen=True)
+class Slo:
+    """At most the share `allowed` of samples may exceed `bound_s`. For `errors`, at most that share may fail."""
+
+    metric: str
+    allowed: float
+    bound_s: float = math.inf
+
+    @property
+    def percentile(self) -> float:
+        return round(100 * (1 - self.allowed), 9)
+
+    @property
+    def least_samples(self) -> int:
+        """The fewest samples in which the allowed share is one whole miss."""
+        return math.ceil(1 / self.allowed - 1e-6) if self.allowed else 1
+
+    def allowed_misses(self, samples: int) -> int:
+        return math.floor(self.allowed * max(samples, self.least_samples) + 1e-6)
+
+    def __str__(self) -> str:
+        if self.metric == "errors":
+            return f"errors={100 * self.allowed:.9g}%"
+        bound = f"{self.bound_s:.9g}s" if self.bound_s >= 1 else f"{self.bound_s * 1000:.9g}ms"
+        return f"{self.metric}:p{self.percentile:.9g}={bound}"
+
+
+def parse_slo(text: str) -> Slo:
+    form = _FORM.fullmatch("".join(text.lower().split()))
+    if not form:
+        raise InputError(f"SLO {text!r} is not understood. Write it as ttft:p99=800ms or errors=1%.")
+    metric, quantile, bound = form["metric"], form["quantile"], form["bound"]
+    if metric == "errors":
+        share = re.fullmatch(r"(\d+\.?\d*|\.\d+)%|0", bound)
+        if quantile or not share or float(share[1] or 0) >= 100:
+            raise InputError(f"SLO {text!r}: write the share of errors as a percentage below 100, such as errors=1%.")
+        return Slo(metric, float(share[1] or 0) / 100)
+    if metric not in LATENCIES:
+        raise InputError(f"SLO {text!r}: unknown metric {metric!r}. {suggest(metric, (*LATENCIES, 'errors'))}")
+    percent = re.fullmatch(r"p(\d+\.?\d*)", quantile or "")
+    if not percent or not 0 < float(percent[1]) <= 100:
+        raise InputError(f"SLO {text!r} needs a percentile above 0 and up to 100, as in {metric}:p99 or {metric}:p99.9.")
+    bound_s = parse_duration(bound, f"SLO {text!r}")
+    if not bound_s:
+        raise InputError(f"SLO {text!r}: the bound must be above zero.")
+    return Slo(metric, round(1 - float(percent[1]) / 100, 12), bound_s)
+
+
+def parse_slos(texts: Iterable[str]) -> tuple[Slo, ...]:
+    return tuple(dict.fromkeys(parse_slo(text) for text in texts))

@@ -1,0 +1,41 @@
+"""Durations and numbers, as people write and read them."""
+
+import math
+import re
+
+from replayer.core.errors import InputError
+
+_SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "min": 60.0, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+_PART = rf"(\d+\.?\d*|\.\d+)\s*({'|'.join(_SECONDS)})\s*"
+
+
+def parse_duration(text: str, what: str = "duration") -> float:
+    """Seconds in `800ms`, `1.5s` or `1h30m`. Only zero may go without a unit: 800 could mean either."""
+    cleaned = str(text).strip().lower()
+    if cleaned == "0":
+        return 0.0
+    if re.fullmatch(f"(?:{_PART})+", cleaned):
+        seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, cleaned))
+        if math.isfinite(seconds):
+            return round(seconds, 9)
+    raise InputError(f"{what}: {text!r} is not a duration. Write a number and a unit, such as 800ms, 30s, 10m or 2h.")
+
+
+def format_number(value: float | None) -> str:
+    """Three significant digits, never an exponent; a dash for what was not measured."""
+    if value is None or math.isnan(value):
+        return "-"
+    if value == 0 or math.isinf(value):
+        return f"{value:g}"
+    text = f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+    return text.rstrip("0").rstrip(".") if "." in text else text
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{format_number(seconds * 1000)} ms"
+    if seconds < 120:
+        return f"{format_number(seconds)} s"
+    if seconds < 7200:
+        return f"{format_number(seconds / 60)} min"
+    return f"{format_number(seconds / 3600)} h"

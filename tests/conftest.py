@@ -1,0 +1,15 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def public_traces():
+    """The folder of public traces, which are read in place and are no part of the project."""
+    folder = Path(os.environ.get("REPLAYER_TRACES", Path(__file__).parents[2] / "shared" / "traces"))
+    if not folder.is_dir():
+        if os.environ.get("CI"):
+            pytest.fail(f"the public traces are missing from {folder}")
+        pytest.skip("set REPLAYER_TRACES to the folder of public traces")
+    return folder
