@@ -1,12 +1,130 @@
-"""Files as text."""
+"""From the bytes of a file to its text, however it was compressed or encoded."""
 
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from replayer.core.errors import InputError
 
+MAX_TEXT_BYTES = 16 * 2**20
+BLOCK_CHARS = 4 * 2**20
+
+# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_PACKED = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
+    b"\xfd7zXZ": "compressed with xz. Unpack it first",
+}
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+# Any bytes decode as cp1252, so other code pages are told by what Western text lacks: long runs
+# of non-ASCII bytes, unassigned bytes, and a symbol or a capital in the middle of a word.
+_NOT_WESTERN = re.compile(
+    rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[a-z][\x82-\x8c\x8e\xa1-\xac\xaf-\xb3\xb8-\xde][a-z]"
+)
+
 
 def read_text(path: str | Path) -> str:
+    """The text of a file of at most MAX_TEXT_BYTES once unpacked, with every line end as a newline."""
+    with open_bytes(Path(path)) as file:
+        data = file.read(MAX_TEXT_BYTES + 1)
+        if len(data) > MAX_TEXT_BYTES:
+            raise InputError(f"{path} is over {MAX_TEXT_BYTES // 2**20} MiB, the limit for a file that is read whole.")
+        with as_text(io.BytesIO(data), Path(path), newline=None) as text:
+            return text.read()
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
+    """The file's content, unpacked if it is gzip. A failure to read or decode it becomes an InputError."""
     try:
-        return Path(path).read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"{path} cannot be read: {error}") from None
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name one file in it.")
+        with path.open("rb") as file:
+            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check the path.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(f"{path} is a gzip file that is damaged or cut short. Copy it again.") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not valid {error.encoding} ({error.reason}). Save it again as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+
+
+def as_text(file: io.BufferedIOBase, path: Path, newline: str | None = "") -> io.TextIOWrapper:
+    file.seek(0)
+    encoding = _evident_encoding(file.read(4096), path)
+    if not encoding:
+        file.seek(0)
+        encoding = _utf8_or_cp1252(file, path)
+    file.seek(0)
+    return io.TextIOWrapper(file, encoding, newline=newline)  # type: ignore[arg-type]  # it needs no `name`
+
+
+def blocks(file: TextIO) -> Iterator[str]:
+    """The rest of the file in runs of whole lines, so that one untidy line slows only its own block."""
+    while block := file.read(BLOCK_CHARS):
+        yield block + file.readline()
+
+
+def count_line_ends(data: bytes) -> int:
+    return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
+
+
+def _evident_encoding(head: bytes, path: Path) -> str | None:
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    for magic, kind in _PACKED.items():
+        if head.startswith(magic):
+            raise InputError(f"{path} is {kind}.")
+    # Without a mark, UTF-16 shows as a zero in every other byte.
+    for encoding, low, high in (("utf-16-le", head[::2], head[1::2]), ("utf-16-be", head[1::2], head[::2])):
+        if high.count(0) > len(high) / 2 and len(_CONTROL.findall(low)) < len(low) / 20:
+            return encoding
+    if len(_CONTROL.findall(head)) > len(head) / 20:
+        raise InputError(f"{path} holds binary data, not text. Check that it is the right file.")
+    return None
+
+
+def _utf8_or_cp1252(file: io.BufferedIOBase, path: Path) -> str:
+    """Looks at the whole file, since its only accent may be in the last row."""
+    found = None
+    offset = 0
+    while block := file.read(BLOCK_CHARS):
+        block += file.readline(BLOCK_CHARS)
+        if not block.isascii():
+            try:
+                block.decode()
+                encoding, doubt_at = "utf-8", None
+            except UnicodeDecodeError as error:
+                foreign = _NOT_WESTERN.search(block)
+                encoding, doubt_at = "cp1252", foreign.start() if foreign else None
+                if not block.decode(errors="ignore").isascii():  # partly UTF-8, which cp1252 would garble
+                    doubt_at = error.start
+            if doubt_at is None and found not in (None, encoding):
+                doubt_at = len(block) - len(block.lstrip(bytes(range(128))))
+            if doubt_at is not None:
+                file.seek(0)
+                line = count_line_ends(file.read(offset + doubt_at)) + 1
+                raise InputError(
+                    f"{path}, line {line}: the file's encoding is not UTF-8, UTF-16 or Windows-1252 throughout. "
+                    "Save it again as UTF-8."
+                )
+            found = encoding
+        offset += len(block)
+    return found or "utf-8"

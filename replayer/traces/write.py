@@ -1,16 +1,93 @@
 """A plan's rows as a footprint file."""
 
+import json
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from replayer.core.errors import InputError
+from replayer.core.tables import LABELS
+from replayer.traces.labels import guard
+
+_FIELDS = ("timestamp_ms", "tenant", "scenario", "model", "input_tokens", "output_tokens", "stream", "priority")
+_BATCH_ROWS = 250_000
 
 
 def write_footprints(rows: pd.DataFrame, path: Path) -> None:
-    out = rows[["tenant", "scenario", "model", "input_tokens", "output_tokens", "stream", "priority"]].copy()
-    out.insert(0, "timestamp_ms", (rows["due_s"] * 1000).round(3))
-    if path.suffix == ".parquet":
-        out.to_parquet(path, index=False)
-    elif path.suffix == ".csv":
-        out.to_csv(path, index=False)
-    else:
-        out.to_json(path, orient="records", lines=True)
+    """Writes JSON Lines, CSV or Parquet, by extension. The file appears whole or not at all."""
+    writers = {
+        ".jsonl": _write_json_lines,
+        ".ndjson": _write_json_lines,
+        ".csv": _write_csv,
+        ".parquet": _write_parquet,
+    }
+    write = writers.get(path.suffix.lower())
+    if not write:
+        raise InputError(f"{path}: the extension chooses the format. End the name in .jsonl, .csv or .parquet.")
+    draft = path.with_name(f".{secrets.token_hex(8)}.part")
+    try:
+        with draft.open("xb") as file:
+            write(_footprints(rows), file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror or error}. Choose another place.") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _footprints(rows: pd.DataFrame) -> pa.Table:
+    columns = {"timestamp_ms": pa.array(np.rint(rows["due_s"].to_numpy(np.float64) * 1e6) / 1000)}
+    for name in _FIELDS[1:]:
+        if name in LABELS:
+            labels = rows[name].astype("category").cat
+            codes = labels.codes.to_numpy(np.int32)
+            texts = pa.array([str(label) for label in labels.categories.tolist()], pa.string())
+            columns[name] = pa.DictionaryArray.from_arrays(codes, texts, mask=codes < 0)
+        else:
+            columns[name] = pa.array(rows[name], pa.bool_() if name == "stream" else pa.int64())
+    return pa.table(columns)
+
+
+def _write_parquet(table: pa.Table, file: BinaryIO) -> None:
+    pq.write_table(table, file)
+
+
+def _write_csv(table: pa.Table, file: BinaryIO) -> None:
+    def quote(label: str) -> str:
+        # Semicolons and tabs are quoted too: some spreadsheets split on them, which could expose a formula.
+        cell = guard(label)
+        return '"' + cell.replace('"', '""') + '"' if any(mark in cell for mark in ',;\t"\r\n') else cell
+
+    file.write(f"{','.join(_FIELDS)}\n".encode())
+    file.writelines(_lines(table, ["", *[","] * (len(_FIELDS) - 1)], "\n", quote, null=""))
+
+
+def _write_json_lines(table: pa.Table, file: BinaryIO) -> None:
+    before = [f'{", " if place else "{"}"{name}": ' for place, name in enumerate(_FIELDS)]
+    file.writelines(_lines(table, before, "}\n", json.dumps, null="null"))
+
+
+def _lines(table: pa.Table, before: list[str], end: str, quote: Callable[[str], str], null: str) -> Iterator[pa.Buffer]:
+    """The text of the rows, a batch at a time. Each distinct label is quoted once, and Arrow joins the rest."""
+    if not len(table):
+        return
+    quoted = {name: pa.array(map(quote, table[name].chunk(0).dictionary.to_pylist()), pa.string()) for name in LABELS}
+    for batch in table.to_batches(_BATCH_ROWS):
+        pieces = []
+        for name, opening in zip(_FIELDS, before, strict=True):
+            cells = quoted[name].take(batch[name].indices) if name in LABELS else batch[name].cast(pa.string())
+            pieces += [opening, cells.fill_null(null)]
+        lines = pc.binary_join_element_wise(*pieces, end, "")
+        yield pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer()

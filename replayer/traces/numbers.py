@@ -1,0 +1,72 @@
+"""Numbers as files spell them. A column has one spelling, and one that reads two ways is refused."""
+
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from replayer.core.tables import Floats, Ints
+from replayer.traces.cells import Column, as_flags, by_value, is_text
+
+MAX_TOKENS = 100_000_000  # far beyond any context window, and within the 32 bits of a run's counts
+
+_SPACERS = "[ '_\u00a0\u2009\u202f\u2019]"  # between thousands, and never a decimal mark
+
+
+def read_counts(column: Column) -> Ints:
+    values = read_numbers(column, whole=True)
+    column.require(values >= 0, "is negative, which a token count cannot be. Correct or remove the row.")
+    column.require(values <= MAX_TOKENS, f"is over {MAX_TOKENS:,}, too large for a token count. Correct the row.")
+    column.require(values == np.floor(values), "is not a whole number of tokens. Correct or remove the row.")
+    return values.astype(np.int64)
+
+
+def read_numbers(column: Column, whole: bool = False) -> Floats:
+    """Finite numbers. `whole` says that they should have no fraction, which tells thousands from decimals."""
+    values = _from_text(column, whole) if is_text(column.cells) else _floats(column.cells)
+    column.require(np.isfinite(values), "is not a number. Correct or remove the row.")
+    return values
+
+
+def _floats(cells: pa.ChunkedArray) -> Floats:
+    """Null becomes NaN."""
+    return np.asarray(cells.cast(pa.float64(), safe=False))
+
+
+def _from_text(column: Column, whole: bool) -> Floats:
+    cells = column.cells
+    # Where the comma is the decimal mark, programs separate cells with something else.
+    point_is_usual = column.origin.delimiter in (",", None)
+    if (point_is_usual and not whole) or pc.all(pc.ascii_is_decimal(cells)).as_py():
+        with suppress(pa.ArrowInvalid):
+            return _floats(cells)
+
+    by_point = _floats(by_value(cells, lambda texts: _spelled(texts, decimal=".", thousands=",")))
+    by_comma = _floats(by_value(cells, lambda texts: _spelled(texts, decimal=",", thousands=".")))
+    point_faults, comma_faults = (
+        np.isnan(values) | (whole & (values != np.floor(values))) for values in (by_point, by_comma)
+    )
+    if not point_faults.any() and not comma_faults.any():
+        same = by_point == by_comma
+        has_point = as_flags(pc.match_substring(cells, "."))
+        # 1.000 among counts that have no decimals is more likely a thousand than one.
+        if not point_is_usual or (whole and has_point.any() and not has_point.all()):
+            column.require(same, "is ambiguous: the mark may be for decimals or for thousands. Save plain numbers.")
+        return by_point
+    if point_is_usual and not pc.any(pc.match_substring(cells, ",")).as_py():
+        return by_point
+    # The reading with fewer faults is the file's own, so its first fault is the row to name.
+    return by_comma if comma_faults.sum() < point_faults.sum() else by_point
+
+
+def _spelled(texts: pa.Array, decimal: str, thousands: str) -> pa.Array:
+    """The numbers under one convention, and null for a text that does not follow it."""
+    texts = pc.utf8_trim_whitespace(texts)
+    # A program that groups digits does so in every row: beside 4808, 1.234 is no thousand.
+    ungrouped = pc.any(pc.match_substring_regex(texts, r"^\d{4}")).as_py()
+    mark = _SPACERS if ungrouped else f"(?:{_SPACERS}|[{thousands}])"
+    digits = rf"(\d+|[1-9]\d{{0,2}}({mark}\d{{3}})+)"
+    valid = pc.match_substring_regex(texts, rf"^[+-]?({digits}([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d{{1,3}})?$")
+    plain = pc.replace_substring(pc.replace_substring_regex(texts, rf"^\+|{mark}", ""), decimal, ".")
+    return pc.if_else(valid, plain, None).cast(pa.float64())
