@@ -1,0 +1,1 @@
+"""From a scenario and its traces to a plan of requests."""

@@ -1,0 +1,111 @@
+"""WORKLOAD and the flags, to a Scenario."""
+
+import difflib
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from replayer.core.errors import InputError, suggest
+from replayer.traces import read_text
+from replayer.workload.document import parse_document
+from replayer.workload.scenario import Client, Scenario
+from replayer.workload.validate import validate
+
+MAX_SCENARIO_BYTES = 2_000_000
+_OVERRIDES = ("seed", "window", "time_scale", "rate", "amplify", "slo", "too_long", "time_unit", "simulator", "search")
+
+
+def load_scenario(workload: str | Path, **overrides: Any) -> Scenario:
+    """The scenario for a trace file, a scenario file or a built-in name. An override of None is not given."""
+    path = _locate(workload)
+    if _is_scenario(path):
+        return _override(_read_scenario(path), overrides)
+    name = Path(path.name.removesuffix(".gz")).stem or path.name
+    return _override(Scenario(name=name, clients=(Client(name=name, trace=str(path)),)), overrides)
+
+
+def builtin_scenarios() -> dict[str, Path]:
+    # A wheel carries the folder inside the package; a checkout has it at the top.
+    package = Path(__file__).parent
+    folder = package / "builtin" if (package / "builtin").is_dir() else package.parents[1] / "scenarios"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _locate(workload: str | Path) -> Path:
+    # Unlike Path's methods, these answer "no" for a name too long or a folder that may not be entered.
+    exists, is_folder = os.path.exists(workload), os.path.isdir(workload)  # noqa: PTH110, PTH112
+    if exists and not is_folder:
+        return Path(workload)
+    builtin = builtin_scenarios()
+    if str(workload) in builtin:
+        return builtin[str(workload)]
+    if is_folder:
+        raise InputError(f"{workload} is a folder. Name a trace file or a scenario file.")
+    raise InputError(f"{workload}: no such file, nor a built-in scenario. {suggest(Path(workload).stem, builtin)}")
+
+
+def _is_scenario(path: Path) -> bool:
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return True
+    # A pipe can be read only once, so it is left for the trace reader.
+    if not path.is_file() or path.stat().st_size > MAX_SCENARIO_BYTES:
+        return False
+    try:
+        text = read_text(path)
+    except InputError:
+        return False
+    # Traces come as JSON too. A misspelt "clients" counts, so that the error is about the spelling.
+    lists = set(re.findall(r'"(\w+)"\s*:\s*\[\s*[{\]]', text))
+    return bool(difflib.get_close_matches("clients", lists, cutoff=0.8) or re.search(r"(?m)^clients:", text))
+
+
+def _read_scenario(path: Path) -> Scenario:
+    if path.stat().st_size > MAX_SCENARIO_BYTES:
+        raise InputError(f"{path}: a scenario file may have at most {MAX_SCENARIO_BYTES:,} bytes.")
+    text = read_text(path)
+    is_json = path.suffix.lower() not in (".yaml", ".yml") and text.lstrip().startswith("{")
+    try:
+        scenario = validate(parse_document(text, is_json))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    clients = tuple(
+        replace(client, trace=str(path.parent / os.path.expanduser(client.trace))) if client.trace else client  # noqa: PTH111
+        for client in scenario.clients
+    )
+    return replace(scenario, name=scenario.name or path.stem, clients=clients)
+
+
+def _override(scenario: Scenario, overrides: dict[str, Any]) -> Scenario:
+    for key in overrides:
+        if key not in _OVERRIDES:
+            raise InputError(f"unknown setting {key!r}. {suggest(key, _OVERRIDES)}")
+    flags = _given(overrides)
+    data = msgspec.to_builtins(scenario)
+    if "rate" in flags or "time_scale" in flags:
+        data |= {"rate": None, "time_scale": None}
+    for section in "simulator", "search":
+        data[section] |= _given(flags.pop(section, {}))
+    if "time_unit" in flags:
+        recorded = [client for client in data["clients"] if "trace" in client]
+        if not recorded:
+            raise InputError("--time-unit is for traces, and this scenario has none. Leave it out.")
+        for client in recorded:
+            client["time_unit"] = flags["time_unit"]
+        del flags["time_unit"]
+    # The file has passed by itself, so whatever fails now is a flag.
+    return validate(data | flags, _flag_name)
+
+
+def _given(settings: dict[str, Any]) -> dict[str, Any]:
+    """A repeatable flag that was never used arrives as an empty list."""
+    return {key: value for key, value in settings.items() if value is not None and (key != "slo" or len(value))}
+
+
+def _flag_name(path: str) -> str:
+    if path.startswith(("simulator.", "search.")):
+        return path
+    return "--" + path.rpartition(".")[2].partition("[")[0].replace("_", "-")
