@@ -1,0 +1,216 @@
+"""vLLM V1's scheduler: continuous batching, chunked prefill, and a KV pool with preemption by recompute.
+
+It does no I/O and reads no clock. Requests say when they arrive, and the caller says when to step.
+
+A step never visits the requests that are merely decoding. That rests on the shape of vLLM's running list: a prompt is
+cut short only when it exhausts the step's budget, so the list is always some decoding requests, each of which gets one
+token every step, followed by at most one unfinished prefill. Sums therefore stand in for the decoding requests, and
+while the batch stays the same each step is longer than the last by a constant, so many can be taken at once.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+from replayer.simulator.hardware import BLOCK_TOKENS, EngineConfig
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """One request's progress. A time is infinite until it has come."""
+
+    arrival_s: float  # at the scheduler
+    prompt_tokens: int
+    output_tokens: int
+    scheduled_s: float = math.inf  # the first admission, where vLLM's queue time ends
+    first_token_s: float = math.inf
+    end_s: float = math.inf
+    generated: int = 0  # not kept up while it decodes
+    # Pairs of step numbers: it got a token in each step from the first of a pair up to, not including, the second.
+    stints: list[int] = field(default_factory=list)
+    ticket: int = -1  # its key among the decoding requests
+    offset: int = 0  # while it decodes, it has `offset + s` tokens stored at the start of step s
+
+
+class Span(NamedTuple):
+    """Steps taken back to back on one batch. Step i of them takes `first_s + i * growth_s`."""
+
+    start_s: float
+    steps: int
+    first_s: float
+    growth_s: float
+
+
+class Engine:
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self.now_s = -math.inf  # the end of the last step
+        self.steps = 0
+        self.preemptions = 0
+        self.free_blocks = config.kv_blocks
+        self.waiting: deque[Request] = deque()  # those yet to arrive are at its end
+        self.decoding: dict[int, Request] = {}  # in order of admission
+        self.prefilling: Request | None = None
+        self.finished: list[Request] = []  # by the last call of `step`
+        self._prefilled = 0  # tokens stored for `prefilling`
+        self._offsets = 0  # summed over `decoding`
+        self._tickets = 0
+        self._endings: list[tuple[int, int]] = []  # a heap of (steps when done, ticket); some tickets have left
+        # How many decoding requests open a new block in step s, at s % BLOCK_TOKENS. Held twice, so slices can wrap.
+        self._openings = [0] * (2 * BLOCK_TOKENS)
+
+    @property
+    def next_step_s(self) -> float:
+        """When the next step starts: never, if there is nothing to do."""
+        if self.decoding or self.prefilling:
+            return self.now_s
+        return max(self.now_s, self.waiting[0].arrival_s) if self.waiting else math.inf
+
+    def add(self, request: Request) -> None:
+        """Queue a request that `config.refusal` accepts. Add them in order of arrival, as far ahead as you like."""
+        self.waiting.append(request)
+
+    def abort(self, request: Request) -> None:
+        """Drop a request and free its blocks, unless it has finished. Call this once a request at most."""
+        if request.ticket in self.decoding:
+            self._stop_decoding(request)
+        elif request is self.prefilling:
+            self._stop_prefilling()
+        elif request.end_s == math.inf:
+            self.waiting.remove(request)
+
+    def step(self, until_s: float = -math.inf) -> Span:
+        """Take the next step, and any like it that start before `until_s`. There must be something to do."""
+        config, roofline, decoding = self.config, self.config.roofline, self.decoding
+        start_s = self.next_step_s
+        preempted = self._make_room()
+        decodes = len(decoding)
+        spare_blocks = self.free_blocks
+        self.free_blocks -= self._openings[self.steps % BLOCK_TOKENS]
+
+        tokens = requests = decodes
+        # One token's attention is bound by memory on any GPU, so it is linear in the context and can be summed.
+        attention_s = roofline.kv_read_s * (self._offsets + decodes * (self.steps + 1))
+        caught_up = []
+        while tokens < config.max_num_batched_tokens:
+            request = self.prefilling or (None if preempted else self._admit(start_s, requests))
+            if request is None:
+                break
+            stored = self._prefilled
+            missing = request.prompt_tokens + request.generated - stored
+            chunk = min(missing, config.max_num_batched_tokens - tokens)
+            self.free_blocks -= _blocks(stored + chunk) - _blocks(stored)
+            attention_s += roofline.attention_s(chunk, stored)
+            tokens += chunk
+            requests += 1
+            if chunk == missing:
+                caught_up.append(request)
+                self.prefilling, self._prefilled = None, 0
+            else:
+                self.prefilling, self._prefilled = request, stored + chunk
+
+        first_s = roofline.batch_s(tokens, requests) + attention_s
+        growth_s = roofline.kv_read_s * decodes
+        steps = 1
+        if requests == decodes and not preempted and start_s + first_s < until_s:
+            steps = self._steps_alike(start_s, until_s, first_s, growth_s, spare_blocks)
+            self.free_blocks = spare_blocks - self._blocks_opened(steps)
+        self.steps += steps
+        self.now_s = start_s + steps * (first_s + growth_s * (steps - 1) / 2)
+
+        for request in caught_up:
+            self._start_decoding(request)
+        self.finished = []
+        while self._endings and self._endings[0][0] <= self.steps:
+            if request := decoding.get(heappop(self._endings)[1]):
+                self._stop_decoding(request)
+                request.end_s = self.now_s
+                self.finished.append(request)
+        return Span(start_s, steps, first_s, growth_s)
+
+    def _make_room(self) -> bool:
+        """Preempt the newest running requests until the others have blocks for this step. Says whether any went."""
+        before = self.preemptions
+        phase = self.steps % BLOCK_TOKENS
+        if victim := self.prefilling:
+            budget = self.config.max_num_batched_tokens - len(self.decoding)
+            stored = min(victim.prompt_tokens + victim.generated, self._prefilled + budget)
+            if self._openings[phase] + _blocks(stored) - _blocks(self._prefilled) > self.free_blocks:
+                self._stop_prefilling()
+                self.waiting.appendleft(victim)
+                self.preemptions += 1
+        while self._openings[phase] > self.free_blocks:
+            victim = next(reversed(self.decoding.values()))
+            self._stop_decoding(victim)
+            self.waiting.appendleft(victim)
+            self.preemptions += 1
+        return self.preemptions > before
+
+    def _admit(self, now_s: float, running: int) -> Request | None:
+        """The head of the queue, if it has a seat and room for all it knows. Nothing is set aside for its output."""
+        if not self.waiting or running >= self.config.max_num_seqs:
+            return None
+        head = self.waiting[0]
+        if head.arrival_s > now_s or head.prompt_tokens + head.generated > self.free_blocks * BLOCK_TOKENS:
+            return None
+        if head.scheduled_s == math.inf:
+            head.scheduled_s = now_s
+        return self.waiting.popleft()
+
+    def _steps_alike(self, start_s: float, until_s: float, first_s: float, growth_s: float, spare_blocks: int) -> int:
+        """How many decode steps pass before a request ends, one arrives, the pool runs dry or `until_s` comes."""
+        steps = self._endings[0][0] - self.steps
+        # A head that has arrived and was refused stays refused: until a request leaves, the pool only shrinks.
+        if self.waiting and start_s < self.waiting[0].arrival_s < until_s:
+            until_s = self.waiting[0].arrival_s
+        left_s = until_s - start_s
+        if steps * (first_s + growth_s * (steps - 1) / 2) > left_s:
+            # The root of that quadratic, in the form that loses no digits when the growth is tiny.
+            linear_s = first_s - growth_s / 2
+            root = 2 * left_s / (linear_s + math.sqrt(linear_s * linear_s + 2 * growth_s * left_s))
+            steps = min(steps, math.ceil(root))
+        if self._blocks_opened(steps) > spare_blocks:
+            rounds, spare_blocks = divmod(spare_blocks, len(self.decoding))
+            steps = rounds * BLOCK_TOKENS
+            while (spare_blocks := spare_blocks - self._openings[(self.steps + steps) % BLOCK_TOKENS]) >= 0:
+                steps += 1
+        return steps
+
+    def _blocks_opened(self, steps: int) -> int:
+        """By the decoding requests, in the next so many steps."""
+        phase = self.steps % BLOCK_TOKENS
+        return steps // BLOCK_TOKENS * len(self.decoding) + sum(self._openings[phase : phase + steps % BLOCK_TOKENS])
+
+    def _start_decoding(self, request: Request) -> None:
+        """The step that has just ended its prefill also gave it a token."""
+        if not request.generated:
+            request.first_token_s = self.now_s
+        request.stints.append(self.steps - 1)
+        request.offset = request.prompt_tokens + request.generated - self.steps
+        request.ticket = self._tickets = self._tickets + 1
+        self.decoding[request.ticket] = request
+        heappush(self._endings, (self.steps + request.output_tokens - request.generated - 1, request.ticket))
+        self._offsets += request.offset
+        phase = -request.offset % BLOCK_TOKENS
+        self._openings[phase] += 1
+        self._openings[phase + BLOCK_TOKENS] += 1
+
+    def _stop_decoding(self, request: Request) -> None:
+        request.generated += self.steps - request.stints[-1]
+        request.stints.append(self.steps)
+        del self.decoding[request.ticket]
+        self.free_blocks += _blocks(request.offset + self.steps)
+        self._offsets -= request.offset
+        phase = -request.offset % BLOCK_TOKENS
+        self._openings[phase] -= 1
+        self._openings[phase + BLOCK_TOKENS] -= 1
+
+    def _stop_prefilling(self) -> None:
+        self.free_blocks += _blocks(self._prefilled)
+        self.prefilling, self._prefilled = None, 0
+
+
+def _blocks(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
