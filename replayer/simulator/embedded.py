@@ -1,0 +1,66 @@
+"""The simulated replica in a child process, so that it and the load generator never wait for each other's Python."""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import httpx
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+from replayer.core.errors import NoAnswerError
+from replayer.core.settings import Replica
+from replayer.simulator.hardware import configure
+from replayer.simulator.metrics import LAG_METRIC
+
+_START_TIMEOUT_S = 60
+
+
+@contextmanager
+def embedded(replica: Replica) -> Iterator[str]:
+    """Serve `replica` on loopback for the length of the block, and give its URL."""
+    configure(replica)  # a bad setting is an InputError here, rather than a dead child
+    with subprocess.Popen(
+        # The child imports from exactly where we do, whatever lies in the working directory.
+        [sys.executable, "-P", "-m", "replayer.simulator", msgspec.json.encode(replica).decode()],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,  # Ctrl-C is for the generator, whose open requests still need their server
+    ) as child:
+        watchdog = threading.Timer(_START_TIMEOUT_S, child.kill)
+        try:
+            watchdog.start()
+            assert child.stdout
+            url = child.stdout.readline().strip()
+            watchdog.cancel()
+            if not url:
+                raise NoAnswerError(
+                    "The simulated server did not start. Try `replayer serve` to see why, or --virtual."
+                )
+            yield url
+        finally:
+            watchdog.cancel()
+            child.kill()
+
+
+def delivery_lag_p99_s(url: str) -> float | None:
+    """An upper bound on how late the simulator has delivered 99% of its steps since it started.
+
+    None if it has taken no step, or if the server does not answer or is not the simulator.
+    """
+    try:
+        text = httpx.get(f"{url.rstrip('/').removesuffix('/v1')}/metrics", timeout=5, trust_env=False).text
+        buckets = sorted(
+            (float(sample.labels["le"]), sample.value)
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+            if sample.name == f"{LAG_METRIC}_bucket"
+        )
+    except (httpx.HTTPError, ValueError):
+        return None
+    return next((edge_s for edge_s, count in buckets if count and count >= 0.99 * buckets[-1][1]), None)
