@@ -37,6 +37,7 @@ def _reach_s(requests: Requests) -> Floats:
     """
     due_s = requests.due_s
     padded = np.pad(due_s, _NEIGHBOURS, constant_values=(-np.inf, np.inf))
-    gap_s: Floats = np.minimum(due_s - padded[: len(due_s)], padded[-len(due_s) :] - due_s) / _NEIGHBOURS
+    gap_s = np.minimum(due_s - padded[: len(due_s)], padded[-len(due_s) :] - due_s) / _NEIGHBOURS
     usual_gap_s = float(np.median(np.diff(due_s))) if len(due_s) > 1 else 0.0
-    return np.minimum(gap_s.clip(_LEAST_REACH_S, max(_MOST_REACH_S, usual_gap_s)), requests.duration_s)
+    reach_s: Floats = gap_s.clip(_LEAST_REACH_S, max(_MOST_REACH_S, usual_gap_s))
+    return reach_s.clip(max=requests.duration_s)

@@ -30,6 +30,8 @@ def parse_document(text: str, is_json: bool) -> object:
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
         advice = " Indent with spaces, not tabs." if r"'\t'" in problem else ""
+        if "\xa0" in text:
+            advice += " The file has no-break spaces, as text pasted from a page may: make them ordinary spaces."
         raise InputError(f"{place}not valid YAML: {problem}.{advice}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"cannot be read: {str(error).splitlines()[0]}.") from None

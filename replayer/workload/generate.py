@@ -54,8 +54,8 @@ def _gamma_arrivals(rate_rps: float, cv: float, duration_s: float, random: np.ra
 
 def _lengths(lengths: Lengths, count: int, random: np.random.Generator) -> Ints:
     if isinstance(lengths, LogNormal):
-        drawn: Floats = random.lognormal(math.log(lengths.median), lengths.sigma, count)
-        return np.rint(drawn.clip(lengths.min, lengths.max)).astype(np.int64)
+        drawn = random.lognormal(math.log(lengths.median), lengths.sigma, count)
+        return np.asarray(drawn.clip(lengths.min, lengths.max).round(), np.int64)
     if isinstance(lengths, Uniform):
         return random.integers(lengths.min, lengths.max, count, endpoint=True)
     return np.full(count, lengths, np.int64)

@@ -1,5 +1,6 @@
 """What a scenario may say. The docstrings and descriptions here are published in its JSON Schema."""
 
+import json
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -74,3 +75,7 @@ class Scenario(Settings, frozen=True, kw_only=True):
 
 def json_schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Scenario)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(json_schema(), indent=2))
