@@ -22,13 +22,13 @@ _NOT_A_TIME = "is not a date with a time to the second. Write it as 2024-05-10 1
 
 def read_dates_us(column: Column) -> Ints:
     """Microseconds from 1970. Times that have no zone are taken as UTC, whatever the machine's own."""
-    # Arrow would take a bare date as midnight.
-    if not column.cells.null_count and pc.min(pc.binary_length(column.cells)).as_py() >= len("2024-05-10 18:17:03"):
+    # Arrow would also take a bare date or minute, which puts many requests on one instant.
+    if as_flags(pc.match_substring_regex(column.cells, r"^.{16}:")).all():
         for zone in (None, "UTC"):
             with suppress(pa.ArrowInvalid):
                 # A failing cast is slow, so one cell tries it first.
                 column.cells.slice(0, 1).cast(pa.timestamp("ns", zone))
-                times_ns = pa.chunked_array(chunk.cast(pa.timestamp("ns", zone)) for chunk in column.cells.chunks)
+                times_ns = column.cells.cast(pa.timestamp("ns", zone))
                 return (np.asarray(times_ns.cast(pa.int64()), np.int64) + 500) // 1000
     return _from_parts(column)
 

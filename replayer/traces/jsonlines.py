@@ -15,10 +15,11 @@ from replayer.core.errors import InputError
 from replayer.core.tables import Ints
 from replayer.traces.cells import Column, Origin, Table, shown
 from replayer.traces.layouts import OPTIONAL, key, wanted_columns
-from replayer.traces.text import blocks
+from replayer.traces.text import blocks, count_line_ends
 
 _SAMPLE_RECORDS = 100
-_OPENING = re.compile(r'\A\s*(\{|\[\s*[{\]])|^[ \t]*\{\s*"[^"]', re.MULTILINE)
+# JSON at the very start, or a record further down: a broken first line should be reported as broken JSON.
+_OPENING = re.compile(r'\A\s*(\{|\[\s*[{\]])|^[ \t]*\{"[^",\n]+":', re.MULTILINE)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -53,7 +54,7 @@ def read_json_lines(file: TextIO, path: Path) -> Table:
     chunks: dict[str, list[pa.Array]] = {role: [] for role in wanted}
     positions, lines_read = [], 0
     for block in chain([first], texts):
-        line_count = block.count("\n") + (block[-1] != "\n")
+        line_count = count_line_ends(block.encode()) + (block[-1] != "\n")
         part, lines = _parse_tidy(block, line_count, schema), np.arange(line_count) + lines_read + 1
         if part is None:
             part, lines = _parse_untidy(block, schema.names, lines_read, path)
@@ -87,7 +88,8 @@ def _joined(chunks: list[pa.Array]) -> pa.ChunkedArray:
 def _parse_tidy(block: str, line_count: int, schema: pa.Schema) -> pa.Table | None:
     """The block's rows, if each line is one object with the expected spellings and types."""
     data = block.encode()
-    if not data.startswith(b"{") or data.count(b"\n{") != line_count - 1:
+    codes = np.frombuffer(b"\n" + data, np.uint8)
+    if (codes[1:][codes[:-1] == ord("\n")] != ord("{")).any():
         return None
     try:
         table = pyarrow.json.read_json(

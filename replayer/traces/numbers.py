@@ -42,8 +42,8 @@ def _from_text(column: Column, whole: bool) -> Floats:
         with suppress(pa.ArrowInvalid):
             return _floats(cells)
 
-    by_point = _floats(by_value(cells, lambda texts: _spelled(texts, decimal=".", thousands=",")))
-    by_comma = _floats(by_value(cells, lambda texts: _spelled(texts, decimal=",", thousands=".")))
+    by_point = _floats(by_value(cells, lambda texts: _spelled(texts, ".", ",", usual=point_is_usual)))
+    by_comma = _floats(by_value(cells, lambda texts: _spelled(texts, ",", ".", usual=False)))
     point_faults, comma_faults = (
         np.isnan(values) | (whole & (values != np.floor(values))) for values in (by_point, by_comma)
     )
@@ -60,12 +60,12 @@ def _from_text(column: Column, whole: bool) -> Floats:
     return by_comma if comma_faults.sum() < point_faults.sum() else by_point
 
 
-def _spelled(texts: pa.Array, decimal: str, thousands: str) -> pa.Array:
+def _spelled(texts: pa.Array, decimal: str, thousands: str, usual: bool) -> pa.Array:
     """The numbers under one convention, and null for a text that does not follow it."""
     texts = pc.utf8_trim_whitespace(texts)
-    # A program that groups digits does so in every row: beside 4808, 1.234 is no thousand.
-    ungrouped = pc.any(pc.match_substring_regex(texts, r"^\d{4}")).as_py()
-    mark = _SPACERS if ungrouped else f"(?:{_SPACERS}|[{thousands}])"
+    # A program groups digits in every row and in one way: beside 4808 or 4 808, 1.234 is no thousand.
+    ruled_out = not usual and pc.any(pc.match_substring_regex(texts, rf"^\d{{4}}|\d{_SPACERS}\d")).as_py()
+    mark = _SPACERS if ruled_out else f"(?:{_SPACERS}|[{thousands}])"
     digits = rf"(\d+|[1-9]\d{{0,2}}({mark}\d{{3}})+)"
     valid = pc.match_substring_regex(texts, rf"^[+-]?({digits}([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d{{1,3}})?$")
     plain = pc.replace_substring(pc.replace_substring_regex(texts, rf"^\+|{mark}", ""), decimal, ".")

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+import numpy as np
+
 from replayer.core.errors import InputError
 
 MAX_TEXT_BYTES = 16 * 2**20
@@ -82,7 +84,12 @@ def blocks(file: TextIO) -> Iterator[str]:
 
 
 def count_line_ends(data: bytes) -> int:
-    return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
+    """LF, CRLF and lone CR. NumPy counts several times faster than bytes.count."""
+    codes = np.frombuffer(data, np.uint8)
+    ends = codes == ord("\n")
+    if b"\r" in data:
+        ends |= (codes == ord("\r")) & ~np.append(ends[1:], False)
+    return int(np.count_nonzero(ends))
 
 
 def _evident_encoding(head: bytes, path: Path) -> str | None:
