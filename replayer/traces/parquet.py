@@ -20,9 +20,11 @@ def read_parquet(file: io.BufferedIOBase, path: Path) -> Table:
     # Parquet is read from its end, and gzip cannot jump there.
     with pa.BufferReader(file.read()) if isinstance(file, gzip.GzipFile) else pa.OSFile(bytes(path)) as source:
         try:
-            names = pq.ParquetFile(source).schema_arrow.names
+            schema = pq.ParquetFile(source).schema_arrow
+            names = schema.names
             wanted = wanted_columns(names, path)
-            coded = [name for role, name in wanted.items() if role in OPTIONAL]
+            labels = [name for role, name in wanted.items() if role in OPTIONAL]
+            coded = [name for name in labels if not pa.types.is_nested(schema.field(name).type)]
             table = pq.ParquetFile(source, read_dictionary=coded).read(list(wanted.values()))
             table.validate(full=True)
         except (pa.ArrowException, OSError, UnicodeDecodeError, KeyError) as error:

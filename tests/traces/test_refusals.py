@@ -122,6 +122,11 @@ def test_bad_file(refusal, content, expected):
     assert expected in refusal(content)
 
 
+def test_a_nested_label_in_parquet(refusal):
+    rows = pd.DataFrame({"timestamp_ms": 0, "input_tokens": 1, "output_tokens": 1, "tenant": [{"id": 1}]})
+    assert "column 'tenant': its type" in refusal(rows.to_parquet())
+
+
 def test_bad_path(tmp_path):
     with pytest.raises(InputError, match="is a folder"):
         read_trace(tmp_path)
