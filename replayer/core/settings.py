@@ -1,6 +1,6 @@
 """Settings that a scenario file and the command line share. Kept light, since `--help` imports this."""
 
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -33,3 +33,22 @@ class Search(Settings, frozen=True, kw_only=True):
     whole: bool = False
     max_rate: Positive | None = None
     headroom: Annotated[float, msgspec.Meta(ge=0)] = 0.2
+
+
+class Target(Settings, frozen=True, kw_only=True):
+    """The server, and how to talk to it. With no URL it is the simulated replica."""
+
+    urls: tuple[str, ...] = ()
+    virtual: bool = False
+    model: str | None = None
+    tokenizer: str | None = None
+    api: Literal["chat", "completions", "generate"] = "chat"
+    dialect: Literal["auto", "vllm", "tgi", "sglang", "llamacpp", "openai"] = "auto"
+    transport: Literal["fast", "httpx"] = "fast"
+    context_tokens: Count | None = None
+    timeout: str = "10m"
+    wait: str = "0"
+    api_key_env: str | None = None
+    headers: tuple[str, ...] = ()
+    extra_body: dict[str, Any] = {}
+    ca_file: str | None = None

@@ -53,7 +53,9 @@ def parse_slo(text: str) -> Slo:
         raise InputError(f"SLO {text!r}: unknown metric {metric!r}. {suggest(metric, (*LATENCIES, 'errors'))}")
     percent = re.fullmatch(r"p(\d+\.?\d*)", quantile or "")
     if not percent or not 0 < float(percent[1]) <= 100:
-        raise InputError(f"SLO {text!r} needs a percentile above 0 and up to 100, as in {metric}:p99 or {metric}:p99.9.")
+        raise InputError(
+            f"SLO {text!r} needs a percentile above 0 and up to 100, as in {metric}:p99 or {metric}:p99.9."
+        )
     bound_s = parse_duration(bound, f"SLO {text!r}")
     if not bound_s:
         raise InputError(f"SLO {text!r}: the bound must be above zero.")

@@ -82,6 +82,7 @@ class Outcome(StrEnum):
 
 # What a runner adds to a plan's rows. Times count from the run's start; null means not measured.
 OBSERVED = {
+    "url_index": "Int16",
     "sent_s": "float64",
     "first_token_s": "float64",
     "first_answer_s": "float64",  # the first text that is neither reasoning nor a tool call
@@ -140,5 +141,5 @@ def run_rows(plan: Plan, observed: Mapping[str, object]) -> pd.DataFrame:
     rows = plan.rows.reset_index(drop=True).assign(measured=plan.measured)
     rows.insert(0, "request_id", np.arange(len(rows)))
     for name, dtype in OBSERVED.items():
-        rows[name] = pd.Series(observed.get(name), index=rows.index, dtype=dtype)  # type: ignore[call-overload]
+        rows[name] = pd.Series(observed.get(name), index=rows.index, dtype=dtype)
     return rows

@@ -1,0 +1,148 @@
+"""One keep-alive HTTP/1.1 connection, carrying one exchange at a time."""
+
+import asyncio
+import socket
+from typing import Protocol, cast
+
+import httptools
+
+from replayer.client import kernel
+from replayer.client.transport import DONE_GRACE_S, Exchange, clock
+from replayer.core.tables import Outcome
+
+_MAX_FRAMING_BYTES = 1 << 20
+
+
+class Owner(Protocol):
+    reader: kernel.StampedReader | None
+
+    def finish(self, exchange: Exchange) -> None: ...
+
+    def release(self, connection: "Connection") -> None: ...
+
+    def forget(self, connection: "Connection", *, by_server: bool) -> None: ...
+
+    def send(self, exchange: Exchange) -> None: ...
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, owner: Owner, sock: socket.socket) -> None:
+        self.idle_since = clock()
+        self.served = False
+        self.exchange: Exchange | None = None
+        self._owner = owner
+        self._sock = sock
+        self._fd = sock.fileno()
+        self._parser = httptools.HttpResponseParser(self)
+        self._open = True
+        self._was_idle = False
+        self._at = 0.0
+        self._grace: asyncio.TimerHandle | None = None
+        self._framing_bytes = 0  # received since the last byte of a body
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def take_over_reading(self, reader: kernel.StampedReader) -> None:
+        if self._open:
+            self.transport.pause_reading()
+            reader.add(self._sock, self)
+
+    @property
+    def usable(self) -> bool:
+        return self._open and not self.transport.is_closing()
+
+    def send(self, exchange: Exchange, head: bytes, *, was_idle: bool) -> None:
+        self.exchange, self._was_idle, self._framing_bytes = exchange, was_idle, 0
+        exchange.hang_up = self.close
+        request = b"%b%d\r\n\r\n%b" % (head, len(exchange.body), exchange.body)
+        exchange.sent_at = self._at = clock()
+        self.transport.write(request)
+
+    def data_received(self, data: bytes) -> None:
+        self.receive(data, clock())
+
+    def receive(self, data: bytes, at: float) -> None:
+        exchange = self.exchange
+        if exchange is None:  # unasked, such as a 408 before closing
+            self.close()
+            return
+        if at > self._at:
+            self._at = at
+        self._framing_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError:
+            raise
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            exchange.abandon(Outcome.MALFORMED, f"not valid HTTP: {error}")
+            self.close()
+        if self._framing_bytes > _MAX_FRAMING_BYTES:
+            exchange.abandon(Outcome.TOO_LARGE, f"headers passed the limit of {_MAX_FRAMING_BYTES >> 20} MiB")
+
+    def on_headers_complete(self) -> None:
+        if self.exchange and (status := self._parser.get_status_code()) >= 200:
+            self.exchange.reply.status = status
+            self.exchange.body = b""  # it can no longer need sending again
+
+    def on_body(self, data: bytes) -> None:
+        self._framing_bytes = 0
+        if exchange := self.exchange:
+            reply = exchange.reply
+            reply.feed(data, self._at)
+            if reply.outcome is not None:
+                self.close()
+            elif reply.done and self._grace is None:
+                self._grace = asyncio.get_running_loop().call_later(DONE_GRACE_S, self.close)
+
+    def on_message_complete(self) -> None:
+        exchange = self.exchange
+        if exchange is None or exchange.reply.status is None:
+            return
+        exchange.reply.end(self._at)
+        if self._parser.should_keep_alive() and not self.transport.get_write_buffer_size():
+            self._finish(exchange)
+            self.idle_since, self.served = clock(), True
+            self._owner.release(self)
+        else:
+            self.close()
+
+    def eof_received(self) -> None:
+        self.connection_lost(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self._open:
+            return
+        exchange = self.exchange
+        if exchange and exc is None and self._never_arrived(exchange):
+            self.exchange = exchange.hang_up = None
+            self.close(by_server=True)
+            self._owner.send(exchange)
+        else:
+            self.close(by_server=exchange is None)
+
+    def _never_arrived(self, exchange: Exchange) -> bool:
+        """A FIN acknowledges all that came before it. One that leaves our request unacknowledged was sent first:
+        the server closed an idle connection and never saw the request, so sending it again sends it once."""
+        untouched = self._was_idle and exchange.reply.status is None and not self._framing_bytes
+        return untouched and kernel.SUPPORTED and self._sock.fileno() >= 0 and kernel.unacknowledged(self._sock)
+
+    def close(self, *, by_server: bool = False) -> None:
+        if not self._open:
+            return
+        self._open = False
+        if self._owner.reader:
+            self._owner.reader.remove(self._fd, self)
+        self.transport.abort()
+        self._owner.forget(self, by_server=by_server)
+        if exchange := self.exchange:
+            exchange.reply.end(clock(), broken=True)
+            self._finish(exchange)
+        # The parser refers back to us, and the collector is off during a run. It may be calling us right now.
+        asyncio.get_running_loop().call_soon(delattr, self, "_parser")
+
+    def _finish(self, exchange: Exchange) -> None:
+        if self._grace:
+            self._grace.cancel()
+        self.exchange = self._grace = exchange.hang_up = None
+        self._owner.finish(exchange)

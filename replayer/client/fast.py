@@ -1,0 +1,186 @@
+"""The default transport: a pool of raw connections for each address, as many as the load needs."""
+
+import asyncio
+import socket
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Literal
+
+from replayer.client import kernel
+from replayer.client.connection import Connection
+from replayer.client.link import Address, Link
+from replayer.client.transport import IDLE_S, Exchange, clock, loop_pause
+
+_BATCH_S = 0.001
+_EAGER_STREAMS = 32  # below this, waking for every packet is cheap, and keeps apart tokens under 1 ms apart
+_DIALS_A_CALL = 16
+_RETRY_AHEAD_S = 1.0
+
+
+class Pool:
+    def __init__(
+        self, link: Link, address: Address, reader: kernel.StampedReader | None, finished: list[Exchange]
+    ) -> None:
+        self.reader = reader
+        self.finish = finished.append
+        self.connections: set[Connection] = set()
+        self.idle: dict[Connection, None] = {}  # oldest first
+        self.dials: set[asyncio.Task[None]] = set()
+        self._link = link
+        self._address = address
+        self._waiting: deque[tuple[Exchange, float]] = deque()
+        self._heads: dict[str, bytes] = {}
+        self._resolved: list[Any] = []
+        self._idle_s = IDLE_S
+        self._dial_ahead_at = 0.0
+
+    def send(self, exchange: Exchange) -> None:
+        now = clock()
+        while self.idle:
+            connection = self.idle.popitem()[0]
+            if connection.usable and now - connection.idle_since < self._idle_s:
+                connection.send(exchange, self._head(exchange.route), was_idle=True)
+                return
+            connection.close()
+        entry = exchange, now
+        self._waiting.append(entry)
+
+        def withdraw() -> None:
+            self._waiting.remove(entry)
+            exchange.hang_up = None
+            self.finish(exchange)
+
+        exchange.hang_up = withdraw
+        if len(self.dials) < len(self._waiting):
+            self._start_dial()
+
+    def release(self, connection: Connection) -> None:
+        if self._waiting:
+            exchange, since = self._waiting.popleft()
+            exchange.connect_s += clock() - since
+            connection.send(exchange, self._head(exchange.route), was_idle=connection.served)
+        else:
+            self.idle[connection] = None
+
+    def forget(self, connection: Connection, *, by_server: bool) -> None:
+        self.connections.discard(connection)
+        self.idle.pop(connection, None)
+        if by_server:  # this server's keep-alive is shorter than most: stay well inside it
+            self._idle_s = max(0.05, min(self._idle_s, (clock() - connection.idle_since) / 2))
+
+    def expect(self, requests: int) -> bool:
+        now = clock()
+        while self.idle and now - (oldest := next(iter(self.idle))).idle_since > self._idle_s * 0.9:
+            oldest.close()
+        if now < self._dial_ahead_at:
+            return True
+        for _ in range(min(_DIALS_A_CALL, requests + len(self._waiting) - len(self.idle) - len(self.dials))):
+            self._start_dial()
+        return len(self.idle) >= requests
+
+    def _head(self, route: str) -> bytes:
+        if route not in self._heads:
+            headers = {"host": self._address.authority} | self._link.headers
+            lines = [f"POST {self._address.path(route)} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items())]
+            self._heads[route] = "\r\n".join([*lines, "content-length: "]).encode()
+        return self._heads[route]
+
+    def _start_dial(self) -> None:
+        self.dials.add(asyncio.create_task(self._dial()))
+
+    async def _dial(self) -> None:
+        try:
+            connection = await self._connect()
+        except OSError as error:
+            self._dial_ahead_at = clock() + _RETRY_AHEAD_S
+            if len(self._waiting) >= len(self.dials):
+                exchange, since = self._waiting.popleft()
+                exchange.connect_s += clock() - since
+                exchange.hang_up = None
+                exchange.fail_to_connect(error)
+                self.finish(exchange)
+        else:
+            self.connections.add(connection)
+            self.release(connection)
+        finally:
+            self.dials.discard(asyncio.current_task())
+
+    async def _connect(self) -> Connection:
+        loop, address = asyncio.get_running_loop(), self._address
+        if not self._resolved:
+            self._resolved = list(await loop.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM))
+        sock = await self._open_socket()
+        tls = self._link.tls if address.secure else None
+        _, connection = await loop.create_connection(
+            lambda: Connection(self, sock), sock=sock, ssl=tls, server_hostname=address.host if tls else None
+        )
+        if self.reader:
+            connection.take_over_reading(self.reader)
+        if not connection.usable:
+            raise ConnectionResetError("the server closed the connection at once")
+        return connection
+
+    async def _open_socket(self) -> socket.socket:
+        candidates = list(self._resolved)
+        while True:
+            family, kind, protocol, _, where = candidate = candidates.pop(0)
+            sock = None
+            try:
+                sock = socket.socket(family, kind, protocol)
+                sock.setblocking(False)
+                await asyncio.get_running_loop().sock_connect(sock, where)
+            except BaseException as error:
+                if sock:
+                    sock.close()
+                if not candidates or not isinstance(error, OSError):
+                    raise
+            else:
+                self._resolved = [candidate]  # `localhost` has two addresses, and servers often listen on one
+                return sock
+
+
+class FastTransport:
+    def __init__(self, link: Link) -> None:
+        self.finished: list[Exchange] = []
+        # The loop decrypts TLS, so it must do that reading itself.
+        stamped = kernel.SUPPORTED and not any(address.secure for address in link.addresses)
+        self._reader = kernel.StampedReader() if stamped else None
+        self.timestamps: Literal["kernel", "user"] = "kernel" if stamped else "user"
+        self._pools = [Pool(link, address, self._reader, self.finished) for address in link.addresses]
+        link.tls.set_alpn_protocols(["http/1.1"])
+
+    def send(self, exchange: Exchange) -> None:
+        self._pools[exchange.url_index].send(exchange)
+
+    def expect(self, requests: int) -> bool:
+        return all([pool.expect(-(-requests // len(self._pools))) for pool in self._pools])  # noqa: C419 (no short cut)
+
+    def read(self, between: Callable[[], None]) -> None:
+        if self._reader:
+            self._reader.read(between)
+
+    async def pause(self, most_s: float) -> float:
+        streams = dials = 0
+        for pool in self._pools:
+            streams += len(pool.connections) - len(pool.idle)
+            dials += len(pool.dials)
+        if self._reader is None or not streams:
+            return await loop_pause(most_s)
+        # Blocking the loop is the point: the kernel stamps what arrives meanwhile. Only a dial needs the loop sooner.
+        meant_s = max(0.0, min(most_s, _BATCH_S / 4 if dials else _BATCH_S))
+        if meant_s:
+            self._reader.wait(meant_s, eager=streams < _EAGER_STREAMS)
+        await asyncio.sleep(0)
+        return meant_s
+
+    async def close(self) -> None:
+        dials = [dial for pool in self._pools for dial in pool.dials]
+        for dial in dials:
+            dial.cancel()
+        await asyncio.gather(*dials, return_exceptions=True)
+        for pool in self._pools:
+            for connection in list(pool.connections):
+                connection.close()
+        await asyncio.sleep(0)
+        if self._reader:
+            self._reader.close()

@@ -1,0 +1,99 @@
+"""The httpx transport: for proxies and HTTP/2, and the reference that the fast one is tested against."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Literal
+
+import httpx
+
+from replayer.client.link import Link
+from replayer.client.transport import DONE_GRACE_S, IDLE_S, Exchange, clock, loop_pause
+from replayer.core.tables import Outcome
+
+
+class HttpxTransport:
+    """A client for each open stream: httpx searches a shared pool in time that grows with its size."""
+
+    timestamps: Literal["kernel", "user"] = "user"
+
+    def __init__(self, link: Link) -> None:
+        self.finished: list[Exchange] = []
+        self._link = link
+        self._idle: list[list[httpx.AsyncClient]] = [[] for _ in link.addresses]
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def _client(self) -> httpx.AsyncClient:
+        limits = httpx.Limits(keepalive_expiry=IDLE_S)
+        return httpx.AsyncClient(http2=True, timeout=None, limits=limits, **self._link.httpx_options())
+
+    def send(self, exchange: Exchange) -> None:
+        task = asyncio.create_task(self._exchange(exchange))
+
+        def finish(_: object) -> None:
+            self._tasks.discard(task)
+            exchange.hang_up = None
+            self.finished.append(exchange)
+
+        self._tasks.add(task)
+        task.add_done_callback(finish)
+        exchange.hang_up = task.cancel
+
+    async def _exchange(self, exchange: Exchange) -> None:
+        idle, reply = self._idle[exchange.url_index], exchange.reply
+        client = idle.pop() if idle else self._client()
+        url = self._link.addresses[exchange.url_index].url(exchange.route)
+        dialled_at: float | None = None
+
+        async def trace(event: str, _: Any) -> None:
+            nonlocal dialled_at
+            if event.endswith("connect_tcp.started"):
+                dialled_at = clock()
+            elif event.endswith("send_request_headers.started"):
+                exchange.sent_at = clock()
+                exchange.connect_s = exchange.sent_at - (dialled_at or exchange.sent_at)
+
+        try:
+            async with (
+                asyncio.timeout(None) as grace,
+                client.stream("POST", url, content=exchange.body, extensions={"trace": trace}) as response,
+            ):
+                reply.status = response.status_code
+                async for data in response.aiter_raw():
+                    reply.feed(data, clock())
+                    if reply.outcome is not None:
+                        break
+                    if reply.done and grace.when() is None:
+                        grace.reschedule(asyncio.get_running_loop().time() + DONE_GRACE_S)
+            reply.end(clock())
+        except (httpx.ConnectError, httpx.ProxyError, OSError) as error:
+            if reply.done:  # the grace ran out: TimeoutError is an OSError
+                reply.end(clock())
+            exchange.fail_to_connect(error)
+        except httpx.HTTPError as error:
+            if isinstance(error, httpx.RemoteProtocolError) and "too long" in str(error):
+                reply.fail(Outcome.TOO_LARGE, "headers passed httpx's limit", clock())
+            elif isinstance(error, httpx.RemoteProtocolError) and "illegal" in str(error):
+                reply.fail(Outcome.MALFORMED, f"not valid HTTP: {error}", clock())
+            reply.end(clock(), broken=True)
+        except Exception as error:  # a request must never be left without an outcome
+            reply.fail(Outcome.MALFORMED, f"{type(error).__name__}: {error}", clock())
+        finally:
+            idle.append(client)
+
+    def expect(self, requests: int) -> bool:
+        # httpx cannot connect ahead, but making its first client imports a good deal.
+        if not self._idle[0] and not self._tasks:
+            self._idle[0].append(self._client())
+        return True
+
+    def read(self, between: Callable[[], None]) -> None:
+        """The event loop has done it."""
+
+    async def pause(self, most_s: float) -> float:
+        return await loop_pause(most_s)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for idle in self._idle:
+            for client in idle:
+                await client.aclose()

@@ -1,0 +1,266 @@
+"""One reply, from the bytes of its body to the times of its tokens. No I/O, and no clock of its own."""
+
+from array import array
+from typing import Any
+
+import msgspec
+
+from replayer.core.tables import Outcome
+
+MAX_EVENT_BYTES = 8 << 20  # one line, one event, or a body that is not a stream
+_MAX_ERROR_BYTES = 64 << 10
+_MAX_EXTRA_CHUNKS = 65_536
+_MAX_COUNT = 2**31 - 1
+_BOM = b"\xef\xbb\xbf"
+
+
+class _Message(msgspec.Struct, gc=False):
+    content: str | list[Any] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Any] | None = None
+    refusal: str | None = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    delta: _Message | None = None
+    message: _Message | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    """All the dialects' fields at once. Those that come once a reply are loosely typed, so that none can spoil it."""
+
+    choices: list[_Choice] | None = None
+    usage: Any = None
+    metrics: Any = None  # vLLM
+    timings: Any = None  # llama.cpp
+    error: Any = None
+    message: Any = None  # SGLang's bare error object
+    token: Any = None  # TGI's own routes, with the next two
+    generated_text: Any = None
+    details: Any = None
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def _number(holder: Any, *path: str) -> float | None:
+    for key in path:
+        holder = holder.get(key) if isinstance(holder, dict) else None
+    return holder if type(holder) in (int, float) and 0 <= holder <= _MAX_COUNT else None
+
+
+def _count(known: int | None, holder: Any, *path: str) -> int | None:
+    number = _number(holder, *path)
+    return known if number is None else int(number)
+
+
+def error_message(body: bytes) -> str:
+    """What the server said, from any of the shapes that errors come in."""
+    try:
+        said = msgspec.json.decode(body)
+    except _UNREADABLE:
+        return body.decode(errors="replace")
+    while isinstance(said, dict) and (inner := said.get("error") or said.get("message") or said.get("detail")):
+        said = inner
+    return str(said)
+
+
+class Reply:
+    """Call `feed` with the body as it arrives, then `end`. `outcome` is set as soon as it is certain."""
+
+    def __init__(self, output_tokens: int) -> None:
+        self.status: int | None = None
+        self.outcome: Outcome | None = None
+        self.error: str | None = None
+        self.stamps = array("d")  # one for each chunk with generated content
+        self.first_answer_at: float | None = None
+        self.end_at: float | None = None
+        self.prompt_tokens: int | None = None
+        self.completion_tokens: int | None = None
+        self.cached_tokens: int | None = None
+        self.queue_s: float | None = None
+        self.done = False  # the server said [DONE]
+        self.streaming = False
+        self._output_tokens = output_tokens
+        self._finish_reason: str | None = None
+        self._silent_at: float | None = None
+        self._buffer = bytearray()  # an unfinished line, or all of a body that is not a stream
+        self._whole = False
+        self._data = b""  # the lines so far of an event that has several
+        self._after_cr = False
+        self._error_event = False
+
+    def feed(self, data: bytes, at: float) -> None:
+        if self.outcome is not None:
+            return
+        if self.streaming:
+            self._feed_stream(data, at)
+            return
+        self._buffer += data
+        self.end_at = at
+        if self.status != 200:
+            if len(self._buffer) > _MAX_ERROR_BYTES:
+                self.end(at)
+            return
+        if not self._whole and not _BOM.startswith(self._buffer):
+            # Content types are often wrong, but an event stream never opens as JSON or HTML does.
+            opening = bytes(self._buffer.removeprefix(_BOM).lstrip())
+            self._buffer = bytearray(opening or b" ")
+            self._whole = opening[:1] in (b"{", b"[", b"<")
+            if opening and not self._whole:
+                self.streaming = True
+                self._buffer.clear()
+                self._feed_stream(opening, at)
+                return
+        self._check_size(at)
+
+    def end(self, at: float, *, broken: bool = False) -> None:
+        """No more will come. `broken` says that the connection ended where HTTP expected more."""
+        if self.outcome is not None:
+            return
+        body = bytes(self._buffer)
+        if self.status is None:
+            self.fail(Outcome.CUT, "the server closed the connection without answering", at)
+        elif self.status != 200:
+            kind = Outcome.REJECTED if self.status == 429 else Outcome.HTTP_ERROR
+            self.fail(kind, f"HTTP {self.status}: {error_message(body)}", at)
+        elif self._whole and not self._event(body, self.end_at or at) and not broken:
+            self.fail(Outcome.MALFORMED, f"not a completion: {error_message(body)}", at)
+        else:
+            if self.streaming and body:
+                self._line(body, at)
+            self._conclude(at)
+
+    def fail(self, outcome: Outcome, message: str, at: float) -> None:
+        if self.outcome is None:
+            self.outcome, self.error, self.end_at = outcome, message, at
+
+    def _conclude(self, at: float) -> None:
+        if self.outcome is not None:
+            return
+        counted = self.completion_tokens or 0
+        if not self._finish_reason and counted < self._output_tokens:
+            self.fail(Outcome.CUT, "the reply ended with no finish_reason", at)
+        elif not self.stamps and not counted and self._finish_reason != "length":
+            self.fail(Outcome.EMPTY, f"finished ({self._finish_reason}) without a token", at)
+        else:
+            self.outcome = Outcome.OK
+            self.end_at = self.stamps[-1] if self.stamps else self._silent_at or at
+            # Tokens that decode to nothing come as empty chunks: where usage shows them, the last one ends the reply.
+            if self._silent_at is not None and counted > len(self.stamps):
+                self.end_at = max(self.end_at, self._silent_at)
+
+    def _check_size(self, at: float) -> None:
+        if len(self._buffer) + len(self._data) > MAX_EVENT_BYTES:
+            self.fail(Outcome.TOO_LARGE, f"a line, event or body passed the limit of {MAX_EVENT_BYTES >> 20} MiB", at)
+
+    def _feed_stream(self, data: bytes, at: float) -> None:
+        if self._after_cr and data:
+            self._after_cr = False
+            data = data.removeprefix(b"\n")
+        if not data:
+            return
+        # Unlike str, bytes split on CR and LF alone, so U+2028 in a token is safe.
+        lines = data.splitlines()
+        rest = b"" if data[-1] in b"\r\n" else lines.pop()
+        self._after_cr = data[-1] == 13
+        if self._buffer and lines:
+            lines[0] = bytes(self._buffer) + lines[0]
+            self._buffer.clear()
+        for line in lines:
+            if line or self._data:
+                self._line(line, at)
+                if self.outcome is not None:
+                    return
+        if rest:
+            self._buffer += rest
+            self._check_size(at)
+
+    def _line(self, line: bytes, at: float) -> None:
+        if line.startswith(b"data:"):
+            payload = self._data + line[5:]
+            self._data = b""
+            if self._error_event:
+                self.fail(Outcome.STREAM_ERROR, error_message(payload.strip()), at)
+            elif self._event(payload, at):
+                pass
+            elif payload.strip() == b"[DONE]":
+                self.done = True
+            elif payload.strip():
+                self._data = payload + b"\n"
+                self._check_size(at)
+        elif not line:
+            self.fail(Outcome.MALFORMED, f"not a completion event: {error_message(self._data.strip())}", at)
+        elif line.startswith(b"error:"):
+            self.fail(Outcome.STREAM_ERROR, error_message(line[6:].strip()), at)
+        elif line.startswith(b"event:"):
+            self._error_event = line[6:].strip() == b"error"
+
+    def _event(self, payload: bytes, at: float) -> bool:
+        """Take in one JSON object, or return False if `payload` is not one."""
+        try:
+            event = _decode(payload)
+        except UnicodeDecodeError:  # a token that is part of a character is still a token
+            return self._event(payload.decode(errors="replace").encode(), at)
+        except _UNREADABLE:
+            return False
+        if event.error or (event.message and not event.choices):
+            self.fail(Outcome.STREAM_ERROR, error_message(payload), at)
+        elif event.choices:
+            choice = event.choices[0]
+            if said := choice.delta or choice.message:
+                if said.content or said.refusal:
+                    self._token(at, answer=True)
+                elif said.reasoning or said.reasoning_content or said.tool_calls:
+                    self._token(at, answer=False)
+                elif said.content is not None:
+                    self._silent_at = at
+            elif choice.text:
+                self._token(at, answer=True)
+            elif choice.text is not None:
+                self._silent_at = at
+            if choice.finish_reason:
+                self._finish(choice.finish_reason, at)
+        elif event.token is not None or event.generated_text is not None:
+            self._generate_event(event, at)
+        if event.usage or event.metrics or event.timings:
+            self._counts(event)
+        return True
+
+    def _token(self, at: float, *, answer: bool) -> None:
+        self.stamps.append(at)
+        if self.first_answer_at is None and answer:
+            self.first_answer_at = at
+        if len(self.stamps) > self._output_tokens + _MAX_EXTRA_CHUNKS:
+            self.fail(Outcome.TOO_LARGE, f"the stream ran {_MAX_EXTRA_CHUNKS:,} chunks past the tokens asked for", at)
+
+    def _finish(self, reason: str, at: float) -> None:
+        self._finish_reason = reason
+        if not self.stamps:
+            self._silent_at = at
+        if reason in ("abort", "error"):
+            self.fail(Outcome.ABORTED if reason == "abort" else Outcome.STREAM_ERROR, f"finish_reason: {reason}", at)
+
+    def _generate_event(self, event: _Event, at: float) -> None:
+        # The last streamed event repeats the whole text, which must not count again.
+        text = event.token.get("text") if isinstance(event.token, dict) else event.generated_text
+        if text:
+            self._token(at, answer=True)
+        else:
+            self._silent_at = at
+        self.prompt_tokens = _count(self.prompt_tokens, event.details, "input_length")
+        self.completion_tokens = _count(self.completion_tokens, event.details, "generated_tokens")
+        if event.generated_text is not None:
+            self._finish(str(event.details.get("finish_reason")) if isinstance(event.details, dict) else "stop", at)
+
+    def _counts(self, event: _Event) -> None:
+        self.prompt_tokens = _count(self.prompt_tokens, event.usage, "prompt_tokens")
+        self.completion_tokens = _count(self.completion_tokens, event.usage, "completion_tokens")
+        cached = _count(self.cached_tokens, event.timings, "cache_n")
+        self.cached_tokens = _count(cached, event.usage, "prompt_tokens_details", "cached_tokens")
+        if (queue_ms := _number(event.metrics, "queue_time_ms")) is not None:
+            self.queue_s = queue_ms / 1000

@@ -1,0 +1,198 @@
+"""Get ready to load a server: a few trial requests find the fields it takes and how it counts a prompt."""
+
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+import httpx
+import msgspec
+
+from replayer.client.dialects import DIALECTS, OWN_FIELDS, Form
+from replayer.client.discover import PATIENCE_S, Identity, check_access, fetch, identify, unreachable
+from replayer.client.link import Address, Link
+from replayer.client.reply import Reply
+from replayer.client.tokenizer import FEWEST_WORDS, local_wording
+from replayer.core.errors import InputError
+from replayer.core.settings import Target
+from replayer.core.tables import Outcome
+from replayer.workload.prompts import Wording, single_token_words
+from replayer.workload.words import WORDS
+
+_TRIAL_WORDS = 8
+_TRIAL_TIMEOUT_S = 120.0
+_LOST_WITHOUT = {
+    "stream_options": "streams may carry no token counts",
+    "ignore_eos": "answers may be shorter than planned",
+    "min_tokens": "some tokens may stream as no text",
+}
+
+Ask = Callable[[Form, bytes], Reply]
+
+
+@dataclass(frozen=True)
+class Server:
+    link: Link
+    identity: Identity
+    form: Form
+    wording: Wording
+    trials: int  # one-token requests sent before the run
+    notes: tuple[str, ...]
+
+    def idle_latency_s(self) -> float | None:
+        """How long the slowest address takes over a one-token request. None if any fails."""
+        with self.link.client(PATIENCE_S) as client, suppress(httpx.HTTPError):
+            replies = [_trial(client, self.link, a, self.form, _trial_text()) for a in self.link.addresses]
+            if all(reply.outcome is Outcome.OK for reply in replies):
+                return max(reply.end_at or 0.0 for reply in replies)
+        return None
+
+
+def connect(link: Link, target: Target) -> Server:
+    if own := [name for name in target.extra_body if name in OWN_FIELDS]:
+        raise InputError(f"--extra-body cannot set {own[0]!r}: the workload and the other flags decide it.")
+    trials = 0
+    with link.client(PATIENCE_S) as client:
+        identities = [identify(client, link, address, target) for address in link.addresses]
+        identity = _agreed(identities, link)
+        dialect = DIALECTS[identity.dialect]
+        wording = local_wording(target.tokenizer, target.api) if target.tokenizer else None
+
+        def ask(form: Form, prompt: bytes, address: Address = link.addresses[0]) -> Reply:
+            nonlocal trials
+            trials += 1
+            with _reaching(link, address):
+                reply = _trial(client, link, address, form, prompt)
+            check_access(link, address, reply.status, reply.error or "")
+            if reply.status in (404, 405, 501):
+                raise InputError(
+                    f"{address}{form.template(stream=True).route} did not serve the model {form.model!r} "
+                    f"({link.scrub(reply.error or '')}). Check --url, --model and --api."
+                )
+            return reply
+
+        optional = () if target.api == "generate" else tuple(n for n in dialect.optional if n not in target.extra_body)
+        form, first, notes = _accepted_form(ask, link, Form(target.api, identity.model, optional, target.extra_body))
+        for address in link.addresses[1:]:
+            ask(form, _trial_text(), address)
+        wording = wording or _route_wording(client, link.addresses[0], identity) or Wording()
+        if first.outcome is Outcome.OK:
+            wording = _calibrated(wording, lambda text: ask(form, text.encode()).prompt_tokens, identity.context_tokens)
+        else:
+            notes.append(f"A trial request failed ({link.scrub(first.error or '')}). The run goes ahead.")
+    if "usage" not in wording.method:
+        notes.append("The server gave no usable prompt_tokens, so prompt lengths could not be checked before the run.")
+    if identity.dialect == "tgi":
+        notes.append("TGI cannot be held to an output length, so answers may be shorter than planned.")
+    return Server(link, identity, form, wording, trials, (*link.notes, *identity.notes, *notes))
+
+
+@contextmanager
+def _reaching(link: Link, address: Address) -> Iterator[None]:
+    try:
+        yield
+    except httpx.HTTPError as error:
+        raise unreachable(link, address, error) from None
+
+
+def _agreed(identities: list[Identity], link: Link) -> Identity:
+    first = identities[0]
+    for address, other in zip(link.addresses, identities, strict=True):
+        if (other.model, other.dialect, other.simulated) != (first.model, first.dialect, first.simulated):
+            raise InputError(
+                f"{address} ({other.dialect}, {other.model!r}) is not like {link.addresses[0]} "
+                f"({first.dialect}, {first.model!r}). Several URLs must be replicas of one server."
+            )
+    return replace(first, context_tokens=min((i.context_tokens for i in identities if i.context_tokens), default=None))
+
+
+def _trial_text() -> bytes:
+    return " ".join(random.sample(WORDS, _TRIAL_WORDS)).encode()
+
+
+def _trial(client: httpx.Client, link: Link, address: Address, form: Form, prompt: bytes) -> Reply:
+    """Ask for one token. The reply's times count from the sending."""
+    template, reply, started = form.template(stream=True), Reply(1), time.perf_counter()
+    timeout_s = min(link.timeout_s, _TRIAL_TIMEOUT_S)
+    try:
+        with client.stream(
+            "POST", address.url(template.route), content=template.body(prompt, 1), timeout=timeout_s
+        ) as response:
+            reply.status = response.status_code
+            for data in response.iter_raw():
+                reply.feed(data, time.perf_counter() - started)
+                if time.perf_counter() - started > timeout_s:
+                    raise httpx.ReadTimeout("")
+                if reply.outcome or reply.done:
+                    break
+    except httpx.ReadTimeout:
+        reply.fail(Outcome.TIMEOUT, "timed out", timeout_s)
+    except (httpx.ReadError, httpx.RemoteProtocolError):
+        reply.end(time.perf_counter() - started, broken=True)
+    reply.end(time.perf_counter() - started)
+    return reply
+
+
+def _accepted_form(ask: Ask, link: Link, wanted: Form) -> tuple[Form, Reply, list[str]]:
+    """As much of `wanted` as the server takes, its answer to that, and what had to go."""
+
+    def refused(reply: Reply) -> bool:
+        return reply.status in (400, 422)
+
+    first = ask(wanted, _trial_text())
+    if not refused(first):
+        return wanted, first, []
+    form = replace(wanted, optional=())
+    if refused(answer := ask(form, _trial_text())):
+        said = link.scrub(answer.error or "")
+        form = replace(form, length_field="max_completion_tokens")
+        if refused(answer := ask(form, _trial_text())):
+            advice = "Check --extra-body." if form.extra_body else "Check --model, or try another --api."
+            raise InputError(f"{link.addresses[0]} refuses the plainest request ({said}). {advice}")
+    notes = []
+    for name in wanted.optional:
+        fuller = replace(form, optional=(*form.optional, name))
+        if refused(reply := ask(fuller, _trial_text())):
+            notes.append(f"The server rejects {name}, so it is left out: {_LOST_WITHOUT[name]}.")
+        else:
+            form, answer = fuller, reply
+    return form, answer, notes
+
+
+def _route_wording(client: httpx.Client, address: Address, identity: Identity) -> Wording | None:
+    tokenize = DIALECTS[identity.dialect].tokenize
+    if tokenize is None:
+        return None
+
+    def count(text: str) -> int:
+        body = {tokenize.text_key: text} | ({"model": identity.model} if tokenize.text_key == "prompt" else {})
+        status, answer = fetch(client, address.url(tokenize.route), body)
+        if status != 200:
+            raise LookupError(status)
+        return int(tokenize.count(msgspec.json.decode(answer)))
+
+    # A gateway may hide the route, or answer it with anything at all.
+    with suppress(httpx.HTTPError, msgspec.DecodeError, LookupError, TypeError, ValueError):
+        words = single_token_words(count, WORDS, most_calls=200)
+        if len(words) >= FEWEST_WORDS:
+            return Wording(words, method="tokenize route")
+    return None
+
+
+def _calibrated(wording: Wording, usage: Callable[[str], int | None], context_tokens: int | None) -> Wording:
+    """Let the server's own count settle the template's cost: it may not be the template that the tokenizer ships."""
+    most = max(2 * _TRIAL_WORDS, (context_tokens or 1 << 20) // 2)
+    words = tuple(random.sample(wording.words, min(most, len(wording.words))))
+    short = usage(" ".join(words[:_TRIAL_WORDS]))
+    long = None if short is None else usage(" ".join(reversed(words)))
+    if short is None or long is None or long <= short:
+        return wording
+    method = "usage" if wording.method == "assumed" else f"{wording.method} and usage"
+    tokens_per_word = (long - short) / (len(words) - _TRIAL_WORDS)
+    if 1 < tokens_per_word < 1.1:  # a few odd words: worth finding, to be exact
+        even = single_token_words(lambda text: usage(text) or 0, words, most_calls=40)
+        if len(even) >= FEWEST_WORDS and (short := usage(" ".join(even[:_TRIAL_WORDS]))):
+            return Wording(even, short - _TRIAL_WORDS, 1, method)
+        return wording
+    return Wording(words, short - _TRIAL_WORDS * tokens_per_word, tokens_per_word, method)

@@ -1,0 +1,52 @@
+"""A tokenizer from a model hub or a folder, through transformers."""
+
+import os
+from typing import Any
+
+from replayer.core.errors import InputError
+from replayer.core.text import printable
+from replayer.workload.prompts import Wording
+from replayer.workload.words import WORDS
+
+FEWEST_WORDS = 24
+
+
+def local_wording(name: str, api: str) -> Wording:
+    tokenizer = _load(name)
+
+    def counts(texts: list[str], *, special: bool = False) -> list[int]:
+        return [len(ids) for ids in tokenizer(texts, add_special_tokens=special)["input_ids"]]
+
+    alone, doubled = counts(list(WORDS)), counts([f"{word} {word}" for word in WORDS])
+    words = tuple(
+        word for word, one, two in zip(WORDS, alone, doubled, strict=True) if (one, two) == (min(alone), one + 1)
+    )
+    tokens_per_word = 1.0
+    if len(words) < FEWEST_WORDS:
+        words, tokens_per_word = WORDS, counts([" ".join(WORDS)])[0] / len(WORDS)
+    if api == "chat" and tokenizer.chat_template:
+        messages = [{"role": "user", "content": words[0]}]
+        one_word = counts([tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)])[0]
+    else:
+        one_word = counts([words[0]], special=True)[0]
+    return Wording(words, one_word - tokens_per_word, tokens_per_word, "tokenizer")
+
+
+def _load(name: str) -> Any:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it reports the absence of torch
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    from transformers import AutoTokenizer
+
+    # The cache comes first: asking the hub whether it is current is slow, and slower with no network.
+    for cached in (True, False):
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=cached, trust_remote_code=False)
+        except Exception as error:  # transformers has no error type of its own
+            cause = printable(str(error), 200)
+        else:
+            if tokenizer.vocab_size > 100:  # with its files missing, a tokenizer may load empty
+                return tokenizer
+            cause = "it has no vocabulary"
+    raise InputError(
+        f"Cannot load the tokenizer {name!r}: {cause} Without --tokenizer, the server's own counts are used."
+    )

@@ -1,0 +1,153 @@
+"""Runs on disk.
+
+A finished run is `requests.parquet` and `gaps.parquet`. Until both are whole it is `plan.parquet` and a journal,
+which read back as the same Run, so nothing is lost whenever the writer stops.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from replayer.core.errors import InputError
+from replayer.core.journal import Journal, read_journal
+from replayer.core.tables import OBSERVED, Gaps, Outcome, Plan, Run, RunInfo, run_rows
+
+FORMAT = 1
+_REQUESTS, _GAPS, _PLAN, _JOURNAL = "requests.parquet", "gaps.parquet", "plan.parquet", "rows.journal"
+_GAP_SCHEMA = pa.schema({"request_id": pa.int64(), "gaps_us": pa.list_(pa.uint32())})
+_ROW_GROUP = 1 << 16
+
+
+class _Stamp(msgspec.Struct):
+    format: int
+    info: RunInfo
+
+
+def check_format(number: object, path: Path) -> None:
+    if number != FORMAT:
+        raise InputError(f"{path} is in format {number!r}, and this version reads format {FORMAT}. Upgrade replayer.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A place to write that becomes `path` only once it is whole."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def begin_run(folder: Path, plan: Plan) -> Journal:
+    folder.mkdir(parents=True, exist_ok=True)
+    journal = Journal(folder / _JOURNAL)
+    _write_rows(folder / _PLAN, plan.rows, RunInfo(plan.duration_s, plan.measured_s, "killed", timestamps="user"))
+    return journal
+
+
+def save_run(folder: Path, run: Run) -> Run:
+    """Returns the same run, now reading its gaps from the saved file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (
+        replacing(folder / _GAPS) as draft,
+        pq.ParquetWriter(draft, _GAP_SCHEMA, compression="zstd", use_dictionary=False) as writer,
+    ):
+        for gaps in run.gaps():
+            lists = pa.ListArray.from_arrays(gaps.offsets.astype(np.int32), gaps.gaps_us)
+            writer.write_table(pa.table([gaps.request_id, lists], schema=_GAP_SCHEMA))
+    _write_rows(folder / _REQUESTS, run.rows, run.info)
+    for name in (_PLAN, _JOURNAL):
+        (folder / name).unlink(missing_ok=True)
+    return Run(run.rows, _saved_gaps(folder / _GAPS), run.info)
+
+
+def holds_run(folder: Path) -> bool:
+    return (folder / _REQUESTS).exists() or (folder / _PLAN).exists()
+
+
+def load_run(folder: Path) -> Run:
+    if (folder / _REQUESTS).exists():
+        rows, info = _read_rows(folder / _REQUESTS)
+        return Run(rows, _saved_gaps(folder / _GAPS), info)
+    rows, info = _read_rows(folder / _PLAN)
+    return journal_run(folder, Plan(rows, info.duration_s, measured_s=info.measured_s), info)
+
+
+def journal_run(folder: Path, plan: Plan, info: RunInfo) -> Run:
+    path, size = folder / _JOURNAL, len(plan.rows)
+    columns: dict[str, Any] = {}
+    codes: dict[str, dict[str | None, int]] = {"outcome": {Outcome.NOT_SENT.value: 0}, "error": {None: 0}}
+    for name, dtype in OBSERVED.items():
+        whole = not dtype.startswith("float")
+        columns[name] = np.full(size, 0 if name in codes else -1 if whole else np.nan, np.int32 if whole else dtype)
+    for batch in read_journal(path):
+        ids = np.array([row.request_id for row in batch])
+        for name, column in columns.items():
+            values = list(map(attrgetter(name), batch))
+            if name in codes:
+                column[ids] = [codes[name].setdefault(value, len(codes[name])) for value in values]
+            else:
+                numbers = np.array(values, dtype=float)
+                column[ids] = np.nan_to_num(numbers, nan=-1) if column.dtype == np.int32 else numbers
+    for name, column in columns.items():
+        if name in codes:
+            labels = pd.Index([label for label in codes[name] if label is not None], dtype="str")
+            columns[name] = pd.Categorical.from_codes(column - (None in codes[name]), labels)
+        elif column.dtype == np.int32:
+            columns[name] = pd.arrays.IntegerArray(column, column < 0)
+
+    def gaps() -> Iterator[Gaps]:
+        for batch in read_journal(path):
+            if rows := [row for row in batch if row.gaps_us]:
+                offsets = np.cumsum([0, *(len(row.gaps_us) // 4 for row in rows)])
+                values = np.frombuffer(b"".join(row.gaps_us for row in rows), "<u4")
+                yield Gaps(np.array([row.request_id for row in rows]), offsets, values)
+
+    return Run(run_rows(plan, columns), gaps, info)
+
+
+def _write_rows(path: Path, rows: pd.DataFrame, info: RunInfo) -> None:
+    schema = pa.Schema.from_pandas(rows, preserve_index=False)
+    schema = schema.with_metadata({**schema.metadata, b"replayer": msgspec.json.encode(_Stamp(FORMAT, info))})
+    with replacing(path) as draft, pq.ParquetWriter(draft, schema, compression="zstd") as writer:
+        for start in range(0, len(rows), _ROW_GROUP):
+            part = rows.iloc[start : start + _ROW_GROUP]
+            writer.write_table(pa.Table.from_pandas(part, schema, preserve_index=False, nthreads=1))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Any]:
+    try:
+        with pq.ParquetFile(path) as file:
+            yield file
+    except (OSError, pa.ArrowException, KeyError, msgspec.DecodeError) as error:
+        raise InputError(f"{path} is missing, damaged or not part of a result: {error}") from None
+
+
+def _read_rows(path: Path) -> tuple[pd.DataFrame, RunInfo]:
+    with _reading(path) as file:
+        stamp = (file.schema_arrow.metadata or {})[b"replayer"]
+        check_format(msgspec.json.decode(stamp)["format"], path)
+        return file.read().to_pandas(), msgspec.json.decode(stamp, type=_Stamp).info
+
+
+def _saved_gaps(path: Path) -> Callable[[], Iterator[Gaps]]:
+    def gaps() -> Iterator[Gaps]:
+        with _reading(path) as file:
+            for group in range(file.num_row_groups):
+                table = file.read_row_group(group, use_threads=False)
+                lists = table["gaps_us"].combine_chunks()
+                yield Gaps(
+                    table["request_id"].to_numpy(), lists.offsets.to_numpy().astype(np.int64), lists.values.to_numpy()
+                )
+
+    return gaps

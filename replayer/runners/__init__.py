@@ -1,0 +1,1 @@
+"""Each runner turns a Plan into a Run."""
