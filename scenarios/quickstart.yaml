@@ -1,25 +1,39 @@
 # yaml-language-server: $schema=../docs/scenario.schema.json
 format: 1
 name: quickstart
-description: Three generated clients share a server. The figures are illustrative, not fitted to any real traffic.
+description: Three generated clients share a small model. The figures are illustrative, not fitted to real traffic.
 duration: 1m
 
 clients:
   - name: chat
-    rate: 6
-    input_tokens: {distribution: lognormal, median: 500, sigma: 0.7, min: 20, max: 4000}
-    output_tokens: {distribution: lognormal, median: 80, sigma: 0.6, min: 5, max: 300}
+    rate: 24
+    input_tokens: {distribution: lognormal, median: 300, sigma: 0.5, min: 20, max: 1000}
+    output_tokens: {distribution: uniform, min: 20, max: 60}
 
   - name: documents
-    rate: 1
+    rate: 4
     arrivals: gamma
-    cv: 2
-    input_tokens: {distribution: lognormal, median: 3000, sigma: 0.4, min: 1000, max: 7000}
-    output_tokens: {distribution: uniform, min: 50, max: 200}
+    cv: 1.5
+    input_tokens: {distribution: uniform, min: 1000, max: 2000}
+    output_tokens: {distribution: uniform, min: 30, max: 60}
 
   - name: classifier
-    rate: 3
+    rate: 12
     arrivals: constant
     input_tokens: {distribution: uniform, min: 100, max: 400}
     output_tokens: 4
     stream: false
+
+slo:
+  - ttft:p99=250ms
+  - e2e:p99=1s
+
+# Used only when no --url is given.
+simulator:
+  model: llama-3.2-1b
+  gpu: h100
+  max_num_seqs: 24
+
+# Short steps keep the demo within two minutes. For a real server, leave this out.
+search:
+  step_duration: 4s

@@ -38,13 +38,14 @@ class Server:
     form: Form
     wording: Wording
     trials: int  # one-token requests sent before the run
+    idle_latency_s: float
     notes: tuple[str, ...]
 
-    def idle_latency_s(self) -> float | None:
-        """How long the slowest address takes over a one-token request. None if any fails."""
+    def trial_latency_s(self) -> float | None:
+        """How long the slowest address takes over a one-token request, up to a timeout. None if any fails."""
         with self.link.client(PATIENCE_S) as client, suppress(httpx.HTTPError):
             replies = [_trial(client, self.link, a, self.form, _trial_text()) for a in self.link.addresses]
-            if all(reply.outcome is Outcome.OK for reply in replies):
+            if all(reply.outcome in (Outcome.OK, Outcome.TIMEOUT) for reply in replies):
                 return max(reply.end_at or 0.0 for reply in replies)
         return None
 
@@ -85,7 +86,7 @@ def connect(link: Link, target: Target) -> Server:
         notes.append("The server gave no usable prompt_tokens, so prompt lengths could not be checked before the run.")
     if identity.dialect == "tgi":
         notes.append("TGI cannot be held to an output length, so answers may be shorter than planned.")
-    return Server(link, identity, form, wording, trials, (*link.notes, *identity.notes, *notes))
+    return Server(link, identity, form, wording, trials, first.end_at or 0.0, (*link.notes, *identity.notes, *notes))
 
 
 @contextmanager

@@ -94,7 +94,9 @@ def _infer_unit(column: Column, values: Floats, names: Sequence[str]) -> tuple[s
     else:
         # Whole seconds that are taken for milliseconds show as a brief and very dense trace.
         span_s, gap_s = span / PER_SECOND[layout.whole_unit], mean_gap / PER_SECOND[layout.whole_unit]
-        if not span or not ((gap_s < 0.01 and span_s < 600) or (span_s < 1 and len(values) >= 10)):
+        brief = (gap_s < 0.01 and span_s < 600) or (span_s < 1 and len(values) >= 10)
+        # With Mooncake's block ids it takes more to doubt its unit: a load test can well run at 1,000 requests/s.
+        if not span or not (brief and (gap_s < 0.0004 or "hashids" not in map(key, names))):
             return layout.whole_unit, f"whole numbers in the {layout.name} layout"
         doubt = f"whole numbers suggest {_WORDS[layout.whole_unit]}, but the trace would be implausibly brief"
     raise InputError(

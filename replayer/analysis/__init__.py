@@ -1,0 +1,1 @@
+"""From saved rows to figures and verdicts. No I/O."""

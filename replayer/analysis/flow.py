@@ -1,0 +1,82 @@
+"""Whether completions keep up with arrivals."""
+
+import numpy as np
+
+from replayer.analysis.results import Timeline
+from replayer.analysis.samples import Columns
+from replayer.core.tables import Floats
+
+_QUARTERS = 4
+_LEAST_OVERLOAD = 0.02
+_SLICES = 48
+
+
+def backlog_growing(columns: Columns) -> bool:
+    """Overload by a fraction e adds e seconds of wait each second, to every request.
+
+    So this looks at the luckiest tenth of each quarter of the run. A burst delays only its own requests, and then
+    clears; a backlog delays even the luckiest, and more in each quarter.
+    """
+    for metric in "ttft", "e2e":
+        waits_s = columns.judged(metric)
+        timed_out = (columns.rows["outcome"] == "timeout").to_numpy()
+        waits_s = np.where(timed_out, columns.since_due("end_s"), waits_s)
+        # The wait of an unfinished request is cut short by the end of the run, which would hide the growth.
+        known = np.isfinite(waits_s) & ~(columns.unfinished & (np.isnan(columns["first_token_s"]) | (metric == "e2e")))
+        if known.sum() < 5 * _QUARTERS:
+            continue
+        floor_s = np.array([np.percentile(part, 10) for part in np.array_split(waits_s[known], _QUARTERS)])
+        when_s = np.array([part.mean() for part in np.array_split(columns.due_s[known], _QUARTERS)])
+        rises = np.diff(floor_s)
+        steady = (rises[1:] > _LEAST_OVERLOAD / 2 * np.diff(when_s)[1:]).all() and rises[0] > -0.1 * floor_s[0]
+        if steady and floor_s[-1] > 1.5 * floor_s[0] and rises.sum() > _LEAST_OVERLOAD * (when_s[-1] - when_s[0]):
+            return True
+    return False
+
+
+def throughput_rps(everything: Columns, *, overloaded: bool) -> float | None:
+    """Successful completions a second."""
+    info, ends_s = everything.run.info, everything["end_s"]
+    if np.isnan(ends_s).all():
+        return None
+    last_s, done_s = float(np.nanmax(ends_s)), ends_s[everything.ok]
+    if info.measured_s is None:
+        length_s = last_s
+        if info.ending == "complete":  # the time over which they arrived or, if that is longer, finished
+            length_s = max(info.duration_s, np.ptp(done_s) if len(done_s) else 0) if info.duration_s else last_s
+        return float(len(done_s) / length_s) if length_s > 0 else None
+    start_s, end_s = info.measured_s
+    if info.ending != "complete":
+        end_s = min(end_s, last_s)
+    if overloaded:  # the batch is still filling at first
+        start_s += (end_s - start_s) / 4
+    return float(((done_s >= start_s) & (done_s < end_s)).sum() / (end_s - start_s)) if end_s > start_s else None
+
+
+def timeline(everything: Columns) -> Timeline:
+    played = ~everything.not_sent
+    due_s, ends_s = everything.due_s[played], everything["end_s"][played]
+    ok, failed = everything.ok[played], everything.failed[played]
+    slices = int(np.clip(len(due_s) // 8, 1, _SLICES))
+    edges = np.linspace(0, max(ends_s.max(initial=0), 1e-3), slices + 1)
+    cuts = np.searchsorted(due_s, edges[1:-1])
+
+    def rate(times_s: Floats) -> list[float]:
+        return [round(float(count / edges[1]), 4) for count in np.histogram(times_s, edges)[0]]
+
+    def p99_ms(metric: str) -> list[float | None]:
+        parts = (
+            part[~np.isnan(part)] for part in np.split(np.where(ok, everything.measured(metric)[played], np.nan), cuts)
+        )
+        return [round(float(np.percentile(part, 99)) * 1000, 3) if len(part) else None for part in parts]
+
+    middles_s = edges[:-1] + edges[1] / 2
+    return Timeline(
+        start_s=edges[:-1].round(4).tolist(),
+        offered_rps=rate(due_s),
+        completed_rps=rate(ends_s[ok]),
+        failed_rps=rate(due_s[failed]),
+        open_requests=(np.searchsorted(due_s, middles_s) - np.searchsorted(np.sort(ends_s), middles_s)).tolist(),
+        ttft_p99_ms=p99_ms("ttft"),
+        e2e_p99_ms=p99_ms("e2e"),
+    )

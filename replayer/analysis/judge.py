@@ -1,0 +1,120 @@
+"""The one judge of SLOs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from replayer.analysis.results import Check, Verdict
+from replayer.analysis.samples import Columns, GapCounts, Samples
+from replayer.analysis.validity import REMEDY, Lag
+from replayer.core.slo import Slo
+from replayer.core.tables import Flags, Ints
+from replayer.core.units import format_duration
+
+_PRECEDENCE: tuple[Verdict, ...] = ("fail", "invalid", "inconclusive", "pass")
+_NO_SAMPLES = {
+    "ttft": "no request was streamed",
+    "itl": "no answer came in more than one chunk",
+    "tpot": "no answer was streamed with its token count",
+    "queue": "the server gave no queue times (vLLM needs --enable-per-request-metrics)",
+}
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    reasons: list[str]
+    checks: list[Check]
+    good: Flags  # the requests that met every bound
+
+
+@dataclass(frozen=True)
+class _Counts:
+    """For each request: its samples, those that missed, and those that would have missed with a perfect generator."""
+
+    samples: Ints | Flags
+    misses: Ints | Flags
+    sure_misses: Ints | Flags
+
+
+def judge(columns: Columns, gaps: GapCounts, samples: dict[str, Samples], slos: Sequence[Slo]) -> Judgement:
+    lag = Lag(columns)
+    good = columns.ok.copy()
+    checks = []
+    for slo in slos:
+        counts = _count(slo, columns, gaps, lag)
+        good &= counts.misses <= np.floor(slo.allowed * counts.samples + 1e-6)
+        checks.append(_check(slo, counts, columns, samples.get(slo.metric)))
+    findings: list[tuple[Verdict, str]] = [(c.verdict, _reason(c)) for c in checks if c.verdict != "pass"]
+    if not slos and (failed := int(columns.failed.sum())):
+        findings.append(("fail", f"{failed:,} of {columns.size:,} requests failed."))
+    if columns.run.info.ending != "complete":
+        findings.append(
+            (
+                "inconclusive",
+                f"Only {int((columns.ok | columns.failed).sum()):,} of {columns.size:,} requests finished.",
+            )
+        )
+    verdict = next(v for v in _PRECEDENCE if v == "pass" or v in dict(findings))
+    doubt = lag.spoils_load() or (lag.spoils_figures() if not slos else lag.eased_load() if verdict == "pass" else None)
+    reasons = [reason for _, reason in findings]
+    return Judgement("invalid", [doubt, *reasons], checks, good) if doubt else Judgement(verdict, reasons, checks, good)
+
+
+def _count(slo: Slo, columns: Columns, gaps: GapCounts, lag: Lag) -> _Counts:
+    if slo.metric == "errors":
+        return _Counts(columns.ok | columns.failed, columns.failed, columns.failed)
+    if slo.metric == "itl":
+        misses = gaps.over[slo.bound_s]
+        # Each stall of ours can stretch one gap of each open stream, by its own length at most.
+        explained = columns.ok & (columns["max_gap_s"] - columns["stall_s"] <= slo.bound_s)
+        ours = np.where(explained, columns["stalls"], 0).astype(np.int64)
+        return _Counts(gaps.gaps, misses, (misses - ours).clip(min=0))
+    values = columns.judged(slo.metric)
+    bound_s = slo.bound_s + 1e-9  # a value on the bound must not miss it by rounding
+    return _Counts(~np.isnan(values), values > bound_s, values - lag.may_have_added_s(slo.metric) > bound_s)
+
+
+def _check(slo: Slo, counts: _Counts, columns: Columns, samples: Samples | None) -> Check:
+    count, misses = int(counts.samples.sum()), int(counts.misses.sum())
+    # A partial run has failed only if the rest could not have saved it.
+    to_come = np.maximum(columns["output_tokens"] - 1, 0) if slo.metric == "itl" else np.ones(columns.size)
+    pending = (columns.not_sent | columns.unfinished) & (counts.samples == 0)
+    allowed = slo.allowed_misses(count + int(to_come[pending].sum()))
+    # Failures alone say nothing of a metric that the successes did not give.
+    unmeasured = columns.ok.any() and slo.metric != "errors" and not counts.samples[columns.ok].any()
+    if unmeasured and misses <= slo.allowed_misses(columns.size):
+        count = misses = 0
+    verdict: Verdict = "pass"
+    if misses > allowed:
+        verdict = "fail" if counts.sure_misses.sum() > allowed else "invalid"
+    elif count < slo.least_samples or pending.any():
+        verdict = "inconclusive"
+    observed_s = samples.quantile(1 - slo.allowed) if samples and count else np.nan
+    return Check(
+        slo=str(slo),
+        metric=slo.metric,
+        percentile=slo.percentile,
+        verdict=verdict,
+        bound_ms=None if slo.metric == "errors" else round(slo.bound_s * 1000, 6),
+        observed_ms=round(observed_s * 1000, 4) if np.isfinite(observed_s) else None,
+        samples=count,
+        misses=misses,
+        allowed_misses=allowed,
+        more_samples=max(slo.least_samples - count, int(pending.sum())) if verdict == "inconclusive" else 0,
+    )
+
+
+def _reason(check: Check) -> str:
+    things = "gaps" if check.metric == "itl" else "requests"
+    if check.verdict == "inconclusive":
+        if not check.samples:
+            return f"{check.slo} cannot be judged: {_NO_SAMPLES.get(check.metric, 'no request finished')}."
+        return f"{check.slo} needs {check.more_samples:,} more {things} than the {check.samples:,} it has."
+    seen = "" if check.observed_ms is None else f" at {format_duration(check.observed_ms / 1000)}"
+    missed = f"{check.slo} was missed{seen}: by {check.misses:,} of {check.samples:,} {things}"
+    missed += f" ({check.allowed_misses:,} allowed)"
+    if check.verdict == "invalid":
+        return f"{missed}. The generator's own lag could be the cause. {REMEDY}."
+    return f"{missed}."

@@ -1,0 +1,236 @@
+"""What `result.json` holds. None is written as null, and means not measured or not found."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from replayer.core.tables import Ending
+
+Verdict = Literal["pass", "fail", "inconclusive", "invalid"]
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    pass
+
+
+class Distribution(Record, frozen=True, kw_only=True):
+    p50: float | None = None
+    p90: float | None = None
+    p95: float | None = None
+    p99: float | None = None
+    mean: float | None = None
+    max: float | None = None
+
+
+class Requests(Record, frozen=True, kw_only=True):
+    planned: int
+    ok: int
+    failed: int
+    unfinished: int  # in flight when a partial run ended
+    not_sent: int
+
+
+class Failure(Record, frozen=True, kw_only=True):
+    outcome: str
+    count: int
+    message: str | None  # the commonest
+
+
+class Check(Record, frozen=True, kw_only=True):
+    slo: str
+    metric: str
+    percentile: float
+    verdict: Verdict
+    bound_ms: float | None
+    observed_ms: float | None  # with failures ranked last; None where the percentile falls among them
+    samples: int
+    misses: int
+    allowed_misses: int
+    more_samples: int  # what an inconclusive check still needs
+
+
+class Tokens(Record, frozen=True, kw_only=True):
+    input: float | None
+    output: float | None
+
+
+class Lengths(Record, frozen=True, kw_only=True):
+    """How near the server's counts came to the plan's, over the successes that had counts."""
+
+    exact_share: Tokens
+    ratio: Tokens  # counted over planned, in total
+    mean: Tokens  # the server's, or else the plan's
+
+
+class Timeline(Record, frozen=True, kw_only=True):
+    """Columns, a row for each slice of time. Latencies and failures belong to the slice in which they were due."""
+
+    start_s: list[float]
+    offered_rps: list[float]
+    completed_rps: list[float]
+    failed_rps: list[float]
+    open_requests: list[int]
+    ttft_p99_ms: list[float | None]
+    e2e_p99_ms: list[float | None]
+
+
+class Summary(Record, frozen=True, kw_only=True):
+    """One run, over its measured requests."""
+
+    verdict: Verdict
+    reasons: list[str]  # why the verdict is not `pass`, each with its remedy
+    warnings: list[str]
+    checks: list[Check]
+    partial: bool
+    ending: Ending
+    requests: Requests
+    failures: list[Failure]
+    duration_s: float
+    measured_s: tuple[float, float] | None
+    offered_rps: float | None
+    throughput_rps: float | None
+    goodput_rps: float | None
+    attainment: float | None  # the share of requests that met every bound
+    tokens_per_s: Tokens
+    backlog_growing: bool
+    ttft_ms: Distribution
+    itl_ms: Distribution
+    tpot_ms: Distribution
+    e2e_ms: Distribution
+    queue_ms: Distribution
+    first_answer_ms: Distribution
+    ttft_from_sent_ms: Distribution
+    e2e_from_sent_ms: Distribution
+    send_lag_ms: Distribution
+    loop_lag_ms: Distribution
+    timestamps: str
+    lengths: Lengths
+    timeline: Timeline
+
+
+class ServerFacts(Record, frozen=True, kw_only=True):
+    mode: Literal["remote", "embedded", "virtual"]
+    model: str
+    context_tokens: int | None
+    urls: list[str] = []
+    dialect: str | None = None
+    version: str | None = None
+    simulator: dict[str, Any] | None = None
+
+
+class ClientFacts(Record, frozen=True, kw_only=True):
+    api: str
+    transport: str
+    timeout_s: float
+    tokenizer: str | None
+    prompt_method: str
+    template_tokens: float
+    pins_output_length: bool
+    trial_requests: int
+    header_names: list[str]
+    extra_body: dict[str, Any]
+
+
+class WorkloadFacts(Record, frozen=True, kw_only=True):
+    name: str
+    fingerprint: str
+    requests: int
+    duration_s: float
+    rate_rps: float | None
+    speedup: float | None
+    adjusted: dict[str, int]
+
+
+class Manifest(Record, frozen=True, kw_only=True):
+    """All that a report needs besides the rows. Written before the first request."""
+
+    format: int
+    kind: Literal["run", "capacity"]
+    simulated: bool
+    created: str
+    versions: dict[str, str]
+    scenario: dict[str, Any]
+    seed: int
+    slo: list[str]
+    workload: WorkloadFacts
+    server: ServerFacts
+    client: ClientFacts | None
+    notes: list[str]
+
+
+class RunResult(Summary, frozen=True, kw_only=True):
+    format: int
+    kind: Literal["run"]
+    simulated: bool
+    answer: str
+    slo: list[str]
+    manifest: Manifest
+
+
+# scout: short, to get near. search: doubling and bisection. curve: for the knee and saturation only.
+Role = Literal["scout", "search", "confirm", "curve"]
+
+
+class Step(Summary, frozen=True, kw_only=True):
+    number: int
+    role: Role
+    rate_rps: float
+
+
+class Point(Record, frozen=True, kw_only=True):
+    """The curve at one rate, from all its sound steps. Where `at_least`, latencies are lower bounds."""
+
+    rate_rps: float
+    verdict: Verdict
+    steps: list[int]
+    requests: int
+    at_least: bool
+    ttft_p99_ms: float | None
+    itl_p99_ms: float | None
+    tpot_p99_ms: float | None
+    e2e_p99_ms: float | None
+    queue_p99_ms: float | None
+    throughput_rps: float | None
+    goodput_rps: float | None
+    failed_share: float
+    input_tokens_per_s: float | None
+    output_tokens_per_s: float | None
+
+
+class Zones(Record, frozen=True, kw_only=True):
+    """Each is [from, to] in requests/s; an open end is None."""
+
+    stable: tuple[float, float] | None
+    risk: tuple[float, float] | None
+    unstable: tuple[float, None] | None
+
+
+Finding = Literal["found", "nothing_failed", "everything_failed", "generator_limit", "unfinished"]
+
+
+class CapacityResult(Record, frozen=True, kw_only=True):
+    format: int
+    kind: Literal["capacity"]
+    simulated: bool
+    answer: str
+    finding: Finding
+    partial: bool
+    confirmed: bool  # False for a capacity read off steps that were run for another SLO
+    slo: list[str]
+    capacity_rps: float | None
+    capacity_interval_rps: tuple[float, float] | None
+    highest_pass_rps: float | None
+    knee_rps: float | None
+    knee_metric: str | None
+    saturation_rps: float | None
+    watermark_rps: float | None
+    headroom: float
+    zones: Zones
+    tokens_per_s: dict[str, Tokens]  # at capacity, knee, saturation, watermark, and the start of risk and unstable
+    warnings: list[str]
+    curve: list[Point]
+    steps: list[Step]
+    manifest: Manifest
+
+
+Result = RunResult | CapacityResult

@@ -1,0 +1,156 @@
+"""Each metric's values in a run, as the design defines them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from replayer.analysis.results import Distribution
+from replayer.core.tables import Flags, Floats, Ints, Outcome, Run
+
+PERCENTILES = (50, 90, 95, 99)
+_SLICES = 30
+
+# A float32's exponent and first ten bits make buckets 0.1% wide, as an HdrHistogram's are at three digits.
+_DROPPED_BITS = 13
+_FIRST_BUCKET = 127 << 10
+_BUCKETS = 33 << 10
+_BUCKET_S = ((np.arange(_BUCKETS, dtype=np.uint32) + _FIRST_BUCKET) << _DROPPED_BITS).view(np.float32).astype(
+    float
+) / 1e6
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Seconds, with failures as infinity. `place` runs from 0 to 1 over the run, in order of arrival."""
+
+    values: Floats
+    place: Floats
+    weights: Ints | None = None
+
+    def quantile(self, share: float) -> float:
+        """The lowest value that at least `share` of the samples are within; NaN if there are none."""
+        if not len(self.values):
+            return np.nan
+        return float(np.quantile(self.values, max(0.0, share - 1e-12), method="inverted_cdf", weights=self.weights))
+
+    def where(self, kept: Flags) -> "Samples":
+        return Samples(self.values[kept], self.place[kept], None if self.weights is None else self.weights[kept])
+
+
+def pooled(runs: Sequence[Samples]) -> Samples:
+    weights = [run.weights for run in runs if run.weights is not None]
+    return Samples(
+        np.concatenate([run.values for run in runs]),
+        np.concatenate([(run.place + i) / len(runs) for i, run in enumerate(runs)]),
+        np.concatenate(weights) if weights else None,
+    )
+
+
+def floats(rows: pd.DataFrame, name: str) -> Floats:
+    return rows[name].to_numpy(float, na_value=np.nan)
+
+
+class Columns:
+    """Some of a run's rows, as arrays."""
+
+    def __init__(self, run: Run, chosen: Flags) -> None:
+        self.run = run
+        self.rows = rows = run.rows if chosen.all() else run.rows[chosen]
+        self.size = len(rows)
+        self.ok, self.unfinished, self.not_sent = (
+            (rows["outcome"] == outcome.value).to_numpy()
+            for outcome in (Outcome.OK, Outcome.UNFINISHED, Outcome.NOT_SENT)
+        )
+        self.failed = ~(self.ok | self.unfinished | self.not_sent)
+        self.stream: Flags = rows["stream"].to_numpy(bool)
+        self.due_s = self["due_s"]
+
+    def __getitem__(self, name: str) -> Floats:
+        return floats(self.rows, name)
+
+    def since_due(self, name: str) -> Floats:
+        return self[name] - self.due_s
+
+    def measured(self, metric: str) -> Floats:
+        """Seconds for each request, whatever its outcome. NaN where there is no such figure."""
+        if metric == "tpot":
+            tokens = self["completion_tokens"]
+            # An answer that came in one piece shows no pace.
+            intervals = np.where((tokens > 1) & (self["chunks"] > 1), tokens - 1, np.nan)
+            return (self["end_s"] - self["first_token_s"]) / intervals
+        return (
+            self["queue_s"] if metric == "queue" else self.since_due("first_token_s" if metric == "ttft" else "end_s")
+        )
+
+    def judged(self, metric: str) -> Floats:
+        """As an SLO sees them: a failure is infinite, and an unfinished request counts for what it has waited."""
+        values = self.measured(metric)
+        if metric == "ttft":  # with no visible token, the end is all that the user saw
+            values = np.where(self.stream & np.isnan(values), self.since_due("end_s"), values)
+        values = np.where(self.failed, np.inf, values)
+        return np.where(self.stream, values, np.nan) if metric in ("ttft", "tpot") and not self.stream.any() else values
+
+    def samples(self, metric: str) -> Samples:
+        values = self.judged(metric)
+        return Samples(values, np.arange(self.size) / self.size).where(~np.isnan(values))
+
+
+def distribution(seconds: Floats) -> Distribution:
+    ms = seconds[~np.isnan(seconds)] * 1000
+    if not len(ms):
+        return Distribution()
+    return _distribution(np.percentile(ms, PERCENTILES).tolist(), ms.mean(), ms.max())
+
+
+def _distribution(percentiles_ms: list[float], mean_ms: float, max_ms: float) -> Distribution:
+    figures = {f"p{p}": value for p, value in zip(PERCENTILES, percentiles_ms, strict=True)}
+    return Distribution(**{k: round(float(v), 4) for k, v in (figures | {"mean": mean_ms, "max": max_ms}).items()})
+
+
+@dataclass(frozen=True)
+class GapCounts:
+    distribution: Distribution
+    samples: Samples
+    gaps: Ints  # for each request; a failed one is charged all those it should have had
+    over: dict[float, Ints]  # of those, how many passed each bound
+
+
+def count_gaps(columns: Columns, bounds_s: Sequence[float]) -> GapCounts:
+    """One pass over the run's gaps, in memory that does not grow with them."""
+    position = np.full(len(columns.run.rows), -1)
+    position[columns.rows["request_id"].to_numpy()] = np.arange(columns.size)
+    gaps = np.where(columns.failed & columns.stream, np.maximum(columns["output_tokens"] - 1, 1), 0).astype(np.int64)
+    lost = np.flatnonzero(gaps)
+    over = {bound_s: gaps.copy() for bound_s in bounds_s}
+    slices = _SLICES if bounds_s else 1
+    counts = np.zeros(slices * _BUCKETS, np.int64)
+    total_us = longest_us = 0
+    for batch in columns.run.gaps():
+        rows, sizes, values = position[batch.request_id], np.diff(batch.offsets), batch.gaps_us
+        if not (kept := rows >= 0).all():
+            rows, sizes, values = rows[kept], sizes[kept], values[np.repeat(kept, sizes)]
+        if not len(values):
+            continue
+        gaps[rows] = sizes
+        total_us, longest_us = total_us + int(values.sum(dtype=np.int64)), max(longest_us, int(values.max()))
+        buckets = (np.maximum(values, 1).astype(np.float32).view(np.int32) >> _DROPPED_BITS) - _FIRST_BUCKET
+        if slices > 1:
+            buckets = buckets + np.repeat(rows * slices // columns.size * _BUCKETS, sizes)
+        counts += np.bincount(buckets, minlength=len(counts))
+        for bound_s, misses in over.items():
+            late = np.flatnonzero(values > round(bound_s * 1e6))
+            misses[rows] = np.diff(np.searchsorted(late, np.cumsum(sizes)), prepend=0)
+    used = np.flatnonzero(counts)
+    seen = Samples(_BUCKET_S[used % _BUCKETS], (used // _BUCKETS + 0.5) / slices, counts[used])
+    figures = Distribution()
+    if len(used):
+        percentiles_ms = [seen.quantile(p / 100) * 1000 for p in PERCENTILES]
+        figures = _distribution(percentiles_ms, total_us / counts.sum() / 1000, longest_us / 1000)
+    with_lost = Samples(
+        np.concatenate([seen.values, np.full(len(lost), np.inf)]),
+        np.concatenate([seen.place, lost / columns.size]),
+        np.concatenate([counts[used], gaps[lost]]),
+    )
+    return GapCounts(figures, with_lost, gaps, over)

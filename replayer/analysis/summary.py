@@ -1,0 +1,151 @@
+"""A Run, to its Summary."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from replayer.analysis.flow import backlog_growing, throughput_rps, timeline
+from replayer.analysis.judge import judge
+from replayer.analysis.results import Distribution, Failure, Lengths, Requests, Summary, Tokens
+from replayer.analysis.samples import Columns, Samples, count_gaps, distribution
+from replayer.core.slo import Slo
+from replayer.core.tables import Floats, Run
+
+ENDINGS = {
+    "gave_up": "it had already failed, and was stopped",
+    "interrupted": "it was interrupted",
+    "server_lost": "the server stopped taking connections",
+    "disk_full": "rows could no longer be written to the disk",
+    "killed": "it is still going, or its process was killed",
+}
+_COUNTS = {"input": "prompt_tokens", "output": "completion_tokens"}
+_STRAY = 0.01
+
+
+@dataclass(frozen=True)
+class Analysis:
+    summary: Summary
+    samples: dict[str, Samples]  # what a search pools over runs
+
+
+def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
+    measured = run.rows["measured"].to_numpy(bool)
+    columns = Columns(run, measured)
+    everything = columns if measured.all() else Columns(run, np.ones_like(measured))
+    gaps = count_gaps(columns, [slo.bound_s for slo in slos if slo.metric == "itl"])
+    metrics = {"ttft", "e2e"} | {slo.metric for slo in slos} - {"errors", "itl"}
+    samples = {metric: columns.samples(metric) for metric in metrics} | {"itl": gaps.samples}
+    judgement = judge(columns, gaps, samples, slos)
+
+    info, ok = run.info, columns.ok
+    start_s, end_s = info.measured_s or (0.0, info.duration_s)
+    offered_rps = columns.size / (end_s - start_s) if end_s > start_s else None
+    growing = backlog_growing(columns)
+    done_rps = throughput_rps(everything, overloaded=growing or info.ending == "gave_up")
+    # In a step that was given up, those still waiting are the evidence. Otherwise they were only cut short.
+    counted = int((~columns.not_sent if info.ending == "gave_up" else ok | columns.failed).sum())
+    good = int(judgement.good.sum())
+    attainment = good / counted if counted else None
+    if offered_rps and attainment is not None and any(slo.metric != "errors" for slo in slos):
+        goodput_rps: float | None = offered_rps * attainment
+    else:
+        goodput_rps = done_rps and done_rps * good / max(1, ok.sum())
+    lengths = _lengths(columns)
+
+    def figures(seconds: Floats) -> Distribution:
+        return distribution(seconds[ok])
+
+    summary = Summary(
+        verdict=judgement.verdict,
+        reasons=judgement.reasons,
+        warnings=list(_warnings(columns, lengths)),
+        checks=judgement.checks,
+        partial=info.ending != "complete",
+        ending=info.ending,
+        requests=Requests(
+            planned=columns.size,
+            ok=int(ok.sum()),
+            failed=int(columns.failed.sum()),
+            unfinished=int(columns.unfinished.sum()),
+            not_sent=int(columns.not_sent.sum()),
+        ),
+        failures=_failures(columns),
+        duration_s=float(end_s - start_s),
+        measured_s=info.measured_s,
+        offered_rps=tidy(offered_rps),
+        throughput_rps=tidy(done_rps),
+        goodput_rps=tidy(goodput_rps),
+        attainment=tidy(attainment),
+        tokens_per_s=_token_rates(columns, done_rps),
+        backlog_growing=growing,
+        ttft_ms=figures(columns.measured("ttft")),
+        itl_ms=gaps.distribution,
+        tpot_ms=figures(columns.measured("tpot")),
+        e2e_ms=figures(columns.measured("e2e")),
+        queue_ms=figures(columns.measured("queue")),
+        first_answer_ms=figures(columns.since_due("first_answer_s")),
+        ttft_from_sent_ms=figures(columns["first_token_s"] - columns["sent_s"]),
+        e2e_from_sent_ms=figures(columns["end_s"] - columns["sent_s"]),
+        send_lag_ms=distribution(columns.since_due("sent_s")),
+        loop_lag_ms=Distribution(**info.loop_lag_ms or {}),
+        timestamps=info.timestamps,
+        lengths=lengths,
+        timeline=timeline(everything),
+    )
+    return Analysis(summary, samples)
+
+
+def tidy(value: float | None) -> float | None:
+    """A plain float, without the digits that are only rounding."""
+    return None if value is None or not np.isfinite(value) else float(f"{value:.9g}")
+
+
+def _failures(columns: Columns) -> list[Failure]:
+    failures = []
+    for outcome, rows in columns.rows.loc[columns.failed, ["outcome", "error"]].groupby("outcome", observed=True):
+        message = next(iter(rows["error"].mode()), None)
+        failures.append(Failure(outcome=str(outcome), count=len(rows), message=message))
+    return sorted(failures, key=lambda failure: -failure.count)
+
+
+def _counted(columns: Columns, side: str) -> tuple[Floats, Floats]:
+    """The server's counts and the plan's, where there are both."""
+    counted = columns[_COUNTS[side]]
+    known = columns.ok & ~np.isnan(counted)
+    return counted[known], columns[f"{side}_tokens"][known]
+
+
+def _lengths(columns: Columns) -> Lengths:
+    exact, ratio, mean = {}, {}, {}
+    for side in _COUNTS:
+        counted, planned = _counted(columns, side)
+        exact[side] = tidy((counted == planned).mean()) if len(counted) else None
+        ratio[side] = tidy(counted.sum() / planned.sum()) if planned.sum() else None
+        mean[side] = tidy(columns[f"{side}_tokens"].mean() * (ratio[side] or 1))
+    return Lengths(exact_share=Tokens(**exact), ratio=Tokens(**ratio), mean=Tokens(**mean))
+
+
+def _token_rates(columns: Columns, done_rps: float | None) -> Tokens:
+    counts = {side: _counted(columns, side)[0] for side in _COUNTS}
+    return Tokens(**{side: tidy(c.mean() * done_rps) if len(c) and done_rps else None for side, c in counts.items()})
+
+
+def _warnings(columns: Columns, lengths: Lengths) -> Iterator[str]:
+    if (ending := columns.run.info.ending) not in ("complete", "gave_up"):
+        yield f"This run is partial: {ENDINGS[ending]}."
+    advice = {
+        "input": "Prompts cannot be shorter than the chat template; otherwise, name the model's --tokenizer.",
+        "output": "The server does not hold answers to a length, so the load was not the planned one.",
+    }
+    for side in _COUNTS:
+        ratio, exact = getattr(lengths.ratio, side), getattr(lengths.exact_share, side)
+        if ratio is not None and (abs(ratio - 1) > _STRAY or (side == "output" and exact < 0.9)):
+            yield f"The server's {side} token counts stray from the plan: {ratio:.1%} of it in total. {advice[side]}"
+    if columns.ok.any() and lengths.ratio.output is None:
+        yield "The server sent no usage, so token counts, token rates and TPOT are not measured."
+    several = columns.ok & columns.stream & (np.fmin(columns["completion_tokens"], columns["output_tokens"]) > 8)
+    if several.any() and (columns["chunks"][several] == 1).mean() > 0.5:
+        yield "Streamed answers came in one piece, so TTFT is the whole wait. Is a proxy buffering them?"
+    if (waited := int((columns["connect_s"] > 0.5).sum())) and columns.ok.any():
+        yield f"{waited:,} requests waited over 500 ms for a connection. The server's listen backlog may be full."

@@ -1,0 +1,63 @@
+"""Whether the generator's own lag leaves a run worth believing."""
+
+import numpy as np
+
+from replayer.analysis.samples import Columns
+from replayer.core.tables import Floats, Outcome
+from replayer.core.units import format_duration
+
+MATERIAL_LAG_S = 0.025
+REMEDY = "Lower the load, or free a core for the generator"
+# Requests that were held up reach the server together, and their queue outlasts the stall. It is taken to clear as
+# that of a server with a quarter of its time to spare.
+_CLEARING = 0.25
+
+
+class Lag:
+    """Seconds for each request. Waiting for a connection is the network's or the server's doing, and is left out."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+        self.send_s: Floats = np.nan_to_num(columns.since_due("sent_s") - columns["connect_s"]).clip(min=0)
+        self.read_s: Floats = np.nan_to_num(columns["read_lag_s"])
+
+    def may_have_added_s(self, metric: str) -> Floats:
+        """The most that the generator can have added to each request's figure."""
+        columns = self._columns
+        if metric == "tpot":
+            return self.read_s / np.fmax(columns["completion_tokens"] - 1, 1)
+        fading = _CLEARING * columns.due_s
+        bunching_s: Floats = np.maximum.accumulate(self.send_s + fading) - fading
+        return bunching_s if metric == "queue" else bunching_s + self.read_s
+
+    def spoils_figures(self) -> str | None:
+        """The rule for a run with no SLO."""
+        columns = self._columns
+        lags_s = np.sort((self.send_s + self.read_s)[~columns.not_sent])
+        if len(lags_s) < 2:
+            return None
+        lag_s = min(float(np.percentile(lags_s, 99)), lags_s[-2])  # one late request never voids a run
+        waits_s = columns.measured("ttft" if columns.stream.any() else "e2e")[columns.ok]
+        waits_s = waits_s[~np.isnan(waits_s)]
+        if lag_s > MATERIAL_LAG_S and (not len(waits_s) or lag_s > np.percentile(waits_s, 99) / 10):
+            return (
+                f"The generator's own p99 lag of {format_duration(lag_s)} is too large a part of the latency. {REMEDY}."
+            )
+        return None
+
+    def spoils_load(self) -> str | None:
+        """Faults after which the server was not given the planned load, so that no verdict stands."""
+        columns = self._columns
+        if starved := int((columns.rows["outcome"] == Outcome.CLIENT_LIMIT.value).sum()):
+            return (
+                f"The generator ran out of file descriptors or ports for {starved:,} requests, which is no fault of "
+                "the server. Raise the hard limit (ulimit -Hn) or widen net.ipv4.ip_local_port_range."
+            )
+        return None
+
+    def eased_load(self) -> str | None:
+        """A generator that is behind most of the time smooths the load, so a pass proves nothing."""
+        sent = self.send_s[~self._columns.not_sent]
+        if len(sent) and (lag_s := float(np.median(sent))) > 4 * MATERIAL_LAG_S:
+            return f"The generator sent half of its requests over {format_duration(lag_s)} late. {REMEDY}."
+        return None

@@ -1,0 +1,50 @@
+"""The command line. Each command parses, calls the API, prints and exits; heavy imports wait until then."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from replayer.cli import capacity, compose, report, run, serve
+from replayer.core.errors import ReplayerError
+from replayer.core.text import printable
+from replayer.core.version import __version__
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, add_completion=False)
+for command in capacity.capacity, run.run, compose.compose, report.report, serve.serve:
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"replayer {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _replayer(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Replay real traffic at an OpenAI-compatible LLM server and find its capacity.
+
+    Try it with no server: replayer capacity quickstart
+    """
+
+
+def main() -> None:
+    # We multiply no matrices, and the library's idle threads spin on the cores that the load needs.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        app()
+    except ReplayerError as error:
+        _fail(str(error), error.exit_code)
+    except OSError as error:
+        _fail(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.", 3)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _fail(message: str, exit_code: int) -> None:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    sys.exit(exit_code)

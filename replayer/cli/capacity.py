@@ -1,0 +1,27 @@
+from typing import Any
+
+from replayer.cli.options import LOAD, SLO, TARGET, AsJson, Out, Workload, decoded, flag, with_flags
+
+_SEARCH = (
+    flag("step_duration", str, "DURATION", "The least time that a step measures. Default: from the SLO."),
+    flag("step_requests", int, "N", "The fewest requests that a step measures. Default: from the SLO."),
+    flag("whole", bool, None, "Replay the whole workload at every step, however long that takes."),
+    flag("max_rate", float, "R", "Never offer more than R requests/s."),
+    flag("headroom", float, "SHARE", "What the watermark keeps spare. Default: 0.2."),
+)
+
+
+@with_flags(SLO, LOAD, TARGET, _SEARCH)
+def capacity(workload: Workload, out: Out = None, as_json: AsJson = False, **options: Any) -> None:
+    """How much of this traffic can the server take?
+
+    Raises the load until the SLO fails, confirms the highest rate that meets it, and finds where p99 bends.
+    --rate and --time-scale only say where to start.
+
+    Example: replayer capacity trace.csv --url http://localhost:8000 --slo ttft:p99=500ms
+    """
+    from replayer import api
+    from replayer.cli.display import Display
+
+    display = Display()
+    display.finish(api.capacity(workload, out=out, listener=display, **decoded(options)), as_json=as_json)

@@ -1,0 +1,111 @@
+"""What a command shows while it works, on stderr, and how it ends."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import typer
+
+from replayer.analysis.results import Result, RunResult, Step
+from replayer.client.tally import Progress
+from replayer.core.tables import Plan
+from replayer.core.text import printable
+from replayer.core.units import format_duration, format_number
+from replayer.experiments.bench import Listener
+from replayer.reports.files import result_json
+
+_PLAIN_EVERY_S = 10.0
+_RUN_CODES = {"pass": 0, "fail": 1, "inconclusive": 3, "invalid": 3}
+_CAPACITY_CODES = {"found": 0, "nothing_failed": 0, "everything_failed": 1, "generator_limit": 3, "unfinished": 3}
+_STEP_LINE = "{:>4}  {:<7}  {:>8}  {:>8}  {:>9}  {:>9}  {:>6}  {}"
+
+
+class Display(Listener):
+    """One live line on a terminal, plain lines elsewhere. Drawn by hand, since a rich layout would stall the load."""
+
+    def __init__(self) -> None:
+        self.folder: Path | None = None
+        self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._label = ""
+        self._plain_at_s = _PLAIN_EVERY_S
+
+    def note(self, text: str) -> None:
+        self._line(printable(text))
+
+    def _line(self, text: str, end: str = "\n") -> None:
+        # One write, since the terminal may be slow; and never a failure, since the reader may have gone.
+        try:
+            sys.stderr.write(("\r\x1b[K" if self._live else "") + text + end)
+            sys.stderr.flush()
+        except OSError:
+            pass
+
+    def progress(self, progress: Progress) -> None:
+        text = (
+            f"{self._label}{progress.elapsed_s:,.0f}/{progress.duration_s:,.0f} s: {progress.sent:,} sent, "
+            f"{progress.open:,} open, {progress.ok:,} ok, {progress.failed:,} failed"
+        )
+        if progress.recent_ttft_s is not None:
+            text += f", TTFT up to {format_duration(progress.recent_ttft_s)}"
+        if self._live:
+            self._line(text[: shutil.get_terminal_size().columns - 1], end="")
+        elif progress.elapsed_s >= self._plain_at_s:
+            self._plain_at_s += _PLAIN_EVERY_S * (3 if self._label else 1)
+            self._line(text)
+
+    def step_begins(self, number: int, role: str, plan: Plan) -> None:
+        if number == 1:
+            self._line(
+                "\n" + _STEP_LINE.format("Step", "", "Req/s", "Requests", "p99 TTFT", "p99 E2E", "Failed", "Verdict")
+            )
+        self._label, self._plain_at_s = (
+            f"{number:>4}  {role:<7}  {format_number(plan.rate_rps):>8}  ",
+            3 * _PLAIN_EVERY_S,
+        )
+        if self._live:
+            self._line(self._label, end="")
+
+    def step_ends(self, step: Step) -> None:
+        ttft, e2e = ("-" if ms is None else format_duration(ms / 1000) for ms in (step.ttft_ms.p99, step.e2e_ms.p99))
+        verdict = "no miss yet" if step.role == "scout" and step.verdict == "inconclusive" else step.verdict
+        remarks = [verdict, *["backlog grows"] * step.backlog_growing, *["stopped early"] * step.partial]
+        counts = step.requests
+        figures = format_number(step.rate_rps), f"{counts.planned - counts.not_sent:,}", ttft, e2e, f"{counts.failed:,}"
+        self._line(_STEP_LINE.format(step.number, step.role, *figures, ", ".join(remarks)))
+
+    def saved(self, folder: Path) -> None:
+        self.folder = folder
+
+    def serving(self, url: str) -> None:
+        print(url, flush=True)
+        self.note(f"A simulated replica is serving at {url}. Ctrl-C stops it.")
+
+    def finish(self, result: Result, *, as_json: bool, rebuilt: bool = False) -> NoReturn:
+        self._line("")
+        if as_json:
+            sys.stdout.buffer.write(result_json(result))
+            sys.stdout.flush()
+            for text in (*(result.reasons if isinstance(result, RunResult) else ()), *result.warnings, result.answer):
+                self.note(text)
+        else:
+            from rich.console import Console
+
+            from replayer.reports.terminal import print_result
+
+            print_result(result, Console(highlight=False))
+        self.note(f"Saved in {self.folder}. Open {self.folder}{os.sep}report.html for the charts.")
+        raise typer.Exit(_exit_code(result, rebuilt=rebuilt))
+
+
+def _exit_code(result: Result, *, rebuilt: bool) -> int:
+    if isinstance(result, RunResult):
+        ending, code = result.ending, _RUN_CODES[result.verdict]
+    else:
+        ending, code = result.steps[-1].ending if result.steps else "complete", _CAPACITY_CODES[result.finding]
+        if result.partial and ending in ("complete", "gave_up"):
+            ending = "interrupted"
+    if ending == "interrupted" and not rebuilt:
+        return 130
+    return 3 if result.partial else code

@@ -1,0 +1,97 @@
+"""Flags that several commands share, declared once. A flag that is not given is None."""
+
+import inspect
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from replayer.core.errors import InputError
+
+Workload = Annotated[str, typer.Argument(help="A trace file, a scenario file or the name of a built-in scenario.")]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where the result goes. Default: a new folder in results/.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result object, and nothing else, on stdout.")]
+Command = Callable[..., None]
+
+
+def flag(name: str, kind: Any, metavar: str | None, help_text: str) -> inspect.Parameter:
+    option = typer.Option(f"--{name.replace('_', '-')}", metavar=metavar, help=help_text, show_default=False)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
+    )
+
+
+SLO = (flag("slo", list[str], "SLO", "Such as ttft:p99=800ms (or itl, tpot, e2e, queue) or errors=1%. Repeatable."),)
+LOAD = (
+    flag("rate", float, "R", "Scale time to a mean of R requests/s."),
+    flag("time_scale", float, "S", "Multiply every interval: 0.5 is twice as fast."),
+    flag("amplify", float, "F", "F times the requests in the same time."),
+    flag("window", str, "WINDOW", "Use only 5m..15m, or busiest:10m."),
+    flag("seed", int, "N", "Seeds everything in the plan that is random."),
+    flag("time_unit", str, "s|ms|us|ns", "The unit of a trace's times, where the file cannot tell."),
+    flag("too_long", str, "skip|clip|send|error", "For requests past the context limit. Default: skip."),
+    flag("context_tokens", int, "N", "The context limit. Default: what the server says."),
+)
+TARGET = (
+    flag("url", list[str], "URL", "The server; repeat it to take replicas in turn. Default: a simulated replica."),
+    flag("model", str, "NAME", "Default: the server's only model."),
+    flag("tokenizer", str, "NAME", "A hub name or a folder. Default: ask the server to count."),
+    flag("api", str, "chat|completions|generate", "Default: chat. generate is TGI's own route."),
+    flag("timeout", str, "DURATION", "For each request, from when it is due. Default: 10m."),
+    flag("wait", str, "DURATION", "How long to wait for the server to be ready."),
+    flag(
+        "api_key_env", str, "NAME", "The variable that holds the key. Default: REPLAYER_API_KEY, then OPENAI_API_KEY."
+    ),
+    flag("header", list[str], "'NAME: VALUE'", "Sent with every request, and never stored. Repeatable."),
+    flag("extra_body", str, "JSON", "Fields to add to every request; null leaves one out."),
+    flag("ca_file", str, "FILE", "A private certificate authority to trust."),
+    flag("dialect", str, "NAME", "vllm, tgi, sglang, llamacpp or openai. Default: found by itself."),
+    flag("transport", str, "fast|httpx", "httpx is slower, but speaks HTTP/2 and uses the environment's proxy."),
+    flag("virtual", bool, None, "Drive the simulated replica in virtual time."),
+    flag("simulator", list[str], "KEY=VALUE", "A setting of the simulated replica, such as gpu=a100. Repeatable."),
+)
+
+
+def with_flags(*groups: tuple[inspect.Parameter, ...]) -> Callable[[Command], Command]:
+    """Gives these flags to a command that takes `**options`."""
+
+    def extend(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        parameters = [
+            own[0],
+            *(p for group in groups for p in group),
+            *(p.replace(kind=p.KEYWORD_ONLY) for p in own[1:]),
+        ]
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in parameters}
+        return command
+
+    return extend
+
+
+def decoded(options: dict[str, Any]) -> dict[str, Any]:
+    """The options as the API takes them: two flags carry structure in their text."""
+    structured: dict[str, Any] = {}
+    if options.get("extra_body") is not None:
+        try:
+            structured["extra_body"] = json.loads(options["extra_body"])
+        except ValueError as error:
+            raise InputError(f"""--extra-body is not JSON ({error}). Write it as '{{"temperature": 0}}'.""") from None
+    if options.get("simulator"):
+        structured["simulator"] = dict(map(_setting, options["simulator"]))
+    return options | structured
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"--simulator takes KEY=VALUE, such as gpu=a100, not {text!r}.")
+    try:
+        return key.replace("-", "_"), json.loads(value)
+    except ValueError:
+        return key.replace("-", "_"), value

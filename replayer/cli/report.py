@@ -1,0 +1,24 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from replayer.cli.options import SLO, AsJson, with_flags
+
+
+@with_flags(SLO)
+def report(
+    result: Annotated[Path, typer.Argument(help="A folder that run or capacity wrote.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: the result's own folder.")] = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Rebuild every report from the saved rows.
+
+    Example: replayer report results/nightly --slo ttft:p95=300ms
+    """
+    from replayer import api
+    from replayer.cli.display import Display
+
+    display = Display()
+    display.finish(api.report(result, out=out, listener=display, **options), as_json=as_json, rebuilt=True)

@@ -1,0 +1,32 @@
+from typing import Annotated, Any
+
+import typer
+
+from replayer.cli.options import flag, with_flags
+
+_REPLICA = (
+    flag("model", str, "NAME", "A model preset. Default: llama-3.1-8b."),
+    flag("gpu", str, "NAME", "A GPU preset. Default: h100."),
+    flag("gpus", int, "N", "The tensor-parallel size."),
+    flag("max_model_len", int, "N", "The context limit."),
+    flag("max_num_seqs", int, "N", "The most requests in a batch."),
+    flag("max_num_batched_tokens", int, "N", "The most tokens in a step."),
+    flag("gpu_memory_utilization", float, "SHARE", "Of GPU memory, for weights and KV cache."),
+    flag("kv_blocks", int, "N", "The size of the KV pool, in blocks of 16 tokens."),
+)
+
+
+@with_flags(_REPLICA)
+def serve(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    **replica: Any,
+) -> None:
+    """Serve a simulated vLLM replica.
+
+    Example: replayer serve --model qwen3-14b --gpu a100 --port 8000
+    """
+    from replayer import api
+    from replayer.cli.display import Display
+
+    api.serve(host=host, port=port, listener=Display(), **replica)

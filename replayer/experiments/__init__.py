@@ -1,0 +1,1 @@
+"""The loops that play plans and judge them."""

@@ -1,0 +1,141 @@
+"""Whatever a plan is played against: a real server, the embedded one, or the engine in virtual time."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from replayer.analysis.results import ClientFacts, ServerFacts, Step
+from replayer.client.link import Link, make_link
+from replayer.client.server import Server, connect
+from replayer.client.tally import GiveUp, Progress
+from replayer.core.errors import InputError
+from replayer.core.settings import Replica, Target
+from replayer.core.store import save_run
+from replayer.core.tables import Plan, Run
+from replayer.core.units import parse_duration
+from replayer.runners.local import play_local
+
+_DRAIN_S = 120.0
+_SECRET_NAME = re.compile(r"key$|secret|password|auth|credential|(^|_)token$", re.IGNORECASE)
+
+
+class Listener:
+    """Hears of an experiment as it goes. `progress` is called between requests, so it must be quick."""
+
+    def note(self, text: str) -> None:
+        pass
+
+    def progress(self, progress: Progress) -> None:
+        pass
+
+    def step_begins(self, number: int, role: str, plan: Plan) -> None:
+        pass
+
+    def step_ends(self, step: Step) -> None:
+        pass
+
+    def saved(self, folder: Path) -> None:
+        pass
+
+    def serving(self, url: str) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Bench:
+    server: ServerFacts
+    client: ClientFacts | None
+    simulated: bool
+    notes: tuple[str, ...]
+    play: Callable[[Plan, Path, GiveUp | None], Run]
+    drain: Callable[[], None] = lambda: None
+
+
+@contextmanager
+def open_bench(target: Target, replica: Replica, listener: Listener) -> Iterator[Bench]:
+    if target.virtual:
+        yield _virtual_bench(target, replica)
+        return
+    with ExitStack() as stack:
+        simulator = None
+        if not target.urls:
+            from replayer.simulator.embedded import embedded
+            from replayer.simulator.hardware import configure
+
+            simulator = configure(replica).describe()
+            target = replace(target, urls=(stack.enter_context(embedded(replica)),))
+        server = connect(make_link(target, embedded=simulator is not None), target)
+        identity = server.identity
+        yield Bench(
+            server=ServerFacts(
+                mode="embedded" if simulator else "remote",
+                model=identity.model,
+                context_tokens=identity.context_tokens,
+                urls=[str(address) for address in server.link.addresses],
+                dialect=identity.dialect,
+                version=identity.version,
+                simulator=simulator,
+            ),
+            client=_client_facts(server, target),
+            simulated=identity.simulated,
+            notes=server.notes,
+            play=lambda plan, folder, give_up: play_local(plan, server, folder, give_up, listener.progress),
+            drain=lambda: _drain(server, listener),
+        )
+
+
+def _virtual_bench(target: Target, replica: Replica) -> Bench:
+    from replayer.runners.virtual import play_virtual
+    from replayer.simulator.hardware import configure
+
+    if target.urls:
+        raise InputError("--virtual plays against the simulator, so it cannot go with --url. Leave one out.")
+    config, timeout_s = configure(replica), parse_duration(target.timeout, "--timeout")
+    context_tokens = target.context_tokens or config.context_tokens
+    return Bench(
+        server=ServerFacts(
+            mode="virtual", model=config.name, context_tokens=context_tokens, simulator=config.describe()
+        ),
+        client=None,
+        simulated=True,
+        notes=(),
+        play=lambda plan, folder, _: save_run(folder, play_virtual(plan, config, timeout_s)),
+    )
+
+
+def _drain(server: Server, listener: Listener) -> None:
+    """Not every server drops a request whose socket has closed. One that is idle answers as it did at first."""
+    deadline = time.monotonic() + _DRAIN_S
+    while (latency_s := server.trial_latency_s()) is not None and latency_s > 2 * server.idle_latency_s + 0.02:
+        if time.monotonic() > deadline:
+            listener.note("The server is still slower than before the search. Is something else using it?")
+            return
+
+
+def _client_facts(server: Server, target: Target) -> ClientFacts:
+    return ClientFacts(
+        api=target.api,
+        transport=target.transport,
+        timeout_s=server.link.timeout_s,
+        tokenizer=target.tokenizer,
+        prompt_method=server.wording.method,
+        template_tokens=round(server.wording.template_tokens, 2),
+        pins_output_length=server.form.pins_length,
+        trial_requests=server.trials,
+        header_names=sorted(server.link.headers),
+        extra_body=_without_secrets(target.extra_body, server.link),
+    )
+
+
+def _without_secrets(value: Any, link: Link) -> Any:
+    if isinstance(value, dict):
+        return {k: "***" if _SECRET_NAME.search(k) else _without_secrets(v, link) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(item, link) for item in value]
+    return link.scrub(value) if isinstance(value, str) else value

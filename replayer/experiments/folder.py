@@ -1,0 +1,132 @@
+"""A result's folder: claiming it, its manifest, and its steps."""
+
+import platform
+import re
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+import numpy as np
+
+from replayer.analysis.results import Manifest, Role, WorkloadFacts
+from replayer.core.errors import InputError
+from replayer.core.slo import Slo
+from replayer.core.store import FORMAT, check_format, holds_run
+from replayer.core.tables import Plan
+from replayer.core.version import __version__
+from replayer.experiments.bench import Bench
+from replayer.workload.compose import fingerprint
+from replayer.workload.scenario import Scenario
+
+_MANIFEST, _STEP, _FINISHED = "manifest.json", "step.json", "finished"
+_OURS = (_MANIFEST, "result.json", "report.html", "requests.parquet", "gaps.parquet", "curve.csv", "curve.png", "steps")
+
+T = TypeVar("T")
+
+
+class StepFacts(msgspec.Struct, frozen=True):
+    format: int
+    number: int
+    role: Role
+    rate_rps: float
+    repeats: str
+
+
+def choose_folder(out: str | Path | None, kind: str, name: str) -> Path:
+    if out is None:
+        slug = re.sub(r"[^\w.-]+", "-", name)[:40]
+        stem = f"{kind}-{slug}-{datetime.now():%Y%m%d-%H%M%S}"
+        places = (Path("results", stem if n == 1 else f"{stem}-{n}") for n in count(1))
+        return next(place for place in places if not place.exists())
+    folder = Path(out)
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--out {folder} is a file. Name a folder.")
+    if taken := [name for name in _OURS if (folder / name).exists()]:
+        raise InputError(
+            f"{folder} already holds a result ({taken[0]}), and none is overwritten. Choose another --out."
+        )
+    return folder
+
+
+def claim(
+    folder: Path,
+    kind: Literal["run", "capacity"],
+    scenario: Scenario,
+    slos: Sequence[Slo],
+    plan: Plan,
+    bench: Bench,
+    notes: Sequence[str],
+) -> Manifest:
+    manifest = Manifest(
+        format=FORMAT,
+        kind=kind,
+        simulated=bench.simulated,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        versions={"replayer": __version__, "python": platform.python_version(), "numpy": np.__version__},
+        scenario=msgspec.json.decode(msgspec.json.encode(scenario)),
+        seed=scenario.seed,
+        slo=[str(slo) for slo in slos],
+        workload=WorkloadFacts(
+            name=scenario.name,
+            fingerprint=fingerprint(plan),
+            requests=len(plan.rows),
+            duration_s=float(plan.duration_s),
+            rate_rps=plan.rate_rps,
+            speedup=plan.speedup,
+            adjusted=dict(plan.adjusted),
+        ),
+        server=bench.server,
+        client=bench.client,
+        notes=list(notes),
+    )
+    try:
+        _write_new(folder / _MANIFEST, manifest)
+    except OSError as error:
+        raise InputError(f"Cannot start a result in {folder}: {error.strerror}. Choose another --out.") from None
+    return manifest
+
+
+def find_result(path: str | Path) -> tuple[Path, Manifest]:
+    """`path` is a result's folder, or any file at the top of it."""
+    folder = Path(path).parent if Path(path).is_file() else Path(path)
+    if not (folder / _MANIFEST).is_file():
+        raise InputError(f"{path} is not a result: it has no {_MANIFEST}. Name a folder that run or capacity wrote.")
+    return folder, _read(folder / _MANIFEST, Manifest)
+
+
+def begin_step(folder: Path, facts: StepFacts) -> Path:
+    place = folder / "steps" / f"{facts.number:02d}"
+    _write_new(place / _STEP, facts)
+    return place
+
+
+def saved_steps(folder: Path) -> Iterator[tuple[Path, StepFacts]]:
+    places = (path.parent for path in folder.glob(f"steps/*/{_STEP}") if holds_run(path.parent))
+    for place in sorted(places, key=lambda place: (len(place.name), place.name)):
+        yield place, _read(place / _STEP, StepFacts)
+
+
+def mark_finished(folder: Path) -> None:
+    (folder / "steps" / _FINISHED).touch()
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / "steps" / _FINISHED).exists()
+
+
+def _write_new(path: Path, record: msgspec.Struct) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as file:  # exclusive, so two runs that race for one folder cannot both have it
+        file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+
+
+def _read(path: Path, kind: type[T]) -> T:
+    try:
+        record = msgspec.json.decode(path.read_bytes(), type=dict)
+        check_format(record.get("format"), path)
+        return msgspec.convert(record, kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
