@@ -42,6 +42,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        # Older uvloops hold a write below this mark until the loop's next turn, well after we have stamped it as sent.
+        self.transport.set_write_buffer_limits(0)
 
     def take_over_reading(self, reader: kernel.StampedReader) -> None:
         if self._open:
@@ -51,6 +53,17 @@ class Connection(asyncio.Protocol):
     @property
     def usable(self) -> bool:
         return self._open and not self.transport.is_closing()
+
+    @property
+    def hung_up(self) -> bool:
+        """For an idle connection, whether a goodbye waits unread. The stamped reader can tell afterwards, for free."""
+        if self._owner.reader:
+            return False
+        try:
+            self._sock.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
 
     def send(self, exchange: Exchange, head: bytes, *, was_idle: bool) -> None:
         self.exchange, self._was_idle, self._framing_bytes = exchange, was_idle, 0

@@ -59,6 +59,10 @@ OWN_FIELDS = (
 _PROMPT, _LENGTH = "\0prompt", "\0length"
 
 
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 class Template(NamedTuple):
     """A request, encoded but for its prompt and its output length."""
 
@@ -82,13 +86,14 @@ class Form:
 
     @property
     def pins_length(self) -> bool:
-        return "ignore_eos" in self.optional
+        return "ignore_eos" in self.optional or self.extra_body.get("ignore_eos") is True
 
     def template(self, *, stream: bool) -> Template:
         fields: dict[str, Any]
         if self.api == "generate":
             route = "/generate_stream" if stream else "/generate"
-            fields = {"inputs": _PROMPT, "parameters": {"max_new_tokens": _LENGTH, "details": True, **self.extra_body}}
+            parameters = _given({"max_new_tokens": _LENGTH, "details": True, **self.extra_body})
+            fields = {"inputs": _PROMPT, "parameters": parameters}
         else:
             if self.api == "chat":
                 route, fields = "/v1/chat/completions", {"messages": [{"role": "user", "content": _PROMPT}]}
@@ -97,7 +102,7 @@ class Form:
             values = {"stream_options": {"include_usage": True}, "ignore_eos": True, "min_tokens": _LENGTH}
             fields |= {"model": self.model, self.length_field: _LENGTH, "stream": stream}
             fields |= {name: values[name] for name in self.optional} | dict(self.extra_body)
-            fields = {name: value for name, value in fields.items() if value is not None}
+            fields = _given(fields)
             if not stream:
                 fields.pop("stream_options", None)
         before, _, after = msgspec.json.encode(fields).partition(msgspec.json.encode(_PROMPT)[1:-1])

@@ -25,6 +25,7 @@ class Identity:
     context_tokens: int | None
     simulated: bool
     version: str | None
+    lists_models: bool
     notes: tuple[str, ...] = ()
 
 
@@ -58,6 +59,8 @@ def check_access(link: Link, address: Address, status: int | None, message: str)
             f"{address} refused access ({link.scrub(message)}). {advice} REPLAYER_API_KEY or OPENAI_API_KEY, "
             "or name another variable with --api-key-env."
         )
+    if status == 407:
+        raise InputError("The environment's proxy refused access (HTTP 407). Check the user and password in its URL.")
     if status is not None and 300 <= status < 400:
         raise InputError(f"{address} redirects (HTTP {status}), and redirects are not followed. Give the final --url.")
 
@@ -84,9 +87,13 @@ def identify(client: httpx.Client, link: Link, address: Address, target: Target)
 
     model, notes = _choose_model(list(models), target.model, address, strict=dialect != "openai")
     entry = models.get(model, {})
-    context, version = entry.get("max_model_len"), None
+    # A LoRA adapter has the limit of the model under it.
+    context, version = entry.get("max_model_len") or models.get(str(entry.get("parent")), {}).get("max_model_len"), None
     if dialect == "tgi":
         context, version = info.get("max_total_tokens"), info.get("version")
+        most_input = info.get("max_input_tokens") or info.get("max_input_length")
+        if isinstance(most_input, int) and isinstance(context, int) and most_input < context - 1:
+            notes += (f"TGI takes prompts of {most_input:,} tokens at most. Longer ones are sent, and will fail.",)
     elif dialect == "llamacpp":
         props = optional("/props")
         settings = props.get("default_generation_settings")
@@ -99,6 +106,7 @@ def identify(client: httpx.Client, link: Link, address: Address, target: Target)
         context_tokens=target.context_tokens or (context if isinstance(context, int) and context > 0 else None),
         simulated=entry.get("simulated") is True,
         version=None if version is None else link.scrub(str(version)),
+        lists_models=bool(models),
         notes=notes,
     )
 

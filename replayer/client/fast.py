@@ -38,7 +38,7 @@ class Pool:
         now = clock()
         while self.idle:
             connection = self.idle.popitem()[0]
-            if connection.usable and now - connection.idle_since < self._idle_s:
+            if connection.usable and now - connection.idle_since < self._idle_s and not connection.hung_up:
                 connection.send(exchange, self._head(exchange.route), was_idle=True)
                 return
             connection.close()
@@ -91,7 +91,7 @@ class Pool:
     async def _dial(self) -> None:
         try:
             connection = await self._connect()
-        except OSError as error:
+        except Exception as error:  # of any kind, or its request would wait for the timeout
             self._dial_ahead_at = clock() + _RETRY_AHEAD_S
             if len(self._waiting) >= len(self.dials):
                 exchange, since = self._waiting.popleft()

@@ -1,12 +1,15 @@
 """How to reach the server: addresses, credentials, trust and proxies. The only holder of secrets."""
 
+import html
+import json
 import os
 import re
 import ssl
 import urllib.request
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import httpx
 
@@ -19,6 +22,7 @@ from replayer.core.version import __version__
 _KEY_VARIABLES = ("REPLAYER_API_KEY", "OPENAI_API_KEY")
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection", "accept-encoding")
 _SHORTEST_SECRET = 4  # hiding anything shorter would shred ordinary messages
+_PIECE = 12  # this much of a secret is hidden even without the rest
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ def parse_address(url: str) -> Address:
         raise InputError("--url has a bad host or port. Write it as http://localhost:8000.") from None
     if parts.username is not None:
         raise InputError("--url holds a user name or password. Put the key in REPLAYER_API_KEY, or use --header.")
-    if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:-]+", host):
+    if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:-]+", host) or port == 0:
         raise InputError("--url must be an http or https address, such as http://localhost:8000.")
     secure = parts.scheme == "https"
     authority = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
@@ -80,10 +84,24 @@ class Link:
     proxy: str | None = field(repr=False)
 
     def scrub(self, message: str) -> str:
-        """A server's words, fit to store and show: servers echo keys in their errors."""
+        """A server's words, fit to store and show: servers echo keys in their errors, whole, cut short or escaped."""
         for secret in self.secrets:
             message = message.replace(secret, "***")
-        return printable(message[:2000], 300)
+        message = printable(message[:2000], 300 + _PIECE)
+        if pieces := self._secret_pieces:
+            kept, hidden_to = [], -1
+            for i, character in enumerate(message):
+                if message[i : i + _PIECE] in pieces:
+                    kept.append("***" if i > hidden_to else "")
+                    hidden_to = i + _PIECE
+                elif i >= hidden_to:
+                    kept.append(character)
+            message = "".join(kept)
+        return printable(message, 300)
+
+    @cached_property
+    def _secret_pieces(self) -> frozenset[str]:
+        return frozenset(text[i : i + _PIECE] for text in self.secrets for i in range(len(text) - _PIECE + 1))
 
     def httpx_options(self) -> dict[str, Any]:
         # Redirects stay off, so that no key travels to another host.
@@ -102,9 +120,11 @@ def make_link(target: Target, *, embedded: bool = False) -> Link:
     given = dict(parse_header(text) for text in target.headers)
     if not embedded and (key := _api_key(target.api_key_env)):
         given.setdefault("authorization", f"Bearer {key}")
+    proxy, notes = (None, ()) if embedded else _proxy(addresses, target.transport)
     hidden = {part for value in given.values() for part in (value, value.rpartition(" ")[2])}
     hidden |= {pair.partition("=")[2] for address in addresses for pair in address.query.split("&")}
-    proxy, notes = (None, ()) if embedded else _proxy(addresses, target.transport)
+    hidden.add(httpx.URL(proxy or "").password)
+    hidden = {form for text in hidden for form in _echoes(text)}
     usual = {"user-agent": f"replayer/{__version__}", "content-type": "application/json", "accept": "*/*"}
     return Link(
         addresses=addresses,
@@ -116,6 +136,12 @@ def make_link(target: Target, *, embedded: bool = False) -> Link:
         secrets=tuple(sorted((text for text in hidden if len(text) >= _SHORTEST_SECRET), key=len, reverse=True)),
         proxy=proxy,
     )
+
+
+def _echoes(secret: str) -> set[str]:
+    """The spellings that a secret may come back in."""
+    escaped = json.dumps(secret)[1:-1]
+    return {secret, unquote(secret), quote(secret, safe=""), html.escape(secret), escaped, escaped.replace("/", "\\/")}
 
 
 def _api_key(variable: str | None) -> str | None:
@@ -156,5 +182,9 @@ def _proxy(addresses: tuple[Address, ...], transport: str) -> tuple[str | None, 
     proxy = proxy if "://" in proxy else f"http://{proxy}"
     if not proxy.startswith(("http://", "https://")):
         raise InputError("The environment's proxy is not an http or https one. Unset it, or name the host in NO_PROXY.")
+    try:
+        httpx.URL(proxy)
+    except httpx.InvalidURL:
+        raise InputError("The environment's proxy is not a valid address. Correct it or unset it.") from None
     shown = printable(proxy.partition("://")[2].rpartition("@")[2])
     return proxy, (f"Requests go through the environment's proxy, {shown}. Its delay is part of every figure.",)

@@ -10,6 +10,8 @@ from replayer.client.link import Link
 from replayer.client.transport import DONE_GRACE_S, IDLE_S, Exchange, clock, loop_pause
 from replayer.core.tables import Outcome
 
+_NOT_HTTP = ("illegal", "bad ", "conflicting", "malformed")  # how h11 opens its complaints
+
 
 class HttpxTransport:
     """A client for each open stream: httpx searches a shared pool in time that grows with its size."""
@@ -40,7 +42,8 @@ class HttpxTransport:
 
     async def _exchange(self, exchange: Exchange) -> None:
         idle, reply = self._idle[exchange.url_index], exchange.reply
-        client = idle.pop() if idle else self._client()
+        client: httpx.AsyncClient | None = None
+        reusable = False
         url = self._link.addresses[exchange.url_index].url(exchange.route)
         dialled_at: float | None = None
 
@@ -53,6 +56,7 @@ class HttpxTransport:
                 exchange.connect_s = exchange.sent_at - (dialled_at or exchange.sent_at)
 
         try:
+            client = idle.pop() if idle else self._client()
             async with (
                 asyncio.timeout(None) as grace,
                 client.stream("POST", url, content=exchange.body, extensions={"trace": trace}) as response,
@@ -64,21 +68,29 @@ class HttpxTransport:
                         break
                     if reply.done and grace.when() is None:
                         grace.reschedule(asyncio.get_running_loop().time() + DONE_GRACE_S)
+                else:
+                    reusable = True
             reply.end(clock())
-        except (httpx.ConnectError, httpx.ProxyError, OSError) as error:
-            if reply.done:  # the grace ran out: TimeoutError is an OSError
-                reply.end(clock())
+        except (httpx.ConnectError, httpx.ProxyError) as error:
+            exchange.sent_at = None  # what was written, if anything, was for the proxy
             exchange.fail_to_connect(error)
+        except OSError as error:  # the grace running out, a TLS fault, or no descriptor for one of httpx's imports
+            if exchange.sent_at is None:
+                exchange.fail_to_connect(error)
+            reply.end(clock(), broken=True)
         except httpx.HTTPError as error:
             if isinstance(error, httpx.RemoteProtocolError) and "too long" in str(error):
                 reply.fail(Outcome.TOO_LARGE, "headers passed httpx's limit", clock())
-            elif isinstance(error, httpx.RemoteProtocolError) and "illegal" in str(error):
+            elif isinstance(error, httpx.RemoteProtocolError) and str(error).startswith(_NOT_HTTP):
                 reply.fail(Outcome.MALFORMED, f"not valid HTTP: {error}", clock())
             reply.end(clock(), broken=True)
         except Exception as error:  # a request must never be left without an outcome
             reply.fail(Outcome.MALFORMED, f"{type(error).__name__}: {error}", clock())
         finally:
-            idle.append(client)
+            if client and reusable:
+                idle.append(client)
+            elif client:  # on HTTP/2 httpx drops a stream without telling the server, which would go on generating
+                await client.aclose()
 
     def expect(self, requests: int) -> bool:
         # httpx cannot connect ahead, but making its first client imports a good deal.
@@ -93,7 +105,9 @@ class HttpxTransport:
         return await loop_pause(most_s)
 
     async def close(self) -> None:
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        while self._tasks:
+            for task in (await asyncio.wait(self._tasks, timeout=0.5))[1]:
+                task.cancel()  # again: one that lands while httpx connects can be lost
         for idle in self._idle:
             for client in idle:
                 await client.aclose()

@@ -1,5 +1,6 @@
 """One reply, from the bytes of its body to the times of its tokens. No I/O, and no clock of its own."""
 
+import json
 from array import array
 from typing import Any
 
@@ -44,7 +45,7 @@ class _Event(msgspec.Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(_Event).decode
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
 def _number(holder: Any, *path: str) -> float | None:
@@ -58,15 +59,29 @@ def _count(known: int | None, holder: Any, *path: str) -> int | None:
     return known if number is None else int(number)
 
 
+def _decode_leniently(payload: bytes) -> _Event | None:
+    """Strict JSON refuses a token that is part of a character, and the NaN or -Infinity that Python servers write."""
+    if not payload.lstrip().startswith(b"{"):
+        return None
+    try:
+        # Once more through JSON, to be rid of lone surrogates.
+        text = json.dumps(
+            json.loads(payload.decode(errors="replace"), parse_constant=lambda _: None), ensure_ascii=False
+        )
+        return _decode(text.encode(errors="replace"))
+    except _UNREADABLE:
+        return None
+
+
 def error_message(body: bytes) -> str:
     """What the server said, from any of the shapes that errors come in."""
     try:
         said = msgspec.json.decode(body)
+        while isinstance(said, dict) and (inner := said.get("error") or said.get("message") or said.get("detail")):
+            said = inner
+        return str(said)
     except _UNREADABLE:
         return body.decode(errors="replace")
-    while isinstance(said, dict) and (inner := said.get("error") or said.get("message") or said.get("detail")):
-        said = inner
-    return str(said)
 
 
 class Reply:
@@ -90,7 +105,7 @@ class Reply:
         self._silent_at: float | None = None
         self._buffer = bytearray()  # an unfinished line, or all of a body that is not a stream
         self._whole = False
-        self._data = b""  # the lines so far of an event that has several
+        self._data = bytearray()  # the lines so far of an event that has several
         self._after_cr = False
         self._error_event = False
 
@@ -127,12 +142,19 @@ class Reply:
             self.fail(Outcome.CUT, "the server closed the connection without answering", at)
         elif self.status != 200:
             kind = Outcome.REJECTED if self.status == 429 else Outcome.HTTP_ERROR
-            self.fail(kind, f"HTTP {self.status}: {error_message(body)}", at)
-        elif self._whole and not self._event(body, self.end_at or at) and not broken:
-            self.fail(Outcome.MALFORMED, f"not a completion: {error_message(body)}", at)
+            self.fail(kind, f"HTTP {self.status}: {error_message(body[:_MAX_ERROR_BYTES])}", at)
+        elif self._whole:
+            parsed = self._event(body, self.end_at or at)
+            if not parsed and broken and body.startswith(b"{"):
+                self.fail(Outcome.CUT, "the reply ended in the middle of its JSON", at)
+            elif not self.stamps and self._silent_at is None:
+                self.fail(Outcome.MALFORMED, f"not a completion: {error_message(body)}", at)
+            self._conclude(at)
         else:
             if self.streaming and body:
                 self._line(body, at)
+            if self._data and self.outcome is None:
+                self._event(bytes(self._data), at)
             self._conclude(at)
 
     def fail(self, outcome: Outcome, message: str, at: float) -> None:
@@ -149,8 +171,10 @@ class Reply:
             self.fail(Outcome.EMPTY, f"finished ({self._finish_reason}) without a token", at)
         else:
             self.outcome = Outcome.OK
+            # Some gateways fill in zeros where they did not count.
+            self.prompt_tokens, self.completion_tokens = self.prompt_tokens or None, counted or None
             self.end_at = self.stamps[-1] if self.stamps else self._silent_at or at
-            # Tokens that decode to nothing come as empty chunks: where usage shows them, the last one ends the reply.
+            # Tokens that decode to nothing come as empty chunks or as none, so only usage and the finish show them.
             if self._silent_at is not None and counted > len(self.stamps):
                 self.end_at = max(self.end_at, self._silent_at)
 
@@ -182,19 +206,22 @@ class Reply:
 
     def _line(self, line: bytes, at: float) -> None:
         if line.startswith(b"data:"):
-            payload = self._data + line[5:]
-            self._data = b""
+            payload = line[5:]
             if self._error_event:
                 self.fail(Outcome.STREAM_ERROR, error_message(payload.strip()), at)
-            elif self._event(payload, at):
+            # An event of several lines waits for its end: trying it at every line would take quadratic time.
+            elif not self._data and self._event(payload, at):
                 pass
-            elif payload.strip() == b"[DONE]":
+            elif not self._data and payload.strip() == b"[DONE]":
                 self.done = True
             elif payload.strip():
-                self._data = payload + b"\n"
+                self._data += payload + b"\n"
                 self._check_size(at)
         elif not line:
-            self.fail(Outcome.MALFORMED, f"not a completion event: {error_message(self._data.strip())}", at)
+            payload = bytes(self._data)
+            self._data.clear()
+            if not self._event(payload, at):
+                self.fail(Outcome.MALFORMED, f"not a completion event: {error_message(payload.strip())}", at)
         elif line.startswith(b"error:"):
             self.fail(Outcome.STREAM_ERROR, error_message(line[6:].strip()), at)
         elif line.startswith(b"event:"):
@@ -204,10 +231,10 @@ class Reply:
         """Take in one JSON object, or return False if `payload` is not one."""
         try:
             event = _decode(payload)
-        except UnicodeDecodeError:  # a token that is part of a character is still a token
-            return self._event(payload.decode(errors="replace").encode(), at)
         except _UNREADABLE:
-            return False
+            if (lenient := _decode_leniently(payload)) is None:
+                return False
+            event = lenient
         if event.error or (event.message and not event.choices):
             self.fail(Outcome.STREAM_ERROR, error_message(payload), at)
         elif event.choices:
@@ -239,9 +266,7 @@ class Reply:
             self.fail(Outcome.TOO_LARGE, f"the stream ran {_MAX_EXTRA_CHUNKS:,} chunks past the tokens asked for", at)
 
     def _finish(self, reason: str, at: float) -> None:
-        self._finish_reason = reason
-        if not self.stamps:
-            self._silent_at = at
+        self._finish_reason, self._silent_at = reason, at
         if reason in ("abort", "error"):
             self.fail(Outcome.ABORTED if reason == "abort" else Outcome.STREAM_ERROR, f"finish_reason: {reason}", at)
 

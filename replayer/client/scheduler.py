@@ -32,8 +32,10 @@ class Scheduler:
         journal: Journal,
         give_up: GiveUp | None,
         on_progress: Callable[[Progress], None],
+        interrupted: Callable[[], bool],
     ) -> None:
-        self.ending: Ending | None = None  # set from outside to stop the run
+        self.ending: Ending | None = None
+        self._interrupted = interrupted
         self._plan, self._link, self._transport = plan, server.link, transport
         self._journal, self._on_progress = journal, on_progress
         # Memory views give Python numbers without copying the plan.
@@ -52,7 +54,7 @@ class Scheduler:
     async def play(self) -> RunInfo:
         transport = self._transport
         ready_by = clock() + _WARM_UP_S
-        while not transport.expect(self._upcoming(0.0)) and clock() < ready_by and not self.ending:
+        while not transport.expect(self._upcoming(0.0)) and clock() < ready_by and not self._interrupted():
             await transport.pause(0.0005)
         self._start = turn_at = chores_at = clock()
         self._next_at = self._start + self._due_s[0]
@@ -105,6 +107,9 @@ class Scheduler:
 
     def _chores(self, now: float) -> None:
         elapsed_s, timeout_s = now - self._start, self._link.timeout_s
+        if self._interrupted():
+            self.ending = "interrupted"
+            return
         self._transport.expect(self._upcoming(elapsed_s))
         for exchange in self._open.values():
             if now - exchange.due_at < timeout_s:
@@ -117,7 +122,7 @@ class Scheduler:
         self._on_progress(self.tally.progress(elapsed_s, self._plan.duration_s, self._next, len(self._open)))
         if not self._journal.flush():
             self.ending = "disk_full"
-        elif self.tally.server_seems_lost(elapsed_s):
+        elif self.tally.server_lost:
             self.ending = "server_lost"
         elif self.tally.hopeless(elapsed_s, now, ((e, bool(self._stream[i])) for i, e in self._open.items())):
             self.ending = "gave_up"

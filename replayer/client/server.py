@@ -53,6 +53,10 @@ class Server:
 def connect(link: Link, target: Target) -> Server:
     if own := [name for name in target.extra_body if name in OWN_FIELDS]:
         raise InputError(f"--extra-body cannot set {own[0]!r}: the workload and the other flags decide it.")
+    try:
+        msgspec.json.encode(target.extra_body)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"--extra-body cannot be sent as JSON: {error}.") from None
     trials = 0
     with link.client(PATIENCE_S) as client:
         identities = [identify(client, link, address, target) for address in link.addresses]
@@ -66,7 +70,8 @@ def connect(link: Link, target: Target) -> Server:
             with _reaching(link, address):
                 reply = _trial(client, link, address, form, prompt)
             check_access(link, address, reply.status, reply.error or "")
-            if reply.status in (404, 405, 501):
+            # A web site that answers every path with its front page lists no model either.
+            if reply.status in (404, 405, 501) or (reply.outcome is Outcome.MALFORMED and not identity.lists_models):
                 raise InputError(
                     f"{address}{form.template(stream=True).route} did not serve the model {form.model!r} "
                     f"({link.scrub(reply.error or '')}). Check --url, --model and --api."
@@ -139,7 +144,9 @@ def _accepted_form(ask: Ask, link: Link, wanted: Form) -> tuple[Form, Reply, lis
     """As much of `wanted` as the server takes, its answer to that, and what had to go."""
 
     def refused(reply: Reply) -> bool:
-        return reply.status in (400, 422)
+        # Gateways pass a refusal on as a 500, or inside a stream. Then only the field's name gives it away.
+        named = any(name in (reply.error or "") for name in (*wanted.optional, wanted.length_field))
+        return reply.status in (400, 422) or (named and reply.outcome in (Outcome.HTTP_ERROR, Outcome.STREAM_ERROR))
 
     first = ask(wanted, _trial_text())
     if not refused(first):
@@ -186,14 +193,18 @@ def _calibrated(wording: Wording, usage: Callable[[str], int | None], context_to
     most = max(2 * _TRIAL_WORDS, (context_tokens or 1 << 20) // 2)
     words = tuple(random.sample(wording.words, min(most, len(wording.words))))
     short = usage(" ".join(words[:_TRIAL_WORDS]))
-    long = None if short is None else usage(" ".join(reversed(words)))
-    if short is None or long is None or long <= short:
+    if short is None:
+        return wording
+    long = usage(" ".join(reversed(words)))
+    if long is None and len(words) > 4 * _TRIAL_WORDS:  # the context may be small, and not stated
+        words = words[: 4 * _TRIAL_WORDS]
+        long = usage(" ".join(reversed(words)))
+    if long is None or long <= short:
         return wording
     method = "usage" if wording.method == "assumed" else f"{wording.method} and usage"
     tokens_per_word = (long - short) / (len(words) - _TRIAL_WORDS)
     if 1 < tokens_per_word < 1.1:  # a few odd words: worth finding, to be exact
         even = single_token_words(lambda text: usage(text) or 0, words, most_calls=40)
-        if len(even) >= FEWEST_WORDS and (short := usage(" ".join(even[:_TRIAL_WORDS]))):
-            return Wording(even, short - _TRIAL_WORDS, 1, method)
-        return wording
+        if len(even) >= FEWEST_WORDS and (exact := usage(" ".join(even[:_TRIAL_WORDS]))):
+            return Wording(even, exact - _TRIAL_WORDS, 1, method)
     return Wording(words, short - _TRIAL_WORDS * tokens_per_word, tokens_per_word, method)

@@ -40,7 +40,8 @@ class Tally:
         self._measured = measured
         self._give_up = give_up
         self._hopeless = 0
-        self._refused_since_s: float | None = None
+        self.server_lost = False  # an address has done nothing but refuse connections for some seconds
+        self._refused_since_s: dict[int, float] = {}
         self._recent_ttft_s: float | None = None
 
     def add(self, row: Row, due_s: float) -> None:
@@ -50,9 +51,9 @@ class Tally:
         else:
             self.failed += 1
         if row.outcome != Outcome.CONNECT_ERROR:
-            self._refused_since_s = None
-        elif self._refused_since_s is None:
-            self._refused_since_s = row.end_s
+            self._refused_since_s.pop(row.url_index, None)
+        elif row.end_s - self._refused_since_s.setdefault(row.url_index, row.end_s) > _LOST_AFTER_S:
+            self.server_lost = True
         ttft_s = 0.0
         if row.first_token_s is not None:
             ttft_s = row.first_token_s - due_s
@@ -61,9 +62,6 @@ class Tally:
             self.measured_left -= 1
             if rule := self._give_up:
                 self._hopeless += ttft_s > rule.first_token_s or row.end_s - due_s > rule.end_s
-
-    def server_seems_lost(self, elapsed_s: float) -> bool:
-        return self._refused_since_s is not None and elapsed_s - self._refused_since_s > _LOST_AFTER_S
 
     def hopeless(self, elapsed_s: float, now: float, open_streams: Iterable[tuple[Exchange, bool]]) -> bool:
         """`open_streams` gives each open request, oldest first, and whether it is streamed."""

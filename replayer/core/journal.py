@@ -2,11 +2,16 @@
 
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from replayer.core.tables import RunInfo
+
 _LENGTH = struct.Struct("<I")
+_INFO_BYTES = 1024  # kept free at the start, so that a run can say how it ended even on a full disk
+_MOST_RECORD_BYTES = 1 << 26
 _BATCH_BYTES = 1 << 20
 
 
@@ -37,9 +42,9 @@ class Row(msgspec.Struct, array_like=True, gc=False):
 
 class Journal:
     def __init__(self, path: Path) -> None:
-        self.error: OSError | None = None
+        self._path = path
         self._file = path.open("xb", buffering=0)
-        self._pending = bytearray()
+        self._pending = bytearray(b" " * _INFO_BYTES)
         self._encode = msgspec.msgpack.Encoder().encode
 
     def append(self, row: Row) -> None:
@@ -48,16 +53,28 @@ class Journal:
 
     def flush(self) -> bool:
         """False if the disk would not take it all. The rest is kept for the next try."""
-        try:
+        with suppress(OSError):
             while self._pending:
                 del self._pending[: self._file.write(self._pending)]
-        except OSError as error:
-            self.error = error
         return not self._pending
 
-    def close(self) -> bool:
-        with self._file:
-            return self.flush()
+    def seal(self, info: RunInfo) -> None:
+        """Record how the run ended. No row can follow."""
+        self._pending.clear()
+        self.close()
+        with suppress(OSError), self._path.open("r+b") as file:  # failing that, the run reads back as killed
+            file.write(msgspec.json.encode(info).ljust(_INFO_BYTES))
+
+    def close(self) -> None:
+        self.flush()
+        self._file.close()
+
+
+def read_info(path: Path) -> RunInfo | None:
+    """None unless the journal was sealed."""
+    with path.open("rb") as file, suppress(msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.json.decode(file.read(_INFO_BYTES), type=RunInfo)
+    return None
 
 
 def read_journal(path: Path) -> Iterator[list[Row]]:
@@ -66,11 +83,12 @@ def read_journal(path: Path) -> Iterator[list[Row]]:
     batch: list[Row] = []
     size = 0
     with path.open("rb") as file:
+        file.seek(_INFO_BYTES)
         while len(head := file.read(_LENGTH.size)) == _LENGTH.size:
-            record = file.read(_LENGTH.unpack(head)[0])
+            record = file.read(min(_LENGTH.unpack(head)[0], _MOST_RECORD_BYTES))
             try:
                 batch.append(decode(record))
-            except msgspec.DecodeError:
+            except (msgspec.DecodeError, UnicodeDecodeError):
                 break
             if (size := size + len(record)) > _BATCH_BYTES:
                 yield batch

@@ -5,7 +5,7 @@ which read back as the same Run, so nothing is lost whenever the writer stops.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replayer.core.errors import InputError
-from replayer.core.journal import Journal, read_journal
+from replayer.core.errors import InputError, NoAnswerError
+from replayer.core.journal import Journal, read_info, read_journal
 from replayer.core.tables import OBSERVED, Gaps, Outcome, Plan, Run, RunInfo, run_rows
 
 FORMAT = 1
@@ -50,8 +50,24 @@ def replacing(path: Path) -> Iterator[Path]:
 def begin_run(folder: Path, plan: Plan) -> Journal:
     folder.mkdir(parents=True, exist_ok=True)
     journal = Journal(folder / _JOURNAL)
-    _write_rows(folder / _PLAN, plan.rows, RunInfo(plan.duration_s, plan.measured_s, "killed", timestamps="user"))
+    try:
+        journal.flush()
+        _write_rows(folder / _PLAN, plan.rows, RunInfo(plan.duration_s, plan.measured_s, "killed", timestamps="user"))
+    except OSError as error:
+        journal.close()
+        raise NoAnswerError(f"Cannot save the plan in {folder}: {error}. Free some space, or change --out.") from None
     return journal
+
+
+def end_run(folder: Path, plan: Plan, journal: Journal, info: RunInfo) -> Run:
+    """Turn the journal into a finished run. If the disk has no room for that, the journal stays and the run says so."""
+    full = msgspec.structs.replace(info, ending="disk_full")
+    if journal.flush():
+        journal.seal(info)
+        with suppress(OSError):
+            return save_run(folder, _journal_run(folder, plan, info))
+    journal.seal(full)
+    return _journal_run(folder, plan, full)
 
 
 def save_run(folder: Path, run: Run) -> Run:
@@ -79,10 +95,14 @@ def load_run(folder: Path) -> Run:
         rows, info = _read_rows(folder / _REQUESTS)
         return Run(rows, _saved_gaps(folder / _GAPS), info)
     rows, info = _read_rows(folder / _PLAN)
-    return journal_run(folder, Plan(rows, info.duration_s, measured_s=info.measured_s), info)
+    plan = Plan(rows, info.duration_s, measured_s=info.measured_s)
+    try:
+        return _journal_run(folder, plan, read_info(folder / _JOURNAL) or info)
+    except (OSError, IndexError) as error:
+        raise InputError(f"{folder / _JOURNAL} is missing, damaged or not part of this result: {error}") from None
 
 
-def journal_run(folder: Path, plan: Plan, info: RunInfo) -> Run:
+def _journal_run(folder: Path, plan: Plan, info: RunInfo) -> Run:
     path, size = folder / _JOURNAL, len(plan.rows)
     columns: dict[str, Any] = {}
     codes: dict[str, dict[str | None, int]] = {"outcome": {Outcome.NOT_SENT.value: 0}, "error": {None: 0}}

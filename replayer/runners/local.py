@@ -1,18 +1,19 @@
 """Play a plan at a server from this process."""
 
+import asyncio
 import gc
 import importlib.util
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import anyio
-import anyio.abc
-import msgspec
+from msgspec.structs import replace
 
 from replayer.client.fast import FastTransport
 from replayer.client.link import Link
@@ -20,7 +21,7 @@ from replayer.client.portable import HttpxTransport
 from replayer.client.scheduler import Scheduler
 from replayer.client.server import Server
 from replayer.client.tally import GiveUp, Progress
-from replayer.core.store import begin_run, journal_run, save_run
+from replayer.core.store import begin_run, end_run
 from replayer.core.tables import Outcome, Plan, Run, RunInfo
 
 
@@ -31,42 +32,55 @@ def play_local(
     give_up: GiveUp | None = None,
     on_progress: Callable[[Progress], None] = lambda _: None,
 ) -> Run:
-    """Rows go to `folder` as they finish. Ctrl-C ends the run, which then says so, and raises nothing."""
+    """Rows go to `folder` as they finish. Ctrl-C ends the run, which is saved and says so."""
     link = server.link
-    journal = begin_run(folder, plan)
+    heard: list[int] = []
 
     async def play() -> RunInfo:
         transport = HttpxTransport(link) if link.transport == "httpx" else FastTransport(link)
-        scheduler = Scheduler(plan, server, transport, journal, give_up, on_progress)
-        async with anyio.create_task_group() as tasks:
-            await tasks.start(_hear_signals, scheduler)
-            info = await scheduler.play()
-            tasks.cancel_scope.cancel()
+        scheduler = Scheduler(plan, server, transport, journal, give_up, on_progress, lambda: bool(heard))
+        info = await scheduler.play()
         # A server that died near the end left too few refusals for the scheduler to be sure.
         if scheduler.tally.last_outcome in (Outcome.CUT, Outcome.CONNECT_ERROR) and info.ending == "complete":
-            return info if _listening(link) else msgspec.structs.replace(info, ending="server_lost")
+            return info if _listening(link) else replace(info, ending="server_lost")
         return info
 
     _raise_file_limit()
-    try:
+    with _hearing_signals(heard), closing(begin_run(folder, plan)) as journal:
         with _quiet_collector(off=link.transport == "fast"):
-            info = anyio.run(play, backend_options={"use_uvloop": importlib.util.find_spec("uvloop") is not None})
-    finally:
-        whole = journal.close()
-    run = journal_run(folder, plan, info if whole else msgspec.structs.replace(info, ending="disk_full"))
-    with suppress(OSError):  # the journal stays, and reads back the same
-        return save_run(folder, run)
+            info = _run_loop(play)
+        if heard:
+            info = replace(info, ending="interrupted")
+        run = end_run(folder, plan, journal, info)
+    if heard and info.ending != "interrupted":  # it came while saving, and must still stop a search
+        raise KeyboardInterrupt
     return run
 
 
-async def _hear_signals(scheduler: Scheduler, *, task_status: anyio.abc.TaskStatus[None]) -> None:
-    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
-        task_status.started()
-        return
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        task_status.started()
-        async for _ in signals:
-            scheduler.ending = "interrupted"
+def _run_loop(play: Callable[[], Awaitable[RunInfo]]) -> RunInfo:
+    def run() -> RunInfo:
+        return anyio.run(play, backend_options={"use_uvloop": importlib.util.find_spec("uvloop") is not None})
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # as in a notebook, and a thread has room for one loop
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(run).result()
+    return run()
+
+
+@contextmanager
+def _hearing_signals(heard: list[int]) -> Iterator[None]:
+    """Ctrl-C and SIGTERM are only added to `heard`, so that neither can cut a save short."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda number, _: heard.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
 
 
 def _listening(link: Link) -> bool:

@@ -1,0 +1,108 @@
+"""When requests leave, and on which connections."""
+
+import asyncio
+import threading
+import time
+
+import pytest
+import trustme
+
+from replayer import NoAnswerError
+from tests.client.shapes import ONE
+from tests.scripted import answer, by_tokens
+
+
+@pytest.fixture
+def authority(tmp_path):
+    authority = trustme.CA()
+    authority.file = str(tmp_path / "ca.pem")
+    authority.cert_pem.write_to_path(authority.file)
+    return authority
+
+
+def test_no_arrival_waits_for_an_answer_and_none_is_early(serve, play, transport):
+    everyone = threading.Barrier(150, timeout=15)
+    server = serve(lambda call: (call.tokens > 1 and everyone.wait(), answer(call)))
+    played = play(server.url, [(2 * i, 20, 2 + i) for i in range(150)], transport=transport)
+    assert played.outcomes == ["ok"] * 150
+    assert (played.rows["sent_s"] >= played.rows["due_s"]).all()
+    for call in server.load:
+        assert call.at - played.started_at >= played.rows["sent_s"][call.tokens - 2] - 0.3
+
+
+def test_connections_are_used_again_even_after_an_error(serve, play, transport):
+    server = serve(by_tokens({3: lambda call: call.respond(429, b"later")}))
+    played = play(server.url, [(100 * i, 20, 2 + i % 2) for i in range(8)], transport=transport)
+    assert played.outcomes == ["ok", "rejected"] * 4
+    assert len({call.connection for call in server.load}) < 8
+
+
+def test_idle_connections_that_the_server_closes_cost_nothing(serve, play, transport):
+    server = serve(idle_s=0.25)
+    played = play(server.url, [(0, 20, 2), (700, 20, 3)], transport=transport)
+    assert played.outcomes == ["ok", "ok"]
+    assert [call.tokens for call in server.load] == [2, 3]
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_connection_closed_just_before_its_reuse(serve, play, transport, authority, secure):
+    server, closed = serve(authority=authority if secure else None), []
+
+    def close_unseen(progress):  # this runs in the client's loop, so the next request leaves before the next read
+        if progress.ok and not closed:
+            closed.append(server.hang_up())
+            time.sleep(max(0.05, 0.5 - progress.elapsed_s))
+
+    rows = [(0, 20, 2), (450, 20, 3)]
+    played = play(server.url, rows, transport=transport, progress=close_unseen, ca_file=authority.file)
+    assert played.outcomes == ["ok", "ok"]
+    assert [call.tokens for call in server.load] == [2, 3]
+
+
+def test_a_request_that_arrived_is_never_sent_again(serve, play, transport):
+    server = serve(by_tokens({3: lambda call: call.close(), 4: lambda call: call.close(reset=True)}))
+    played = play(server.url, [(50 * i, 20, n) for i, n in enumerate([2, 3, 2, 4, 2])], transport=transport)
+    assert played.outcomes == ["ok", "cut", "ok", "cut", "ok"]
+    assert len(server.load) == 5
+
+
+def test_tls_with_a_private_authority(serve, play, transport, authority):
+    def garble(call):
+        call.start()
+        call.write(ONE, 0.05)
+        with open(call.sock.fileno(), "wb", closefd=False) as beneath:
+            beneath.write(b"\x17\x03\x03\x00\x20" + bytes(32))
+
+    server = serve(by_tokens({4: garble}), authority=authority)
+    with pytest.raises(NoAnswerError, match="--ca-file"):
+        play(server.url, transport=transport)
+    assert not server.calls
+    played = play(server.url, [(0, 20, 2), (5, 50_000, 3), (9, 20, 4)], transport=transport, ca_file=authority.file)
+    assert played.outcomes == ["ok", "ok", "cut"]
+    assert played.rows["prompt_tokens"][:2].tolist() == [20, 50_000]
+
+
+def test_http2_is_spoken_by_httpx_and_a_timeout_stops_the_server(serve, play, authority):
+    server = serve(by_tokens({3: lambda call: call.stream(ONE, 30.0)}), authority=authority, http2=True)
+    rows = [(0, 20, 2), (0, 20, 3), (1300, 20, 4)]
+    played = play(server.url, rows, transport="httpx", ca_file=authority.file, timeout="800ms")
+    assert played.outcomes == ["ok", "timeout", "ok"]
+    assert all(":path" in call.headers for call in server.load)
+    stalled, last = sorted(server.load, key=lambda call: call.tokens)[1:]
+    assert stalled.hung_up_at < last.at
+    assert play(server.url, rows[:1], ca_file=authority.file).outcomes == ["ok"]
+    assert ":path" not in server.load[-1].headers
+
+
+def test_several_urls_take_turns(serve, play, transport):
+    servers = serve(), serve()
+    played = play([server.url for server in servers], [(i, 20, 2 + i) for i in range(6)], transport=transport)
+    assert played.rows["url_index"].tolist() == [0, 1] * 3
+    assert [sorted(call.tokens for call in server.load) for server in servers] == [[2, 4, 6], [3, 5, 7]]
+
+
+def test_a_caller_may_have_an_event_loop_of_its_own(serve, play):
+    async def notebook():
+        return play(serve().url)
+
+    assert asyncio.run(notebook()).outcomes == ["ok", "ok"]

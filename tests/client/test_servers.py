@@ -1,0 +1,210 @@
+"""Before the run: finding out what a server is, what it takes and how it counts."""
+
+import threading
+
+import pytest
+
+from replayer import InputError, NoAnswerError
+from replayer.client.link import parse_address
+from replayer.workload.words import WORDS
+from tests.client.shapes import SHAPES
+from tests.scripted import DONE, answer, by_tokens, count_words
+
+ROWS = [(i, 30 + 37 * i, 2 + i) for i in range(10)]
+
+
+def models(*names, **fields):
+    return {"/v1/models": {"data": [{"id": name, **fields} for name in names or ["m"]]}}
+
+
+def dearer(words):
+    """A tokenizer in which these words cost two tokens."""
+    words = set(words)
+    return lambda prompt: sum(1 + (word in words) for word in prompt.split())
+
+
+UNEVEN = dearer(WORDS[7::90])
+
+
+def tokenize(key, reply):
+    return lambda call: call.respond(200, reply(UNEVEN(call.json.get(key, ""))))
+
+
+COUNT = tokenize("prompt", lambda n: {"count": n, "max_model_len": 9})
+DIALECTS = {
+    "vllm": (
+        models(owned_by="vllm", max_model_len=500) | {"/version": {"version": "1.2"}, "/tokenize": COUNT},
+        {"ignore_eos", "min_tokens"},
+    ),
+    "sglang": (
+        models(owned_by="sglang", max_model_len=500) | {"/server_info": {"version": "1.2"}, "/v1/tokenize": COUNT},
+        {"ignore_eos", "min_tokens"},
+    ),
+    "tgi": (
+        models(owned_by="m")
+        | {"/info": {"router": "r", "version": "1.2", "max_total_tokens": 500, "max_input_tokens": 450}}
+        | {"/tokenize": tokenize("inputs", lambda n: [{"id": 1}] * n)},
+        set(),
+    ),
+    "llamacpp": (
+        models(owned_by="llamacpp", meta={"n_ctx_train": 9999})
+        | {"/props": {"build_info": "1.2", "default_generation_settings": {"n_ctx": 500}}}
+        | {"/tokenize": tokenize("content", lambda n: {"tokens": [1] * n})},
+        {"ignore_eos"},
+    ),
+}
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_each_server_is_recognised_and_gets_exact_prompts(serve, play, dialect):
+    routes, extras = DIALECTS[dialect]
+    server = serve(lambda call: answer(call, UNEVEN), routes)
+    played = play(server.url, [*ROWS, (11, 400, 100), (12, 400, 101)])
+    manifest = played.result.manifest
+    assert (manifest.server.dialect, manifest.server.context_tokens, manifest.server.version) == (dialect, 500, "1.2")
+    assert manifest.workload.adjusted == {"skipped_too_long": 1}
+    assert manifest.client.prompt_method == "tokenize route and usage"
+    assert manifest.client.pins_output_length == (dialect != "tgi")
+    assert ("450 tokens at most" in played.notes) == (dialect == "tgi")
+    assert played.rows["prompt_tokens"].tolist() == played.rows["input_tokens"].tolist()
+    for call in server.load:
+        assert call.json.keys() == {"model", "messages", "max_tokens", "stream", "stream_options"} | extras
+        assert call.json.get("min_tokens", call.tokens) == call.tokens
+
+
+def test_an_adapter_has_its_parents_context_and_flags_overrule_the_server(serve, play):
+    listed = [{"id": "m", "owned_by": "vllm", "max_model_len": 500}, {"id": "a", "parent": "m", "max_model_len": None}]
+    server = serve(routes={"/v1/models": {"data": listed}})
+    assert play(server.url, model="a").result.manifest.server.context_tokens == 500
+    facts = play(server.url, model="m", dialect="openai", context_tokens=99).result.manifest.server
+    assert (facts.dialect, facts.context_tokens) == ("openai", 99)
+
+
+@pytest.mark.parametrize(("api", "route"), [("chat", "/v1/chat/completions"), ("completions", "/v1/completions")])
+def test_rows_are_streamed_or_not_as_they_say(serve, play, transport, api, route):
+    server = serve()
+    played = play(
+        server.url, [(0, 20, 2, {"stream": True}), (1, 30, 3, {"stream": False})], api=api, transport=transport
+    )
+    sent = sorted((call.tokens, call.path, call.json["stream"], "stream_options" in call.json) for call in server.load)
+    assert sent == [(2, route, True, True), (3, route, False, False)]
+    assert played.rows[["prompt_tokens", "completion_tokens"]].to_numpy().tolist() == [[20, 2], [30, 3]]
+    assert played.rows["first_token_s"].isna().tolist() == [False, True]
+
+
+def test_tgi_generate_routes(serve, play, transport):
+    routes = {f"/{r}": lambda call, r=r: call.stream(SHAPES[f"tgi {r}"].body) for r in ("generate", "generate_stream")}
+    server = serve(routes=routes | {"/v1/models": lambda c: c.respond(404), "/info": {"router": "r", "model_id": "m"}})
+    rows = [(0, 20, 2, {"stream": True}), (1, 30, 3, {"stream": False})]
+    played = play(server.url, rows, api="generate", transport=transport, extra_body={"seed": 1, "top_k": None})
+    assert (played.outcomes, played.rows["completion_tokens"].tolist()) == (["ok", "ok"], [2, 2])
+    assert {call.path: call.json["parameters"] for call in server.load} == {
+        "/generate_stream": {"max_new_tokens": 2, "details": True, "seed": 1},
+        "/generate": {"max_new_tokens": 3, "details": True, "seed": 1},
+    }
+
+
+@pytest.mark.parametrize(
+    ("count", "tolerance"),
+    [(count_words, 0), (dearer(WORDS[7::190]), 0), (dearer(WORDS[::12]), 0.03), (lambda text: len(text) // 3, 0.03)],
+)
+def test_with_no_tokenizer_lengths_come_from_usage(serve, play, count, tolerance):
+    played = play(serve(lambda call: answer(call, count)).url, [(i, 3000 + i, 2) for i in range(10)])
+    assert played.result.manifest.client.prompt_method == "usage"
+    assert played.result.lengths.ratio.input == pytest.approx(1, abs=tolerance)
+
+
+def test_calibration_fits_a_small_context_that_the_server_does_not_state(serve, play):
+    server = serve(lambda call: call.respond(400, b"too long") if count_words(call.prompt) > 64 else answer(call))
+    assert play(server.url).rows["prompt_tokens"].tolist() == [20, 30]
+
+
+def test_counts_that_stray_are_a_warning(serve, play):
+    played = play(serve(lambda call: call.stream(SHAPES["vllm chat"].body)).url)
+    assert all(f"{side} token counts stray" in " ".join(played.result.warnings) for side in ("input", "output"))
+
+
+@pytest.mark.parametrize(
+    ("field", "status"),
+    [("ignore_eos", 422), ("ignore_eos", 500), ("ignore_eos", 200), ("stream_options", 400), ("max_tokens", 400)],
+)
+def test_a_field_that_the_server_rejects_is_left_out(serve, play, field, status):
+    refusal = {"error": {"message": f"unexpected field {field}"}}
+    server = serve(lambda call: call.respond(status, refusal) if field in call.json else answer(call))
+    played = play(server.url)
+    assert played.outcomes == ["ok", "ok"]
+    assert (f"rejects {field}" in played.notes) == (field != "max_tokens")
+    assert all({"ignore_eos", "stream_options"} - {field} <= call.json.keys() for call in server.load)
+
+
+def test_headers_extra_body_and_a_path_prefix(serve, play, transport):
+    server = serve()
+    extra = {"temperature": 0, "ignore_eos": None, "a": {"b": "é"}}
+    play(f"{server.url}/team/v1/?v=2", transport=transport, header=["X-Team: a b", "Host: inner"], extra_body=extra)
+    assert {call.path for call in server.load} == {"/team/v1/chat/completions?v=2"}
+    assert all((call.headers["x-team"], call.headers["host"]) == ("a b", "inner") for call in server.calls)
+    assert all(
+        (c.json["temperature"], c.json["a"], "ignore_eos" in c.json) == (0, {"b": "é"}, False) for c in server.load
+    )
+    assert play(server.url, extra_body={"ignore_eos": True}).result.manifest.client.pins_output_length
+
+
+def test_wait_outlasts_refusals_and_loading(serve, play):
+    replies = iter([(503, b"Loading model")])
+    listing = 200, models()["/v1/models"]
+    server = serve(routes={"/v1/models": lambda call: call.respond(*next(replies, listing))}, listen=False)
+    with pytest.raises(NoAnswerError, match=r"Cannot reach .* --wait"):
+        play(server.url)
+    threading.Timer(0.2, server.listen).start()
+    assert play(server.url, wait="30s").outcomes == ["ok", "ok"]
+
+
+def always(status, body=b""):
+    return {"": lambda call: call.respond(status, body), "/v1/models": lambda call: call.respond(status, body)}
+
+
+@pytest.mark.parametrize(
+    ("routes", "options", "message"),
+    [
+        (always(404), {}, "lists no model. Check --url"),
+        (always(404), {"model": "m"}, "Check --url, --model and --api"),
+        (always(200, b"<html>Welcome</html>"), {"model": "m"}, "Check --url, --model and --api"),
+        (always(401), {}, "refused access .* REPLAYER_API_KEY"),
+        ({"completions": lambda call: call.respond(403)}, {}, "refused access"),
+        (always(503, b"Loading model"), {}, "not ready .*Loading model.* --wait"),
+        (models("a", "b"), {}, "--model: a, b"),
+        (models("llama", owned_by="llamacpp"), {"model": "lama"}, "Did you mean 'llama'"),
+        ({"completions": lambda call: call.respond(400, b"no template")}, {}, "plainest request .*no template"),
+        ({}, {"extra_body": {"max_tokens": 5}}, "cannot set 'max_tokens'"),
+        ({}, {"extra_body": {"a": "\ud800"}}, "cannot be sent as JSON"),
+        ({}, {"header": "A: b\r\nC: d"}, "on one line"),
+    ],
+)
+def test_a_mistake_is_one_message_before_any_load(serve, play, routes, options, message):
+    server = serve(routes=routes)
+    with pytest.raises((InputError, NoAnswerError), match=message):
+        play(server.url, **options)
+    assert not server.load
+
+
+def test_several_urls_must_be_alike(serve, play):
+    with pytest.raises(InputError, match="replicas of one server"):
+        play([serve().url, serve(routes=models("other")).url])
+
+
+@pytest.mark.parametrize("url", ["ftp://a", "http://", "http://a:0", "http://a:x", "http://a:70000", "http://u:p@a"])
+def test_a_bad_url_is_refused(url):
+    with pytest.raises(InputError, match="--url"):
+        parse_address(url)
+
+
+def test_a_server_that_fails_its_trial_is_still_measured(serve, play):
+    played = play(serve(by_tokens({1: lambda call: call.stream(DONE)})).url)
+    assert played.outcomes == ["ok", "ok"] and "A trial request failed" in played.notes
+
+
+def test_no_two_prompts_open_alike_even_with_one_seed(serve, play):
+    server = serve()
+    for _ in range(2):
+        play(server.url, [(i / 2, 40, 2) for i in range(300)], seed=1)
+    assert len({tuple(call.prompt.split()[:4]) for call in server.load}) == 600
