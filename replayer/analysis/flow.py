@@ -29,7 +29,9 @@ def backlog_growing(columns: Columns) -> bool:
         when_s = np.array([part.mean() for part in np.array_split(columns.due_s[known], _QUARTERS)])
         rises = np.diff(floor_s)
         steady = (rises[1:] > _LEAST_OVERLOAD / 2 * np.diff(when_s)[1:]).all() and rises[0] > -0.1 * floor_s[0]
-        if steady and floor_s[-1] > 1.5 * floor_s[0] and rises.sum() > _LEAST_OVERLOAD * (when_s[-1] - when_s[0]):
+        # By chance alone, a busy queue wanders by about the square root of the requests that pass through it.
+        least_rise_s = max(_LEAST_OVERLOAD, 4 / 3 / np.sqrt(known.sum())) * (when_s[-1] - when_s[0])
+        if steady and floor_s[-1] > 1.5 * floor_s[0] and rises.sum() > least_rise_s:
             return True
     return False
 

@@ -6,7 +6,6 @@ import numpy as np
 
 DEPARTURE = 1.5
 _LEAST_RISE_MS = 10.0  # below this, a busy host's jitter would pass for a knee
-_TREND = np.linspace(1 / 8, 1 / 2, 8)
 
 
 def find_knee(
@@ -29,10 +28,10 @@ def find_knee(
         return None
     smooth = np.exp(logs)
     for rate in np.geomspace(2 * rates[0], rates[-1], 400):
-        low = np.maximum(rate * _TREND, rates[0])
+        low = np.linspace(max(rate / 8, rates[0]), max(rate / 2, 1.5 * rates[0]), 8)
         # Straight between points on a linear scale for the trend, so that a straight line stays one.
         seen = np.interp(low, rates, smooth)
-        slope = np.cov(low, seen, bias=True)[0, 1] / low.var() if np.ptp(low) > rate / 16 else 0.0
+        slope = np.cov(low, seen, bias=True)[0, 1] / low.var()
         beyond = np.append(rate, rates[rates > rate])
         trend = seen.mean() + slope * (beyond - low.mean())
         actual = np.exp(np.interp(beyond, rates, logs))

@@ -1,12 +1,15 @@
 """Write a result's reports. One that fails costs nothing else."""
 
+import csv
+import io
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
-from replayer.analysis.results import Result
+from replayer.analysis.results import CapacityResult, Point, Result
 from replayer.core.store import replacing
+from replayer.reports.zones import zone_of
 
 _LEADING_KEYS = ("format", "kind", "simulated", "answer")
 
@@ -16,9 +19,41 @@ def result_json(result: Result) -> bytes:
     return msgspec.json.format(msgspec.json.encode(dict.fromkeys(_LEADING_KEYS) | fields)) + b"\n"
 
 
+def curve_csv(result: CapacityResult) -> bytes:
+    def cell(value: object) -> object:
+        if isinstance(value, list):
+            return " ".join(map(str, value))
+        return str(value).lower() if isinstance(value, bool) else value
+
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*Point.__struct_fields__, "zone", "simulated"])
+    for point in result.curve:
+        values = *msgspec.structs.astuple(point), zone_of(result.zones, point.rate_rps), result.simulated
+        writer.writerow(map(cell, values))
+    return text.getvalue().encode()
+
+
+# The chart libraries are large, so they are imported here: after the load, and after result.json is safe.
+def curve_png(result: CapacityResult) -> bytes:
+    from replayer.reports.charts.curve import latency_chart
+    from replayer.reports.charts.drawing import png
+
+    return png(latency_chart(result, standalone=True))
+
+
+def report_html(result: Result) -> bytes:
+    from replayer.reports.page import page
+
+    return page(result).encode()
+
+
 def write_reports(result: Result, folder: Path) -> list[str]:
     """Returns what went wrong, if anything."""
     makers: dict[str, Callable[[], bytes]] = {"result.json": lambda: result_json(result)}
+    if isinstance(result, CapacityResult):
+        makers |= {"curve.csv": lambda: curve_csv(result), "curve.png": lambda: curve_png(result)}
+    makers["report.html"] = lambda: report_html(result)
     problems = []
     for name, make in makers.items():
         try:

@@ -1,9 +1,57 @@
 """Results, as terminal tables."""
 
+from rich import box
 from rich.console import Console
+from rich.table import Table as Grid
+from rich.text import Text
 
-from replayer.analysis.results import Result
+from replayer.analysis.results import Result, RunResult
+from replayer.core.text import printable
+from replayer.reports import tables
+from replayer.reports.wording import labelled, subject
+
+_STYLES = {
+    **dict.fromkeys(("pass", "stable", "found"), "green"),
+    **dict.fromkeys(("fail", "unstable", "everything_failed"), "red"),
+    **dict.fromkeys(("risk", "inconclusive", "invalid", "generator_limit", "unfinished"), "yellow"),
+}
 
 
 def print_result(result: Result, console: Console) -> None:
-    console.print(result.answer, markup=False)
+    def say(text: str, style: str = "") -> None:
+        # The terminal wraps these itself, so that in a pipe each stays one line.
+        console.print(_text(text, console, style), soft_wrap=True)
+
+    if isinstance(result, RunResult):
+        shown, reasons, outcome = tables.run_tables(result), result.reasons, str(result.verdict)
+    else:
+        shown, reasons, outcome = [tables.curve(result), tables.findings(result)], [], result.finding
+    say(subject(result.manifest) + (f"; SLO {', '.join(result.slo)}" if result.slo else ""))
+    for table in shown:
+        if table.rows:
+            console.print()
+            say(labelled(table.title, simulated=result.simulated), "bold")
+            console.print(_grid(table, console))
+            if table.note:
+                console.print(_text(table.note, console, "dim"))
+    console.print()
+    for reason in reasons:
+        say(f"Reason: {reason}")
+    for warning in result.warnings:
+        say(f"Warning: {warning}", "yellow")
+    say(result.answer, f"bold {_STYLES.get(outcome, '')}")
+
+
+def _text(text: str, console: Console, style: str = "") -> Text:
+    """A Text is never read as markup or emoji codes; and a character that the stream lacks must not cost the result."""
+    return Text(printable(text).encode(console.encoding, "replace").decode(console.encoding), style)
+
+
+def _grid(table: tables.Table, console: Console) -> Grid:
+    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0), header_style="")
+    for i, column in enumerate(table.columns):
+        # Folded, since a figure with its end cut off is a wrong figure.
+        grid.add_column(_text(column, console), justify="left" if i in table.words else "right", overflow="fold")
+    for row in table.rows:
+        grid.add_row(*(_text(cell, console, _STYLES.get(cell, "")) for cell in row))
+    return grid

@@ -1,0 +1,1 @@
+"""Measurements of replayer itself. Each module is a command: python -m benchmarks.NAME."""

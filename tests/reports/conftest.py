@@ -1,0 +1,36 @@
+import json
+
+import pytest
+
+import replayer
+
+# One seat bends sharply, and few requests make a search take a moment.
+SCENARIO = {
+    "name": "</script><b>x",
+    "description": "[bold]a[/bold] :smile: \x1b[2J",
+    "duration": "1m",
+    "clients": [{"name": "=1+1", "rate": 4, "input_tokens": 100, "output_tokens": 10}],
+    "simulator": {"max_num_seqs": 1},
+    "search": {"step_requests": 300},
+}
+
+
+@pytest.fixture(scope="session")
+def scenario(tmp_path_factory):
+    path = tmp_path_factory.mktemp("scenario") / "seat.yaml"
+    path.write_text(json.dumps(SCENARIO))
+    return path
+
+
+@pytest.fixture(scope="session")
+def searched(scenario, tmp_path_factory):
+    """A capacity result, and its folder."""
+    out = tmp_path_factory.mktemp("capacity") / "out"
+    return replayer.capacity(scenario, virtual=True, slo=["ttft:p99=800ms", "tpot:p90=50ms"], out=out), out
+
+
+@pytest.fixture(scope="session")
+def ran(scenario, tmp_path_factory):
+    """A run in which some requests time out, and its folder."""
+    out = tmp_path_factory.mktemp("run") / "out"
+    return replayer.run(scenario, virtual=True, timeout="120ms", slo=["e2e:p99=1s", "errors=1%"], out=out), out
