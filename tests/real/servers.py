@@ -1,0 +1,44 @@
+"""Real servers on loopback. `make test-real` installs them in .cache/."""
+
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+CACHE = Path(__file__).parents[2] / ".cache"
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+@contextmanager
+def serving(command, folder, ready_route="/health"):
+    port = free_port()
+    url, log = f"http://127.0.0.1:{port}", folder / "server.log"
+    with log.open("w") as out:
+        server = subprocess.Popen(
+            [*map(str, command), "--host", "127.0.0.1", "--port", str(port)], stdout=out, stderr=out
+        )
+    try:
+        deadline = time.monotonic() + 180
+        while True:
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+            with suppress(httpx.HTTPError):
+                if httpx.get(url + ready_route, trust_env=False).status_code == 200:
+                    break
+            time.sleep(0.1)
+        yield url
+    finally:
+        server.kill()
+        server.wait()
+
+
+def llama_server(folder, slots=4):
+    model = ["-m", CACHE / "tiny.gguf", "--alias", "tiny", "--threads", 1, "--metrics"]
+    return serving([CACHE / "llama/bin/llama-server", *model, "--parallel", slots, "-c", 2048 * slots], folder)

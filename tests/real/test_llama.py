@@ -1,0 +1,49 @@
+import httpx
+import pandas as pd
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import replayer
+from tests.helpers import write_trace
+from tests.real.servers import TOKENIZER
+
+pytestmark = pytest.mark.real
+
+
+def generated_tokens(url):
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False).text)
+    return next(s.value for f in families for s in f.samples if s.name == "llamacpp:tokens_predicted_total")
+
+
+@pytest.mark.parametrize("api", ["chat", "completions"])
+@pytest.mark.parametrize("tokenizer", [None, TOKENIZER])
+def test_a_replay_has_the_planned_lengths_by_the_servers_count(llama, tmp_path, api, tokenizer):
+    planned = [(150 * i, 45 + 7 * i, 3 + i % 6, {"stream": i % 5 > 0}) for i in range(24)]
+    trace = write_trace(tmp_path / "trace.jsonl", planned)
+    result = replayer.run(trace, url=llama, api=api, tokenizer=tokenizer, out=tmp_path / "out")
+
+    rows = pd.read_parquet(tmp_path / "out" / "requests.parquet")
+    assert (result.requests.ok, result.simulated) == (24, False)
+    assert (result.manifest.server.dialect, result.manifest.server.model) == ("llamacpp", "tiny")
+    assert rows["prompt_tokens"].tolist() == [row[1] for row in planned]
+    assert rows["completion_tokens"].tolist() == [row[2] for row in planned]
+    assert rows.loc[~rows["stream"], "first_token_s"].isna().all()
+    # Only the chat template, and by chance a word or two, may come from the cache.
+    assert rows["cached_tokens"].max() <= result.manifest.client.template_tokens + 2
+
+
+def test_the_servers_own_counter_agrees(llama, tmp_path):
+    before = generated_tokens(llama)
+    result = replayer.run(
+        write_trace(tmp_path / "t.jsonl", [(100 * i, 50, 10) for i in range(10)]), url=llama, out=tmp_path / "o"
+    )
+    assert 100 <= generated_tokens(llama) - before <= 100 + result.manifest.client.trial_requests
+
+
+def test_rows_past_a_slots_context_follow_the_policy(llama, tmp_path):
+    trace = write_trace(tmp_path / "trace.jsonl", [(0, 50, 4), (100, 3000, 4), (200, 50, 4)])
+    skipped = replayer.run(trace, url=llama, out=tmp_path / "skip")
+    assert (skipped.requests.ok, skipped.manifest.workload.adjusted) == (2, {"skipped_too_long": 1})
+    sent = replayer.run(trace, url=llama, too_long="send", out=tmp_path / "send")
+    assert [(failure.outcome, failure.count) for failure in sent.failures] == [("http_error", 1)]
+    assert "context size" in sent.failures[0].message
