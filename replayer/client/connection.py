@@ -7,6 +7,7 @@ from typing import Protocol, cast
 import httptools
 
 from replayer.client import kernel
+from replayer.client.mould import Mould, mould_of
 from replayer.client.transport import DONE_GRACE_S, Exchange, clock
 from replayer.core.tables import Outcome
 
@@ -38,6 +39,8 @@ class Connection(asyncio.Protocol):
         self._was_idle = False
         self._at = 0.0
         self._grace: asyncio.TimerHandle | None = None
+        self._mould: Mould | None = None
+        self._lone_token: tuple[bytes, str] | None = None
         self._framing_bytes = 0  # received since the last byte of a body
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -82,6 +85,10 @@ class Connection(asyncio.Protocol):
             return
         if at > self._at:
             self._at = at
+        if self._mould and self._mould(data) and len(stamps := exchange.reply.stamps) < exchange.reply.most_chunks:
+            stamps.append(self._at)
+            return
+        self._mould = self._lone_token = None
         self._framing_bytes += len(data)
         try:
             self._parser.feed_data(data)
@@ -90,6 +97,8 @@ class Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             exchange.abandon(Outcome.MALFORMED, f"not valid HTTP: {error}")
             self.close()
+        if self._lone_token and self.exchange is exchange:
+            self._mould = mould_of(data, *self._lone_token)
         if self._framing_bytes > _MAX_FRAMING_BYTES:
             exchange.abandon(Outcome.TOO_LARGE, f"headers passed the limit of {_MAX_FRAMING_BYTES >> 20} MiB")
 
@@ -102,7 +111,8 @@ class Connection(asyncio.Protocol):
         self._framing_bytes = 0
         if exchange := self.exchange:
             reply = exchange.reply
-            reply.feed(data, self._at)
+            if text := reply.feed_lone_token(data, self._at):
+                self._lone_token = data, text
             if reply.outcome is not None:
                 self.close()
             elif reply.done and self._grace is None:
@@ -157,5 +167,5 @@ class Connection(asyncio.Protocol):
     def _finish(self, exchange: Exchange) -> None:
         if self._grace:
             self._grace.cancel()
-        self.exchange = self._grace = exchange.hang_up = None
+        self.exchange = self._grace = self._mould = exchange.hang_up = None
         self._owner.finish(exchange)

@@ -61,12 +61,10 @@ class StampedReader:
         offset_s, sockets, unpack = self._wall_offset_s, self._sockets, _TIMESPEC.unpack
         for start in range(0, len(ready), _SOCKETS_A_TURN):
             for fd, _ in ready[start : start + _SOCKETS_A_TURN]:
-                if fd not in sockets:
-                    continue
-                sock, receiver = sockets[fd]
                 try:
+                    sock, receiver = sockets[fd]
                     data, notes, _, _ = sock.recvmsg(_READ_BYTES, 32)
-                except BlockingIOError:
+                except (KeyError, BlockingIOError):
                     continue
                 except OSError as error:
                     receiver.connection_lost(error)

@@ -100,6 +100,8 @@ class Reply:
         self.queue_s: float | None = None
         self.done = False  # the server said [DONE]
         self.streaming = False
+        self.most_chunks = output_tokens + _MAX_EXTRA_CHUNKS
+        self._lone_text: str | None = None  # of the last event, if it held a token and nothing else
         self._output_tokens = output_tokens
         self._finish_reason: str | None = None
         self._silent_at: float | None = None
@@ -132,6 +134,14 @@ class Reply:
                 self._feed_stream(opening, at)
                 return
         self._check_size(at)
+
+    def feed_lone_token(self, data: bytes, at: float) -> str | None:
+        """`feed`, and the token's text if `data` was exactly one event with a token and nothing else."""
+        between_events = not (self._buffer or self._data or self._after_cr)
+        self._lone_text = None
+        self.feed(data, at)
+        alone = between_events and data.count(b"\n") == 2 and data.endswith(b"\n\n") and b"\r" not in data
+        return self._lone_text if alone and self.outcome is None else None
 
     def end(self, at: float, *, broken: bool = False) -> None:
         """No more will come. `broken` says that the connection ended where HTTP expected more."""
@@ -238,31 +248,34 @@ class Reply:
         if event.error or (event.message and not event.choices):
             self.fail(Outcome.STREAM_ERROR, error_message(payload), at)
         elif event.choices:
-            choice = event.choices[0]
-            if said := choice.delta or choice.message:
-                if said.content or said.refusal:
-                    self._token(at, answer=True)
-                elif said.reasoning or said.reasoning_content or said.tool_calls:
-                    self._token(at, answer=False)
-                elif said.content is not None:
-                    self._silent_at = at
-            elif choice.text:
-                self._token(at, answer=True)
-            elif choice.text is not None:
-                self._silent_at = at
-            if choice.finish_reason:
-                self._finish(choice.finish_reason, at)
+            self._choice(event.choices[0], at)
         elif event.token is not None or event.generated_text is not None:
             self._generate_event(event, at)
         if event.usage or event.metrics or event.timings:
             self._counts(event)
+            self._lone_text = None
         return True
+
+    def _choice(self, choice: _Choice, at: float) -> None:
+        said = choice.delta or choice.message
+        text = said.content if said else choice.text
+        thought = said and (said.reasoning or said.reasoning_content)
+        if text or (said and said.refusal):
+            self._token(at, answer=True)
+        elif thought or (said and said.tool_calls):
+            self._token(at, answer=False)
+        elif text is not None:
+            self._silent_at = at
+        if choice.finish_reason:
+            self._finish(choice.finish_reason, at)
+        elif isinstance(token := text or thought, str):
+            self._lone_text = token
 
     def _token(self, at: float, *, answer: bool) -> None:
         self.stamps.append(at)
         if self.first_answer_at is None and answer:
             self.first_answer_at = at
-        if len(self.stamps) > self._output_tokens + _MAX_EXTRA_CHUNKS:
+        if len(self.stamps) > self.most_chunks:
             self.fail(Outcome.TOO_LARGE, f"the stream ran {_MAX_EXTRA_CHUNKS:,} chunks past the tokens asked for", at)
 
     def _finish(self, reason: str, at: float) -> None:

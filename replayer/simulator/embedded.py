@@ -7,14 +7,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import httpx
 import msgspec
-from prometheus_client.parser import text_string_to_metric_families
 
 from replayer.core.errors import NoAnswerError
 from replayer.core.settings import Replica
 from replayer.simulator.hardware import configure
-from replayer.simulator.metrics import LAG_METRIC
 
 _START_TIMEOUT_S = 60
 
@@ -46,21 +43,3 @@ def embedded(replica: Replica) -> Iterator[str]:
         finally:
             watchdog.cancel()
             child.kill()
-
-
-def delivery_lag_p99_s(url: str) -> float | None:
-    """An upper bound on how late the simulator has delivered 99% of its steps since it started.
-
-    None if it has taken no step, or if the server does not answer or is not the simulator.
-    """
-    try:
-        text = httpx.get(f"{url.rstrip('/').removesuffix('/v1')}/metrics", timeout=5, trust_env=False).text
-        buckets = sorted(
-            (float(sample.labels["le"]), sample.value)
-            for family in text_string_to_metric_families(text)
-            for sample in family.samples
-            if sample.name == f"{LAG_METRIC}_bucket"
-        )
-    except (httpx.HTTPError, ValueError):
-        return None
-    return next((edge_s for edge_s, count in buckets if count and count >= 0.99 * buckets[-1][1]), None)

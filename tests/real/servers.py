@@ -4,11 +4,11 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import httpx
 
-CACHE = Path(__file__).parents[2] / ".cache"
+from benchmarks.tools import CACHE, TORCH, environment, vllm_rs
+
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -37,6 +37,16 @@ def serving(command, folder, ready_route="/health"):
     finally:
         server.kill()
         server.wait()
+
+
+def vllm_render_server(folder):
+    """vLLM's own front end. It validates and tokenises a request, and generates nothing."""
+    return serving([vllm_rs(), "render", TOKENIZER], folder, "/v1/models")
+
+
+def transformers_server(folder):
+    program = environment("transformers", TORCH, "transformers[serving]") / "transformers"
+    return serving([program, "serve", TOKENIZER, "--device", "cpu"], folder)
 
 
 def llama_server(folder, slots=4):

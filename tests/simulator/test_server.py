@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from replayer.core.errors import InputError
 from replayer.core.settings import Replica
 from replayer.runners.virtual import play_virtual
-from replayer.simulator.embedded import delivery_lag_p99_s, embedded
+from replayer.simulator.embedded import embedded
 from replayer.simulator.hardware import configure
 from replayer.simulator.server import BODY_LIMIT_BYTES, serve
 from tests.simulator.reference import plan_of
@@ -171,7 +171,6 @@ def test_http_and_virtual_time_agree(client):
         "request_queue_time_seconds_sum": sum(timing["queue_time_ms"] for timing in timings) / 1000,
     }.items():
         assert after[name] - before[name] == pytest.approx(change, abs=1e-6)
-    assert delivery_lag_p99_s(str(client.base_url)) > 0
 
 
 @pytest.mark.parametrize("streamed", [True, False])
@@ -205,7 +204,7 @@ def test_a_bad_replica_starts_no_child():
 
 def test_the_child_ends_with_the_block():
     with embedded(REPLICA) as url:
-        assert delivery_lag_p99_s(url) is None
+        assert not refuses_connections(url)
     assert refuses_connections(url)
 
 

@@ -1,0 +1,131 @@
+"""The load generators to compare. Each peer is installed from its own package, outside our environment."""
+
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.referee import Tool
+
+CACHE = Path(__file__).parents[1] / ".cache"
+VLLM, AIPERF, GUIDELLM = "0.35.0", "0.13.0", "0.8.1"
+TORCH = "torch==2.13.0"  # installed first, or a package that needs it pulls in a CUDA build
+
+
+def _read(path: Path) -> Any:
+    return json.loads(path.read_text())
+
+
+def _pip(python: Path | str, *words: object) -> None:
+    subprocess.run([python, "-m", "pip", "--quiet", *map(str, words)], check=True)
+
+
+def environment(name: str, *requirements: str) -> Path:
+    """The bin folder of an environment that has these packages, installed one after another."""
+    folder = CACHE / name
+    if not (folder / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        for requirement in requirements:
+            _pip(folder / "bin/python", "install", requirement)
+        (folder / "installed").touch()
+    return folder / "bin"
+
+
+def vllm_rs() -> Path:
+    """vLLM's wheel needs CUDA, but the Rust program inside it runs alone."""
+    binary = CACHE / f"vllm-rs-{VLLM}"
+    if not binary.exists():
+        _pip(sys.executable, "download", "--no-deps", "--dest", CACHE, f"vllm=={VLLM}")
+        wheel = next(CACHE.glob(f"vllm-{VLLM}*.whl"))
+        with zipfile.ZipFile(wheel) as archive:
+            binary.write_bytes(archive.read("vllm/vllm-rs"))
+        binary.chmod(0o755)
+        wheel.unlink()
+    return binary
+
+
+def saved_tokenizer() -> Path:
+    folder = CACHE / "gpt2"
+    if not folder.exists():
+        from transformers import AutoTokenizer
+
+        AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(folder)
+    return folder
+
+
+def ours(*flags: object) -> Tool:
+    return Tool(
+        "replayer",
+        lambda p: [
+            sys.executable,
+            "-m",
+            "replayer",
+            "run",
+            p.trace_ms,
+            "--time-unit",
+            "ms",
+            "--url",
+            p.url,
+            "--out",
+            p.out,
+            *flags,
+        ],
+        lambda p: _read(p.out / "result.json")["ttft_ms"]["p99"],
+    )
+
+
+def rust() -> Tool:
+    fixed = [vllm_rs(), "bench", "serve", "--tokenizer", saved_tokenizer()]
+    flags = "--backend openai --model metronome --dataset-name timed_trace --timed-trace-chunk-hash-size 512"
+    fixed += [*flags.split(), "--ignore-eos", "--save-result"]
+    return Tool(
+        f"vllm-rs bench {VLLM}",
+        lambda p: [
+            *fixed,
+            "--base-url",
+            p.url,
+            "--dataset-path",
+            p.trace_s,
+            "--num-prompts",
+            p.requests,
+            "--result-filename",
+            f"{p.out}.json",
+        ],
+        lambda p: _read(p.out.with_suffix(".json"))["p99_ttft_ms"],
+    )
+
+
+def aiperf() -> Tool:
+    fixed = [environment("aiperf", f"aiperf=={AIPERF}") / "aiperf", "profile", "--tokenizer", saved_tokenizer()]
+    flags = (
+        "--model metronome --endpoint-type chat --streaming --custom-dataset-type mooncake_trace --fixed-schedule "
+        "--ui-type none --no-gpu-telemetry --no-server-metrics --use-server-token-count"
+    )
+    return Tool(
+        f"AIPerf {AIPERF}",
+        lambda p: [*fixed, *flags.split(), "--url", p.url, "--input-file", p.trace_ms, "--artifact-dir", p.out],
+        lambda p: _read(p.out / "profile_export_aiperf.json")["time_to_first_token"]["p99"],
+    )
+
+
+def guidellm() -> Tool:
+    fixed = [
+        environment("guidellm", TORCH, f"guidellm=={GUIDELLM}") / "guidellm",
+        "run",
+        "--disable-progress",
+    ]
+    fixed += ["--tokenizer", f"kind=hf_auto,model={saved_tokenizer()}", "--profile", "kind=replay,time_scale=1.0"]
+    return Tool(
+        f"GuideLLM {GUIDELLM}",
+        lambda p: [
+            *fixed,
+            f"--backend=kind=openai_http,target={p.url},model=metronome",
+            f"--data=kind=trace_synthetic,source.kind=json_file,source.path={p.trace_s}",
+            f"--output=kind=json,path={p.out}.json",
+        ],
+        lambda p: _read(p.out.with_suffix(".json"))["benchmarks"][0]["metrics"]["time_to_first_token_ms"]["successful"][
+            "percentiles"
+        ]["p99"],
+    )

@@ -1,0 +1,31 @@
+"""Coverage-guided fuzzing of the reply parser: pip install atheris, then
+
+python -m tests.client.fuzz_reply -max_total_time=60
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["replayer.client.reply"]):
+    import replayer.client.reply  # noqa: F401
+
+from tests.client.shapes import SHAPES
+from tests.client.test_reply import facts, read
+
+
+def check(data):
+    size, body = 1 + (data or b"\0")[0] % 64, data[1:]
+    whole = read([body])
+    assert whole.outcome is not None
+    assert facts(read([body[i : i + size] for i in range(0, len(body), size)])) == facts(whole)
+
+
+if __name__ == "__main__":
+    corpus = Path(tempfile.mkdtemp())
+    for number, shape in enumerate(SHAPES.values()):
+        (corpus / str(number)).write_bytes(b"\7" + shape.body[:2000])
+    atheris.Setup([*sys.argv, str(corpus)], check)
+    atheris.Fuzz()

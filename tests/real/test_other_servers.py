@@ -1,0 +1,46 @@
+"""vLLM's front end, a server that rejects extra fields, and tokenizers of other families."""
+
+import pandas as pd
+import pytest
+from transformers import AutoTokenizer
+
+import replayer
+from replayer.client.tokenizer import local_wording
+from replayer.workload.prompts import Prompts
+from tests.helpers import write_trace
+from tests.real.servers import TOKENIZER, transformers_server
+
+pytestmark = pytest.mark.real
+
+
+@pytest.mark.parametrize("api", ["chat", "completions"])
+@pytest.mark.parametrize("tokenizer", [None, TOKENIZER])
+def test_vllm_takes_our_bodies_and_counts_the_planned_tokens(rendering, tmp_path, api, tokenizer):
+    server, rendered = rendering
+    planned = [(5 * i, 40 + 37 * i, 2 + i) for i in range(100)]
+    replayer.run(
+        write_trace(tmp_path / "t.jsonl", planned), url=server.url, api=api, tokenizer=tokenizer, out=tmp_path / "o"
+    )
+    seen = {body["sampling_params"]["max_tokens"]: body for body in rendered}
+    assert [len(seen[output]["token_ids"]) for _, _, output in planned] == [row[1] for row in planned]
+    assert all(seen[n]["sampling_params"]["min_tokens"] == n for _, _, n in planned)
+    assert all(seen[n]["sampling_params"]["ignore_eos"] for _, _, n in planned)
+
+
+def test_transformers_serve_is_served_without_the_field_that_it_rejects(tmp_path):
+    trace = write_trace(tmp_path / "t.jsonl", [(0, 50, 3), (1500, 60, 3)])
+    with transformers_server(tmp_path) as url:
+        result = replayer.run(trace, url=url, model=TOKENIZER, out=tmp_path / "o")
+    assert "rejects ignore_eos" in " ".join(result.manifest.notes)
+    assert result.requests.ok == 2
+    assert pd.read_parquet(tmp_path / "o" / "requests.parquet")["prompt_tokens"].tolist() == [50, 60]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["google-t5/t5-small", "FacebookAI/xlm-roberta-base", "google-bert/bert-base-uncased", "openai-community/gpt2"],
+)
+def test_prompts_are_exact_in_sentencepiece_wordpiece_and_bpe(name):
+    prompts, tokenizer = Prompts(local_wording(name, "completions"), 5000), AutoTokenizer.from_pretrained(name)
+    lengths = range(5, 5000, 97)
+    assert [len(tokenizer(prompts.text(n).decode())["input_ids"]) for n in lengths] == list(lengths)
