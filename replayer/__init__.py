@@ -6,7 +6,7 @@ from replayer.core.errors import InputError, NoAnswerError, ReplayerError
 from replayer.core.version import __version__
 
 if TYPE_CHECKING:
-    from replayer.api import CapacityResult, Listener, Plan, RunResult, capacity, compose, report, run, serve
+    from replayer.api import CapacityResult, Listener, Plan, RunResult, capacity, compose, fit, report, run, serve
 else:
 
     def __getattr__(name: str) -> object:
@@ -29,6 +29,7 @@ __all__ = [
     "__version__",
     "capacity",
     "compose",
+    "fit",
     "report",
     "run",
     "serve",

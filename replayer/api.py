@@ -12,24 +12,36 @@ from replayer.analysis.results import CapacityResult, Result, RunResult
 from replayer.core.errors import InputError, suggest
 from replayer.core.settings import Replica, Search, Target
 from replayer.core.slo import parse_slos
+from replayer.core.store import refuse_to_overwrite
 from replayer.core.tables import Plan
 from replayer.experiments.bench import Listener
 from replayer.experiments.capacity import find_capacity, reread_capacity
 from replayer.experiments.folder import choose_folder, find_result
 from replayer.experiments.replay import replay, reread_run
 from replayer.reports.files import write_reports
-from replayer.traces import write_footprints
+from replayer.traces import read_trace, write_footprints
 from replayer.workload import compose as composer
+from replayer.workload.clients import read_files
+from replayer.workload.fit import FittedClient, fit_clients, scenario_text
 from replayer.workload.load import load_scenario
 from replayer.workload.scenario import Scenario
 
-__all__ = ["CapacityResult", "Listener", "Plan", "RunResult", "capacity", "compose", "report", "run", "serve"]
+__all__ = ["CapacityResult", "Listener", "Plan", "RunResult", "capacity", "compose", "fit", "report", "run", "serve"]
 
 
 class LoadOptions(TypedDict, total=False):
     rate: float | None
     time_scale: float | None
     amplify: float | None
+    peak: float | str | Mapping[str, Any] | None
+    input_scale: float | str | None
+    output_scale: float | str | None
+    hit_rate: float | str | None
+    max_gap: str | None
+    spread: str | None
+    loop: str | None
+    duration: str | None
+    concurrency: int | None
     window: str | None
     seed: int | None
     time_unit: str | None
@@ -52,10 +64,15 @@ class RunOptions(LoadOptions, total=False):
     header: Sequence[str] | str | None
     extra_body: Mapping[str, Any] | None
     ca_file: str | None
+    traceparent: bool | None
     simulator: Mapping[str, Any] | None
 
 
 class CapacityOptions(RunOptions, total=False):
+    scale_by: Literal["time", "amplify", "peak", "input", "output", "length", "concurrency"] | None
+    effort: Literal["quick", "standard", "thorough"] | None
+    budget: str | None
+    rates: Sequence[float] | None
     step_duration: str | None
     step_requests: int | None
     whole: bool | None
@@ -82,13 +99,19 @@ def capacity(
     workload: str | Path,
     *,
     out: str | Path | None = None,
+    resume: bool = False,
     listener: Listener | None = None,
     **options: Unpack[CapacityOptions],
 ) -> CapacityResult:
     """How much of this traffic can the server take, and where does p99 bend?"""
     scenario, target = _settings(workload, options, CapacityOptions)
-    folder, listener = choose_folder(out, "capacity", scenario.name), listener or Listener()
-    result = find_capacity(scenario, target, folder, listener)
+    if resume and out is None:
+        raise InputError("--resume needs --out, the folder of the search to go on with.")
+    folder, listener = (
+        Path(out) if resume and out else choose_folder(out, "capacity", scenario.name),
+        listener or Listener(),
+    )
+    result = find_capacity(scenario, target, folder, listener, resume=resume)
     _write(result, folder, listener)
     return result
 
@@ -96,12 +119,21 @@ def capacity(
 def compose(workload: str | Path, *, out: str | Path | None = None, **options: Unpack[LoadOptions]) -> Plan:
     """What exactly would be sent? With `out`, the plan is also written there as a trace."""
     scenario, target = _settings(workload, options, LoadOptions)
-    if out is not None and Path(out).exists():
-        raise InputError(f"{out} exists, and is not overwritten. Choose another --out.")
-    plan = composer.compose(scenario, composer.read_traces(scenario), target.context_tokens)
+    if out is not None:
+        refuse_to_overwrite(Path(out))
+    plan = composer.compose(scenario, read_files(scenario), target.context_tokens)
     if out is not None:
         write_footprints(plan.rows, Path(out))
     return plan
+
+
+def fit(trace: str | Path, *, out: str | Path, time_unit: str | None = None) -> list[FittedClient]:
+    """Write a scenario of generated clients: one for each large tenant of the trace, and one for the rest."""
+    refuse_to_overwrite(Path(out))
+    recorded = read_trace(trace, time_unit)
+    clients = fit_clients(recorded)
+    Path(out).write_text(scenario_text(Path(out).stem, clients, recorded.duration_s), "utf-8")
+    return clients
 
 
 def report(

@@ -36,4 +36,5 @@ simulator:
 
 # Short steps keep the demo within two minutes. For a real server, leave this out.
 search:
+  effort: quick
   step_duration: 4s

@@ -15,3 +15,7 @@ def write_trace(path, rows):
     records = ({"timestamp_ms": t, "input_tokens": i, "output_tokens": o, **dict(*more)} for t, i, o, *more in rows)
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def common_start(one, other):
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

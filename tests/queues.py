@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from replayer.core.tables import Gaps, Plan, Run, RunInfo, run_rows
+from replayer.core.tables import Gaps, Plan, Run, RunInfo, planned_rows, run_rows
 
 
 def made_run(ttft_s, *, rate=10.0, gaps_s=None, ending="complete", stream=True, **columns):
@@ -26,7 +26,7 @@ def made_run(ttft_s, *, rate=10.0, gaps_s=None, ending="complete", stream=True, 
         "max_gap_s": gaps_s.max(axis=1),
         **dict.fromkeys(("connect_s", "read_lag_s", "stall_s", "stalls"), 0),
     }
-    rows = run_rows(Plan(plan, count / rate), observed | columns)
+    rows = run_rows(planned_rows(Plan(plan, count / rate)), observed | columns)
     ids = np.flatnonzero((rows["outcome"] == "ok") & rows["stream"])
     batch = Gaps(ids, np.arange(len(ids) + 1) * (tokens - 1), np.rint(gaps_s[ids].ravel() * 1e6).astype(np.uint32))
     return Run(rows, lambda: [batch], RunInfo(count / rate, ending=ending))

@@ -2,23 +2,28 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from msgspec.structs import asdict
 
-from replayer.analysis.curve import Trial, by_rate, clearly_failed, confirmed_rps, knee, points, saturation_rps
-from replayer.analysis.results import CapacityResult, Finding, Manifest, Point, RunResult, Summary, Tokens, Zones
+from replayer.analysis.curve import confirmed_level, knee, points, saturation_rps
+from replayer.analysis.estimate import estimate
+from replayer.analysis.results import Axis, CapacityResult, Finding, Manifest, Point, RunResult, Summary, Tokens, Zones
 from replayer.analysis.summary import ENDINGS, tidy
+from replayer.analysis.trial import Trial
 from replayer.analysis.validity import REMEDY
 from replayer.core.slo import Slo
 from replayer.core.units import format_duration, format_number
 
 
-def _labelled(manifest: Manifest, answer: str) -> str:
-    return f"Simulated: {answer[0].lower()}{answer[1:]}" if manifest.simulated else answer
+def labelled(simulated: bool, answer: str) -> str:
+    return f"Simulated: {answer[0].lower()}{answer[1:]}" if simulated else answer
 
 
 def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> RunResult:
     requests = summary.requests
     parts = [f"{requests.ok:,} of {requests.planned:,} requests succeeded"]
+    if summary.concurrency:
+        parts[0] += f" in a closed loop of {summary.concurrency:,}"
     if summary.offered_rps:
         parts[0] += f" at {format_number(summary.offered_rps)} requests/s"
     for name, p99 in ("TTFT", summary.ttft_ms.p99), ("E2E", summary.e2e_ms.p99):
@@ -31,7 +36,7 @@ def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> Run
         format=manifest.format,
         kind="run",
         simulated=manifest.simulated,
-        answer=_labelled(manifest, answer),
+        answer=labelled(manifest.simulated, answer),
         slo=[str(slo) for slo in slos],
         manifest=manifest,
     )
@@ -40,57 +45,75 @@ def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> Run
 def capacity_result(
     manifest: Manifest, slos: Sequence[Slo], trials: Sequence[Trial], *, finished: bool
 ) -> CapacityResult:
-    curve = points(trials)
-    passed = [point.rate_rps for point in curve if point.verdict == "pass"]
-    failed = [point.rate_rps for point in curve if point.verdict == "fail"]
+    curve, axis = points(trials), manifest.axis
+    passed = [point.level for point in curve if point.verdict == "pass"]
+    failed = [point.level for point in curve if point.verdict == "fail"]
     confirmed = {str(slo) for slo in slos} == set(manifest.slo)
     if confirmed:
-        capacity = confirmed_rps(trials, slos)
+        capacity = confirmed_level(trials, slos)
     else:
-        capacity = max((rate for rate in passed if failed and rate < min(failed)), default=None)
+        capacity = max((level for level in passed if failed and level < min(failed)), default=None)
     finding = _finding(trials, capacity, passed, failed, finished=finished)
 
+    def rps(level: float | None) -> float | None:
+        return tidy(
+            level
+            if axis.is_rate or not level
+            else float(np.interp(level, [p.level for p in curve], [p.rate_rps for p in curve]))
+        )
+
     bend = knee(curve) if passed and failed else None
-    saturation = saturation_rps(trials) if passed else None
-    interval = None
-    if capacity is not None:
-        above = {rate: runs for rate, runs in by_rate(trials).items() if rate > capacity}
-        clear = (rate for rate, runs in above.items() if rate > max(passed, default=0) and clearly_failed(runs, slos))
-        interval = capacity, min(clear, default=max(above, default=capacity))
+    saturation = saturation_rps(trials) if passed and axis.name in ("time", "amplify", "concurrency") else None
+    interval = None if capacity is None else _interval(trials, slos, capacity, failed)
     zones = _zones(curve, capacity, bend and bend[0])
     headroom = float(manifest.scenario["search"]["headroom"])
-    marks = {
+    levels = {
         "capacity": capacity,
-        "knee": bend and bend[0],
-        "saturation": saturation,
-        "watermark": zones.stable and zones.stable[1] / (1 + headroom),
-        "risk": zones.risk and zones.risk[0],
-        "unstable": zones.unstable and zones.unstable[0],
+        "knee": tidy(bend and bend[0]),
+        "saturation": tidy(saturation) if axis.is_rate else None,
+        "watermark": tidy(zones.stable and zones.stable[1] / (1 + headroom)),
     }
+    marks = {name: rps(level) for name, level in levels.items()} | {"saturation": tidy(saturation)}
+    marks |= {"risk": rps(zones.risk and zones.risk[0]), "unstable": rps(zones.unstable and zones.unstable[0])}
     return CapacityResult(
         format=manifest.format,
         kind="capacity",
         simulated=manifest.simulated,
-        answer=_labelled(manifest, _answer(finding, trials, curve, interval, marks, confirmed=confirmed)),
+        answer=labelled(
+            manifest.simulated, _answer(finding, trials, axis, interval, levels, marks, confirmed=confirmed)
+        ),
         finding=finding,
         partial=not finished,
         confirmed=confirmed and capacity is not None,
         slo=[str(slo) for slo in slos],
-        capacity_rps=capacity,
-        capacity_interval_rps=interval,
-        highest_pass_rps=max(passed, default=None),
-        knee_rps=tidy(marks["knee"]),
+        capacity_rps=marks["capacity"],
+        capacity_interval_rps=interval and (rps(interval[0]) or 0, rps(interval[1]) or 0),
+        highest_pass_rps=rps(max(passed, default=None)),
+        knee_rps=marks["knee"],
         knee_metric=bend and bend[1],
-        saturation_rps=tidy(saturation),
-        watermark_rps=tidy(marks["watermark"]),
+        saturation_rps=marks["saturation"],
+        watermark_rps=marks["watermark"],
         headroom=headroom,
+        axis=axis,
+        levels=levels,
+        capacity_interval=interval,
         zones=zones,
-        tokens_per_s={name: _token_rates(trials, rate) for name, rate in marks.items() if rate},
+        tokens_per_s={name: _token_rates(trials, rate, levels.get(name)) for name, rate in marks.items() if rate},
         warnings=_warnings(trials, finished=finished),
         curve=curve,
         steps=[trial.step for trial in trials],
         manifest=manifest,
     )
+
+
+def _interval(
+    trials: Sequence[Trial], slos: Sequence[Slo], capacity: float, failed: list[float]
+) -> tuple[float, float]:
+    limit = None if trials[-1].repeats == "exact" else estimate(trials, slos)
+    if limit is None:
+        return capacity, min((level for level in failed if level > capacity), default=capacity)
+    low, high = (float(f"{limit.quantile(share):.4g}") for share in (0.02, 0.98))
+    return min(low, capacity), max(high, capacity)
 
 
 def _finding(
@@ -100,18 +123,16 @@ def _finding(
         return "found"
     if finished and failed and not passed:
         return "everything_failed"
-    sound = {trial.step.rate_rps for trial in trials if trial.sound}
-    if finished and any(t.verdict == "invalid" and t.step.rate_rps not in sound for t in trials):
+    sound = {trial.step.level for trial in trials if trial.sound}
+    if finished and any(t.verdict == "invalid" and t.step.level not in sound for t in trials):
         return "generator_limit"
     return "nothing_failed" if finished and passed and not failed else "unfinished"
 
 
-def _zones(curve: Sequence[Point], capacity: float | None, knee_rps: float | None) -> Zones:
-    last_pass = max((point.rate_rps for point in curve if point.verdict == "pass"), default=0.0)
-    start = next(
-        (p.rate_rps for p in curve if p.verdict == "fail" and p.rate_rps > max(last_pass, capacity or 0)), None
-    )
-    top = capacity and tidy(min(capacity, knee_rps or capacity))
+def _zones(curve: Sequence[Point], capacity: float | None, bend: float | None) -> Zones:
+    last_pass = max((point.level for point in curve if point.verdict == "pass"), default=0.0)
+    start = next((p.level for p in curve if p.verdict == "fail" and p.level > max(last_pass, capacity or 0)), None)
+    top = capacity and tidy(min(capacity, bend or capacity))
     return Zones(
         stable=(0.0, top) if top else None,
         risk=(top, start) if top and start else None,
@@ -119,8 +140,10 @@ def _zones(curve: Sequence[Point], capacity: float | None, knee_rps: float | Non
     )
 
 
-def _token_rates(trials: Sequence[Trial], rate_rps: float) -> Tokens:
+def _token_rates(trials: Sequence[Trial], rate_rps: float, level: float | None) -> Tokens:
     steps = [trial.step for trial in trials if trial.sound]
+    if level and any(step.level != step.rate_rps for step in steps):  # the mix changes along such an axis
+        steps = [min(steps, key=lambda step: abs(step.level - level))]
     total = sum(step.requests.planned for step in steps)
     means = {
         side: sum(getattr(step.lengths.mean, side) * step.requests.planned for step in steps) / total
@@ -132,30 +155,32 @@ def _token_rates(trials: Sequence[Trial], rate_rps: float) -> Tokens:
 def _answer(
     finding: Finding,
     trials: Sequence[Trial],
-    curve: Sequence[Point],
+    axis: Axis,
     interval: tuple[float, float] | None,
+    levels: dict[str, float | None],
     marks: dict[str, float | None],
     *,
     confirmed: bool,
 ) -> str:
-    def rps(rate: float | None) -> str:
-        return f"{format_number(rate)} requests/s"
+    def told(level: float | None) -> str:
+        return f"{format_number(level)} {axis.unit}"
 
-    highest = max((point.rate_rps for point in curve if point.verdict == "pass"), default=None)
+    highest = max((point.level for point in points(trials) if point.verdict == "pass"), default=None)
     if interval:
         how = "roughly" if confirmed else "unconfirmed under this SLO, and somewhere from"
-        bend = f"p99 bends at {format_number(marks['knee'])}" if marks["knee"] else "p99 shows no knee"
+        bend = f"p99 bends at {format_number(levels['knee'])}" if levels["knee"] else "p99 shows no knee"
+        total = "" if axis.is_rate else f", at {format_number(marks['capacity'])} requests/s in all"
         return (
-            f"Capacity is {rps(interval[0])} ({how} {format_number(interval[0])} to {format_number(interval[1])}); "
-            f"{bend}; run it at {format_number(marks['watermark'])} or less."
+            f"Capacity is {told(levels['capacity'])} ({how} {' to '.join(map(format_number, interval))}){total}; "
+            f"{bend}; run it at {format_number(levels['watermark'])} or less."
         )
     if finding == "nothing_failed":
-        return f"Nothing failed up to {rps(highest)}, the highest load tried, so no capacity and no knee were found."
+        return f"Nothing failed up to {told(highest)}, the highest load tried, so no capacity and no knee were found."
     if finding == "everything_failed":
-        lowest = min((t.step for t in trials if t.verdict == "fail"), key=lambda step: step.rate_rps)
+        lowest = min((t.step for t in trials if t.verdict == "fail"), key=lambda step: step.level)
         why = " ".join(lowest.reasons[:1] or ["The backlog grew."])
-        return f"No load met the SLO, down to {rps(lowest.rate_rps)}, so there is no capacity and no knee. {why}"
-    so_far = f" The highest load that passed was {rps(highest)}." if highest else ""
+        return f"No load met the SLO, down to {told(lowest.level)}, so there is no capacity and no knee. {why}"
+    so_far = f" The highest load that passed was {told(highest)}." if highest else ""
     if finding == "generator_limit":
         return f"The generator could not keep up, so the server's capacity was not found.{so_far} {REMEDY}."
     last = trials[-1].step if trials else None

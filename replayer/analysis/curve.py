@@ -1,74 +1,19 @@
 """What a set of steps says: the curve, and the capacity, knee and saturation on it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 
 from replayer.analysis.knee import find_knee
-from replayer.analysis.results import Point, Step, Verdict
-from replayer.analysis.samples import Samples, pooled
+from replayer.analysis.results import Point, Verdict
+from replayer.analysis.samples import pooled
 from replayer.analysis.summary import tidy
+from replayer.analysis.trial import Trial
 from replayer.core.slo import Slo
 
 CONFIRMING_RUNS = 3
-_SECTIONS = 10
-_T_95 = {2: 6.314, 3: 2.920, 10: 1.833}  # one-sided Student's t, by number of sections
-_SHEDDING = 0.05
 _FEWEST_FOR_P99 = 50
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A step, with the samples that pooling needs."""
-
-    step: Step
-    samples: dict[str, Samples]
-    # `exact`: virtual time and the whole of a fixed workload. `replay`: the same requests, but a real clock.
-    repeats: str = "sample"
-
-    @property
-    def verdict(self) -> Verdict:
-        """As a search reads it: a growing backlog fails, whatever the SLO."""
-        step = self.step
-        return "fail" if step.backlog_growing and step.verdict != "invalid" else step.verdict
-
-    @property
-    def failed_share(self) -> float:
-        requests = self.step.requests
-        return requests.failed / max(1, requests.ok + requests.failed)
-
-    @property
-    def sound(self) -> bool:
-        return self.verdict != "invalid" and self.step.ending in ("complete", "gave_up")
-
-    @property
-    def saturated(self) -> bool:
-        step = self.step
-        behind = step.throughput_rps is not None and step.throughput_rps < 0.8 * step.rate_rps
-        shedding = self.failed_share > _SHEDDING and step.requests.ok > 0
-        return self.sound and (step.backlog_growing or shedding or (step.ending == "gave_up" and behind))
-
-
-def percentile_bounds(trials: Sequence[Trial], slo: Slo) -> tuple[float, float]:
-    """Approximate one-sided 95% bounds on the SLO's percentile.
-
-    Neighbouring latencies are strongly correlated, so the spread is taken between long sections of the runs.
-    """
-    samples = pooled([trial.samples[slo.metric] for trial in trials])
-    overall = samples.quantile(1 - slo.allowed)
-    # Replays of one recording differ only from run to run. Their sections differ because the traffic does.
-    sections = _SECTIONS if trials[0].repeats == "sample" else len(trials)
-    if sections not in _T_95 or not 0 < overall < np.inf:
-        return overall, overall
-    section = (samples.place * sections).astype(int)
-    values = np.array([samples.where(section == i).quantile(1 - slo.allowed) for i in range(sections)])
-    # A section whose percentile is a failure is bad, but not infinitely so.
-    values = np.where(np.isinf(values), 2 * max(slo.bound_s, overall), values).clip(min=overall / 1000)
-    spread = np.sqrt(np.nansum(np.log(values / overall) ** 2) / (sections - 1))
-    margin = np.exp(_T_95[sections] * spread / np.sqrt(sections))
-    return overall / margin, overall * margin
 
 
 def runs_to_confirm(trial: Trial) -> int:
@@ -76,7 +21,7 @@ def runs_to_confirm(trial: Trial) -> int:
 
 
 def could_confirm(trials: Sequence[Trial], slos: Sequence[Slo]) -> bool:
-    """Whether these runs at one rate, and any still to come, can confirm it."""
+    """Whether these runs at one level, pooled with any still to come, can meet every SLO."""
     wanted = runs_to_confirm(trials[0])
     if any(trial.step.backlog_growing or trial.step.partial for trial in trials):
         return False
@@ -85,36 +30,18 @@ def could_confirm(trials: Sequence[Trial], slos: Sequence[Slo]) -> bool:
         samples = sum(check.samples for check in checks) * max(wanted, len(trials)) // len(trials)
         if sum(check.misses for check in checks) > slo.allowed_misses(samples) or samples < slo.least_samples:
             return False
-    if len(trials) < wanted:
-        return True
-    return all(percentile_bounds(trials, slo)[1] <= slo.bound_s + 1e-9 for slo in slos if slo.metric != "errors")
+    return True
 
 
-def by_rate(trials: Iterable[Trial]) -> dict[float, list[Trial]]:
-    ordered = sorted((trial for trial in trials if trial.sound), key=lambda trial: trial.step.rate_rps)
-    return {rate: list(group) for rate, group in groupby(ordered, lambda trial: trial.step.rate_rps)}
+def by_level(trials: Iterable[Trial]) -> dict[float, list[Trial]]:
+    ordered = sorted((trial for trial in trials if trial.sound), key=lambda trial: trial.step.level)
+    return {level: list(group) for level, group in groupby(ordered, lambda trial: trial.step.level)}
 
 
-def confirmed_rps(trials: Sequence[Trial], slos: Sequence[Slo]) -> float | None:
-    groups = by_rate(trial for trial in trials if trial.step.role == "confirm")
-    return max(
-        (rate for rate, runs in groups.items() if len(runs) >= runs_to_confirm(runs[0]) and could_confirm(runs, slos)),
-        default=None,
-    )
-
-
-def clearly_failed(trials: Sequence[Trial], slos: Sequence[Slo]) -> bool:
-    """Whether these runs at one rate missed an SLO by more than chance would explain."""
-    if all(trial.verdict == "fail" for trial in trials) and any(t.saturated or t.repeats != "sample" for t in trials):
-        return True
-    for i, slo in enumerate(slos):
-        if slo.metric == "errors":
-            allowed = sum(trial.step.checks[i].allowed_misses for trial in trials)
-            if sum(trial.step.checks[i].misses for trial in trials) > allowed + 2 * allowed**0.5:
-                return True
-        elif percentile_bounds(trials, slo)[0] > slo.bound_s:
-            return True
-    return False
+def confirmed_level(trials: Sequence[Trial], slos: Sequence[Slo]) -> float | None:
+    groups = by_level(trial for trial in trials if trial.step.role == "confirm")
+    enough = {level: runs for level, runs in groups.items() if len(runs) >= runs_to_confirm(runs[0])}
+    return max((level for level, runs in enough.items() if could_confirm(runs, slos)), default=None)
 
 
 def points(trials: Sequence[Trial]) -> list[Point]:
@@ -122,10 +49,10 @@ def points(trials: Sequence[Trial]) -> list[Point]:
     enough = (
         t for t in trials if t.step.role != "scout" or t.verdict == "fail" or t.step.requests.ok >= _FEWEST_FOR_P99
     )
-    return [_point(rate, runs) for rate, runs in by_rate(enough).items()]
+    return [_point(level, runs) for level, runs in by_level(enough).items()]
 
 
-def _point(rate_rps: float, trials: list[Trial]) -> Point:
+def _point(level: float, trials: list[Trial]) -> Point:
     trials = [trial for trial in trials if trial.step.role != "scout"] or trials
     steps = [trial.step for trial in trials]
 
@@ -140,7 +67,8 @@ def _point(rate_rps: float, trials: list[Trial]) -> Point:
         return tidy(sum(known) / len(known)) if known else None
 
     return Point(
-        rate_rps=rate_rps,
+        rate_rps=mean([step.rate_rps for step in steps]) or 0.0,
+        level=level,
         verdict=_pooled_verdict(trials),
         steps=[step.number for step in steps],
         requests=sum(step.requests.planned - step.requests.not_sent for step in steps),
@@ -176,13 +104,18 @@ def knee(curve: Sequence[Point]) -> tuple[float, str] | None:
     for metric in "ttft", "e2e":
         known = [point for point in curve if getattr(point, f"{metric}_p99_ms") is not None]
         values = [getattr(point, f"{metric}_p99_ms") for point in known]
-        if rate := find_knee([point.rate_rps for point in known], values, [point.requests for point in known]):
-            found.append((rate, metric))
+        if level := find_knee([point.level for point in known], values, [point.requests for point in known]):
+            found.append((level, metric))
     return min(found, default=None)
 
 
 def saturation_rps(trials: Sequence[Trial]) -> float | None:
     """What the server completes when it has more than it can do."""
+    if trials[0].step.concurrency:  # a closed loop is never behind: its throughput stops rising
+        curve = points(trials)
+        best = max((point.throughput_rps or 0 for point in curve), default=0)
+        level = any((p.throughput_rps or 0) > 0.87 * best and p.level <= curve[-1].level / 1.5 for p in curve)
+        return best if level else None
     coping = [trial.step.rate_rps for trial in trials if trial.sound and trial.verdict == "pass"]
     # A step that seems saturated below one that passed met a burst, not a limit.
     over = [

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from replayer.analysis.results import Timeline
+from replayer.analysis.results import Recovery, Timeline
 from replayer.analysis.samples import Columns
-from replayer.core.tables import Floats
+from replayer.core.tables import Floats, Outcome
 
 _QUARTERS = 4
 _LEAST_OVERLOAD = 0.02
 _SLICES = 48
+_RECOVERY_BLOCK = 20
 
 
 def backlog_growing(columns: Columns) -> bool:
@@ -19,7 +20,7 @@ def backlog_growing(columns: Columns) -> bool:
     """
     for metric in "ttft", "e2e":
         waits_s = columns.judged(metric)
-        timed_out = (columns.rows["outcome"] == "timeout").to_numpy()
+        timed_out = columns.ended_as(Outcome.TIMEOUT)
         waits_s = np.where(timed_out, columns.since_due("end_s"), waits_s)
         # The wait of an unfinished request is cut short by the end of the run, which would hide the growth.
         known = np.isfinite(waits_s) & ~(columns.unfinished & (np.isnan(columns["first_token_s"]) | (metric == "e2e")))
@@ -36,7 +37,45 @@ def backlog_growing(columns: Columns) -> bool:
     return False
 
 
-def throughput_rps(everything: Columns, *, overloaded: bool) -> float | None:
+def window_s(columns: Columns) -> tuple[float, float]:
+    """The time over which the measured requests were offered. In a closed loop, the server decides that."""
+    info = columns.run.info
+    if not info.concurrency:
+        return info.measured_s or (0.0, info.duration_s)
+    sent = ~columns.not_sent
+    if not sent.any():
+        return 0.0, 0.0
+    last_s = columns.due_s if info.measured_s else columns["end_s"]
+    return float(columns.due_s[sent].min()), float(last_s[sent].max())
+
+
+def recovery(columns: Columns) -> Recovery | None:
+    """When, after an amplified peak, the median wait is back within half as much again as the p90 before it."""
+    peak_s = columns.run.info.peak_s
+    if peak_s is None:
+        return None
+    metric = "ttft" if columns.stream.any() else "e2e"
+    waits_s = columns.judged(metric)
+    due_s, waits_s = columns.due_s[~np.isnan(waits_s)], waits_s[~np.isnan(waits_s)]
+    before, after = waits_s[(due_s < peak_s[0]) & np.isfinite(waits_s)], due_s >= peak_s[1]
+    if len(before) < _RECOVERY_BLOCK:
+        return None
+    normal_s, worst_s = float(np.percentile(before, 90)), waits_s[due_s >= peak_s[0]].max(initial=0)
+    fine = waits_s[after] <= max(1.5 * normal_s, normal_s + 0.01)
+    mostly_fine = np.convolve(np.append(fine, [0] * _RECOVERY_BLOCK), np.ones(_RECOVERY_BLOCK), "valid")
+    settled = np.flatnonzero(fine & (mostly_fine[: len(fine)] > _RECOVERY_BLOCK / 2))
+    return Recovery(
+        peak_s=peak_s,
+        metric=metric,
+        normal_ms=round(normal_s * 1000, 4),
+        worst_ms=round(float(worst_s) * 1000, 4) if np.isfinite(worst_s) else None,
+        recovery_s=(round(float(due_s[after][settled[0]] - peak_s[1]), 4) if settled[0] else 0.0)
+        if len(settled)
+        else None,
+    )
+
+
+def throughput_rps(everything: Columns, offered_s: tuple[float, float], *, overloaded: bool) -> float | None:
     """Successful completions a second."""
     info, ends_s = everything.run.info, everything["end_s"]
     if np.isnan(ends_s).all():
@@ -44,10 +83,12 @@ def throughput_rps(everything: Columns, *, overloaded: bool) -> float | None:
     last_s, done_s = float(np.nanmax(ends_s)), ends_s[everything.ok]
     if info.measured_s is None:
         length_s = last_s
-        if info.ending == "complete":  # the time over which they arrived or, if that is longer, finished
+        if (
+            info.ending == "complete" and not info.concurrency
+        ):  # the time over which they arrived or, if that is longer, finished
             length_s = max(info.duration_s, np.ptp(done_s) if len(done_s) else 0) if info.duration_s else last_s
         return float(len(done_s) / length_s) if length_s > 0 else None
-    start_s, end_s = info.measured_s
+    start_s, end_s = offered_s
     if info.ending != "complete":
         end_s = min(end_s, last_s)
     if overloaded:  # the batch is still filling at first
@@ -74,6 +115,7 @@ def timeline(everything: Columns) -> Timeline:
 
     middles_s = edges[:-1] + edges[1] / 2
     return Timeline(
+        length_s=round(float(edges[-1]), 4),
         start_s=edges[:-1].round(4).tolist(),
         offered_rps=rate(due_s),
         completed_rps=rate(ends_s[ok]),

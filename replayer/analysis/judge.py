@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from replayer.analysis.results import Check, Verdict
-from replayer.analysis.samples import Columns, GapCounts, Samples
+from replayer.analysis.samples import Columns, GapCounts, Samples, count_gaps
 from replayer.analysis.validity import REMEDY, Lag
-from replayer.core.slo import Slo
+from replayer.core.slo import Slo, covered
 from replayer.core.tables import Flags, Ints
 from replayer.core.units import format_duration
 
@@ -27,6 +27,7 @@ class Judgement:
     reasons: list[str]
     checks: list[Check]
     good: Flags  # the requests that met every bound
+    samples: dict[str, Samples]  # by SLO
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,18 @@ class _Counts:
     sure_misses: Ints | Flags
 
 
-def judge(columns: Columns, gaps: GapCounts, samples: dict[str, Samples], slos: Sequence[Slo]) -> Judgement:
+def judge(columns: Columns, gaps: GapCounts, slos: Sequence[Slo]) -> Judgement:
     lag = Lag(columns)
     good = columns.ok.copy()
-    checks = []
+    checks, samples = [], {}
     for slo in slos:
-        counts = _count(slo, columns, gaps, lag)
-        good &= counts.misses <= np.floor(slo.allowed * counts.samples + 1e-6)
-        checks.append(_check(slo, counts, columns, samples.get(slo.metric)))
+        kept = covered(slo, slos, columns.rows)
+        part = columns.where(kept)
+        its_gaps = count_gaps(part, [slo.bound_s]) if slo.metric == "itl" and part is not columns else gaps
+        counts = _count(slo, part, its_gaps, lag if part is columns else Lag(part))
+        good[kept] &= counts.misses <= np.floor(slo.allowed * counts.samples + 1e-6)
+        samples[str(slo)] = its_gaps.samples if slo.metric == "itl" else part.samples(slo.metric)
+        checks.append(_check(slo, counts, part, samples[str(slo)]))
     findings: list[tuple[Verdict, str]] = [(c.verdict, _reason(c)) for c in checks if c.verdict != "pass"]
     if not slos and (failed := int(columns.failed.sum())):
         findings.append(("fail", f"{failed:,} of {columns.size:,} requests failed."))
@@ -59,12 +64,12 @@ def judge(columns: Columns, gaps: GapCounts, samples: dict[str, Samples], slos: 
     verdict = next(v for v in _PRECEDENCE if v == "pass" or v in dict(findings))
     doubt = lag.spoils_load() or (lag.spoils_figures() if not slos else lag.eased_load() if verdict == "pass" else None)
     reasons = [reason for _, reason in findings]
-    return Judgement("invalid", [doubt, *reasons], checks, good) if doubt else Judgement(verdict, reasons, checks, good)
+    return Judgement("invalid" if doubt else verdict, [doubt, *reasons] if doubt else reasons, checks, good, samples)
 
 
 def _count(slo: Slo, columns: Columns, gaps: GapCounts, lag: Lag) -> _Counts:
     if slo.metric == "errors":
-        return _Counts(columns.ok | columns.failed, columns.failed, columns.failed)
+        return _Counts(columns.ok | columns.cancelled | columns.failed, columns.failed, columns.failed)
     if slo.metric == "itl":
         misses = gaps.over[slo.bound_s]
         # Each stall of ours can stretch one gap of each open stream, by its own length at most.
@@ -76,7 +81,7 @@ def _count(slo: Slo, columns: Columns, gaps: GapCounts, lag: Lag) -> _Counts:
     return _Counts(~np.isnan(values), values > bound_s, values - lag.may_have_added_s(slo.metric) > bound_s)
 
 
-def _check(slo: Slo, counts: _Counts, columns: Columns, samples: Samples | None) -> Check:
+def _check(slo: Slo, counts: _Counts, columns: Columns, samples: Samples) -> Check:
     count, misses = int(counts.samples.sum()), int(counts.misses.sum())
     # A partial run has failed only if the rest could not have saved it.
     to_come = np.maximum(columns["output_tokens"] - 1, 0) if slo.metric == "itl" else np.ones(columns.size)
@@ -91,7 +96,7 @@ def _check(slo: Slo, counts: _Counts, columns: Columns, samples: Samples | None)
         verdict = "fail" if counts.sure_misses.sum() > allowed else "invalid"
     elif count < slo.least_samples or pending.any():
         verdict = "inconclusive"
-    observed_s = samples.quantile(1 - slo.allowed) if samples and count else np.nan
+    observed_s = samples.quantile(1 - slo.allowed) if slo.metric != "errors" and count else np.nan
     return Check(
         slo=str(slo),
         metric=slo.metric,

@@ -28,6 +28,7 @@ class Requests(Record, frozen=True, kw_only=True):
     failed: int
     unfinished: int  # in flight when a partial run ended
     not_sent: int
+    cancelled: int = 0  # as planned
 
 
 class Failure(Record, frozen=True, kw_only=True):
@@ -65,6 +66,7 @@ class Lengths(Record, frozen=True, kw_only=True):
 class Timeline(Record, frozen=True, kw_only=True):
     """Columns, a row for each slice of time. Latencies and failures belong to the slice in which they were due."""
 
+    length_s: float
     start_s: list[float]
     offered_rps: list[float]
     completed_rps: list[float]
@@ -72,6 +74,39 @@ class Timeline(Record, frozen=True, kw_only=True):
     open_requests: list[int]
     ttft_p99_ms: list[float | None]
     e2e_p99_ms: list[float | None]
+
+
+class Group(Record, frozen=True, kw_only=True):
+    name: str
+    requests: int
+    failed: int
+    token_share: float
+    attainment: float | None
+    ttft_p50_ms: float | None
+    ttft_p99_ms: float | None
+    tpot_p99_ms: float | None
+    e2e_p50_ms: float | None
+    e2e_p99_ms: float | None
+
+
+class Breakdown(Record, frozen=True, kw_only=True):
+    fairness: float | None  # Jain's index of the groups' attainment: 1 is even, 1/n is all to one
+    groups: list[Group]
+
+
+class PrefixHits(Record, frozen=True, kw_only=True):
+    """Shares of the prompt tokens."""
+
+    planned: float  # with an unlimited cache
+    observed: float | None
+
+
+class Recovery(Record, frozen=True, kw_only=True):
+    peak_s: tuple[float, float]
+    metric: str
+    normal_ms: float  # p90 before the peak
+    worst_ms: float | None
+    recovery_s: float | None  # from the peak's end; None if the run ended first
 
 
 class Summary(Record, frozen=True, kw_only=True):
@@ -106,6 +141,11 @@ class Summary(Record, frozen=True, kw_only=True):
     timestamps: str
     lengths: Lengths
     timeline: Timeline
+    concurrency: int | None  # set for a closed loop
+    attempts_per_success: float | None
+    prefix_hit_rate: PrefixHits | None
+    recovery: Recovery | None
+    breakdown: dict[str, Breakdown]  # by tenant, client, model, scenario and tokens, where there are several
 
 
 class ServerFacts(Record, frozen=True, kw_only=True):
@@ -141,6 +181,15 @@ class WorkloadFacts(Record, frozen=True, kw_only=True):
     adjusted: dict[str, int]
 
 
+class Axis(Record, frozen=True, kw_only=True):
+    """What a search raises. Its values are called levels."""
+
+    name: str = "time"
+    title: str = "Offered load"
+    unit: str = "requests/s"
+    is_rate: bool = True  # whether a level is the whole offered rate
+
+
 class Manifest(Record, frozen=True, kw_only=True):
     """All that a report needs besides the rows. Written before the first request."""
 
@@ -156,6 +205,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     server: ServerFacts
     client: ClientFacts | None
     notes: list[str]
+    axis: Axis = Axis()
 
 
 class RunResult(Summary, frozen=True, kw_only=True):
@@ -167,13 +217,15 @@ class RunResult(Summary, frozen=True, kw_only=True):
     manifest: Manifest
 
 
-# scout: short, to get near. search: doubling and bisection. curve: for the knee and saturation only.
-Role = Literal["scout", "search", "confirm", "curve"]
+# scout: short, to get near. search: doubling and bisection. refine: around the limit, to narrow the interval.
+# curve: for the knee and saturation only.
+Role = Literal["scout", "search", "refine", "confirm", "curve"]
 
 
 class Step(Summary, frozen=True, kw_only=True):
     number: int
     role: Role
+    level: float  # on the search's axis
     rate_rps: float
 
 
@@ -181,6 +233,7 @@ class Point(Record, frozen=True, kw_only=True):
     """The curve at one rate, from all its sound steps. Where `at_least`, latencies are lower bounds."""
 
     rate_rps: float
+    level: float
     verdict: Verdict
     steps: list[int]
     requests: int
@@ -198,7 +251,7 @@ class Point(Record, frozen=True, kw_only=True):
 
 
 class Zones(Record, frozen=True, kw_only=True):
-    """Each is [from, to] in requests/s; an open end is None."""
+    """Each is [from, to] on the search's axis; an open end is None."""
 
     stable: tuple[float, float] | None
     risk: tuple[float, float] | None
@@ -225,6 +278,9 @@ class CapacityResult(Record, frozen=True, kw_only=True):
     saturation_rps: float | None
     watermark_rps: float | None
     headroom: float
+    axis: Axis
+    levels: dict[str, float | None]  # capacity, knee, saturation and watermark, on the axis
+    capacity_interval: tuple[float, float] | None  # likewise
     zones: Zones
     tokens_per_s: dict[str, Tokens]  # at capacity, knee, saturation, watermark, and the start of risk and unstable
     warnings: list[str]

@@ -11,6 +11,7 @@ from replayer.core.tables import Flags, Floats, Ints, Outcome, Run
 
 PERCENTILES = (50, 90, 95, 99)
 _SLICES = 30
+_CACHED_ROWS = 200_000  # beyond this, keeping columns costs more memory than it saves time
 
 # A float32's exponent and first ten bits make buckets 0.1% wide, as an HdrHistogram's are at three digits.
 _DROPPED_BITS = 13
@@ -57,18 +58,38 @@ class Columns:
 
     def __init__(self, run: Run, chosen: Flags) -> None:
         self.run = run
-        self.rows = rows = run.rows if chosen.all() else run.rows[chosen]
+        rows = run.rows if chosen.all() else run.rows[chosen]
+        # Turns of sessions are due when the server lets them be, which need not be in the plan's order.
+        self.rows = rows = rows if rows["due_s"].is_monotonic_increasing else rows.sort_values("due_s", kind="stable")
         self.size = len(rows)
-        self.ok, self.unfinished, self.not_sent = (
-            (rows["outcome"] == outcome.value).to_numpy()
-            for outcome in (Outcome.OK, Outcome.UNFINISHED, Outcome.NOT_SENT)
-        )
-        self.failed = ~(self.ok | self.unfinished | self.not_sent)
+        self._cached: dict[str, Floats] = {}
+        kinds = Outcome.OK, Outcome.CANCELLED, Outcome.UNFINISHED, Outcome.NOT_SENT
+        self.ok, self.cancelled, self.unfinished, self.not_sent = map(self.ended_as, kinds)
+        self.failed = ~(self.ok | self.cancelled | self.unfinished | self.not_sent)
         self.stream: Flags = rows["stream"].to_numpy(bool)
         self.due_s = self["due_s"]
 
     def __getitem__(self, name: str) -> Floats:
-        return floats(self.rows, name)
+        """NaN throughout for a column that the run does not have."""
+        if name not in self._cached:
+            values = floats(self.rows, name) if name in self.rows else np.full(self.size, np.nan)
+            if self.size > _CACHED_ROWS:
+                return values
+            self._cached[name] = values
+        return self._cached[name]
+
+    def ended_as(self, outcome: Outcome) -> Flags:
+        outcomes = self.rows["outcome"].array
+        assert isinstance(outcomes, pd.Categorical)
+        known = outcomes.categories.tolist()
+        return np.asarray(outcomes.codes == (known.index(outcome.value) if outcome.value in known else -2))
+
+    def where(self, kept: Flags) -> "Columns":
+        if kept.all():
+            return self
+        chosen = np.zeros(len(self.run.rows), bool)
+        chosen[self.rows["request_id"].to_numpy()[kept]] = True
+        return Columns(self.run, chosen)
 
     def since_due(self, name: str) -> Floats:
         return self[name] - self.due_s
@@ -86,10 +107,12 @@ class Columns:
 
     def judged(self, metric: str) -> Floats:
         """As an SLO sees them: a failure is infinite, and an unfinished request counts for what it has waited."""
+        if metric == "errors":
+            return np.where(self.failed, np.inf, 0.0)
         values = self.measured(metric)
         if metric == "ttft":  # with no visible token, the end is all that the user saw
             values = np.where(self.stream & np.isnan(values), self.since_due("end_s"), values)
-        values = np.where(self.failed, np.inf, values)
+        values = np.where(self.failed, np.inf, values if metric == "ttft" else np.where(self.cancelled, np.nan, values))
         return np.where(self.stream, values, np.nan) if metric in ("ttft", "tpot") and not self.stream.any() else values
 
     def samples(self, metric: str) -> Samples:

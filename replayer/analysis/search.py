@@ -2,147 +2,233 @@
 
 import math
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from replayer.analysis.curve import Trial, could_confirm, knee, points, runs_to_confirm, saturation_rps
+from replayer.analysis.curve import could_confirm, knee, points, runs_to_confirm, saturation_rps
+from replayer.analysis.estimate import estimate
 from replayer.analysis.results import Role
+from replayer.analysis.trial import Trial
 from replayer.core.slo import Slo
 
-LOWEST_RPS = 0.01
-_RESOLUTION = 1.035
-_RETREATS = (0.95, 0.95, 0.93, 0.9, 0.85, 0.8, 0.7)
+
+class Effort(NamedTuple):
+    error: float  # the standard error at which it stops refining
+    sizes: tuple[int, ...]  # of the refining steps, in ordinary steps
+    most_s: float  # of refining, if there is no budget
+    curve_steps: int
+
+
+EFFORTS = {
+    "quick": Effort(0.06, (1, 1), 300, 3),
+    "standard": Effort(0.027, (1, 1, 2, 2, 4, 4, 8, 8, *[16] * 10), 3600, 5),
+    "thorough": Effort(0.013, (2, 2, 4, 4, 8, 8, 16, 16, *[32] * 16), 8 * 3600, 8),
+}
+_EXACT_RESOLUTION, _NOISY_RESOLUTION = 1.02, 1.1
+_CAUTION = 0.25  # the chance that a confirmed level is above the limit
+_RETREATS = (0.985, 0.97, 0.95, 0.93, 0.9, 0.85, 0.8, 0.7)
 _PAST_THE_LIMIT = (1.3, 2.0, 4.0)
-_CURVE_STEPS = 5
 
 
 @dataclass(frozen=True)
 class Probe:
     role: Role
-    rate_rps: float
-    sample: int = 0  # which of the workload's samples to play: the search shares one, and each confirmation has its own
+    level: float
+    sample: int  # which of the workload's samples to play
+    size: int = 1
 
 
+Probes = Generator[Probe, Trial, None]
+
+
+@dataclass
 class Search:
-    def __init__(self, slos: Sequence[Slo], start_rps: float, max_rps: float, scout_below_rps: float) -> None:
-        """Below `scout_below_rps` a full step is slow, so short ones find the neighbourhood first."""
-        self.trials: list[Trial] = []
-        self._slos, self._start_rps, self._max_rps, self._scout_below_rps = slos, start_rps, max_rps, scout_below_rps
+    slos: Sequence[Slo]
+    start: float
+    lowest: float
+    highest: float
+    scout_below: float = 0  # under this level a full step is slow, so short ones find the neighbourhood first
+    effort: Effort = EFFORTS["standard"]
+    whole_numbers: bool = False
+    rate_axis: bool = True  # whether arrivals rise with the level, so that the server can fall behind
+    grid: Sequence[float] = ()
+    budget_s: float | None = None
+    timed: bool = True  # False in virtual time, which costs nothing
+    trials: list[Trial] = field(default_factory=list)
 
-    def probes(self) -> Generator[Probe, Trial, None]:
+    def probes(self) -> Probes:
+        if self.grid:
+            yield from self._play_grid()
+            return
         bracket = yield from self._bracket()
         if bracket is None:
             return
-        low_rps = yield from self._bisect(*bracket)
+        low = yield from self._bisect(*bracket)
         if not any(trial.verdict == "fail" for trial in self.trials):
             return
-        capacity_rps = yield from self._confirm(low_rps)
-        yield from self._saturate()
-        yield from self._fill_curve(capacity_rps or low_rps)
+        if self.trials[-1].repeats != "exact":
+            yield from self._refine()
+        capacity = yield from self._confirm(low)
+        if self.rate_axis:
+            yield from self._saturate()
+        yield from self._fill_curve(capacity or low)
 
-    def _play(self, role: Role, rate_rps: float, sample: int = 0) -> Generator[Probe, Trial, Trial]:
+    @property
+    def _spent_s(self) -> float:
+        return sum(trial.step.timeline.length_s for trial in self.trials) if self.timed else 0.0
+
+    def _affords(self, steps: float, share: float = 1) -> bool:
+        """Whether that share of the budget has room for so many ordinary steps."""
+        return self.budget_s is None or self._spent_s + steps * self._step_s <= share * self.budget_s
+
+    @property
+    def _step_s(self) -> float:
+        lengths_s = [trial.step.timeline.length_s for trial in self.trials if trial.step.role == "search"]
+        return lengths_s[-1] if lengths_s and self.timed else 0.0
+
+    def _snap(self, level: float) -> float:
+        level = min(max(level, self.lowest), self.highest)
+        return float(math.floor(level + 1e-9)) if self.whole_numbers else float(f"{level:.4g}")
+
+    def _play(self, role: Role, level: float, size: int = 1) -> Generator[Probe, Trial, Trial]:
         """A step that our own lag spoiled gets one more try, since it may have been a hiccup."""
         for _ in range(2):
-            trial = yield Probe(role, float(f"{rate_rps:.4g}"), sample)
+            trial = yield Probe(role, self._snap(level), len(self.trials), size)
             self.trials.append(trial)
             if trial.verdict != "invalid":
                 break
         return trial
 
+    def _play_grid(self) -> Probes:
+        for level in sorted(set(self.grid)):
+            if self._affords(1):
+                yield from self._play("search", level)
+        failed = [trial.step.level for trial in self.trials if trial.verdict == "fail"]
+        passed = [t.step.level for t in self.trials if t.verdict == "pass" and failed and t.step.level < max(failed)]
+        for level in reversed(passed):
+            if (yield from self._holds(level, 1)) is not False:
+                return
+
     def _bracket(self) -> Generator[Probe, Trial, tuple[float, float] | None]:
-        """A rate that passes a full step, and one above it that does not."""
-        rate, low, high = min(self._start_rps, self._max_rps), None, math.inf
+        """A level that passes a full step, and one above it that does not."""
+        level, low, high = self._snap(self.start), None, math.inf
         failures: list[Trial] = []
         scouting = True
-        while True:
-            scout = scouting and rate < min(self._scout_below_rps, self._max_rps)
-            trial = yield from self._play("scout" if scout else "search", rate)
-            rate = trial.step.rate_rps
+        while self._affords(0):
+            scout = scouting and level < min(self.scout_below, self.highest)
+            trial = yield from self._play("scout" if scout else "search", level)
+            level = trial.step.level
             if trial.verdict in ("fail", "invalid"):
-                high = rate
+                high = level
                 if low is not None and low.step.role == "search":
-                    return low.step.rate_rps, high
+                    return low.step.level, high
                 failures.append(trial)
                 if low is not None:
-                    rate, low, scouting = low.step.rate_rps, None, False
-                elif (rate := _retreat(trial)) < LOWEST_RPS or _hopeless(failures[-3:]):
+                    level, low, scouting = low.step.level, None, False
+                elif level <= self.lowest or _hopeless(failures[-3:]):
                     return None
+                else:
+                    level *= _retreat(trial)
             elif trial.verdict == "inconclusive" and (not scout or any(not c.samples for c in trial.step.checks)):
                 return None
             elif high < math.inf:
                 if not scout:
-                    return rate, high
+                    return level, high
                 scouting = False
-            elif rate >= float(f"{self._max_rps:.4g}"):
+            elif level >= self._snap(self.highest):
                 return None
             else:
-                low, rate = trial, min(2 * rate, self._max_rps)
-
-    def _bisect(self, low: float, high: float) -> Generator[Probe, Trial, float]:
-        while high / low > _RESOLUTION:
-            trial = yield from self._play("search", math.sqrt(low * high))
-            low, high = (trial.step.rate_rps, high) if trial.verdict == "pass" else (low, trial.step.rate_rps)
-        return low
-
-    def _confirm(self, rate: float) -> Generator[Probe, Trial, float | None]:
-        sample = 0
-        for retreat in (1.0, *_RETREATS):
-            rate *= retreat
-            runs: list[Trial] = []
-            while not runs or could_confirm(runs, self._slos):
-                if runs and len(runs) == runs_to_confirm(runs[0]):
-                    return rate
-                sample += 1
-                runs.append((yield from self._play("confirm", rate, sample)))
-                if runs[-1].verdict == "invalid":
-                    return None
+                low, level = trial, 2 * level
         return None
 
-    def _saturate(self) -> Generator[Probe, Trial, None]:
-        base = min(
-            trial.step.rate_rps for trial in self.trials if trial.verdict == "fail" and trial.step.role != "confirm"
-        )
-        for factor in _PAST_THE_LIMIT:
-            highest = max(trial.step.rate_rps for trial in self.trials)
-            limit = saturation_rps(self.trials)
-            if (limit and highest > 1.15 * limit) or highest >= self._max_rps:
-                return
-            if base * factor > 1.1 * highest:
-                trial = yield from self._play("curve", min(base * factor, self._max_rps))
-                if trial.verdict == "invalid":
-                    return
+    def _bisect(self, low: float, high: float) -> Generator[Probe, Trial, float]:
+        resolution = _EXACT_RESOLUTION if self.trials[-1].repeats == "exact" else _NOISY_RESOLUTION
+        while high / low > resolution and high - low > self.whole_numbers and self._affords(4):
+            trial = yield from self._play("search", max(math.sqrt(low * high), low + self.whole_numbers))
+            low, high = (trial.step.level, high) if trial.verdict == "pass" else (low, trial.step.level)
+        return low
 
-    def _fill_curve(self, capacity_rps: float) -> Generator[Probe, Trial, None]:
+    def _refine(self) -> Probes:
+        """Ever longer steps on both sides of the limit, until it is known well enough."""
+        until_s = self._spent_s + self.effort.most_s if self.budget_s is None else math.inf
+        for number, size in enumerate(self.effort.sizes):
+            limit = estimate(self.trials, self.slos)
+            if limit is None or (number >= 2 and limit.error <= self.effort.error):
+                return
+            if not self._affords(size + 4, 0.8) or (number >= 2 and self._spent_s + size * self._step_s > until_s):
+                return
+            level = limit.quantile(0.85 if number % 2 else 0.3) + self.whole_numbers * (number % 2)
+            if (yield from self._play("refine", level, size)).verdict == "invalid":
+                return
+
+    def _confirm(self, level: float) -> Generator[Probe, Trial, float | None]:
+        refined = sum(self.effort.sizes[: sum(trial.step.role == "refine" for trial in self.trials)])
+        tried = math.inf
+        for retreat in _RETREATS:
+            limit = None if self.trials[-1].repeats == "exact" else estimate(self.trials, self.slos)
+            level = self._snap(min(limit.quantile(_CAUTION) if limit else level, tried * retreat))
+            if level >= tried or not self._affords(0):
+                return None
+            size = max(1, refined // 16) if self._affords(refined / 4) else 1
+            if (held := (yield from self._holds(level, size))) is not False:
+                return level if held else None
+            tried = level
+        return None
+
+    def _holds(self, level: float, size: int) -> Generator[Probe, Trial, bool | None]:
+        """Whether fresh runs confirm the level; None if our own lag leaves that open."""
+        runs: list[Trial] = []
+        while not runs or could_confirm(runs, self.slos):
+            if runs and len(runs) == runs_to_confirm(runs[0]):
+                return True
+            runs.append((yield from self._play("confirm", level, size)))
+            if runs[-1].verdict == "invalid":
+                return None
+        return False
+
+    def _saturate(self) -> Probes:
+        base = min(t.step.level for t in self.trials if t.verdict == "fail" and t.step.role in ("scout", "search"))
+        for factor in _PAST_THE_LIMIT:
+            top = max((trial.step for trial in self.trials), key=lambda step: step.level)
+            limit_rps = saturation_rps(self.trials)
+            if (limit_rps and top.rate_rps > 1.15 * limit_rps) or top.level >= self.highest or not self._affords(1):
+                return
+            if base * factor > 1.1 * top.level and (yield from self._play("curve", base * factor)).verdict == "invalid":
+                return
+
+    def _fill_curve(self, capacity: float) -> Probes:
         """The knee needs two points on the trend below it, and close neighbours."""
         tried: list[float] = []
-        for _ in range(_CURVE_STEPS):
+        for _ in range(self.effort.curve_steps):
             curve = points(self.trials)
-            rates = [point.rate_rps for point in curve]
+            levels = [point.level for point in curve]
             found = knee(curve)
-            bend = found[0] if found else capacity_rps
-            wanted = [bend * share for share in (0.5, 0.25) if not _near(bend * share, rates + tried, 1.42)]
-            below, above = max(r for r in [0, *rates] if r <= bend), min(r for r in [math.inf, *rates] if r > bend)
+            bend = found[0] if found else capacity
+            wanted = [bend * share for share in (0.5, 0.25) if not _near(bend * share, levels + tried, 1.42)]
+            below = max(level for level in [0, *levels] if level <= bend)
+            above = min(level for level in [math.inf, *levels] if level > bend)
             if found and below and 1.2 < above / below < math.inf and not _near(math.sqrt(below * above), tried, 1.01):
                 wanted.append(math.sqrt(below * above))
-            if not wanted or wanted[0] < LOWEST_RPS:
+            if not wanted or wanted[0] < self.lowest or not self._affords(1.5):
                 return
             tried.append(wanted[0])
             yield from self._play("curve", wanted[0])
 
 
-def _near(rate: float, others: list[float], factor: float) -> bool:
-    return any(1 / factor <= other / rate <= factor for other in others)
+def _near(level: float, others: list[float], factor: float) -> bool:
+    return any(1 / factor <= other / level <= factor for other in others)
 
 
 def _retreat(failed: Trial) -> float:
-    """Half the rate; less, if the server completed less than that."""
+    """To half the level; lower, if the server completed less than that."""
     step = failed.step
     if failed.saturated:
-        return max(step.rate_rps / 16, min(step.rate_rps / 2, 0.8 * (step.throughput_rps or step.rate_rps / 4)))
-    return step.rate_rps / 2
+        return max(1 / 16, min(0.5, 0.8 * (step.throughput_rps or step.rate_rps / 4) / step.rate_rps))
+    return 0.5
 
 
 def _hopeless(failures: list[Trial]) -> bool:
-    """Whether three failures at falling rates point to a failure at no load at all."""
+    """Whether three failures at falling levels point to a failure at no load at all."""
     if len(failures) < 3 or any(t.step.backlog_growing or t.step.ending == "gave_up" for t in failures):
         return False
     first, last = failures[0].step, failures[-1].step
@@ -155,6 +241,6 @@ def _hopeless(failures: list[Trial]) -> bool:
             else:
                 high, low = before.misses / before.samples, after.misses / after.samples
                 bound = max(1 - after.percentile / 100, 0.75 * high)
-            if low - (high - low) * last.rate_rps / (first.rate_rps - last.rate_rps) > bound:
+            if low - (high - low) * last.level / (first.level - last.level) > bound:
                 return True
     return False

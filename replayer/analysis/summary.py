@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from replayer.analysis.flow import backlog_growing, throughput_rps, timeline
+from replayer.analysis.flow import backlog_growing, recovery, throughput_rps, timeline, window_s
+from replayer.analysis.groups import breakdown
 from replayer.analysis.judge import judge
-from replayer.analysis.results import Distribution, Failure, Lengths, Requests, Summary, Tokens
+from replayer.analysis.results import Distribution, Failure, Lengths, PrefixHits, Requests, Summary, Tokens
 from replayer.analysis.samples import Columns, Samples, count_gaps, distribution
+from replayer.analysis.validity import REMEDY
 from replayer.core.slo import Slo
 from replayer.core.tables import Floats, Run
 
@@ -34,21 +36,21 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
     columns = Columns(run, measured)
     everything = columns if measured.all() else Columns(run, np.ones_like(measured))
     gaps = count_gaps(columns, [slo.bound_s for slo in slos if slo.metric == "itl"])
-    metrics = {"ttft", "e2e"} | {slo.metric for slo in slos} - {"errors", "itl"}
-    samples = {metric: columns.samples(metric) for metric in metrics} | {"itl": gaps.samples}
-    judgement = judge(columns, gaps, samples, slos)
+    judgement = judge(columns, gaps, slos)
+    samples = {metric: columns.samples(metric) for metric in ("ttft", "e2e")} | {"itl": gaps.samples}
 
     info, ok = run.info, columns.ok
-    start_s, end_s = info.measured_s or (0.0, info.duration_s)
-    offered_rps = columns.size / (end_s - start_s) if end_s > start_s else None
-    growing = backlog_growing(columns)
-    done_rps = throughput_rps(everything, overloaded=growing or info.ending == "gave_up")
+    start_s, end_s = window_s(columns)
+    offered = int((~columns.not_sent).sum()) if info.concurrency else columns.size
+    offered_rps = offered / (end_s - start_s) if end_s > start_s else None
+    growing = not info.concurrency and backlog_growing(columns)
+    done_rps = throughput_rps(everything, (start_s, end_s), overloaded=growing or info.ending == "gave_up")
     # In a step that was given up, those still waiting are the evidence. Otherwise they were only cut short.
-    counted = int((~columns.not_sent if info.ending == "gave_up" else ok | columns.failed).sum())
+    counted = ok | columns.failed | (columns.unfinished & (info.ending == "gave_up"))
     good = int(judgement.good.sum())
-    attainment = good / counted if counted else None
+    attainment = good / int(counted.sum()) if counted.any() else None
     if offered_rps and attainment is not None and any(slo.metric != "errors" for slo in slos):
-        goodput_rps: float | None = offered_rps * attainment
+        goodput_rps: float | None = offered_rps * attainment * (1 - columns.cancelled.mean())
     else:
         goodput_rps = done_rps and done_rps * good / max(1, ok.sum())
     lengths = _lengths(columns)
@@ -59,7 +61,7 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
     summary = Summary(
         verdict=judgement.verdict,
         reasons=judgement.reasons,
-        warnings=list(_warnings(columns, lengths)),
+        warnings=list(_warnings(columns, lengths, gaps.distribution.p50)),
         checks=judgement.checks,
         partial=info.ending != "complete",
         ending=info.ending,
@@ -69,10 +71,11 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
             failed=int(columns.failed.sum()),
             unfinished=int(columns.unfinished.sum()),
             not_sent=int(columns.not_sent.sum()),
+            cancelled=int(columns.cancelled.sum()),
         ),
         failures=_failures(columns),
         duration_s=float(end_s - start_s),
-        measured_s=info.measured_s,
+        measured_s=info.measured_s and (start_s, end_s),
         offered_rps=tidy(offered_rps),
         throughput_rps=tidy(done_rps),
         goodput_rps=tidy(goodput_rps),
@@ -92,8 +95,13 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
         timestamps=info.timestamps,
         lengths=lengths,
         timeline=timeline(everything),
+        concurrency=info.concurrency,
+        attempts_per_success=tidy(np.fmax(columns["attempts"], 1)[counted].sum() / ok.sum()) if ok.any() else None,
+        prefix_hit_rate=_prefix_hits(columns),
+        recovery=recovery(columns),
+        breakdown=breakdown(columns, judgement.good, counted),
     )
-    return Analysis(summary, samples)
+    return Analysis(summary, samples | judgement.samples)
 
 
 def tidy(value: float | None) -> float | None:
@@ -120,6 +128,8 @@ def _lengths(columns: Columns) -> Lengths:
     exact, ratio, mean = {}, {}, {}
     for side in _COUNTS:
         counted, planned = _counted(columns, side)
+        if side == "input" and "text" in columns.rows:  # the lengths of users' own prompts were only estimates
+            planned = np.where(columns["text"][columns.ok & ~np.isnan(columns["prompt_tokens"])] >= 0, counted, planned)
         exact[side] = tidy((counted == planned).mean()) if len(counted) else None
         ratio[side] = tidy(counted.sum() / planned.sum()) if planned.sum() else None
         mean[side] = tidy(columns[f"{side}_tokens"].mean() * (ratio[side] or 1))
@@ -131,7 +141,17 @@ def _token_rates(columns: Columns, done_rps: float | None) -> Tokens:
     return Tokens(**{side: tidy(c.mean() * done_rps) if len(c) and done_rps else None for side, c in counts.items()})
 
 
-def _warnings(columns: Columns, lengths: Lengths) -> Iterator[str]:
+def _prefix_hits(columns: Columns) -> PrefixHits | None:
+    if "shared_tokens" not in columns.rows or not columns.ok.any():
+        return None
+    planned = columns["shared_tokens"][columns.ok].sum() / columns["input_tokens"][columns.ok].sum()
+    # Servers leave the count out where it is zero.
+    told = columns.ok & ~np.isnan(columns["prompt_tokens"]) & ~np.isnan(columns["cached_tokens"]).all()
+    observed = np.nansum(columns["cached_tokens"][told]) / columns["prompt_tokens"][told].sum() if told.any() else None
+    return PrefixHits(planned=round(float(planned), 6), observed=tidy(observed))
+
+
+def _warnings(columns: Columns, lengths: Lengths, itl_ms: float | None) -> Iterator[str]:
     if (ending := columns.run.info.ending) not in ("complete", "gave_up"):
         yield f"This run is partial: {ENDINGS[ending]}."
     advice = {
@@ -147,5 +167,7 @@ def _warnings(columns: Columns, lengths: Lengths) -> Iterator[str]:
     several = columns.ok & columns.stream & (np.fmin(columns["completion_tokens"], columns["output_tokens"]) > 8)
     if several.any() and (columns["chunks"][several] == 1).mean() > 0.5:
         yield "Streamed answers came in one piece, so TTFT is the whole wait. Is a proxy buffering them?"
+    if itl_ms and np.mean(columns["stall_s"] * 1000 > max(2 * itl_ms, 10)) > 0.2:
+        yield f"The generator often fell more than two tokens behind, which blurs ITL, but not TPOT. {REMEDY}."
     if (waited := int((columns["connect_s"] > 0.5).sum())) and columns.ok.any():
         yield f"{waited:,} requests waited over 500 ms for a connection. The server's listen backlog may be full."

@@ -48,7 +48,7 @@ class Lag:
     def spoils_load(self) -> str | None:
         """Faults after which the server was not given the planned load, so that no verdict stands."""
         columns = self._columns
-        if starved := int((columns.rows["outcome"] == Outcome.CLIENT_LIMIT.value).sum()):
+        if starved := int(columns.ended_as(Outcome.CLIENT_LIMIT).sum()):
             return (
                 f"The generator ran out of file descriptors or ports for {starved:,} requests, which is no fault of "
                 "the server. Raise the hard limit (ulimit -Hn) or widen net.ipv4.ip_local_port_range."

@@ -2,7 +2,11 @@ from typing import Any
 
 from replayer.cli.options import LOAD, SLO, TARGET, AsJson, Out, Workload, decoded, flag, with_flags
 
-_SEARCH = (
+SEARCH = (
+    flag("scale_by", str, "AXIS", "What to raise: time (default), amplify, peak, input, output, length, concurrency."),
+    flag("effort", str, "quick|standard|thorough", "More takes longer, and narrows the interval."),
+    flag("budget", str, "DURATION", "Fit the search into about this long."),
+    flag("rates", str, "R,R,...", "Try only these levels."),
     flag("step_duration", str, "DURATION", "The least time that a step measures. Default: from the SLO."),
     flag("step_requests", int, "N", "The fewest requests that a step measures. Default: from the SLO."),
     flag("whole", bool, None, "Replay the whole workload at every step, however long that takes."),
@@ -11,7 +15,7 @@ _SEARCH = (
 )
 
 
-@with_flags(SLO, LOAD, TARGET, _SEARCH)
+@with_flags(SLO, LOAD, TARGET, SEARCH, (flag("resume", bool, None, "Go on with the interrupted search in --out."),))
 def capacity(workload: Workload, out: Out = None, as_json: AsJson = False, **options: Any) -> None:
     """How much of this traffic can the server take?
 

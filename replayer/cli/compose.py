@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from replayer.cli.options import LOAD, AsJson, Workload, with_flags
+from replayer.cli.options import LOAD, AsJson, Workload, decoded, with_flags
 
 
 @with_flags(LOAD)
@@ -23,7 +23,7 @@ def compose(
     from replayer.core.store import FORMAT
     from replayer.experiments.replay import describe_plan
 
-    plan, display = api.compose(workload, out=out, **options), Display()
+    plan, display = api.compose(workload, out=out, **decoded(options)), Display()
     for note in (*plan.notes, f"Plan: {describe_plan(plan)}.", f"Saved in {out}."):
         display.note(note)
     if as_json:

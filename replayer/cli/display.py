@@ -10,7 +10,6 @@ import typer
 
 from replayer.analysis.results import Result, RunResult, Step
 from replayer.client.tally import Progress
-from replayer.core.tables import Plan
 from replayer.core.text import printable
 from replayer.core.units import format_duration, format_number
 from replayer.experiments.bench import Listener
@@ -55,13 +54,13 @@ class Display(Listener):
             self._plain_at_s += _PLAIN_EVERY_S * (3 if self._label else 1)
             self._line(text)
 
-    def step_begins(self, number: int, role: str, plan: Plan) -> None:
-        if number == 1:
+    def step_begins(self, number: int, role: str, level: float) -> None:
+        if not self._label:
             self._line(
-                "\n" + _STEP_LINE.format("Step", "", "Req/s", "Requests", "p99 TTFT", "p99 E2E", "Failed", "Verdict")
+                "\n" + _STEP_LINE.format("Step", "", "Load", "Requests", "p99 TTFT", "p99 E2E", "Failed", "Verdict")
             )
         self._label, self._plain_at_s = (
-            f"{number:>4}  {role:<7}  {format_number(plan.rate_rps):>8}  ",
+            f"{number:>4}  {role:<7}  {format_number(level):>8}  ",
             3 * _PLAIN_EVERY_S,
         )
         if self._live:
@@ -72,7 +71,7 @@ class Display(Listener):
         verdict = "no miss yet" if step.role == "scout" and step.verdict == "inconclusive" else step.verdict
         remarks = [verdict, *["backlog grows"] * step.backlog_growing, *["stopped early"] * step.partial]
         counts = step.requests
-        figures = format_number(step.rate_rps), f"{counts.planned - counts.not_sent:,}", ttft, e2e, f"{counts.failed:,}"
+        figures = format_number(step.level), f"{counts.planned - counts.not_sent:,}", ttft, e2e, f"{counts.failed:,}"
         self._line(_STEP_LINE.format(step.number, step.role, *figures, ", ".join(remarks)))
 
     def saved(self, folder: Path) -> None:

@@ -25,14 +25,33 @@ def flag(name: str, kind: Any, metavar: str | None, help_text: str) -> inspect.P
     )
 
 
-SLO = (flag("slo", list[str], "SLO", "Such as ttft:p99=800ms (or itl, tpot, e2e, queue) or errors=1%. Repeatable."),)
+SLO = (
+    flag(
+        "slo",
+        list[str],
+        "SLO",
+        "Such as ttft:p99=800ms (or itl, tpot, e2e, queue) or errors=1%; add @NAME for one tenant. Repeatable.",
+    ),
+)
+READING = (flag("time_unit", str, "s|ms|us|ns", "The unit of a trace's times, where the file cannot tell."),)
 LOAD = (
     flag("rate", float, "R", "Scale time to a mean of R requests/s."),
     flag("time_scale", float, "S", "Multiply every interval: 0.5 is twice as fast."),
     flag("amplify", float, "F", "F times the requests in the same time."),
+    flag(
+        "peak", str, "F|KEY=VALUE,...", "Multiply only the peak: 10, or factor=10,start=5m,ramp=30s,hold=1m,decay=1m."
+    ),
+    flag("input_scale", str, "F", "Multiply prompt lengths."),
+    flag("output_scale", str, "F", "Multiply answer lengths."),
+    flag("hit_rate", str, "SHARE", "Make this much of each prompt a shared prefix, such as 60%."),
+    flag("max_gap", str, "DURATION", "Shorten a trace's longer silences to this."),
+    flag("spread", str, "auto|DURATION", "Spread out the volleys of a trace whose clock is coarse."),
+    flag("loop", str, "DURATION", "Repeat a trace until it lasts this long."),
+    flag("duration", str, "DURATION", "How long generated clients last."),
+    flag("concurrency", int, "N", "A closed loop of N users, in place of the arrival times."),
     flag("window", str, "WINDOW", "Use only 5m..15m, or busiest:10m."),
     flag("seed", int, "N", "Seeds everything in the plan that is random."),
-    flag("time_unit", str, "s|ms|us|ns", "The unit of a trace's times, where the file cannot tell."),
+    *READING,
     flag("too_long", str, "skip|clip|send|error", "For requests past the context limit. Default: skip."),
     flag("context_tokens", int, "N", "The context limit. Default: what the server says."),
 )
@@ -51,6 +70,7 @@ TARGET = (
     flag("ca_file", str, "FILE", "A private certificate authority to trust."),
     flag("dialect", str, "NAME", "vllm, tgi, sglang, llamacpp or openai. Default: found by itself."),
     flag("transport", str, "fast|httpx", "httpx is slower, but speaks HTTP/2 and uses the environment's proxy."),
+    flag("traceparent", bool, None, "Send a W3C traceparent, whose trace id is the request's id."),
     flag("virtual", bool, None, "Drive the simulated replica in virtual time."),
     flag("simulator", list[str], "KEY=VALUE", "A setting of the simulated replica, such as gpu=a100. Repeatable."),
 )
@@ -75,7 +95,7 @@ def with_flags(*groups: tuple[inspect.Parameter, ...]) -> Callable[[Command], Co
 
 
 def decoded(options: dict[str, Any]) -> dict[str, Any]:
-    """The options as the API takes them: two flags carry structure in their text."""
+    """The options as the API takes them: some flags carry structure in their text."""
     structured: dict[str, Any] = {}
     if options.get("extra_body") is not None:
         try:
@@ -84,13 +104,17 @@ def decoded(options: dict[str, Any]) -> dict[str, Any]:
             raise InputError(f"""--extra-body is not JSON ({error}). Write it as '{{"temperature": 0}}'.""") from None
     if options.get("simulator"):
         structured["simulator"] = dict(map(_setting, options["simulator"]))
+    if "=" in (options.get("peak") or ""):
+        structured["peak"] = dict(_setting(part, "--peak", "hold=1m") for part in options["peak"].split(","))
+    if options.get("rates"):
+        structured["rates"] = options["rates"].split(",")
     return options | structured
 
 
-def _setting(text: str) -> tuple[str, Any]:
+def _setting(text: str, name: str = "--simulator", example: str = "gpu=a100") -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
-        raise InputError(f"--simulator takes KEY=VALUE, such as gpu=a100, not {text!r}.")
+        raise InputError(f"{name} takes KEY=VALUE, such as {example}, not {text!r}.")
     try:
         return key.replace("-", "_"), json.loads(value)
     except ValueError:

@@ -13,6 +13,9 @@ _REPLICA = (
     flag("max_num_batched_tokens", int, "N", "The most tokens in a step."),
     flag("gpu_memory_utilization", float, "SHARE", "Of GPU memory, for weights and KV cache."),
     flag("kv_blocks", int, "N", "The size of the KV pool, in blocks of 16 tokens."),
+    flag("no_enable_prefix_caching", bool, None, "Turn the prefix cache off."),
+    flag("scheduling_policy", str, "fcfs|priority", "Default: fcfs."),
+    flag("max_num_queued_reqs", int, "N", "Answer 503 while this many are waiting."),
 )
 
 
@@ -29,4 +32,5 @@ def serve(
     from replayer import api
     from replayer.cli.display import Display
 
+    replica["enable_prefix_caching"] = not replica.pop("no_enable_prefix_caching")
     api.serve(host=host, port=port, listener=Display(), **replica)

@@ -2,12 +2,13 @@
 
 import asyncio
 import socket
+from array import array
 from typing import Protocol, cast
 
 import httptools
 
 from replayer.client import kernel
-from replayer.client.mould import Mould, mould_of
+from replayer.client.mould import PLAIN_TEXT, SIZE_LINES, mould_of
 from replayer.client.transport import DONE_GRACE_S, Exchange, clock
 from replayer.core.tables import Outcome
 
@@ -27,6 +28,9 @@ class Owner(Protocol):
 
 
 class Connection(asyncio.Protocol):
+    # With hundreds of streams, fetching each one's objects from memory is most of a token's cost. These lie together.
+    __slots__ = ("__dict__", "_after", "_at", "_before", "_room", "_stamps")
+
     def __init__(self, owner: Owner, sock: socket.socket) -> None:
         self.idle_since = clock()
         self.served = False
@@ -39,7 +43,9 @@ class Connection(asyncio.Protocol):
         self._was_idle = False
         self._at = 0.0
         self._grace: asyncio.TimerHandle | None = None
-        self._mould: Mould | None = None
+        self._before = self._after = b""
+        self._room = 0  # how many more chunks may take the short cut
+        self._stamps = array("d")
         self._lone_token: tuple[bytes, str] | None = None
         self._framing_bytes = 0  # received since the last byte of a body
 
@@ -74,21 +80,34 @@ class Connection(asyncio.Protocol):
         request = b"%b%d\r\n\r\n%b" % (head, len(exchange.body), exchange.body)
         exchange.sent_at = self._at = clock()
         self.transport.write(request)
+        if self._owner.reader:
+            self._owner.reader.hurry(self._fd, wanted=True)
 
     def data_received(self, data: bytes) -> None:
         self.receive(data, clock())
 
     def receive(self, data: bytes, at: float) -> None:
+        if at > self._at:
+            self._at = at
+        if self._room and (line := SIZE_LINES.get(len(data))):
+            before, after = self._before, self._after
+            if (
+                data.startswith(line)
+                and data.startswith(before, len(line))
+                and data.endswith(after)
+                and PLAIN_TEXT(data, len(line) + len(before), len(data) - len(after))
+            ):
+                self._room -= 1
+                self._stamps.append(self._at)
+                return
+        self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
         exchange = self.exchange
         if exchange is None:  # unasked, such as a 408 before closing
             self.close()
             return
-        if at > self._at:
-            self._at = at
-        if self._mould and self._mould(data) and len(stamps := exchange.reply.stamps) < exchange.reply.most_chunks:
-            stamps.append(self._at)
-            return
-        self._mould = self._lone_token = None
+        self._room, self._lone_token = 0, None
         self._framing_bytes += len(data)
         try:
             self._parser.feed_data(data)
@@ -97,8 +116,12 @@ class Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             exchange.abandon(Outcome.MALFORMED, f"not valid HTTP: {error}")
             self.close()
-        if self._lone_token and self.exchange is exchange:
-            self._mould = mould_of(data, *self._lone_token)
+        reply = exchange.reply
+        if self._lone_token and self.exchange is exchange and (mould := mould_of(data, *self._lone_token)):
+            self._before, self._after = mould
+            self._stamps, self._room = reply.stamps, reply.most_chunks - len(reply.stamps)
+        if self._owner.reader and reply.stamps:
+            self._owner.reader.hurry(self._fd, wanted=False)
         if self._framing_bytes > _MAX_FRAMING_BYTES:
             exchange.abandon(Outcome.TOO_LARGE, f"headers passed the limit of {_MAX_FRAMING_BYTES >> 20} MiB")
 
@@ -167,5 +190,6 @@ class Connection(asyncio.Protocol):
     def _finish(self, exchange: Exchange) -> None:
         if self._grace:
             self._grace.cancel()
-        self.exchange = self._grace = self._mould = exchange.hang_up = None
+        self.exchange = self._grace = exchange.hang_up = None
+        self._room = 0
         self._owner.finish(exchange)

@@ -19,6 +19,7 @@ class Dialect:
     # Fields worth sending if the server takes them. Each is tried before the run.
     optional: tuple[str, ...]
     tokenize: Tokenize | None = None
+    priority_sign: int = 0  # 1 if the lowest priority is served first, -1 if the highest, 0 if it takes none
 
 
 DIALECTS = {
@@ -29,11 +30,13 @@ DIALECTS = {
             "vllm",
             ("stream_options", "ignore_eos", "min_tokens"),
             Tokenize("/tokenize", "prompt", lambda r: r["count"]),
+            priority_sign=1,
         ),
         Dialect(
             "sglang",
             ("stream_options", "ignore_eos", "min_tokens"),
             Tokenize("/v1/tokenize", "prompt", lambda r: r["count"]),
+            priority_sign=-1,
         ),
         Dialect("tgi", ("stream_options",), Tokenize("/tokenize", "inputs", len)),
         Dialect(
@@ -88,7 +91,14 @@ class Form:
     def pins_length(self) -> bool:
         return "ignore_eos" in self.optional or self.extra_body.get("ignore_eos") is True
 
-    def template(self, *, stream: bool) -> Template:
+    def exchange(self, prompt: bytes, answer: bytes) -> bytes:
+        """What goes before the next turn's words. All three are the insides of JSON strings."""
+        if self.api != "chat":
+            return prompt + answer + b" "
+        return b'%b"},{"role":"assistant","content":"%b"},{"role":"user","content":"' % (prompt, answer)
+
+    def template(self, *, stream: bool, model: str | None = None, priority: int = 1, raw: bool = False) -> Template:
+        """`raw` takes the prompt as a whole JSON value: for a chat, the list of messages."""
         fields: dict[str, Any]
         if self.api == "generate":
             route = "/generate_stream" if stream else "/generate"
@@ -96,14 +106,20 @@ class Form:
             fields = {"inputs": _PROMPT, "parameters": parameters}
         else:
             if self.api == "chat":
-                route, fields = "/v1/chat/completions", {"messages": [{"role": "user", "content": _PROMPT}]}
+                route, fields = (
+                    "/v1/chat/completions",
+                    {"messages": _PROMPT if raw else [{"role": "user", "content": _PROMPT}]},
+                )
             else:
                 route, fields = "/v1/completions", {"prompt": _PROMPT}
             values = {"stream_options": {"include_usage": True}, "ignore_eos": True, "min_tokens": _LENGTH}
-            fields |= {"model": self.model, self.length_field: _LENGTH, "stream": stream}
+            values["priority"] = priority
+            fields |= {"model": model or self.model, self.length_field: _LENGTH, "stream": stream}
             fields |= {name: values[name] for name in self.optional} | dict(self.extra_body)
             fields = _given(fields)
             if not stream:
                 fields.pop("stream_options", None)
-        before, _, after = msgspec.json.encode(fields).partition(msgspec.json.encode(_PROMPT)[1:-1])
+        before, _, after = msgspec.json.encode(fields).partition(
+            msgspec.json.encode(_PROMPT)[slice(None) if raw else slice(1, -1)]
+        )
         return Template(route, before, after.split(msgspec.json.encode(_LENGTH)))

@@ -2,6 +2,7 @@
 
 import ssl
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +26,8 @@ class Identity:
     context_tokens: int | None
     simulated: bool
     version: str | None
-    lists_models: bool
+    models: tuple[str, ...]  # all that it lists
+    slots: int | None
     notes: tuple[str, ...] = ()
 
 
@@ -65,7 +67,8 @@ def check_access(link: Link, address: Address, status: int | None, message: str)
         raise InputError(f"{address} redirects (HTTP {status}), and redirects are not followed. Give the final --url.")
 
 
-def identify(client: httpx.Client, link: Link, address: Address, target: Target) -> Identity:
+def identify(client: httpx.Client, link: Link, address: Address, target: Target, wanted: Iterable[str]) -> Identity:
+    """With no --model, the first of the `wanted` models that the server lists is the default."""
     models = _models(client, link, address, parse_duration(target.wait, "--wait"))
 
     def optional(route: str) -> dict[str, Any]:
@@ -85,10 +88,12 @@ def identify(client: httpx.Client, link: Link, address: Address, target: Target)
     if not models and isinstance(info.get("model_id"), str):
         models = {info["model_id"]: {}}
 
-    model, notes = _choose_model(list(models), target.model, address, strict=dialect != "openai")
+    asked = target.model or next((name for name in wanted if name in models), None)
+    model, notes = _choose_model(list(models), asked, address, strict=dialect != "openai")
     entry = models.get(model, {})
     # A LoRA adapter has the limit of the model under it.
     context, version = entry.get("max_model_len") or models.get(str(entry.get("parent")), {}).get("max_model_len"), None
+    slots = None
     if dialect == "tgi":
         context, version = info.get("max_total_tokens"), info.get("version")
         most_input = info.get("max_input_tokens") or info.get("max_input_length")
@@ -96,7 +101,7 @@ def identify(client: httpx.Client, link: Link, address: Address, target: Target)
             notes += (f"TGI takes prompts of {most_input:,} tokens at most. Longer ones are sent, and will fail.",)
     elif dialect == "llamacpp":
         props = optional("/props")
-        settings = props.get("default_generation_settings")
+        settings, slots = props.get("default_generation_settings"), props.get("total_slots")
         context, version = settings.get("n_ctx") if isinstance(settings, dict) else None, props.get("build_info")
     elif dialect != "openai":
         version = optional("/version" if dialect == "vllm" else "/server_info").get("version")
@@ -106,7 +111,8 @@ def identify(client: httpx.Client, link: Link, address: Address, target: Target)
         context_tokens=target.context_tokens or (context if isinstance(context, int) and context > 0 else None),
         simulated=entry.get("simulated") is True,
         version=None if version is None else link.scrub(str(version)),
-        lists_models=bool(models),
+        models=tuple(models),
+        slots=slots if isinstance(slots, int) else None,
         notes=notes,
     )
 

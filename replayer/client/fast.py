@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from replayer.client.transport import IDLE_S, Exchange, clock, loop_pause
 
 _BATCH_S = 0.001
 _EAGER_STREAMS = 32  # below this, waking for every packet is cheap, and keeps apart tokens under 1 ms apart
+_SETTLE_S = 0.02  # llama.cpp hangs up just after a stream, without warning, and would drop a request sent meanwhile
 _DIALS_A_CALL = 16
 _RETRY_AHEAD_S = 1.0
 
@@ -24,22 +25,26 @@ class Pool:
         self.reader = reader
         self.finish = finished.append
         self.connections: set[Connection] = set()
-        self.idle: dict[Connection, None] = {}  # oldest first
+        self.idle: OrderedDict[Connection, None] = OrderedDict()  # oldest first
         self.dials: set[asyncio.Task[None]] = set()
         self._link = link
         self._address = address
         self._waiting: deque[tuple[Exchange, float]] = deque()
-        self._heads: dict[str, bytes] = {}
+        self._headers = {"host": address.authority} | link.headers
         self._resolved: list[Any] = []
         self._idle_s = IDLE_S
         self._dial_ahead_at = 0.0
+        self._closes_after_answers = False
 
     def send(self, exchange: Exchange) -> None:
         now = clock()
         while self.idle:
-            connection = self.idle.popitem()[0]
+            connection = next(iter(self.idle))
+            if connection.served and now - connection.idle_since < _SETTLE_S:
+                break
+            del self.idle[connection]
             if connection.usable and now - connection.idle_since < self._idle_s and not connection.hung_up:
-                connection.send(exchange, self._head(exchange.route), was_idle=True)
+                connection.send(exchange, self._head(exchange), was_idle=True)
                 return
             connection.close()
         entry = exchange, now
@@ -55,17 +60,21 @@ class Pool:
             self._start_dial()
 
     def release(self, connection: Connection) -> None:
-        if self._waiting:
+        if connection.served and self._closes_after_answers:
+            connection.close()
+        elif self._waiting and not connection.served:
             exchange, since = self._waiting.popleft()
             exchange.connect_s += clock() - since
-            connection.send(exchange, self._head(exchange.route), was_idle=connection.served)
+            connection.send(exchange, self._head(exchange), was_idle=False)
         else:
             self.idle[connection] = None
 
     def forget(self, connection: Connection, *, by_server: bool) -> None:
         self.connections.discard(connection)
         self.idle.pop(connection, None)
-        if by_server:  # this server's keep-alive is shorter than most: stay well inside it
+        if by_server and connection.served and clock() - connection.idle_since < 5 * _SETTLE_S:
+            self._closes_after_answers = True
+        elif by_server:  # this server's keep-alive is shorter than most: stay well inside it
             self._idle_s = max(0.05, min(self._idle_s, (clock() - connection.idle_since) / 2))
 
     def expect(self, requests: int) -> bool:
@@ -78,12 +87,9 @@ class Pool:
             self._start_dial()
         return len(self.idle) >= requests
 
-    def _head(self, route: str) -> bytes:
-        if route not in self._heads:
-            headers = {"host": self._address.authority} | self._link.headers
-            lines = [f"POST {self._address.path(route)} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items())]
-            self._heads[route] = "\r\n".join([*lines, "content-length: "]).encode()
-        return self._heads[route]
+    def _head(self, exchange: Exchange) -> bytes:
+        lines = "".join([f"{name}: {value}\r\n" for name, value in (self._headers | exchange.headers).items()])
+        return f"POST {self._address.path(exchange.route)} HTTP/1.1\r\n{lines}content-length: ".encode()
 
     def _start_dial(self) -> None:
         self.dials.add(asyncio.create_task(self._dial()))

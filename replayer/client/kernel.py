@@ -19,6 +19,7 @@ _SO_TIMESTAMPNS = 35
 _TIMESPEC = struct.Struct("ll")
 _READ_BYTES = 32 << 10
 _SOCKETS_A_TURN = 16
+_HURRY_S = 0.001
 _SELECT_LIMIT = 1024
 
 
@@ -41,6 +42,7 @@ class StampedReader:
         self._poller = select.epoll()
         self._sockets: dict[int, tuple[socket.socket, Receiver]] = {}
         self._wall_offset_s = time.time() - clock()
+        self._hurried, self._hurried_fds = select.poll(), set[int]()
 
     def add(self, sock: socket.socket, receiver: Receiver) -> None:
         sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
@@ -51,6 +53,17 @@ class StampedReader:
         # The loop may have closed the descriptor already, and its number may be another socket's by now.
         if fd in self._sockets and self._sockets[fd][1] is receiver and self._sockets.pop(fd)[0].fileno() >= 0:
             self._poller.unregister(fd)
+        if fd not in self._sockets:
+            self.hurry(fd, wanted=False)
+
+    def hurry(self, fd: int, *, wanted: bool) -> None:
+        """A first token that is still unread when the second comes takes that one's stamp, so it is read early."""
+        if wanted:
+            self._hurried.register(fd, select.POLLIN)
+            self._hurried_fds.add(fd)
+        elif fd in self._hurried_fds:
+            self._hurried.unregister(fd)
+            self._hurried_fds.remove(fd)
 
     def read(self, between: Callable[[], None]) -> None:
         ready = self._poller.poll(0, len(self._sockets) + 1)
@@ -58,25 +71,32 @@ class StampedReader:
         before, wall, after = clock(), time.time(), clock()
         if after - before < 5e-6:
             self._wall_offset_s = wall - after
-        offset_s, sockets, unpack = self._wall_offset_s, self._sockets, _TIMESPEC.unpack
+        hurry_at = after + _HURRY_S
         for start in range(0, len(ready), _SOCKETS_A_TURN):
-            for fd, _ in ready[start : start + _SOCKETS_A_TURN]:
-                try:
-                    sock, receiver = sockets[fd]
-                    data, notes, _, _ = sock.recvmsg(_READ_BYTES, 32)
-                except (KeyError, BlockingIOError):
-                    continue
-                except OSError as error:
-                    receiver.connection_lost(error)
-                    continue
-                if not data:
-                    receiver.connection_lost(None)
-                elif notes:
-                    seconds, nanoseconds = unpack(notes[0][2])
-                    receiver.receive(data, seconds - offset_s + nanoseconds * 1e-9)
-                else:
-                    receiver.receive(data, clock())
+            self._drain(ready[start : start + _SOCKETS_A_TURN])
             between()
+            if clock() > hurry_at:
+                self._drain(self._hurried.poll(0))
+                hurry_at = clock() + _HURRY_S
+
+    def _drain(self, ready: list[tuple[int, int]]) -> None:
+        offset_s, sockets, unpack = self._wall_offset_s, self._sockets, _TIMESPEC.unpack
+        for fd, _ in ready:
+            try:
+                sock, receiver = sockets[fd]
+                data, notes, _, _ = sock.recvmsg(_READ_BYTES, 32)
+            except (KeyError, BlockingIOError):
+                continue
+            except OSError as error:
+                receiver.connection_lost(error)
+                continue
+            if not data:
+                receiver.connection_lost(None)
+            elif notes:
+                seconds, nanoseconds = unpack(notes[0][2])
+                receiver.receive(data, seconds - offset_s + nanoseconds * 1e-9)
+            else:
+                receiver.receive(data, clock())
 
     def wait(self, most_s: float, *, eager: bool) -> None:
         """Block for `most_s`; if `eager`, only until bytes arrive. Unlike epoll, select times to the microsecond."""

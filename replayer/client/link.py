@@ -6,6 +6,7 @@ import os
 import re
 import ssl
 import urllib.request
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -77,6 +78,7 @@ class Link:
     addresses: tuple[Address, ...]
     timeout_s: float
     transport: str
+    traceparent: bool
     tls: ssl.SSLContext
     notes: tuple[str, ...]
     headers: dict[str, str] = field(repr=False)
@@ -111,8 +113,11 @@ class Link:
         return httpx.Client(timeout=timeout_s, **self.httpx_options())
 
 
-def make_link(target: Target, *, embedded: bool = False) -> Link:
-    """`embedded` is our own simulator, which gets neither the user's key nor a proxy."""
+def make_link(target: Target, more_values: Iterable[str] = (), *, embedded: bool = False) -> Link:
+    """`embedded` is our own simulator, which gets neither the user's key nor a proxy.
+
+    `more_values` are those of headers that only some requests have.
+    """
     addresses = tuple(parse_address(url) for url in target.urls)
     timeout_s = parse_duration(target.timeout, "--timeout")
     if not timeout_s:
@@ -121,7 +126,7 @@ def make_link(target: Target, *, embedded: bool = False) -> Link:
     if not embedded and (key := _api_key(target.api_key_env)):
         given.setdefault("authorization", f"Bearer {key}")
     proxy, notes = (None, ()) if embedded else _proxy(addresses, target.transport)
-    hidden = {part for value in given.values() for part in (value, value.rpartition(" ")[2])}
+    hidden = {part for value in (*given.values(), *more_values) for part in (value, value.rpartition(" ")[2])}
     hidden |= {pair.partition("=")[2] for address in addresses for pair in address.query.split("&")}
     hidden.add(httpx.URL(proxy or "").password)
     hidden = {form for text in hidden for form in _echoes(text)}
@@ -130,6 +135,7 @@ def make_link(target: Target, *, embedded: bool = False) -> Link:
         addresses=addresses,
         timeout_s=timeout_s,
         transport=target.transport,
+        traceparent=target.traceparent,
         tls=_tls(target.ca_file, needed=any(address.secure for address in addresses)),
         notes=notes,
         headers=usual | {"accept-encoding": "identity"} | given,

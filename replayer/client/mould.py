@@ -5,38 +5,25 @@ means the same, and leaves both the HTTP parser and the reply where they were, s
 """
 
 import re
-from collections.abc import Callable
-from functools import cache
+from typing import NamedTuple
 
-_PLAIN_TEXT = re.compile(rb'[^"\\\x00-\x1f]+').fullmatch
+PLAIN_TEXT = re.compile(rb'[^"\\\x00-\x1f]+').fullmatch
+# By the length of a whole chunk, the line that must open it.
+SIZE_LINES = {len(line := b"%x\r\n" % size) + size + 2: line for size in range(16, 4096)}
 _TEXT_FIELD = re.compile(rb'"(?:content|text|reasoning|reasoning_content)": ?"([^"\\]+)"')
 
-Mould = Callable[[bytes], object]
 
+class Mould(NamedTuple):
+    """What stands around the text, after the size line."""
 
-@cache
-def _size_lines(width: int) -> dict[int, bytes]:
-    """By the length of a whole chunk, the line of `width` bytes that must open it."""
-    return {width + size + 2: line for size in range(1, 4096) if len(line := b"%x\r\n" % size) == width}
+    before: bytes
+    after: bytes
 
 
 def mould_of(chunk: bytes, event: bytes, text: str) -> Mould | None:
-    """A test for chunks like `chunk`, whose body was `event`, whose one token was `text`."""
-    size_line = b"%x\r\n" % len(event)
+    """`chunk` had the body `event`, whose one token was `text`."""
     fields = list(_TEXT_FIELD.finditer(event))
-    if len(fields) != 1 or fields[0][1] != text.encode() or b"\\" in event or chunk != size_line + event + b"\r\n":
+    if len(fields) != 1 or fields[0][1] != text.encode() or b"\\" in event:
         return None
     start, end = fields[0].span(1)
-    before, after, width = event[:start], event[end:] + b"\r\n", len(size_line)
-    start, tail, size_line_for = start + width, len(after), _size_lines(width).get
-
-    def fits(data: bytes) -> object:
-        size = len(data)
-        return (
-            data.endswith(after)
-            and data.startswith(before, width)
-            and data[:width] == size_line_for(size)
-            and _PLAIN_TEXT(data, start, size - tail)
-        )
-
-    return fits
+    return Mould(event[:start], event[end:] + b"\r\n") if chunk == b"%x\r\n%b\r\n" % (len(event), event) else None

@@ -59,7 +59,9 @@ class HttpxTransport:
             client = idle.pop() if idle else self._client()
             async with (
                 asyncio.timeout(None) as grace,
-                client.stream("POST", url, content=exchange.body, extensions={"trace": trace}) as response,
+                client.stream(
+                    "POST", url, content=exchange.body, headers=exchange.headers, extensions={"trace": trace}
+                ) as response,
             ):
                 reply.status = response.status_code
                 async for data in response.aiter_raw():

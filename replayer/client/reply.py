@@ -12,6 +12,11 @@ MAX_EVENT_BYTES = 8 << 20  # one line, one event, or a body that is not a stream
 _MAX_ERROR_BYTES = 64 << 10
 _MAX_EXTRA_CHUNKS = 65_536
 _MAX_COUNT = 2**31 - 1
+_TIMINGS = (
+    ("queue_s", "queue_time_ms", ""),
+    ("prefill_s", "time_to_first_token_ms", "prompt_ms"),
+    ("decode_s", "generation_time_ms", "predicted_ms"),
+)
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -87,7 +92,8 @@ def error_message(body: bytes) -> str:
 class Reply:
     """Call `feed` with the body as it arrives, then `end`. `outcome` is set as soon as it is certain."""
 
-    def __init__(self, output_tokens: int) -> None:
+    def __init__(self, output_tokens: int, *, cancel_chunks: int = 0, keep_text: bool = False) -> None:
+        self.text: list[str] | None = [] if keep_text else None  # the answer's, for a later turn to carry
         self.status: int | None = None
         self.outcome: Outcome | None = None
         self.error: str | None = None
@@ -98,9 +104,11 @@ class Reply:
         self.completion_tokens: int | None = None
         self.cached_tokens: int | None = None
         self.queue_s: float | None = None
+        self.prefill_s: float | None = None
+        self.decode_s: float | None = None
         self.done = False  # the server said [DONE]
         self.streaming = False
-        self.most_chunks = output_tokens + _MAX_EXTRA_CHUNKS
+        self.most_chunks = cancel_chunks - 1 if cancel_chunks else output_tokens + _MAX_EXTRA_CHUNKS
         self._lone_text: str | None = None  # of the last event, if it held a token and nothing else
         self._output_tokens = output_tokens
         self._finish_reason: str | None = None
@@ -141,7 +149,7 @@ class Reply:
         self._lone_text = None
         self.feed(data, at)
         alone = between_events and data.count(b"\n") == 2 and data.endswith(b"\n\n") and b"\r" not in data
-        return self._lone_text if alone and self.outcome is None else None
+        return self._lone_text if alone and self.outcome is None and self.text is None else None
 
     def end(self, at: float, *, broken: bool = False) -> None:
         """No more will come. `broken` says that the connection ended where HTTP expected more."""
@@ -261,9 +269,9 @@ class Reply:
         text = said.content if said else choice.text
         thought = said and (said.reasoning or said.reasoning_content)
         if text or (said and said.refusal):
-            self._token(at, answer=True)
+            self._token(at, text)
         elif thought or (said and said.tool_calls):
-            self._token(at, answer=False)
+            self._token(at, None, answer=False)
         elif text is not None:
             self._silent_at = at
         if choice.finish_reason:
@@ -271,11 +279,18 @@ class Reply:
         elif isinstance(token := text or thought, str):
             self._lone_text = token
 
-    def _token(self, at: float, *, answer: bool) -> None:
+    def _token(self, at: float, text: object, *, answer: bool = True) -> None:
         self.stamps.append(at)
+        if self.text is not None and isinstance(text, str):
+            self.text.append(text)
         if self.first_answer_at is None and answer:
             self.first_answer_at = at
-        if len(self.stamps) > self.most_chunks:
+        if len(self.stamps) <= self.most_chunks:
+            return
+        if self.most_chunks < self._output_tokens:
+            if self.streaming:
+                self.fail(Outcome.CANCELLED, "the client hung up, as planned", at)
+        else:
             self.fail(Outcome.TOO_LARGE, f"the stream ran {_MAX_EXTRA_CHUNKS:,} chunks past the tokens asked for", at)
 
     def _finish(self, reason: str, at: float) -> None:
@@ -287,7 +302,7 @@ class Reply:
         # The last streamed event repeats the whole text, which must not count again.
         text = event.token.get("text") if isinstance(event.token, dict) else event.generated_text
         if text:
-            self._token(at, answer=True)
+            self._token(at, text)
         else:
             self._silent_at = at
         self.prompt_tokens = _count(self.prompt_tokens, event.details, "input_length")
@@ -300,5 +315,7 @@ class Reply:
         self.completion_tokens = _count(self.completion_tokens, event.usage, "completion_tokens")
         cached = _count(self.cached_tokens, event.timings, "cache_n")
         self.cached_tokens = _count(cached, event.usage, "prompt_tokens_details", "cached_tokens")
-        if (queue_ms := _number(event.metrics, "queue_time_ms")) is not None:
-            self.queue_s = queue_ms / 1000
+        for name, vllm, llamacpp in _TIMINGS:
+            for ms in _number(event.metrics, vllm), _number(event.timings, llamacpp):
+                if ms is not None:
+                    setattr(self, name, ms / 1000)

@@ -1,20 +1,23 @@
-"""Send a plan on time, whatever the server does. A request's time is a function of the plan alone."""
+"""Send a plan on time, whatever the server does."""
 
+import secrets
 import time
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from heapq import heappop, heappush
 
 import numpy as np
 
+from replayer.client.bodies import Bodies
 from replayer.client.reply import Reply
 from replayer.client.server import Server
 from replayer.client.stalls import Stalls
 from replayer.client.tally import GiveUp, Progress, Tally
 from replayer.client.transport import Exchange, Transport, clock
 from replayer.core.journal import Journal, Row
-from replayer.core.tables import Ending, Outcome, Plan, RunInfo
+from replayer.core.tables import Ending, Outcome, Plan, RunInfo, run_info
 from replayer.core.units import format_duration
-from replayer.workload.prompts import Prompts
+from replayer.workload.agenda import Agenda
 
 _CHORES_S = 0.01
 _REPORT_S = 0.25
@@ -38,18 +41,19 @@ class Scheduler:
         self._interrupted = interrupted
         self._plan, self._link, self._transport = plan, server.link, transport
         self._journal, self._on_progress = journal, on_progress
-        # Memory views give Python numbers without copying the plan.
-        self._due_s, self._input_tokens, self._output_tokens, self._stream = (
-            np.ascontiguousarray(plan.rows[name]).data for name in ("due_s", "input_tokens", "output_tokens", "stream")
+        self._planned_s, self._output_tokens, self._stream, self._cancel_tokens = (
+            plan.column(name).data for name in ("due_s", "output_tokens", "stream", "cancel_tokens")
         )
-        self._templates = (server.form.template(stream=False), server.form.template(stream=True))
-        self._prompts = Prompts(server.wording, int(plan.rows["input_tokens"].max()))
+        self._run_id = secrets.token_hex(8)
+        self._agenda, self._bodies = Agenda(plan), Bodies(plan, server, self._run_id)
         measured = np.flatnonzero(plan.measured)
         self.tally = Tally(range(measured[0], measured[-1] + 1), give_up)
         self._stalls = Stalls()
         self._open: dict[int, Exchange] = {}  # oldest first
-        self._next = 0
-        self._next_at = self._start = self._report_at = 0.0
+        self._first_attempts: dict[int, Exchange] = {}  # of the requests that are being tried again
+        self._patience: list[tuple[float, int, float]] = []  # a heap of when it runs out, the request and its attempt
+        self._sent = 0
+        self._start = self._report_at = 0.0
 
     async def play(self) -> RunInfo:
         transport = self._transport
@@ -57,7 +61,6 @@ class Scheduler:
         while not transport.expect(self._upcoming(0.0)) and clock() < ready_by and not self._interrupted():
             await transport.pause(0.0005)
         self._start = turn_at = chores_at = clock()
-        self._next_at = self._start + self._due_s[0]
         started_unix_s = time.time()
         meant_s = 0.0
         try:
@@ -75,15 +78,20 @@ class Scheduler:
                 if now >= chores_at:
                     chores_at = now + _CHORES_S
                     self._chores(now)
-                meant_s = await transport.pause(0.0 if transport.finished else self._next_at - clock())
+                next_at = self._start + self._agenda.next_s
+                meant_s = await transport.pause(0.0 if transport.finished else next_at - clock())
         finally:
             for exchange in list(self._open.values()):
                 exchange.abandon(Outcome.UNFINISHED, "the run ended first")
             await transport.close()
-            self._record_finished(lambda: None)
-        return RunInfo(
-            duration_s=self._plan.duration_s,
-            measured_s=self._plan.measured_s,
+            self._record_finished(lambda: None, last=True)
+            for exchange in list(self._first_attempts.values()):
+                exchange.reply = Reply(0)
+                exchange.abandon(Outcome.UNFINISHED, "the run ended first")
+                self._record(exchange)
+        return run_info(
+            self._plan,
+            run_id=self._run_id,
             ending=self.ending,
             started_unix_s=started_unix_s,
             loop_lag_ms=self._stalls.lag_ms(),
@@ -91,19 +99,22 @@ class Scheduler:
         )
 
     def _send_due(self) -> None:
-        sends = 0
-        while clock() >= self._next_at and sends < _SENDS_A_TURN:
-            i, sends = self._next, sends + 1
-            template, output_tokens = self._templates[self._stream[i]], self._output_tokens[i]
-            body = template.body(self._prompts.text(self._input_tokens[i]), output_tokens)
-            url_index = i % len(self._link.addresses)
-            self._open[i] = exchange = Exchange(i, self._next_at, url_index, template.route, body, Reply(output_tokens))
+        agenda, sends = self._agenda, 0
+        while clock() >= (due_at := self._start + agenda.next_s) and sends < _SENDS_A_TURN:
+            i, sends = agenda.pop(), sends + 1
+            keep_text = self._bodies.is_carried(i)
+            reply = Reply(self._output_tokens[i], cancel_chunks=self._cancel_tokens[i], keep_text=keep_text)
+            self._open[i] = exchange = self._bodies.exchange(i, due_at, reply)
             self._transport.send(exchange)
-            self._next = i = i + 1
-            self._next_at = self._start + self._due_s[i] if i < len(self._due_s) else np.inf
+            self._sent += 1
+            if retry := agenda.retry_of(i):
+                heappush(self._patience, (due_at + min(retry.patience_s, self._link.timeout_s), i, due_at))
 
     def _upcoming(self, elapsed_s: float) -> int:
-        return bisect_right(self._due_s, elapsed_s + _LOOK_AHEAD_S, self._next) - self._next
+        if self._plan.concurrency:
+            return min(self._plan.concurrency, len(self._planned_s) - self._sent)
+        passed = bisect_left(self._planned_s, min(elapsed_s, self._agenda.next_s))
+        return bisect_right(self._planned_s, elapsed_s + _LOOK_AHEAD_S) - passed
 
     def _chores(self, now: float) -> None:
         elapsed_s, timeout_s = now - self._start, self._link.timeout_s
@@ -116,10 +127,14 @@ class Scheduler:
                 break
             if exchange.reply.outcome is None:
                 exchange.abandon(Outcome.TIMEOUT, f"not finished within {format_duration(timeout_s)}")
+        while self._patience and self._patience[0][0] <= now:
+            at, i, due_at = heappop(self._patience)
+            if (waiting := self._open.get(i)) and waiting.due_at == due_at and not waiting.reply.stamps:
+                waiting.abandon(Outcome.TIMEOUT, f"the client gave up after {format_duration(at - due_at)}")
         if now < self._report_at:
             return
         self._report_at = now + _REPORT_S
-        self._on_progress(self.tally.progress(elapsed_s, self._plan.duration_s, self._next, len(self._open)))
+        self._on_progress(self.tally.progress(elapsed_s, self._plan.duration_s, self._sent, len(self._open)))
         if not self._journal.flush():
             self.ending = "disk_full"
         elif self.tally.server_lost:
@@ -127,18 +142,29 @@ class Scheduler:
         elif self.tally.hopeless(elapsed_s, now, ((e, bool(self._stream[i])) for i, e in self._open.items())):
             self.ending = "gave_up"
 
-    def _record_finished(self, between: Callable[[], None]) -> None:
+    def _record_finished(self, between: Callable[[], None], *, last: bool = False) -> None:
         finished = self._transport.finished
         for exchange in finished:
-            del self._open[exchange.request_id]
-            row = self._row(exchange)
-            self._journal.append(row)
-            if row.outcome != Outcome.UNFINISHED:
-                self.tally.add(row, self._due_s[exchange.request_id])
+            i, reply = exchange.request_id, exchange.reply
+            assert reply.outcome is not None and reply.end_at is not None
+            del self._open[i]
+            if not last and self._agenda.retried(i, reply.end_at - self._start, reply.outcome, reply.status):
+                self._first_attempts.setdefault(i, exchange)
+            else:
+                self._bodies.answered(i, reply)
+                self._agenda.ended(i, reply.end_at - self._start)
+                self._record(exchange)
             between()
         finished.clear()
 
-    def _row(self, exchange: Exchange) -> Row:
+    def _record(self, exchange: Exchange) -> None:
+        row = self._row(exchange, self._first_attempts.pop(exchange.request_id, exchange))
+        self._journal.append(row)
+        if row.outcome != Outcome.UNFINISHED:
+            self.tally.add(row, self._agenda.due_s[row.request_id])
+
+    def _row(self, exchange: Exchange, first: Exchange) -> Row:
+        """A request was sent when its `first` attempt was, and ended as its last did."""
         reply, start, stalls = exchange.reply, self._start, self._stalls
         assert reply.outcome is not None and reply.end_at is not None
         # A reply that was not asked to stream has no first token to time.
@@ -152,11 +178,11 @@ class Scheduler:
             read_lag_s = max(stalls.blur_s(reply.end_at), stalls.blur_s(stamps[0]) if stamps else 0.0)
         else:  # the kernel's stamp is that of a read's last packet: exact, unless later tokens shared the read
             read_lag_s = stalls.blur_s(stamps[0]) if len(stamps) > 1 and stamps[0] == stamps[1] else 0.0
-        stall_count, stall_s = stalls.during(exchange.due_at, reply.end_at)
+        stall_count, stall_s = stalls.during(first.due_at, reply.end_at)
         return Row(
             request_id=exchange.request_id,
             url_index=exchange.url_index,
-            sent_s=None if exchange.sent_at is None else exchange.sent_at - start,
+            sent_s=None if first.sent_at is None else first.sent_at - start,
             first_token_s=stamps[0] - start if stamps else None,
             first_answer_s=reply.first_answer_at - start if stamps and reply.first_answer_at else None,
             end_s=reply.end_at - start,
@@ -169,9 +195,13 @@ class Scheduler:
             error=None if reply.error is None else self._link.scrub(reply.error),
             queue_s=reply.queue_s,
             max_gap_s=max_gap_s,
-            connect_s=exchange.connect_s,
+            connect_s=first.connect_s,
             read_lag_s=read_lag_s,
             stall_s=stall_s,
             stalls=stall_count,
             gaps_us=gaps_us,
+            due_s=self._agenda.due_s[exchange.request_id],
+            attempts=self._agenda.attempts.get(exchange.request_id, 1),
+            prefill_s=reply.prefill_s,
+            decode_s=reply.decode_s,
         )

@@ -16,7 +16,7 @@ from replayer.client.reply import Reply
 from replayer.client.tokenizer import FEWEST_WORDS, local_wording
 from replayer.core.errors import InputError
 from replayer.core.settings import Target
-from replayer.core.tables import Outcome
+from replayer.core.tables import Outcome, Plan
 from replayer.workload.prompts import Wording, single_token_words
 from replayer.workload.words import WORDS
 
@@ -25,6 +25,7 @@ _TRIAL_TIMEOUT_S = 120.0
 _LOST_WITHOUT = {
     "stream_options": "streams may carry no token counts",
     "ignore_eos": "answers may be shorter than planned",
+    "priority": "every request is served alike",
     "min_tokens": "some tokens may stream as no text",
 }
 
@@ -37,6 +38,7 @@ class Server:
     identity: Identity
     form: Form
     wording: Wording
+    models: dict[str, str]  # for the plan's `model` labels that do not go to the default model
     trials: int  # one-token requests sent before the run
     idle_latency_s: float
     notes: tuple[str, ...]
@@ -50,7 +52,8 @@ class Server:
         return None
 
 
-def connect(link: Link, target: Target) -> Server:
+def connect(link: Link, target: Target, plan: Plan) -> Server:
+    """`plan` says what will be needed: which models, and whether priorities and chat histories."""
     if own := [name for name in target.extra_body if name in OWN_FIELDS]:
         raise InputError(f"--extra-body cannot set {own[0]!r}: the workload and the other flags decide it.")
     try:
@@ -59,7 +62,9 @@ def connect(link: Link, target: Target) -> Server:
         raise InputError(f"--extra-body cannot be sent as JSON: {error}.") from None
     trials = 0
     with link.client(PATIENCE_S) as client:
-        identities = [identify(client, link, address, target) for address in link.addresses]
+        labels = plan.rows["model"].dropna().unique().tolist()
+        wanted = [plan.models.get(label, label) for label in labels]
+        identities = [identify(client, link, address, target, wanted) for address in link.addresses]
         identity = _agreed(identities, link)
         dialect = DIALECTS[identity.dialect]
         wording = local_wording(target.tokenizer, target.api) if target.tokenizer else None
@@ -71,27 +76,54 @@ def connect(link: Link, target: Target) -> Server:
                 reply = _trial(client, link, address, form, prompt)
             check_access(link, address, reply.status, reply.error or "")
             # A web site that answers every path with its front page lists no model either.
-            if reply.status in (404, 405, 501) or (reply.outcome is Outcome.MALFORMED and not identity.lists_models):
+            if reply.status in (404, 405, 501) or (reply.outcome is Outcome.MALFORMED and not identity.models):
                 raise InputError(
                     f"{address}{form.template(stream=True).route} did not serve the model {form.model!r} "
                     f"({link.scrub(reply.error or '')}). Check --url, --model and --api."
                 )
             return reply
 
-        optional = () if target.api == "generate" else tuple(n for n in dialect.optional if n not in target.extra_body)
+        extras = dialect.optional + ("priority",) * bool(plan.ranks and dialect.priority_sign)
+        optional = () if target.api == "generate" else tuple(n for n in extras if n not in target.extra_body)
         form, first, notes = _accepted_form(ask, link, Form(target.api, identity.model, optional, target.extra_body))
         for address in link.addresses[1:]:
             ask(form, _trial_text(), address)
+        models, remarks = _models(plan, labels, identity, forced=target.model is not None)
+        for name in set(models.values()) - set(identity.models):
+            ask(replace(form, model=name), _trial_text())
         wording = wording or _route_wording(client, link.addresses[0], identity) or Wording()
         if first.outcome is Outcome.OK:
             wording = _calibrated(wording, lambda text: ask(form, text.encode()).prompt_tokens, identity.context_tokens)
+            if "history" in plan.rows and target.api == "chat" and "usage" in wording.method:
+                wording = _with_turns(wording, form, lambda text: ask(form, text).prompt_tokens)
         else:
             notes.append(f"A trial request failed ({link.scrub(first.error or '')}). The run goes ahead.")
     if "usage" not in wording.method:
         notes.append("The server gave no usable prompt_tokens, so prompt lengths could not be checked before the run.")
     if identity.dialect == "tgi":
         notes.append("TGI cannot be held to an output length, so answers may be shorter than planned.")
-    return Server(link, identity, form, wording, trials, first.end_at or 0.0, (*link.notes, *identity.notes, *notes))
+    if plan.ranks and not dialect.priority_sign:
+        notes.append(f"The {identity.dialect} dialect has no priorities, so every request is served alike.")
+    every_note = *link.notes, *identity.notes, *notes, *remarks
+    return Server(link, identity, form, wording, models, trials, first.end_at or 0.0, every_note)
+
+
+def _models(plan: Plan, labels: list[str], identity: Identity, *, forced: bool) -> tuple[dict[str, str], list[str]]:
+    """A label goes to the model that the scenario names for it; else, with no --model, to a listed one of its name."""
+    if identity.simulated:  # it has the one model, whatever the scenario's real server has
+        return {}, []
+    own = {label: label for label in labels if label in identity.models and not forced}
+    models = own | {label: plan.models[label] for label in labels if label in plan.models}
+    rest = [label for label in labels if label not in models and label != identity.model]
+    note = f"Requests for the model {', '.join(rest[:5])}{' and others' * (len(rest) > 5)} go to {identity.model}."
+    return models, [f"{note} To send them elsewhere, map them under 'models'."] * bool(rest)
+
+
+def _with_turns(wording: Wording, form: Form, usage: Callable[[bytes], int | None]) -> Wording:
+    first, answer, second = (word.encode() for word in wording.words[:3])
+    counted = usage(form.exchange(first, answer) + second)
+    plain = wording.template_tokens + 3 * wording.tokens_per_word
+    return replace(wording, turn_tokens=counted - plain) if counted else wording
 
 
 @contextmanager

@@ -48,7 +48,7 @@ class Tally:
         self.last_outcome = row.outcome
         if row.outcome == Outcome.OK:
             self.ok += 1
-        else:
+        elif row.outcome != Outcome.CANCELLED:
             self.failed += 1
         if row.outcome != Outcome.CONNECT_ERROR:
             self._refused_since_s.pop(row.url_index, None)

@@ -19,7 +19,18 @@ _OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.EADDRINUSE
 class Exchange:
     """A request on its way. The transport appends it to its `finished` list once `reply.outcome` is set."""
 
-    __slots__ = ("body", "connect_s", "due_at", "hang_up", "reply", "request_id", "route", "sent_at", "url_index")
+    __slots__ = (
+        "body",
+        "connect_s",
+        "due_at",
+        "hang_up",
+        "headers",
+        "reply",
+        "request_id",
+        "route",
+        "sent_at",
+        "url_index",
+    )
 
     def __init__(self, request_id: int, due_at: float, url_index: int, route: str, body: bytes, reply: Reply) -> None:
         self.request_id = request_id
@@ -28,6 +39,7 @@ class Exchange:
         self.route = route
         self.body = body
         self.reply = reply
+        self.headers: dict[str, str] = {}  # beyond the link's, or in place of them
         self.sent_at: float | None = None
         self.connect_s = 0.0
         self.hang_up: Callable[[], object] | None = None  # closing the socket is what makes a server stop generating

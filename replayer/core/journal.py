@@ -38,6 +38,10 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     stall_s: float
     stalls: int
     gaps_us: bytes  # little-endian uint32
+    due_s: float | None = None  # for a request that waited on another
+    attempts: int = 1
+    prefill_s: float | None = None
+    decode_s: float | None = None
 
 
 class Journal:

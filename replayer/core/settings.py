@@ -23,11 +23,18 @@ class Replica(Settings, frozen=True, kw_only=True):
     max_num_batched_tokens: Count | None = None
     gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.92
     kv_blocks: Count | None = None
+    enable_prefix_caching: bool = True
+    scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
+    max_num_queued_reqs: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
 
 class Search(Settings, frozen=True, kw_only=True):
     """How `capacity` spends its time. What is left out follows from the SLOs."""
 
+    scale_by: Literal["time", "amplify", "peak", "input", "output", "length", "concurrency"] = "time"
+    effort: Literal["quick", "standard", "thorough"] = "standard"
+    budget: str | None = None
+    rates: tuple[Positive, ...] = ()
     step_duration: str | None = None
     step_requests: Count | None = None
     whole: bool = False
@@ -52,3 +59,4 @@ class Target(Settings, frozen=True, kw_only=True):
     headers: tuple[str, ...] = ()
     extra_body: dict[str, Any] = {}
     ca_file: str | None = None
+    traceparent: bool = False

@@ -3,9 +3,13 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
 
 from replayer.core.errors import InputError, suggest
+from replayer.core.tables import Flags
 from replayer.core.units import parse_duration
 
 LATENCIES = ("ttft", "itl", "tpot", "e2e", "queue")
@@ -19,6 +23,7 @@ class Slo:
     metric: str
     allowed: float
     bound_s: float = math.inf
+    scope: str | None = None  # the client or tenant that it is for
 
     @property
     def percentile(self) -> float:
@@ -33,13 +38,21 @@ class Slo:
         return math.floor(self.allowed * max(samples, self.least_samples) + 1e-6)
 
     def __str__(self) -> str:
+        scope = "" if self.scope is None else f"@{self.scope}"
         if self.metric == "errors":
-            return f"errors={100 * self.allowed:.9g}%"
+            return f"errors={100 * self.allowed:.9g}%{scope}"
         bound = f"{self.bound_s:.9g}s" if self.bound_s >= 1 else f"{self.bound_s * 1000:.9g}ms"
-        return f"{self.metric}:p{self.percentile:.9g}={bound}"
+        return f"{self.metric}:p{self.percentile:.9g}={bound}{scope}"
 
 
 def parse_slo(text: str) -> Slo:
+    rule, at, scope = text.partition("@")
+    if at and not scope.strip():
+        raise InputError(f"SLO {text!r}: name a client or a tenant after the @.")
+    return replace(_parse_rule(rule), scope=scope.strip() or None)
+
+
+def _parse_rule(text: str) -> Slo:
     form = _FORM.fullmatch("".join(text.lower().split()))
     if not form:
         raise InputError(f"SLO {text!r} is not understood. Write it as ttft:p99=800ms or errors=1%.")
@@ -64,3 +77,12 @@ def parse_slo(text: str) -> Slo:
 
 def parse_slos(texts: Iterable[str]) -> tuple[Slo, ...]:
     return tuple(dict.fromkeys(parse_slo(text) for text in texts))
+
+
+def covered(slo: Slo, slos: Iterable[Slo], rows: pd.DataFrame) -> Flags:
+    """The requests that `slo` judges. For its own requests, a scoped SLO replaces the general ones on that metric."""
+    names = [slo.scope] if slo.scope else [other.scope for other in slos if other.scope and other.metric == slo.metric]
+    named = np.zeros(len(rows), bool)
+    for label in ("client", "tenant") if names else ():
+        named |= rows[label].isin(names).to_numpy()
+    return named if slo.scope else ~named

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.journal import Journal, read_info, read_journal
-from replayer.core.tables import OBSERVED, Gaps, Outcome, Plan, Run, RunInfo, run_rows
+from replayer.core.tables import OBSERVED, Gaps, Outcome, Plan, Run, RunInfo, planned_rows, run_info, run_rows
 
 FORMAT = 1
 _REQUESTS, _GAPS, _PLAN, _JOURNAL = "requests.parquet", "gaps.parquet", "plan.parquet", "rows.journal"
@@ -34,6 +34,13 @@ class _Stamp(msgspec.Struct):
 def check_format(number: object, path: Path) -> None:
     if number != FORMAT:
         raise InputError(f"{path} is in format {number!r}, and this version reads format {FORMAT}. Upgrade replayer.")
+
+
+def refuse_to_overwrite(path: Path) -> None:
+    if path.exists():
+        raise InputError(f"{path} exists, and is not overwritten. Choose another --out.")
+    if not path.parent.is_dir():
+        raise InputError(f"{path} cannot be written: there is no folder {path.parent}. Choose another --out.")
 
 
 @contextmanager
@@ -52,22 +59,22 @@ def begin_run(folder: Path, plan: Plan) -> Journal:
     journal = Journal(folder / _JOURNAL)
     try:
         journal.flush()
-        _write_rows(folder / _PLAN, plan.rows, RunInfo(plan.duration_s, plan.measured_s, "killed", timestamps="user"))
+        _write_rows(folder / _PLAN, planned_rows(plan), run_info(plan, ending="killed", timestamps="user"))
     except OSError as error:
         journal.close()
         raise NoAnswerError(f"Cannot save the plan in {folder}: {error}. Free some space, or change --out.") from None
     return journal
 
 
-def end_run(folder: Path, plan: Plan, journal: Journal, info: RunInfo) -> Run:
+def end_run(folder: Path, journal: Journal, info: RunInfo) -> Run:
     """Turn the journal into a finished run. If the disk has no room for that, the journal stays and the run says so."""
     full = msgspec.structs.replace(info, ending="disk_full")
     if journal.flush():
         journal.seal(info)
         with suppress(OSError):
-            return save_run(folder, _journal_run(folder, plan, info))
+            return save_run(folder, _journal_run(folder, info))
     journal.seal(full)
-    return _journal_run(folder, plan, full)
+    return _journal_run(folder, full)
 
 
 def save_run(folder: Path, run: Run) -> Run:
@@ -94,17 +101,16 @@ def load_run(folder: Path) -> Run:
     if (folder / _REQUESTS).exists():
         rows, info = _read_rows(folder / _REQUESTS)
         return Run(rows, _saved_gaps(folder / _GAPS), info)
-    rows, info = _read_rows(folder / _PLAN)
-    plan = Plan(rows, info.duration_s, measured_s=info.measured_s)
     try:
-        return _journal_run(folder, plan, read_info(folder / _JOURNAL) or info)
+        return _journal_run(folder, read_info(folder / _JOURNAL))
     except (OSError, IndexError) as error:
         raise InputError(f"{folder / _JOURNAL} is missing, damaged or not part of this result: {error}") from None
 
 
-def _journal_run(folder: Path, plan: Plan, info: RunInfo) -> Run:
-    path, size = folder / _JOURNAL, len(plan.rows)
-    columns: dict[str, Any] = {}
+def _journal_run(folder: Path, info: RunInfo | None) -> Run:
+    planned, killed = _read_rows(folder / _PLAN)
+    path, size = folder / _JOURNAL, len(planned)
+    columns: dict[str, Any] = {"due_s": np.full(size, np.nan)}
     codes: dict[str, dict[str | None, int]] = {"outcome": {Outcome.NOT_SENT.value: 0}, "error": {None: 0}}
     for name, dtype in OBSERVED.items():
         whole = not dtype.startswith("float")
@@ -124,6 +130,7 @@ def _journal_run(folder: Path, plan: Plan, info: RunInfo) -> Run:
             columns[name] = pd.Categorical.from_codes(column - (None in codes[name]), labels)
         elif column.dtype == np.int32:
             columns[name] = pd.arrays.IntegerArray(column, column < 0)
+    columns["due_s"] = np.where(np.isnan(columns["due_s"]), planned["due_s"], columns["due_s"])
 
     def gaps() -> Iterator[Gaps]:
         for batch in read_journal(path):
@@ -132,7 +139,7 @@ def _journal_run(folder: Path, plan: Plan, info: RunInfo) -> Run:
                 values = np.frombuffer(b"".join(row.gaps_us for row in rows), "<u4")
                 yield Gaps(np.array([row.request_id for row in rows]), offsets, values)
 
-    return Run(run_rows(plan, columns), gaps, info)
+    return Run(run_rows(planned, columns), gaps, info or killed)
 
 
 def _write_rows(path: Path, rows: pd.DataFrame, info: RunInfo) -> None:
@@ -157,7 +164,7 @@ def _read_rows(path: Path) -> tuple[pd.DataFrame, RunInfo]:
     with _reading(path) as file:
         stamp = (file.schema_arrow.metadata or {})[b"replayer"]
         check_format(msgspec.json.decode(stamp)["format"], path)
-        return file.read().to_pandas(), msgspec.json.decode(stamp, type=_Stamp).info
+        return file.read(use_threads=False).to_pandas(use_threads=False), msgspec.json.decode(stamp, type=_Stamp).info
 
 
 def _saved_gaps(path: Path) -> Callable[[], Iterator[Gaps]]:

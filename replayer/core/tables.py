@@ -1,14 +1,16 @@
 """The three tables that data flows through: Trace (recorded), Plan (to send) and Run (what happened)."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+
+from replayer.core.prefixes import Prefixes
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -22,17 +24,39 @@ class Trace:
     """Recorded requests, in order of arrival.
 
     `rows` always has `arrival_s` (float, from the first arrival), `input_tokens` and `output_tokens` (int).
-    It has `stream` (bool) and the categorical LABELS, `region` and `session` where the file does.
+    It has `stream` (bool) and the categorical LABELS, `region` and `session` where the file does; likewise
+    `think_s`, and `prefix`, a node of `prefixes`.
     """
 
     rows: pd.DataFrame
     source: str
     format: str
     notes: tuple[str, ...] = ()
+    prefixes: Prefixes | None = None
+    start_unix_s: float | None = None  # of the first arrival, if the file has dates
 
     @property
     def duration_s(self) -> float:
         return float(self.rows["arrival_s"].iloc[-1])
+
+
+# The columns that a plan has only if some request needs them, and the value of the other requests.
+EXTRAS: dict[str, Any] = {
+    "session": np.int64(-1),
+    "think_s": np.float64(np.nan),  # it is due this long after its session's last answer; `due_s` only gives its order
+    "history": np.False_,  # its prompt opens with the last turn's prompt and answer
+    "prefix": np.int64(-1),  # its first `prefix_tokens` lead to this node of `prefixes`
+    "prefix_tokens": np.int64(0),
+    "copy": np.int64(0),  # requests share text only within a copy
+    "text": np.int64(-1),  # its place in `texts`
+    "cancel_tokens": np.int64(0),  # its client hangs up after this many
+}
+
+
+class Retry(NamedTuple):
+    attempts: int
+    patience_s: float  # for the first token
+    backoff_s: float
 
 
 @dataclass(frozen=True)
@@ -40,7 +64,7 @@ class Plan:
     """Requests to send, in order of `due_s`. A row's position is its request id.
 
     `rows` has `due_s` (float), `input_tokens` and `output_tokens` (int), `stream` (bool), and the categorical
-    `client` and LABELS. Only `client` and `tenant` are never null.
+    `client` and LABELS. Only `client` and `tenant` are never null. It may have EXTRAS.
     """
 
     rows: pd.DataFrame
@@ -50,6 +74,50 @@ class Plan:
     notes: tuple[str, ...] = ()
     # Requests due in [start, end) are judged. The others only warm the server up and keep the load on.
     measured_s: tuple[float, float] | None = None
+    peak_s: tuple[float, float] | None = None  # where a peak was amplified
+    concurrency: int | None = None  # a closed loop of this many users, for whom `due_s` only gives the order
+    prefixes: Prefixes | None = None
+    texts: Sequence[str | list[dict[str, Any]]] = ()  # users' own prompts: text, or messages
+    retries: Mapping[str, Retry] = field(default_factory=dict)  # by client, as are the headers
+    headers: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
+    models: Mapping[str, str] = field(default_factory=dict)  # the server's name for a `model` label
+    ranks: Mapping[str, int] = field(default_factory=dict)  # for a `priority` label; the lowest is served first
+
+    def column(self, name: str) -> NDArray[Any]:
+        """One of the rows' columns or of EXTRAS, as a contiguous array."""
+        if name in self.rows:
+            return np.ascontiguousarray(self.rows[name])
+        return np.full(len(self.rows), EXTRAS[name])
+
+    def by_label(self, label: str, values: Mapping[str, int], default: int = 0) -> Ints:
+        """For each request, the value of its label."""
+        if not values:
+            return np.full(len(self.rows), default)
+        labels = self.rows[label].cat
+        known: Ints = np.array([*(values.get(name, default) for name in labels.categories), default])
+        return known[labels.codes.to_numpy()]
+
+    @property
+    def earlier_turn(self) -> Ints:
+        """For each request, the one before it in its session, or -1."""
+        sessions, earlier = self.column("session"), np.full(len(self.rows), -1)
+        turns = np.flatnonzero(sessions >= 0)
+        turns = turns[np.argsort(sessions[turns], kind="stable")]
+        follows = np.flatnonzero(np.diff(sessions[turns]) == 0)
+        earlier[turns[follows + 1]] = turns[follows]
+        return earlier
+
+    @property
+    def shared_tokens(self) -> Ints:
+        """The tokens of each prompt that an unlimited prefix cache would already hold."""
+        shared, inputs = np.zeros(len(self.rows), np.int64), self.column("input_tokens")
+        if self.prefixes is not None:
+            shared = self.prefixes.hits(*map(self.column, ("prefix", "prefix_tokens", "copy")))
+        if "history" in self.rows:
+            earlier = self.earlier_turn
+            carried = np.minimum((inputs + self.column("output_tokens"))[earlier], inputs)
+            shared = np.where(self.column("history") & (earlier >= 0), carried, shared)
+        return shared
 
     @property
     def measured(self) -> Flags:
@@ -76,6 +144,7 @@ class Outcome(StrEnum):
     TIMEOUT = "timeout"
     CONNECT_ERROR = "connect_error"
     CLIENT_LIMIT = "client_limit"  # we ran out of descriptors or ports: no fault of the server
+    CANCELLED = "cancelled"  # the plan had its client hang up: neither a success nor a failure
     UNFINISHED = "unfinished"  # in flight when the run ended
     NOT_SENT = "not_sent"  # the run ended first
 
@@ -95,6 +164,9 @@ OBSERVED = {
     "outcome": "category",
     "error": "category",
     "queue_s": "float32",  # the server's own figure
+    "prefill_s": "float32",  # likewise
+    "decode_s": "float32",  # likewise
+    "attempts": "Int16",
     "max_gap_s": "float32",
     "connect_s": "float32",  # the part of the send lag spent waiting for a connection
     "read_lag_s": "float32",  # how late our own stalls may have stamped the first or last token
@@ -122,6 +194,18 @@ class RunInfo(msgspec.Struct, frozen=True):
     started_unix_s: float | None = None
     loop_lag_ms: dict[str, float] | None = None
     timestamps: Literal["kernel", "user", "virtual"] = "virtual"
+    peak_s: tuple[float, float] | None = None
+    concurrency: int | None = None
+    run_id: str | None = None  # with its number, this makes each request's id and trace id
+
+
+def trace_id(run_id: str, request_id: int) -> str:
+    """What a request is called on the wire."""
+    return f"{run_id}{request_id:016x}"
+
+
+def run_info(plan: Plan, **observed: Any) -> RunInfo:
+    return RunInfo(plan.duration_s, plan.measured_s, peak_s=plan.peak_s, concurrency=plan.concurrency, **observed)
 
 
 @dataclass(frozen=True)
@@ -134,12 +218,21 @@ class Run:
     rows: pd.DataFrame
     gaps: Callable[[], Iterable[Gaps]]
     info: RunInfo
+    metrics: pd.DataFrame | None = None  # what the server said of itself: `time_s`, and a column a quantity
 
 
-def run_rows(plan: Plan, observed: Mapping[str, object]) -> pd.DataFrame:
-    """A run's table from whole columns, in plan order. OBSERVED columns that are left out are null."""
+def planned_rows(plan: Plan) -> pd.DataFrame:
+    """The part of a run's table that is known beforehand."""
     rows = plan.rows.reset_index(drop=True).assign(measured=plan.measured)
+    if plan.prefixes is not None or "history" in rows:
+        rows["shared_tokens"] = plan.shared_tokens
     rows.insert(0, "request_id", np.arange(len(rows)))
-    for name, dtype in OBSERVED.items():
-        rows[name] = pd.Series(observed.get(name), index=rows.index, dtype=dtype)
     return rows
+
+
+def run_rows(planned: pd.DataFrame, observed: Mapping[str, Any]) -> pd.DataFrame:
+    """A run's table from whole columns. OBSERVED columns that are left out are null. `due_s` may be given anew."""
+    columns = {
+        name: pd.Series(observed.get(name), index=planned.index, dtype=dtype) for name, dtype in OBSERVED.items()
+    }
+    return planned.assign(due_s=observed.get("due_s", planned["due_s"]), **columns)

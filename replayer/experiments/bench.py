@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from replayer.analysis.results import ClientFacts, ServerFacts, Step
+from replayer.client.bodies import client_headers
 from replayer.client.link import Link, make_link
 from replayer.client.server import Server, connect
 from replayer.client.tally import GiveUp, Progress
@@ -20,6 +21,7 @@ from replayer.core.store import save_run
 from replayer.core.tables import Plan, Run
 from replayer.core.units import parse_duration
 from replayer.runners.local import play_local
+from replayer.workload.scenario import Scenario
 
 _DRAIN_S = 120.0
 _SECRET_NAME = re.compile(r"key$|secret|password|auth|credential|(^|_)token$", re.IGNORECASE)
@@ -34,7 +36,7 @@ class Listener:
     def progress(self, progress: Progress) -> None:
         pass
 
-    def step_begins(self, number: int, role: str, plan: Plan) -> None:
+    def step_begins(self, number: int, role: str, level: float) -> None:
         pass
 
     def step_ends(self, step: Step) -> None:
@@ -58,7 +60,9 @@ class Bench:
 
 
 @contextmanager
-def open_bench(target: Target, replica: Replica, listener: Listener) -> Iterator[Bench]:
+def open_bench(target: Target, scenario: Scenario, plan: Plan, listener: Listener) -> Iterator[Bench]:
+    """`plan` is like those that will be played."""
+    replica = scenario.simulator
     if target.virtual:
         yield _virtual_bench(target, replica)
         return
@@ -70,7 +74,9 @@ def open_bench(target: Target, replica: Replica, listener: Listener) -> Iterator
 
             simulator = configure(replica).describe()
             target = replace(target, urls=(stack.enter_context(embedded(replica)),))
-        server = connect(make_link(target, embedded=simulator is not None), target)
+        values = [value for headers in client_headers(plan).values() for value in headers.values()]
+        server = connect(make_link(target, values, embedded=simulator is not None), target, plan)
+        del plan
         identity = server.identity
         yield Bench(
             server=ServerFacts(

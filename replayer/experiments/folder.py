@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 import msgspec
 import numpy as np
 
-from replayer.analysis.results import Manifest, Role, WorkloadFacts
+from replayer.analysis.results import Axis, Manifest, Role, WorkloadFacts
 from replayer.core.errors import InputError
 from replayer.core.slo import Slo
 from replayer.core.store import FORMAT, check_format, holds_run
@@ -31,7 +31,7 @@ class StepFacts(msgspec.Struct, frozen=True):
     format: int
     number: int
     role: Role
-    rate_rps: float
+    level: float
     repeats: str
 
 
@@ -51,22 +51,26 @@ def choose_folder(out: str | Path | None, kind: str, name: str) -> Path:
     return folder
 
 
-def claim(
-    folder: Path,
+def make_manifest(
     kind: Literal["run", "capacity"],
     scenario: Scenario,
     slos: Sequence[Slo],
     plan: Plan,
     bench: Bench,
-    notes: Sequence[str],
+    notes: Sequence[str] = (),
+    axis: Axis | None = None,
 ) -> Manifest:
-    manifest = Manifest(
+    stated = msgspec.json.decode(msgspec.json.encode(scenario))
+    for client in stated["clients"]:
+        if "headers" in client:
+            client["headers"] = dict.fromkeys(client["headers"], "***")
+    return Manifest(
         format=FORMAT,
         kind=kind,
         simulated=bench.simulated,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         versions={"replayer": __version__, "python": platform.python_version(), "numpy": np.__version__},
-        scenario=msgspec.json.decode(msgspec.json.encode(scenario)),
+        scenario=stated,
         seed=scenario.seed,
         slo=[str(slo) for slo in slos],
         workload=WorkloadFacts(
@@ -80,13 +84,32 @@ def claim(
         ),
         server=bench.server,
         client=bench.client,
-        notes=list(notes),
+        notes=[*plan.notes, *bench.notes, *notes, *(f"Assumed: {text}" for text in scenario.assumptions)],
+        axis=axis or Axis(),
     )
+
+
+def claim(folder: Path, manifest: Manifest) -> Manifest:
     try:
         _write_new(folder / _MANIFEST, manifest)
     except OSError as error:
         raise InputError(f"Cannot start a result in {folder}: {error.strerror}. Choose another --out.") from None
     return manifest
+
+
+def rejoin(folder: Path, manifest: Manifest) -> Manifest:
+    """The manifest of the search that `folder` holds, if that is the search which `manifest` describes."""
+
+    def identity(of: Manifest) -> dict[str, object]:
+        server = of.server.model, of.server.dialect, of.server.version, of.server.simulator, of.server.mode
+        search = of.kind, of.scenario["search"]
+        return {"workload": of.workload.fingerprint, "SLO": of.slo, "search settings": search, "server": server}
+
+    saved = find_result(folder)[1]
+    for name, value in identity(manifest).items():
+        if identity(saved)[name] != value:
+            raise InputError(f"The search in {folder} had another {name}. Resume it with the command that began it.")
+    return saved
 
 
 def find_result(path: str | Path) -> tuple[Path, Manifest]:
@@ -101,6 +124,10 @@ def begin_step(folder: Path, facts: StepFacts) -> Path:
     place = folder / "steps" / f"{facts.number:02d}"
     _write_new(place / _STEP, facts)
     return place
+
+
+def next_step_number(folder: Path) -> int:
+    return len(list(folder.glob("steps/*/"))) + 1
 
 
 def saved_steps(folder: Path) -> Iterator[tuple[Path, StepFacts]]:

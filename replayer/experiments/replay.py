@@ -1,37 +1,56 @@
 """One workload at one load."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+import pandas as pd
 
 from replayer.analysis.conclude import run_result
 from replayer.analysis.results import Manifest, RunResult
 from replayer.analysis.summary import analyse
-from replayer.core.errors import InputError
+from replayer.core.errors import InputError, suggest
 from replayer.core.settings import Target
-from replayer.core.slo import Slo, parse_slos
+from replayer.core.slo import Slo, covered, parse_slos
 from replayer.core.store import holds_run, load_run
 from replayer.core.tables import Plan
 from replayer.core.units import format_duration, format_number
 from replayer.experiments.bench import Bench, Listener, open_bench
-from replayer.experiments.folder import claim
-from replayer.workload.compose import compose, read_traces
+from replayer.experiments.folder import claim, make_manifest
+from replayer.workload.clients import Files, read_files
+from replayer.workload.compose import compose
 from replayer.workload.scenario import Scenario
 
 
 def replay(scenario: Scenario, target: Target, folder: Path, listener: Listener) -> RunResult:
-    slos, traces = parse_slos(scenario.slo), read_traces(scenario)
-    plan = compose(scenario, traces)  # before the server is touched, so that bad input is the first thing said
-    with open_bench(target, scenario.simulator, listener) as bench:
-        if (limit := bench.server.context_tokens) and (
-            plan.rows["input_tokens"] + plan.rows["output_tokens"]
-        ).max() > limit:
-            plan = compose(scenario, traces, limit)
-        manifest = claim(folder, "run", scenario, slos, plan, bench, [*plan.notes, *bench.notes])
+    files = read_files(scenario)
+    plan = compose(scenario, files)  # before the server is touched, so that bad input is the first thing said
+    slos = slos_for(scenario.slo_texts, plan.rows)
+    with open_bench(target, scenario, plan, listener) as bench:
+        plan = within_context(plan, scenario, files, bench)
+        manifest = claim(folder, make_manifest("run", scenario, slos, plan, bench))
         for note in (*manifest.notes, describe_server(bench), f"Plan: {describe_plan(plan)}."):
             listener.note(note)
+        del files
         run = bench.play(plan, folder, None)
-    del plan, traces
+    del plan
     return run_result(manifest, slos, analyse(run, slos).summary)
+
+
+def within_context(plan: Plan, scenario: Scenario, files: Files, bench: Bench) -> Plan:
+    limit = bench.server.context_tokens
+    too_long = limit and (plan.rows["input_tokens"] + plan.rows["output_tokens"]).max() > limit
+    return compose(scenario, files, limit) if too_long else plan
+
+
+def slos_for(texts: Iterable[str], rows: pd.DataFrame) -> tuple[Slo, ...]:
+    """Without the general SLOs that every client has replaced with its own."""
+    slos = parse_slos(texts)
+    for slo in slos:
+        if slo.scope and not covered(slo, slos, rows).any():
+            known = [*rows["client"].unique(), *rows["tenant"].unique()[:50]]
+            advice = suggest(slo.scope, dict.fromkeys(known))
+            raise InputError(f"SLO {slo}: no request is from a client or tenant {slo.scope!r}. {advice}")
+    return tuple(slo for slo in slos if covered(slo, slos, rows).any())
 
 
 def reread_run(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> RunResult:
@@ -41,6 +60,8 @@ def reread_run(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> RunResu
 
 
 def describe_plan(plan: Plan) -> str:
+    if plan.concurrency:
+        return f"{len(plan.rows):,} requests in a closed loop of {plan.concurrency:,}, so the server sets the pace"
     text = f"{len(plan.rows):,} requests over {format_duration(plan.duration_s)}"
     if plan.rate_rps:
         text += f", {format_number(plan.rate_rps)} requests/s"

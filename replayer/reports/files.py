@@ -29,7 +29,7 @@ def curve_csv(result: CapacityResult) -> bytes:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow([*Point.__struct_fields__, "zone", "simulated"])
     for point in result.curve:
-        values = *msgspec.structs.astuple(point), zone_of(result.zones, point.rate_rps), result.simulated
+        values = *msgspec.structs.astuple(point), zone_of(result.zones, point.level), result.simulated
         writer.writerow(map(cell, values))
     return text.getvalue().encode()
 

@@ -78,14 +78,16 @@ def _capacity(result: CapacityResult) -> dict[str, Any]:
         "saturation": "The most the server completes",
         "watermark": f"Run here: {format_number(100 * result.headroom)}% headroom",
     }
-    if result.capacity_interval_rps:
+    if result.capacity_interval:
         remarks["capacity"] += (
-            f": {'roughly' if result.confirmed else 'unconfirmed,'} {span(*result.capacity_interval_rps)}"
+            f": {'roughly' if result.confirmed else 'unconfirmed,'} {span(*result.capacity_interval)}"
         )
     figures = [
-        Figure(name.capitalize(), format_number(rate), "requests/s", remarks[name])
-        if rate is not None
-        else Figure(name.capitalize(), NOT_FOUND)
+        Figure(name.capitalize(), NOT_FOUND)
+        if rate is None
+        else Figure(name.capitalize(), format_number(rate), "requests/s", remarks[name])
+        if name == "saturation"
+        else Figure(name.capitalize(), format_number(result.levels[name]), result.axis.unit, remarks[name])
         for name, rate in marks_rps(result).items()
     ]
 
@@ -95,13 +97,17 @@ def _capacity(result: CapacityResult) -> dict[str, Any]:
 
     steps = result.steps
     deciding = [step for step in steps if step.role == "confirm" or step.verdict in ("fail", "invalid")] or steps
-    named = {f"Step {s.number}: {format_number(s.rate_rps)}/s, {tables.step_outcome(s)}": s for s in steps}
+    named = {
+        f"Step {s.number}: {format_number(s.level)}{'/s' * result.axis.is_rate}, {tables.step_outcome(s)}": s
+        for s in steps
+    }
     return {
         "figures": figures,
         "latency_chart": both_widths(latency_chart),
         "throughput_chart": both_widths(throughput_chart),
         "findings": tables.findings(result),
         "tables": [
+            *tables.at_capacity(result),
             tables.curve(result),
             tables.steps(result),
             tables.by_step(((step, tables.checks(step)) for step in deciding), "SLO checks of the deciding steps"),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from replayer.analysis.results import CapacityResult, Check, Distribution, RunResult, Step, Summary, Tokens
-from replayer.core.units import format_number
+from replayer.core.units import format_duration, format_number
 from replayer.reports.wording import METRICS, NOT_FOUND, latency, percent, span
 from replayer.reports.zones import marks_rps, zone_of, zone_ranges
 
@@ -42,7 +42,13 @@ def requests(summary: Summary) -> Table:
     counts = summary.requests
     named = {"Planned": counts.planned, "Succeeded": counts.ok, "Failed": counts.failed}
     named |= {
-        name: count for name, count in (("Unfinished", counts.unfinished), ("Not sent", counts.not_sent)) if count
+        name: count
+        for name, count in (
+            ("Cancelled", counts.cancelled),
+            ("Unfinished", counts.unfinished),
+            ("Not sent", counts.not_sent),
+        )
+        if count
     }
     return Table("Requests", list(named), [[f"{count:,}" for count in named.values()]], words=())
 
@@ -90,7 +96,61 @@ def _observed(check: Check) -> str:
 
 
 def run_tables(result: RunResult) -> list[Table]:
-    return [build(result) for build in (latencies, requests, failures, rates, tokens, checks)]
+    return [build(result) for build in (latencies, requests, failures, rates, tokens, checks, behaviour)] + breakdowns(
+        result
+    )
+
+
+def level_name(result: CapacityResult) -> str:
+    return "Req/s" if result.axis.is_rate else result.axis.title
+
+
+def breakdowns(summary: Summary, where: str = "") -> list[Table]:
+    found = []
+    for label, parts in summary.breakdown.items():
+        rows = [
+            [
+                group.name,
+                f"{group.requests:,}",
+                percent(group.token_share),
+                f"{group.failed:,}",
+                percent(group.attainment),
+                *map(latency, (group.ttft_p99_ms, group.tpot_p99_ms, group.e2e_p99_ms)),
+            ]
+            for group in parts.groups
+        ]
+        columns = ["", "Requests", "Tokens", "Failed", "Good", "p99 TTFT", "p99 TPOT", "p99 E2E"]
+        note = "" if parts.fairness is None else f"Fairness {parts.fairness:.3f}: 1 if all have the same share of good."
+        found.append(Table(f"By {label}{where}", columns, rows, note=note))
+    return found
+
+
+def behaviour(summary: Summary, where: str = "") -> Table:
+    rows = []
+    if hits := summary.prefix_hit_rate:
+        rows.append(["Prefix hit rate", f"{percent(hits.planned)} planned, {percent(hits.observed)} observed"])
+    if (summary.attempts_per_success or 1) > 1:
+        rows.append(["Attempts for each success", format_number(summary.attempts_per_success)])
+    if back := summary.recovery:
+        took = (
+            "not before the run ended"
+            if back.recovery_s is None
+            else f"{format_duration(back.recovery_s)} after its end"
+        )
+        name = METRICS[back.metric]
+        rows.append(["Recovery from the peak", took])
+        rows.append([f"{name} before it (p90), and at worst", f"{latency(back.normal_ms)}, {latency(back.worst_ms)}"])
+    return Table(f"Behaviour{where}", ["", ""], rows, words=(0, 1))
+
+
+def step_at_capacity(result: CapacityResult) -> Step | None:
+    steps = [step for step in result.steps if step.level == result.levels["capacity"]]
+    return max(steps, key=lambda step: step.requests.ok, default=None)
+
+
+def at_capacity(result: CapacityResult) -> list[Table]:
+    step = step_at_capacity(result)
+    return [behaviour(step, " at capacity"), *breakdowns(step, " at capacity")] if step else []
 
 
 def curve_metrics(result: CapacityResult) -> list[str]:
@@ -103,17 +163,25 @@ def curve(result: CapacityResult) -> Table:
     metrics = curve_metrics(result)
     rows = [
         [
-            format_number(point.rate_rps),
+            format_number(point.level),
             *(latency(getattr(point, f"{metric}_p99_ms"), at_least=point.at_least) for metric in metrics),
             format_number(point.throughput_rps),
             format_number(point.goodput_rps),
             percent(point.failed_share),
             point.verdict,
-            zone_of(result.zones, point.rate_rps) or "-",
+            zone_of(result.zones, point.level) or "-",
         ]
         for point in result.curve
     ]
-    columns = ["Req/s", *(f"p99 {METRICS[m]}" for m in metrics), "Done/s", "Good/s", "Failed", "Verdict", "Zone"]
+    columns = [
+        level_name(result),
+        *(f"p99 {METRICS[m]}" for m in metrics),
+        "Done/s",
+        "Good/s",
+        "Failed",
+        "Verdict",
+        "Zone",
+    ]
     note = "Done/s is throughput and Good/s is goodput. Each p99 is of successes."
     if any(point.at_least for point in result.curve):
         note += " >= marks a lower bound, from a step that was stopped early."
@@ -121,6 +189,9 @@ def curve(result: CapacityResult) -> Table:
 
 
 def findings(result: CapacityResult) -> Table:
+    if not result.axis.is_rate:
+        return _findings_by_level(result)
+
     def at(name: str, rate_rps: float | None) -> list[float | None]:
         tokens_per_s = result.tokens_per_s.get(name, _UNKNOWN)
         return [rate_rps, tokens_per_s.input, tokens_per_s.output]
@@ -150,10 +221,29 @@ def findings(result: CapacityResult) -> Table:
     return Table("Findings", ["", "Requests/s", "Input tokens/s", "Output tokens/s"], rows, note=_findings_note(result))
 
 
+def _findings_by_level(result: CapacityResult) -> Table:
+    rows = []
+    for name, rate_rps in marks_rps(result).items():
+        tokens_per_s = result.tokens_per_s.get(name, _UNKNOWN)
+        figures = result.levels[name], rate_rps, tokens_per_s.input, tokens_per_s.output
+        rows.append([name.capitalize(), *map(format_number, figures)])
+    rows += [
+        [f"{name.capitalize()} zone", span(*edges), "", "", ""]
+        for name, edges in zone_ranges(result.zones).items()
+        if edges
+    ]
+    columns = ["", result.axis.title, "Requests/s", "Input tokens/s", "Output tokens/s"]
+    return Table("Findings", columns, rows, note=_findings_note(result))
+
+
 def _findings_note(result: CapacityResult) -> str:
     parts = []
     if result.capacity_rps is not None:
-        parts.append("The interval is approximate." if result.confirmed else "Capacity is unconfirmed under this SLO.")
+        parts.append(
+            "The interval aims to hold the true limit 19 times in 20."
+            if result.confirmed
+            else "Capacity is unconfirmed under this SLO."
+        )
     if result.knee_metric:
         parts.append(f"The knee is in p99 {METRICS[result.knee_metric]}.")
     if result.watermark_rps is not None:
@@ -172,7 +262,7 @@ def steps(result: CapacityResult) -> Table:
         [
             str(step.number),
             step.role,
-            format_number(step.rate_rps),
+            format_number(step.level),
             f"{step.requests.planned - step.requests.not_sent:,}",
             f"{step.requests.failed:,}",
             *(latency(figures.p99) for figures in (step.ttft_ms, step.e2e_ms, step.send_lag_ms)),
@@ -180,7 +270,17 @@ def steps(result: CapacityResult) -> Table:
         ]
         for step in result.steps
     ]
-    columns = ["Step", "Role", "Req/s", "Requests", "Failed", "p99 TTFT", "p99 E2E", "p99 send lag", "Verdict"]
+    columns = [
+        "Step",
+        "Role",
+        level_name(result),
+        "Requests",
+        "Failed",
+        "p99 TTFT",
+        "p99 E2E",
+        "p99 send lag",
+        "Verdict",
+    ]
     return Table("Steps", columns, rows, words=(0, 1, 8), note="TTFT and E2E are of successes only.")
 
 
@@ -190,8 +290,8 @@ def by_step(tables: Iterable[tuple[Step, Table]], title: str) -> Table:
     for step, table in tables:
         stacked = replace(
             stacked,
-            columns=["Step", "Req/s", *table.columns],
-            rows=[*stacked.rows, *([str(step.number), format_number(step.rate_rps), *row] for row in table.rows)],
+            columns=["Step", "Load", *table.columns],
+            rows=[*stacked.rows, *([str(step.number), format_number(step.level), *row] for row in table.rows)],
             words=(0, *(column + 2 for column in table.words)),
         )
     return stacked

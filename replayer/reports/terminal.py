@@ -1,5 +1,7 @@
 """Results, as terminal tables."""
 
+from collections.abc import Iterable
+
 from rich import box
 from rich.console import Console
 from rich.table import Table as Grid
@@ -25,15 +27,13 @@ def print_result(result: Result, console: Console) -> None:
     if isinstance(result, RunResult):
         shown, reasons, outcome = tables.run_tables(result), result.reasons, str(result.verdict)
     else:
-        shown, reasons, outcome = [tables.curve(result), tables.findings(result)], [], result.finding
+        shown, reasons, outcome = (
+            [tables.curve(result), *tables.at_capacity(result)[:2], tables.findings(result)],
+            [],
+            result.finding,
+        )
     say(subject(result.manifest) + (f"; SLO {', '.join(result.slo)}" if result.slo else ""))
-    for table in shown:
-        if table.rows:
-            console.print()
-            say(labelled(table.title, simulated=result.simulated), "bold")
-            console.print(_grid(table, console))
-            if table.note:
-                console.print(_text(table.note, console, "dim"))
+    print_tables(shown, console, simulated=result.simulated)
     console.print()
     for reason in reasons:
         say(f"Reason: {reason}")
@@ -42,13 +42,31 @@ def print_result(result: Result, console: Console) -> None:
     say(result.answer, f"bold {_STYLES.get(outcome, '')}")
 
 
+def print_tables(shown: Iterable[tables.Table], console: Console | None = None, *, simulated: bool = False) -> None:
+    console = console or Console(highlight=False)
+    for table in shown:
+        if table.rows:
+            console.print()
+            console.print(_text(labelled(table.title, simulated=simulated), console, "bold"), soft_wrap=True)
+            console.print(_grid(table, console))
+            if table.note:
+                console.print(_text(table.note, console, "dim"))
+
+
 def _text(text: str, console: Console, style: str = "") -> Text:
     """A Text is never read as markup or emoji codes; and a character that the stream lacks must not cost the result."""
     return Text(printable(text).encode(console.encoding, "replace").decode(console.encoding), style)
 
 
 def _grid(table: tables.Table, console: Console) -> Grid:
-    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0), header_style="")
+    grid = Grid(
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        padding=(0, 1, 0, 0),
+        header_style="",
+        show_header=any(table.columns),
+    )
     for i, column in enumerate(table.columns):
         # Folded, since a figure with its end cut off is a wrong figure.
         grid.add_column(_text(column, console), justify="left" if i in table.words else "right", overflow="fold")

@@ -7,11 +7,11 @@ def zone_ranges(zones: Zones) -> dict[str, tuple[float, float | None] | None]:
     return {"stable": zones.stable, "risk": zones.risk, "unstable": zones.unstable}
 
 
-def zone_of(zones: Zones, rate_rps: float) -> str | None:
+def zone_of(zones: Zones, level: float) -> str | None:
     # Both edges of the risk zone belong to its neighbours: one passed, and the other failed.
-    if zones.stable and rate_rps <= zones.stable[1]:
+    if zones.stable and level <= zones.stable[1]:
         return "stable"
-    if zones.unstable and rate_rps >= zones.unstable[0]:
+    if zones.unstable and level >= zones.unstable[0]:
         return "unstable"
     return "risk" if zones.risk else None
 

@@ -51,7 +51,7 @@ def play_local(
             info = _run_loop(play)
         if heard:
             info = replace(info, ending="interrupted")
-        run = end_run(folder, plan, journal, info)
+        run = end_run(folder, journal, info)
     if heard and info.ending != "interrupted":  # it came while saving, and must still stop a search
         raise KeyboardInterrupt
     return run

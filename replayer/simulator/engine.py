@@ -1,4 +1,4 @@
-"""vLLM V1's scheduler: continuous batching, chunked prefill, and a KV pool with preemption by recompute.
+"""vLLM V1's scheduler: continuous batching, chunked prefill, a prefix cache, and preemption by recompute.
 
 It does no I/O and reads no clock. Requests say when they arrive, and the caller says when to step.
 
@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import NamedTuple
 
+from replayer.simulator.cache import Path, PrefixCache
 from replayer.simulator.hardware import BLOCK_TOKENS, EngineConfig
 
 
@@ -24,6 +25,14 @@ class Request:
     arrival_s: float  # at the scheduler
     prompt_tokens: int
     output_tokens: int
+    priority: int = 0
+    path: Path = ()  # what of its text, prompt and answer, other requests may have too
+    order: int = -1  # of arrival
+    waits: bool = False
+    refused: bool = False  # as too long; it never reaches the engine
+    rejected: bool = False  # as the queue was full
+    cached_tokens: int = 0
+    held: int = 0  # its leading blocks that the cache knows
     scheduled_s: float = math.inf  # the first admission, where vLLM's queue time ends
     first_token_s: float = math.inf
     end_s: float = math.inf
@@ -50,7 +59,12 @@ class Engine:
         self.steps = 0
         self.preemptions = 0
         self.free_blocks = config.kv_blocks
-        self.waiting: deque[Request] = deque()  # those yet to arrive are at its end
+        self.waiting = 0
+        self.incoming: deque[Request] = deque()  # yet to reach the scheduler
+        self.cache_queries = self.cache_hits = 0  # in tokens
+        self._queue: list[tuple[int, int, Request]] = []  # a heap; an aborted request stays until it is at the top
+        self._arrivals = 0
+        self._cache = PrefixCache()
         self.decoding: dict[int, Request] = {}  # in order of admission
         self.prefilling: Request | None = None
         self.finished: list[Request] = []  # by the last call of `step`
@@ -64,13 +78,17 @@ class Engine:
     @property
     def next_step_s(self) -> float:
         """When the next step starts: never, if there is nothing to do."""
-        if self.decoding or self.prefilling:
+        if self.decoding or self.prefilling or self.waiting:
             return self.now_s
-        return max(self.now_s, self.waiting[0].arrival_s) if self.waiting else math.inf
+        return max(self.now_s, self.incoming[0].arrival_s) if self.incoming else math.inf
+
+    @property
+    def running(self) -> int:
+        return len(self.decoding) + (self.prefilling is not None)
 
     def add(self, request: Request) -> None:
         """Queue a request that `config.refusal` accepts. Add them in order of arrival, as far ahead as you like."""
-        self.waiting.append(request)
+        self.incoming.append(request)
 
     def abort(self, request: Request) -> None:
         """Drop a request and free its blocks, unless it has finished. Call this once a request at most."""
@@ -78,13 +96,19 @@ class Engine:
             self._stop_decoding(request)
         elif request is self.prefilling:
             self._stop_prefilling()
-        elif request.end_s == math.inf:
-            self.waiting.remove(request)
+        elif request.waits:
+            request.waits = False
+            self.waiting -= 1
+        elif request.order < 0:
+            self.incoming.remove(request)
 
     def step(self, until_s: float = -math.inf) -> Span:
         """Take the next step, and any like it that start before `until_s`. There must be something to do."""
         config, roofline, decoding = self.config, self.config.roofline, self.decoding
         start_s = self.next_step_s
+        self.finished = []
+        while self.incoming and self.incoming[0].arrival_s <= start_s:
+            self._arrive(self.incoming.popleft())
         preempted = self._make_room()
         decodes = len(decoding)
         spare_blocks = self.free_blocks
@@ -95,7 +119,7 @@ class Engine:
         attention_s = roofline.kv_read_s * (self._offsets + decodes * (self.steps + 1))
         caught_up = []
         while tokens < config.max_num_batched_tokens:
-            request = self.prefilling or (None if preempted else self._admit(start_s, requests))
+            request = self.prefilling or (self._admit(start_s, requests) if self.waiting and not preempted else None)
             if request is None:
                 break
             stored = self._prefilled
@@ -107,6 +131,8 @@ class Engine:
             requests += 1
             if chunk == missing:
                 caught_up.append(request)
+                if request.path:
+                    self._share(request, stored + chunk)
                 self.prefilling, self._prefilled = None, 0
             else:
                 self.prefilling, self._prefilled = request, stored + chunk
@@ -122,7 +148,6 @@ class Engine:
 
         for request in caught_up:
             self._start_decoding(request)
-        self.finished = []
         while self._endings and self._endings[0][0] <= self.steps:
             if request := decoding.get(heappop(self._endings)[1]):
                 self._stop_decoding(request)
@@ -130,41 +155,70 @@ class Engine:
                 self.finished.append(request)
         return Span(start_s, steps, first_s, growth_s)
 
+    def _arrive(self, request: Request) -> None:
+        config = self.config
+        request.order = self._arrivals = self._arrivals + 1
+        if self.waiting >= config.max_num_queued_reqs + config.max_num_seqs - self.running:
+            request.rejected, request.end_s = True, request.arrival_s
+            self.finished.append(request)
+            return
+        if not config.by_priority:
+            request.priority = 0
+        if not config.prefix_caching:
+            request.path = ()
+        self._enqueue(request)
+
+    def _enqueue(self, request: Request) -> None:
+        request.waits = True
+        self.waiting += 1
+        heappush(self._queue, (request.priority, request.order, request))
+
     def _make_room(self) -> bool:
-        """Preempt the newest running requests until the others have blocks for this step. Says whether any went."""
+        """Preempt the last in priority and arrival until the others have blocks for this step. Says if any went."""
         before = self.preemptions
-        phase = self.steps % BLOCK_TOKENS
-        if victim := self.prefilling:
-            budget = self.config.max_num_batched_tokens - len(self.decoding)
-            stored = min(victim.prompt_tokens + victim.generated, self._prefilled + budget)
-            if self._openings[phase] + _blocks(stored) - _blocks(self._prefilled) > self.free_blocks:
-                self._stop_prefilling()
-                self.waiting.appendleft(victim)
-                self.preemptions += 1
-        while self._openings[phase] > self.free_blocks:
-            victim = next(reversed(self.decoding.values()))
-            self._stop_decoding(victim)
-            self.waiting.appendleft(victim)
+        while True:
+            needed = self._openings[self.steps % BLOCK_TOKENS]
+            if newest := self.prefilling:
+                budget = self.config.max_num_batched_tokens - len(self.decoding)
+                stored = min(newest.prompt_tokens + newest.generated, self._prefilled + budget)
+                needed += _blocks(stored) - _blocks(self._prefilled)
+            if needed <= self.free_blocks:
+                return self.preemptions > before
+            victim = newest or next(reversed(self.decoding.values()))
+            if self.config.by_priority:
+                victim = max([victim, *self.decoding.values()], key=lambda each: (each.priority, each.order))
+            self.abort(victim)
+            self._enqueue(victim)
             self.preemptions += 1
-        return self.preemptions > before
 
     def _admit(self, now_s: float, running: int) -> Request | None:
         """The head of the queue, if it has a seat and room for all it knows. Nothing is set aside for its output."""
-        if not self.waiting or running >= self.config.max_num_seqs:
+        if running >= self.config.max_num_seqs:
             return None
-        head = self.waiting[0]
-        if head.arrival_s > now_s or head.prompt_tokens + head.generated > self.free_blocks * BLOCK_TOKENS:
+        while not (head := self._queue[0][2]).waits:
+            heappop(self._queue)
+        known, hit, revived = head.prompt_tokens + head.generated, 0, 0
+        if head.path:
+            self._cache.settle(self.free_blocks)
+            hit, revived = self._cache.match(head.path, (known - 1) // BLOCK_TOKENS)  # the last token must be computed
+        if _blocks(known) - hit + revived > self.free_blocks:
             return None
+        if hit:
+            self.free_blocks -= self._cache.move(head.path, 0, hit)
+            head.held, self._prefilled = hit, hit * BLOCK_TOKENS
         if head.scheduled_s == math.inf:
-            head.scheduled_s = now_s
-        return self.waiting.popleft()
+            head.scheduled_s, head.cached_tokens = now_s, self._prefilled
+            self.cache_queries, self.cache_hits = self.cache_queries + known, self.cache_hits + self._prefilled
+        head.waits = False
+        self.waiting -= 1
+        return heappop(self._queue)[2]
 
     def _steps_alike(self, start_s: float, until_s: float, first_s: float, growth_s: float, spare_blocks: int) -> int:
         """How many decode steps pass before a request ends, one arrives, the pool runs dry or `until_s` comes."""
         steps = self._endings[0][0] - self.steps
         # A head that has arrived and was refused stays refused: until a request leaves, the pool only shrinks.
-        if self.waiting and start_s < self.waiting[0].arrival_s < until_s:
-            until_s = self.waiting[0].arrival_s
+        if self.incoming and self.incoming[0].arrival_s < until_s:
+            until_s = self.incoming[0].arrival_s
         left_s = until_s - start_s
         if steps * (first_s + growth_s * (steps - 1) / 2) > left_s:
             # The root of that quadratic, in the form that loses no digits when the growth is tiny.
@@ -201,15 +255,36 @@ class Engine:
         request.generated += self.steps - request.stints[-1]
         request.stints.append(self.steps)
         del self.decoding[request.ticket]
-        self.free_blocks += _blocks(request.offset + self.steps)
+        self._release(request, request.offset + self.steps)
         self._offsets -= request.offset
         phase = -request.offset % BLOCK_TOKENS
         self._openings[phase] -= 1
         self._openings[phase + BLOCK_TOKENS] -= 1
 
     def _stop_prefilling(self) -> None:
-        self.free_blocks += _blocks(self._prefilled)
+        assert self.prefilling
+        self._release(self.prefilling, self._prefilled)
         self.prefilling, self._prefilled = None, 0
+
+    def _share(self, request: Request, stored: int) -> None:
+        """Let others hit the full blocks that the request has stored. Any that they had too are now held once."""
+        blocks = min(stored // BLOCK_TOKENS, request.path[-1][1])
+        if blocks > request.held:
+            self._cache.settle(self.free_blocks)
+            self.free_blocks += blocks - request.held - self._cache.move(request.path, request.held, blocks)
+            request.held = blocks
+
+    def _release(self, request: Request, stored: int) -> None:
+        if not request.path and not self._cache.runs:
+            self.free_blocks += _blocks(stored)
+            return
+        if request.path:
+            self._share(request, stored)
+        self._cache.settle(self.free_blocks)
+        self.free_blocks += _blocks(stored) - request.held
+        self._cache.settle(self.free_blocks)
+        self.free_blocks -= self._cache.move(request.path, request.held, 0)
+        request.held = 0
 
 
 def _blocks(tokens: int) -> int:

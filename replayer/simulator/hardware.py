@@ -1,5 +1,6 @@
 """Model and GPU presets, and what they make of a replica: its limits, its KV pool and the time of a step."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,6 +9,7 @@ from replayer.core.errors import InputError, suggest
 from replayer.core.settings import Replica
 
 BLOCK_TOKENS = 16
+QUEUE_FULL = "The queue is full."
 
 _GIB = 2**30
 _ELEMENT_BYTES = 2  # BF16, for weights, activations and the KV cache alike
@@ -116,6 +118,9 @@ class EngineConfig:
     max_num_seqs: int
     max_num_batched_tokens: int
     kv_blocks: int
+    max_num_queued_reqs: float
+    prefix_caching: bool
+    by_priority: bool
     front_end_s: float  # from a request's arrival until the scheduler sees it
     roofline: Roofline
 
@@ -179,6 +184,9 @@ def configure(replica: Replica) -> EngineConfig:
         max_num_seqs=replica.max_num_seqs or gpu.max_num_seqs,
         max_num_batched_tokens=replica.max_num_batched_tokens or gpu.max_num_batched_tokens,
         kv_blocks=kv_blocks,
+        max_num_queued_reqs=math.inf if replica.max_num_queued_reqs is None else replica.max_num_queued_reqs,
+        prefix_caching=replica.enable_prefix_caching,
+        by_priority=replica.scheduling_policy == "priority",
         front_end_s=_FRONT_END_S,
         roofline=_roofline(model, gpu, replica.gpus),
     )

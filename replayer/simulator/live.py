@@ -13,6 +13,7 @@ from time import perf_counter
 from replayer.simulator.engine import Engine, Request
 from replayer.simulator.hardware import EngineConfig
 from replayer.simulator.metrics import Metrics
+from replayer.simulator.wire import Ask
 
 _TIMER_S = 0.001  # the loop rounds a shorter wait down to none, and would spin
 
@@ -38,9 +39,10 @@ class LiveEngine:
         self._step_under_way = False
         self._metrics = Metrics(self._engine)
 
-    def submit(self, prompt_tokens: int, output_tokens: int, streamed: bool, finish_reason: str) -> Generation:
-        request = Request(perf_counter() + self._engine.config.front_end_s, prompt_tokens, output_tokens)
-        generation = self._open[request] = Generation(request, streamed, finish_reason)
+    def submit(self, ask: Ask) -> Generation:
+        arrival_s = perf_counter() + self._engine.config.front_end_s
+        request = Request(arrival_s, ask.prompt_tokens, ask.output_tokens, ask.priority, ask.path)
+        generation = self._open[request] = Generation(request, ask.stream, ask.finish_reason)
         self._engine.add(request)
         if not self._awake:
             self._awake = True
@@ -55,7 +57,7 @@ class LiveEngine:
         generation.changed.set()
 
     def metrics(self) -> bytes:
-        return self._metrics.render(perf_counter())
+        return self._metrics.render()
 
     def _tick(self) -> None:
         """Catch up with the clock. Handlers run only afterwards, so tokens that are late together go out together."""
@@ -77,6 +79,9 @@ class LiveEngine:
         for request in chain(engine.decoding.values(), engine.finished):
             if (generation := self._open.get(request)) is None:
                 continue  # its client left during its last step
+            if request.rejected:
+                generation.changed.set()
+                continue
             if generation.tokens:
                 metrics.itl.observe(engine.now_s - generation.last_token_s)
             else:

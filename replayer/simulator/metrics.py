@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
@@ -42,7 +42,6 @@ class _Histogram:
 class Metrics(Collector):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._scraped_s = 0.0
         self._successes = {"length": 0, "stop": 0}
         self.prompt_tokens = 0
         self.generation_tokens = 0
@@ -70,28 +69,28 @@ class Metrics(Collector):
         self._prompt.observe(request.prompt_tokens)
         self._output.observe(request.output_tokens)
 
-    def render(self, now_s: float) -> bytes:
-        self._scraped_s = now_s
+    def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         engine, config = self._engine, self._engine.config
         labels = {"model_name": config.name, "engine": "0"}
-        running = len(engine.decoding) + (engine.prefilling is not None)
-        in_front_end = takewhile(lambda request: request.arrival_s > self._scraped_s, reversed(engine.waiting))
-        waiting = len(engine.waiting) - len(list(in_front_end))
+        running, waiting = engine.running, engine.waiting
         for name, meaning, value in (
             ("num_requests_running", "Requests in the batch.", running),
             ("num_requests_waiting", "Requests in the queue.", waiting),
             ("kv_cache_usage_perc", "The share of KV blocks in use.", 1 - engine.free_blocks / config.kv_blocks),
             ("num_preemptions_total", "Requests put back for want of KV blocks.", engine.preemptions),
+            ("prefix_cache_queries_total", "Prompt tokens looked up.", engine.cache_queries),
+            ("prefix_cache_hits_total", "Prompt tokens found cached.", engine.cache_hits),
             ("prompt_tokens_total", "Prompt tokens prefilled.", self.prompt_tokens),
             ("generation_tokens_total", "Tokens generated.", self.generation_tokens),
         ):
             yield _metric(name, meaning, [(labels, value)])
         successes = [({**labels, "finished_reason": reason}, count) for reason, count in self._successes.items()]
         yield _metric("request_success_total", "Requests finished.", successes)
-        pool = {"block_size": BLOCK_TOKENS, "num_gpu_blocks": config.kv_blocks, "enable_prefix_caching": False}
+        pool = {"block_size": BLOCK_TOKENS, "num_gpu_blocks": config.kv_blocks}
+        pool["enable_prefix_caching"] = config.prefix_caching
         yield _metric("cache_config_info", "The KV pool.", [({key: str(value) for key, value in pool.items()}, 1)])
         for histogram in vars(self).values():
             if isinstance(histogram, _Histogram):

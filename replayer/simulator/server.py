@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import gc
+import math
 import socket
 import sys
 from collections.abc import Awaitable, Callable, Mapping
@@ -14,7 +15,7 @@ import uvicorn
 from replayer.core.errors import InputError
 from replayer.core.settings import Replica
 from replayer.simulator import wire
-from replayer.simulator.hardware import EngineConfig, configure
+from replayer.simulator.hardware import QUEUE_FULL, EngineConfig, configure
 from replayer.simulator.live import Generation, LiveEngine
 
 BODY_LIMIT_BYTES = 16 * 2**20
@@ -85,18 +86,21 @@ class App:
             await _respond(send, error.body, error.status)
 
     async def _generate(self, ask: wire.Ask, receive: Receive, send: Send) -> None:
-        generation = self._engine.submit(ask.prompt_tokens, ask.output_tokens, ask.stream, ask.finish_reason)
+        generation = self._engine.submit(ask)
         reply = wire.Reply(ask, self._config.name)
         # The body has been read, so all that can still be received is the client's leaving.
         left = asyncio.ensure_future(receive())
         left.add_done_callback(lambda _: self._engine.close(generation))
         try:
+            # With a queue limit, the status is not known until the request has been let in.
+            if not ask.stream or self._config.max_num_queued_reqs < math.inf:
+                await generation.changed.wait()
+            if generation.request.rejected:
+                raise wire.HttpError(503, QUEUE_FULL)
             if ask.stream:
                 await _stream(generation, reply, send)
-            else:
-                await generation.changed.wait()
-                if not generation.closed:
-                    await _respond(send, reply.whole(generation.request))
+            elif not generation.closed:
+                await _respond(send, reply.whole(generation.request))
         finally:
             left.cancel()
 

@@ -4,20 +4,28 @@ import time
 import uuid
 import zlib
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TypeVar
 
 import msgspec
 from msgspec.json import encode
 
+from replayer.simulator.cache import Path
 from replayer.simulator.engine import Request
-from replayer.simulator.hardware import EngineConfig
+from replayer.simulator.hardware import BLOCK_TOKENS, EngineConfig
 
 CHAT_TEMPLATE_TOKENS = 8
 
 _COMPLETION_TOKENS = 16  # vLLM's limit when a completion names none
 _ANSWER_TOKENS = 128  # where a chat without a limit comes to its natural end
 _WORD = " word"
-_ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 405: "MethodNotAllowedError", 413: "ContentTooLargeError"}
+_ERROR_TYPES = {
+    400: "BadRequestError",
+    404: "NotFoundError",
+    405: "MethodNotAllowedError",
+    413: "ContentTooLargeError",
+    503: "ServiceUnavailableError",
+}
 
 
 class HttpError(Exception):
@@ -52,6 +60,7 @@ class _Body(_Text):
     max_completion_tokens: int | None = None
     ignore_eos: bool = False
     n: int | None = None
+    priority: int = 0
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
 
@@ -70,6 +79,8 @@ class Ask:
     stream: bool
     final_usage: bool
     running_usage: bool
+    priority: int
+    path: Path
 
 
 def parse_ask(raw: bytes, chat: bool, config: EngineConfig) -> Ask:
@@ -78,7 +89,8 @@ def parse_ask(raw: bytes, chat: bool, config: EngineConfig) -> Ask:
         raise HttpError(400, "The simulator gives one choice a request: n must be 1.")
     if body.stream_options and not body.stream:
         raise HttpError(400, "stream_options needs stream to be true.")
-    prompt_tokens = len(_tokens(body, chat))
+    tokens = _tokens(body, chat)
+    prompt_tokens = len(tokens)
     limit = body.max_completion_tokens if chat and body.max_completion_tokens is not None else body.max_tokens
     finish_reason = "length"
     if limit is None:
@@ -92,7 +104,15 @@ def parse_ask(raw: bytes, chat: bool, config: EngineConfig) -> Ask:
     options = body.stream_options or _StreamOptions()
     usage = bool(options.include_usage)
     running_usage = usage and bool(options.continuous_usage_stats)
-    return Ask(chat, prompt_tokens, limit, finish_reason, bool(body.stream), usage, running_usage)
+    path = _path([*tokens, *[_WORD.strip()] * limit]) if config.prefix_caching else ()
+    return Ask(chat, prompt_tokens, limit, finish_reason, bool(body.stream), usage, running_usage, body.priority, path)
+
+
+def _path(tokens: list[object]) -> Path:
+    """Each full block, keyed by all the text up to its end."""
+    blocks = zip(*[iter(tokens)] * BLOCK_TOKENS, strict=False)
+    keys = accumulate(blocks, lambda key, block: hash((key, block)), initial=0)
+    return [(key, end) for end, key in enumerate(keys) if end]
 
 
 def tokenize(raw: bytes, config: EngineConfig) -> bytes:
@@ -156,13 +176,13 @@ class Reply:
         events = self._chunk({"role": "assistant", "content": ""}, None, 0) if ask.chat and not sent else b""
         events += self._chunk({"content": _WORD * (tokens - sent)}, ask.finish_reason if last else None, tokens)
         if last and ask.final_usage:
-            events += self._event({"choices": [], "usage": self._usage(tokens), "metrics": _timings(request)})
+            events += self._event({"choices": [], "usage": self._usage(tokens, request), "metrics": _timings(request)})
         return events + b"data: [DONE]\n\n" if last else events
 
     def whole(self, request: Request) -> bytes:
         ask = self._ask
         choice = self._choice("message", {"role": "assistant", "content": _WORD * ask.output_tokens}, ask.finish_reason)
-        usage = self._usage(ask.output_tokens)
+        usage = self._usage(ask.output_tokens, request)
         return encode({**self._envelope, "choices": [choice], "usage": usage, "metrics": _timings(request)})
 
     def _chunk(self, delta: dict[str, str], finish_reason: str | None, tokens: int) -> bytes:
@@ -176,9 +196,15 @@ class Reply:
     def _event(self, fields: dict[str, object]) -> bytes:
         return b"data: " + encode({**self._envelope, **fields}) + b"\n\n"
 
-    def _usage(self, tokens: int) -> dict[str, int]:
+    def _usage(self, tokens: int, request: Request | None = None) -> dict[str, object]:
         prompt_tokens = self._ask.prompt_tokens
-        return {"prompt_tokens": prompt_tokens, "completion_tokens": tokens, "total_tokens": prompt_tokens + tokens}
+        details = {"prompt_tokens_details": {"cached_tokens": request.cached_tokens}} if request else {}
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": tokens,
+            "total_tokens": prompt_tokens + tokens,
+            **details,
+        }
 
 
 def _timings(request: Request) -> dict[str, float]:

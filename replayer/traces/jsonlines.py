@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
@@ -15,6 +16,7 @@ from replayer.core.errors import InputError
 from replayer.core.tables import Ints
 from replayer.traces.cells import Column, Origin, Table, shown
 from replayer.traces.layouts import OPTIONAL, key, wanted_columns
+from replayer.traces.sharing import BLOCKS_TYPE, NOT_IDS, as_ids
 from replayer.traces.text import blocks, count_line_ends
 
 _SAMPLE_RECORDS = 100
@@ -48,7 +50,7 @@ def read_json_lines(file: TextIO, path: Path) -> Table:
                 examples.setdefault(key(name), value)
     names = list(spellings.values())
     # An optional key may first appear on any line.
-    wanted = {role: role for role in OPTIONAL} | wanted_columns(names, path)
+    wanted = {role: choices[0] for role, choices in OPTIONAL.items()} | wanted_columns(names, path)
     schema = pa.schema({name: _likely_type(role, examples.get(key(name))) for role, name in wanted.items()})
 
     chunks: dict[str, list[pa.Array]] = {role: [] for role in wanted}
@@ -57,7 +59,7 @@ def read_json_lines(file: TextIO, path: Path) -> Table:
         line_count = count_line_ends(block.encode()) + (block[-1] != "\n")
         part, lines = _parse_tidy(block, line_count, schema), np.arange(line_count) + lines_read + 1
         if part is None:
-            part, lines = _parse_untidy(block, schema.names, lines_read, path)
+            part, lines = _parse_untidy(block, schema, lines_read, path)
         for role, name in wanted.items():
             cells = part[name].cast(pa.string()).dictionary_encode() if role in OPTIONAL else part[name]
             chunks[role] += cells.chunks
@@ -74,6 +76,8 @@ def read_json_lines(file: TextIO, path: Path) -> Table:
 
 
 def _likely_type(role: str, example: object) -> pa.DataType:
+    if role == "blocks":
+        return BLOCKS_TYPE
     if isinstance(example, _Number):
         return pa.int64() if role in OPTIONAL else pa.float64()
     return pa.bool_() if role == "stream" and not isinstance(example, str) else pa.string()
@@ -109,17 +113,24 @@ def _parse_tidy(block: str, line_count: int, schema: pa.Schema) -> pa.Table | No
     return table if len(table) == line_count else None
 
 
-def _parse_untidy(block: str, names: list[str], lines_before: int, path: Path) -> tuple[pa.Table, Ints]:
+def _parse_untidy(block: str, schema: pa.Schema, lines_before: int, path: Path) -> tuple[pa.Table, Ints]:
     """The block's rows with every value as text, and their lines."""
-    keys = {key(name): name for name in names}
+    keys = {key(name): name for name in schema.names}
+    types = {field.name: BLOCKS_TYPE if field.type == BLOCKS_TYPE else pa.string() for field in schema}
     rows, positions = [], []
     for number, pairs in _records(block, lines_before, path):
-        row: dict[str, str | None] = {}
+        row: dict[str, object] = {}
         for spelling, value in pairs:
             if (name := keys.get(key(spelling))) is None:
                 continue
             if name in row:
                 problem = "the key is a duplicate. Remove one of the two."
+            elif types[name] == BLOCKS_TYPE and value is not None:
+                with suppress(ValueError):
+                    if isinstance(value, list):
+                        row[name] = as_ids(value)
+                        continue
+                problem = f"{shown(value)} {NOT_IDS}"
             elif isinstance(value, list | tuple):
                 problem = f"{shown(value if isinstance(value, list) else dict(value))} is not a single value."
             elif isinstance(value, str) and _SURROGATE.search(value):
@@ -130,7 +141,7 @@ def _parse_untidy(block: str, names: list[str], lines_before: int, path: Path) -
             raise InputError(f"{path}, line {number}, column {shown(spelling)}: {problem}")
         rows.append(row)
         positions.append(number)
-    return pa.Table.from_pylist(rows, pa.schema(dict.fromkeys(names, pa.string()))), np.array(positions, np.int64)
+    return pa.Table.from_pylist(rows, pa.schema(types)), np.array(positions, np.int64)
 
 
 def _records(block: str, lines_before: int, path: Path) -> Iterator[tuple[int, _Pairs]]:

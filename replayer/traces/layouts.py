@@ -28,8 +28,18 @@ LAYOUTS = (
     Layout("footprint", "timestamp_ms", "input_tokens", "output_tokens", unit="ms"),
     Layout("azure", "TIMESTAMP", "ContextTokens", "GeneratedTokens"),
     Layout("mooncake", "timestamp", "input_length", "output_length", whole_unit="ms"),
+    Layout("vidur", "arrived_at", "num_prefill_tokens", "num_decode_tokens", unit="s"),
+    Layout("weka", "t", "in", "out", unit="s"),
 )
-OPTIONAL = ("stream", *LABELS, "region", "session")
+# The optional roles that hold text, and the columns that fill them.
+OPTIONAL = {
+    **{name: (name,) for name in ("stream", *LABELS, "region")},
+    "session": ("session", "session_id"),
+    "turn_id": ("chat_id",),
+    "parent_id": ("parent_chat_id",),
+    "think_s": ("think_s",),
+}
+BLOCKS = "hash_ids"
 
 
 @lru_cache(maxsize=1024)
@@ -54,8 +64,10 @@ def wanted_columns(names: Sequence[str], path: Path) -> dict[str, str]:
         lack = "has none of a trace's columns" if len(missing) == 3 else f"has no column {' or '.join(missing)}"
         raise InputError(f"{path} {lack}. It has {found or 'no columns'}. A trace needs one of these sets: {known}.")
     wanted = {}
-    for role, expected in (layout.required | {name: name for name in OPTIONAL}).items():
-        matches = [name for name in names if key(name) == key(expected)]
+    present = set(map(key, names))
+    optional = {role: next((n for n in choices if key(n) in present), "") for role, choices in OPTIONAL.items()}
+    for role, expected in (layout.required | optional | {"blocks": BLOCKS}).items():
+        matches = [name for name in names if expected and key(name) == key(expected)]
         if len(matches) > 1:
             raise InputError(
                 f"{path} has a duplicate column: {shown(matches[0])} and {shown(matches[1])}. Remove or rename one."

@@ -1,6 +1,7 @@
 """Numbers as files spell them. A column has one spelling, and one that reads two ways is refused."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,14 @@ def read_counts(column: Column) -> Ints:
     column.require(values <= MAX_TOKENS, f"is over {MAX_TOKENS:,}, too large for a token count. Correct the row.")
     column.require(values == np.floor(values), "is not a whole number of tokens. Correct or remove the row.")
     return values.astype(np.int64)
+
+
+def read_pauses(column: Column) -> Floats:
+    """Seconds, and NaN where the cell is empty."""
+    cells = column.cells.cast(pa.string())
+    empty = as_flags(pc.equal(pc.utf8_trim_whitespace(cells.fill_null("")), ""))
+    values = read_numbers(replace(column, cells=pc.if_else(empty, "0", cells)))
+    return np.where(empty, np.nan, values.clip(min=0))
 
 
 def read_numbers(column: Column, whole: bool = False) -> Floats:

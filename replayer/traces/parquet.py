@@ -2,6 +2,7 @@
 
 import gzip
 import io
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow.parquet as pq
 from replayer.core.errors import InputError
 from replayer.traces.cells import Column, Origin, Table, shown
 from replayer.traces.layouts import OPTIONAL, wanted_columns
+from replayer.traces.sharing import BLOCKS_TYPE
 
 MAGIC = b"PAR1"
 
@@ -38,7 +40,11 @@ def read_parquet(file: io.BufferedIOBase, path: Path) -> Table:
 def _column(name: str, cells: pa.ChunkedArray, role: str, origin: Origin) -> Column:
     """The column as numbers, times or plain text, which is all that later steps know."""
     kind = cells.type
-    if role in OPTIONAL:
+    if role == "blocks":
+        with suppress(pa.ArrowException):
+            cells = cells if pa.types.is_string(kind) else cells.cast(BLOCKS_TYPE)
+        keep = True
+    elif role in OPTIONAL:
         keep = pa.types.is_dictionary(kind) and kind.value_type == pa.string()
     else:
         keep = pa.types.is_integer(kind) or pa.types.is_floating(kind)

@@ -15,10 +15,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from replayer.core.errors import InputError
-from replayer.core.tables import LABELS
+from replayer.core.tables import EXTRAS, LABELS
 from replayer.traces.labels import guard
 
 _FIELDS = ("timestamp_ms", "tenant", "scenario", "model", "input_tokens", "output_tokens", "stream", "priority")
+_EXTRAS = ("session", "think_s", "prefix_tokens", "cancel_tokens")
 _BATCH_ROWS = 250_000
 
 
@@ -57,6 +58,10 @@ def _footprints(rows: pd.DataFrame) -> pa.Table:
             columns[name] = pa.DictionaryArray.from_arrays(codes, texts, mask=codes < 0)
         else:
             columns[name] = pa.array(rows[name], pa.bool_() if name == "stream" else pa.int64())
+    for name in _EXTRAS:
+        if name in rows:
+            values = rows[name].to_numpy()
+            columns[name] = pa.array(values, mask=np.isnan(values) if name == "think_s" else values == EXTRAS[name])
     return pa.table(columns)
 
 
@@ -70,12 +75,12 @@ def _write_csv(table: pa.Table, file: BinaryIO) -> None:
         cell = guard(label)
         return '"' + cell.replace('"', '""') + '"' if any(mark in cell for mark in ',;\t"\r\n') else cell
 
-    file.write(f"{','.join(_FIELDS)}\n".encode())
-    file.writelines(_lines(table, ["", *[","] * (len(_FIELDS) - 1)], "\n", quote, null=""))
+    file.write(f"{','.join(table.column_names)}\n".encode())
+    file.writelines(_lines(table, ["", *[","] * (table.num_columns - 1)], "\n", quote, null=""))
 
 
 def _write_json_lines(table: pa.Table, file: BinaryIO) -> None:
-    before = [f'{", " if place else "{"}"{name}": ' for place, name in enumerate(_FIELDS)]
+    before = [f'{", " if place else "{"}"{name}": ' for place, name in enumerate(table.column_names)]
     file.writelines(_lines(table, before, "}\n", json.dumps, null="null"))
 
 
@@ -86,7 +91,7 @@ def _lines(table: pa.Table, before: list[str], end: str, quote: Callable[[str], 
     quoted = {name: pa.array(map(quote, table[name].chunk(0).dictionary.to_pylist()), pa.string()) for name in LABELS}
     for batch in table.to_batches(_BATCH_ROWS):
         pieces = []
-        for name, opening in zip(_FIELDS, before, strict=True):
+        for name, opening in zip(table.column_names, before, strict=True):
             cells = quoted[name].take(batch[name].indices) if name in LABELS else batch[name].cast(pa.string())
             pieces += [opening, cells.fill_null(null)]
         lines = pc.binary_join_element_wise(*pieces, end, "")

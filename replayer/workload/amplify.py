@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
-from replayer.core.tables import Floats
+from replayer.core.tables import Floats, Ints
 from replayer.workload.columns import Requests
 
 _NEIGHBOURS = 3
@@ -12,32 +13,62 @@ _LEAST_REACH_S = 0.01  # parts the copies of requests that share a timestamp
 _MOST_REACH_S = 1.0  # keeps the copies of a lone request out of a long silence
 
 
-def amplify(requests: Requests, factor: float, random: np.random.Generator) -> Requests:
-    """round(factor * n) requests: a sample of the n, or all of them followed by their jittered copies."""
-    count, wanted = len(requests), round(factor * len(requests))
-    if wanted == count:
+def amplify(requests: Requests, factor: float | Floats, random: np.random.Generator, start_s: float = 0) -> Requests:
+    """A sample of the requests, or all of them and their jittered copies. A session is kept or copied whole.
+
+    `factor` is one for all, or one for each request; a session takes that of its first turn.
+    """
+    if not len(requests) or np.all(factor == 1):
         return requests
-    rounds, remainder = divmod(wanted, count)
-    sample = np.sort(random.choice(count, remainder, replace=False, shuffle=False))
-    if not rounds:
-        return requests.take(sample)
-    rows = np.concatenate([np.tile(np.arange(count), rounds), sample])
-    copies = requests.take(rows)
-    moved_s = copies.due_s[count:] + random.uniform(-1, 1, wanted - count) * _reach_s(requests)[rows[count:]]
+    heads, members = _sessions(requests)
+    counts = _counts(len(heads), factor[heads] if isinstance(factor, np.ndarray) else factor, random)
+    rows, numbers = _repeated(counts[members])
+    first_copies = np.cumsum(counts) - counts
+    owners, copy_numbers = _repeated(counts)
+    due_s, end_s = requests.due_s[heads], requests.duration_s
+    moved_s = due_s[owners] + random.uniform(-1, 1, len(owners)) * _reach_s(due_s, end_s - start_s)[owners]
     # Mirrored at both ends: clipping would pile copies up on the first and last instant.
-    end_s = requests.duration_s
-    return replace(copies, due_s=np.concatenate([requests.due_s, end_s - np.abs(end_s - np.abs(moved_s))]))
+    moved_s = np.where(copy_numbers == 0, due_s[owners], end_s - np.abs(end_s - start_s - np.abs(moved_s - start_s)))
+    copies = requests.take(rows).as_copies(numbers)
+    if len(heads) < len(requests):
+        moved_s = copies.due_s + (moved_s - due_s[owners])[first_copies[members[rows]] + numbers]
+    return replace(copies, due_s=moved_s)
 
 
-def _reach_s(requests: Requests) -> Floats:
+def _sessions(requests: Requests) -> tuple[Ints, Ints]:
+    """The first row of each session, and each row's session. A request with none is one of its own."""
+    rows = np.arange(len(requests))
+    if "session" not in requests.extras:
+        return rows, rows
+    members = pd.factorize(np.where(requests.extras["session"] < 0, -1 - rows, requests.extras["session"]))[0]
+    return np.unique(members, return_index=True)[1], members
+
+
+def _counts(size: int, factor: float | Floats, random: np.random.Generator) -> Ints:
+    """How often each is sent: its factor, rounded up or down so that the total is right."""
+    if isinstance(factor, np.ndarray):
+        whole = np.floor(factor)
+        return (whole + np.diff(np.floor(np.cumsum(factor - whole) + random.random()), prepend=0)).astype(np.int64)
+    rounds, remainder = divmod(round(factor * size), size)
+    counts = np.full(size, rounds)
+    counts[random.choice(size, remainder, replace=False, shuffle=False)] += 1
+    return counts
+
+
+def _repeated(counts: Ints) -> tuple[Ints, Ints]:
+    """Each position as often as its count says, and which of those times each is."""
+    rows = np.repeat(np.arange(len(counts)), counts)
+    return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+
+
+def _reach_s(due_s: Floats, duration_s: float) -> Floats:
     """How far a copy may move from each request: the mean gap on its denser side.
 
     That is enough for copies to mingle with their neighbours' and not arrive as a volley. At the edge of a burst the
     denser side is the inside, so the burst grows by one of its own gaps at most.
     """
-    due_s = requests.due_s
     padded = np.pad(due_s, _NEIGHBOURS, constant_values=(-np.inf, np.inf))
     gap_s = np.minimum(due_s - padded[: len(due_s)], padded[-len(due_s) :] - due_s) / _NEIGHBOURS
     usual_gap_s = float(np.median(np.diff(due_s))) if len(due_s) > 1 else 0.0
     reach_s: Floats = gap_s.clip(_LEAST_REACH_S, max(_MOST_REACH_S, usual_gap_s))
-    return reach_s.clip(max=requests.duration_s)
+    return reach_s.clip(max=duration_s)

@@ -1,13 +1,17 @@
-"""One client's requests as bare columns, which every step of composing works on, and the table they end up in."""
+"""One client's requests as bare columns, which every step of composing works on."""
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
-import pandas as pd
+from numpy.typing import NDArray
 
-from replayer.core.tables import LABELS, Flags, Floats, Ints, Trace
+from replayer.core.errors import InputError
+from replayer.core.tables import EXTRAS, Flags, Floats, Ints, Trace
+
+MAX_REQUESTS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -18,13 +22,34 @@ class Requests:
     stream: Flags
     source_row: Ints  # the position in its trace or draw; labels are fetched by it at the end
     duration_s: float
+    extras: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # those of EXTRAS that it has
 
     def __len__(self) -> int:
         return len(self.due_s)
 
     def take(self, rows: Ints | Flags | slice) -> "Requests":
         columns = self.due_s[rows], self.input_tokens[rows], self.output_tokens[rows], self.stream[rows]
-        return Requests(*columns, self.source_row[rows], self.duration_s)
+        extras = {name: column[rows] for name, column in self.extras.items()}
+        return Requests(*columns, self.source_row[rows], self.duration_s, extras)
+
+    def extra(self, name: str) -> NDArray[Any]:
+        return self.extras[name] if name in self.extras else np.full(len(self), EXTRAS[name])
+
+    def having(self, **extras: NDArray[Any]) -> "Requests":
+        return replace(self, extras={**self.extras, **extras})
+
+    def in_order(self) -> "Requests":
+        return self.take(np.argsort(self.due_s, kind="stable"))
+
+    def as_copies(self, numbers: Ints) -> "Requests":
+        """Each as part of the copy of that number. Copies share neither sessions nor text, but copy 0 is unchanged."""
+        count = int(numbers.max(initial=0)) + 1
+        extras = {}
+        if self.extras.keys() & {"prefix", "text"}:
+            extras["copy"] = self.extra("copy") * count + numbers
+        if "session" in self.extras:
+            extras["session"] = np.where(self.extras["session"] < 0, -1, self.extras["session"] * count + numbers)
+        return self.having(**extras)
 
 
 def random_stream(seed: int, lap: int, client: str, purpose: str) -> np.random.Generator:
@@ -35,6 +60,9 @@ def random_stream(seed: int, lap: int, client: str, purpose: str) -> np.random.G
 
 def from_trace(trace: Trace) -> Requests:
     rows = trace.rows
+    extras = {"prefix": rows["prefix"].to_numpy(np.int64)} if "prefix" in rows else {}
+    if "session" in rows:
+        extras["session"] = rows["session"].cat.codes.to_numpy(np.int64)
     return Requests(
         due_s=rows["arrival_s"].to_numpy(np.float64),
         input_tokens=rows["input_tokens"].to_numpy(np.int64),
@@ -42,34 +70,18 @@ def from_trace(trace: Trace) -> Requests:
         stream=rows["stream"].to_numpy(np.bool_) if "stream" in rows else np.ones(len(rows), np.bool_),
         source_row=np.arange(len(rows)),
         duration_s=trace.duration_s,
+        extras=extras,
     )
 
 
-def to_rows(clients: Mapping[str, Requests], traces: Mapping[str, Trace]) -> pd.DataFrame:
-    """A plan's rows. Requests that are due together keep the order of the clients, then their own."""
-    order = np.argsort(np.concatenate([requests.due_s for requests in clients.values()]), kind="stable")
-    columns: dict[str, object] = {
-        column: np.concatenate([getattr(requests, column) for requests in clients.values()])[order]
-        for column in ("due_s", "input_tokens", "output_tokens", "stream")
-    }
-    for label in ("client", *LABELS):
-        columns[label] = _label(label, clients, traces, order)
-    return pd.DataFrame(columns, copy=False)
+def check_size(count: float, advice: str) -> None:
+    if count > MAX_REQUESTS:
+        size = f"{count:,.0f}" if count < 1e15 else f"{count:.3g}"
+        raise InputError(f"the plan would need {size} requests, and the limit is {MAX_REQUESTS:,}. {advice}")
 
 
-def _label(label: str, clients: Mapping[str, Requests], traces: Mapping[str, Trace], order: Ints) -> object:
-    # The categories do not depend on which rows were drawn, so the laps of a scenario concatenate as categoricals.
-    known: dict[str, int] = {}
-    codes = []
-    for name, requests in clients.items():
-        recorded = traces[name].rows.get(label) if name in traces and label in LABELS else None
-        named = label in ("client", "tenant") and (recorded is None or recorded.hasnans)
-        fallback = known.setdefault(name, len(known)) if named else -1
-        if recorded is None:
-            codes.append(np.full(len(requests), fallback, np.int32))
-            continue
-        # A null has the code -1, which picks the fallback at the end.
-        recode = [*(known.setdefault(str(value), len(known)) for value in recorded.cat.categories), fallback]
-        codes.append(np.array(recode, np.int32)[recorded.cat.codes.to_numpy()[requests.source_row]])
-    merged = np.concatenate(codes)
-    return pd.Categorical.from_codes(merged[order] if known else merged, pd.Index(list(known), dtype="str"))
+def scaled(tokens: Ints, factor: float | None) -> Ints:
+    """Drifted lengths. No length becomes zero, or stops being zero."""
+    if factor is None or factor == 1:
+        return tokens
+    return np.asarray(np.maximum(np.rint(np.minimum(tokens * factor, 1e9)), tokens > 0), np.int64)

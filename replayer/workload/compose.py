@@ -8,52 +8,71 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from replayer.core.errors import InputError
-from replayer.core.tables import Plan, Trace
-from replayer.core.units import format_duration, parse_duration
-from replayer.traces import read_trace
+from replayer.core.errors import InputError, suggest
+from replayer.core.tables import EXTRAS, Flags, Floats, Plan
+from replayer.core.units import format_duration, format_number, parse_duration
 from replayer.workload.amplify import amplify
-from replayer.workload.columns import Requests, from_trace, random_stream, to_rows
-from replayer.workload.generate import draws_at_random, generate
+from replayer.workload.clients import Files, Source, draws_at_random, finish, generated_source, recorded_source
+from replayer.workload.columns import Requests, check_size, random_stream
+from replayer.workload.conduct import conduct
+from replayer.workload.generate import SIZE_ADVICE, expected_arrivals
+from replayer.workload.merge import merge
+from replayer.workload.peak import Surge, place
 from replayer.workload.policy import account, apply_policy
-from replayer.workload.scenario import Scenario
+from replayer.workload.scenario import Peak, Scenario
+from replayer.workload.texts import Texts
 from replayer.workload.window import Span, busiest, cut, parse_window, trim
 
-MAX_REQUESTS = 50_000_000
 _MAX_DURATION_S = 100 * 365 * 86400
 
 Clients = dict[str, Requests]
 
 
-def read_traces(scenario: Scenario) -> dict[str, Trace]:
-    """The trace of each recorded client, by the client's name. A file that clients share is read once."""
-    sources = {client.name: (client.trace, client.time_unit) for client in scenario.clients if client.trace}
-    traces = {source: read_trace(*source) for source in dict.fromkeys(sources.values())}
-    return {name: traces[source] for name, source in sources.items()}
-
-
 def is_random(scenario: Scenario) -> bool:
     """Whether one lap differs from the next."""
-    return scenario.amplify != 1 or any(draws_at_random(client) for client in scenario.clients if not client.trace)
+    copied = scenario.amplify != 1 or (scenario.peak is not None and scenario.peak.factor != 1)
+    return copied or any(draws_at_random(scenario.shaped(client)) for client in scenario.clients)
 
 
-def compose(scenario: Scenario, traces: Mapping[str, Trace], context_tokens: int | None = None, lap: int = 0) -> Plan:
+def compose(scenario: Scenario, files: Files, context_tokens: int | None = None, lap: int = 0) -> Plan:
     """The requests to send. Each `lap` is a fresh sample of whatever is random."""
-    clients, adjusted, notes = _select(scenario, _sources(scenario, traces, lap), context_tokens)
+    sources = _sources(scenario, files, lap)
+    clients, adjusted, notes = _select(scenario, {name: s.requests for name, s in sources.items()}, context_tokens)
     duration_s = max(requests.duration_s for requests in clients.values())
-    rows = to_rows(_amplified(scenario, clients, duration_s, lap), traces)
+    clients, surge = _amplified(scenario, sources, clients, duration_s, lap)
+    for name in clients:
+        sources[name], clients[name] = finish(sources[name], clients[name], scenario.seed, lap)
+    merged = merge(clients, sources)
+    del clients
+    rows = merged["rows"]
     time_scale, scaled_s = _speed(scenario, len(rows), duration_s)
     if time_scale != 1:
-        rows["due_s"] = np.minimum(rows["due_s"].to_numpy() * time_scale, scaled_s)
-    recorded = [traces[client.name] for client in scenario.clients if client.trace]
+        due_s = rows["due_s"].to_numpy()
+        rows["due_s"] = np.where(due_s <= duration_s, np.minimum(due_s * time_scale, scaled_s), due_s * time_scale)
+        if "think_s" in rows:
+            rows["think_s"] *= time_scale
+    peak_s = None
+    if surge:
+        peak_s = max(0.0, surge.start_s) * time_scale, min(surge.end_s, duration_s) * time_scale
+        notes.append(f"The peak is {format_number(surge.factor)}x, from {peak_s[0]:,.1f} s to {peak_s[1]:,.1f} s.")
+    recorded = [source.trace for source in sources.values() if source.trace]
     # Among several traces, a note has to say which one it is about.
     several = len({trace.source for trace in recorded}) > 1
-    carried = (f"{trace.source}: {note}" if several else note for trace in recorded for note in trace.notes)
-    return Plan(rows, scaled_s, 1 / time_scale if recorded else None, adjusted, (*dict.fromkeys(carried), *notes))
+    carried = [f"{trace.source}: {note}" if several else note for trace in recorded for note in trace.notes]
+    fields, remarks = conduct(scenario, rows)
+    return Plan(
+        duration_s=scaled_s,
+        speedup=1 / time_scale if recorded else None,
+        adjusted=adjusted,
+        notes=(*dict.fromkeys(carried), *(note for s in sources.values() for note in s.notes), *remarks, *notes),
+        peak_s=peak_s,
+        **merged,
+        **fields,
+    )
 
 
 def fingerprint(plan: Plan) -> str:
-    """A hash of the times (to a microsecond), lengths, streaming, models and priorities.
+    """A hash of the times (to a microsecond), lengths, streaming, models, priorities, sessions and sharing.
 
     The names of clients and tenants never reach a server, so renaming a trace file does not change it.
     """
@@ -65,26 +84,33 @@ def fingerprint(plan: Plan) -> str:
         codes, values = pd.factorize(plan.rows[label])
         digest.update(codes.astype("<i8").data)
         digest.update(json.dumps([str(value) for value in values]).encode())
+    for column in plan.rows.columns.intersection(list(EXTRAS)):
+        digest.update(np.rint(plan.rows[column].fillna(-1).to_numpy(float) * 1e6).astype("<f8").data)
+    if plan.concurrency or plan.retries or plan.texts:
+        digest.update(json.dumps([plan.concurrency, sorted(plan.retries.values()), plan.texts]).encode())
     return digest.hexdigest()[:16]
 
 
-def _sources(scenario: Scenario, traces: Mapping[str, Trace], lap: int) -> Clients:
+def _sources(scenario: Scenario, files: Files, lap: int) -> dict[str, Source]:
+    clients, seed = [scenario.shaped(client) for client in scenario.clients], scenario.seed
+    sources = {}
+    for client in clients:
+        if client.recorded and not isinstance(recording := files[client.name], Texts):
+            sources[client.name] = recorded_source(client, recording, seed, lap)
     if scenario.duration is None:
-        duration_s = max(traces[client.name].duration_s for client in scenario.clients if client.trace)
+        duration_s = max(source.requests.duration_s for source in sources.values())
     else:
         duration_s = parse_duration(scenario.duration)
-    generated_rps = sum(client.rate or 0 for client in scenario.clients)
-    if generated_rps and not duration_s:
+    generated = [client for client in clients if not client.recorded]
+    if generated and not duration_s:
         raise InputError("the trace has no length for generated clients to match. Add one, such as 'duration: 10m'.")
     # Everything is drawn before a window or thinning takes some away, so neither lowers this estimate.
     copies = 1 if scenario.window else max(1, scenario.amplify)
-    _check_size(generated_rps * duration_s * copies, "Lower the clients' rates, the duration or --amplify.")
-    return {
-        client.name: from_trace(traces[client.name])
-        if client.trace
-        else generate(client, duration_s, scenario.seed, lap)
-        for client in scenario.clients
-    }
+    check_size(copies * sum(expected_arrivals(c, duration_s / (c.time_scale or 1)) for c in generated), SIZE_ADVICE)
+    for client in generated:
+        if not isinstance(given := files.get(client.name), list):
+            sources[client.name] = generated_source(client, given, duration_s, seed, lap)
+    return {client.name: sources[client.name] for client in clients}
 
 
 def _select(
@@ -97,7 +123,9 @@ def _select(
         why = " ".join(reasons) or "None arrived within the duration: raise it, or the clients' rates."
         raise InputError(f"there is no request to send. {why}")
     if scenario.window is None:
-        kept |= {client.name: trim(kept[client.name]) for client in scenario.clients if client.trace}
+        # A client that has a place in time keeps it.
+        placed = {c.name for c in scenario.clients if c.only or c.window or c.offset or scenario.shaped(c).loop}
+        kept |= {c.name: trim(kept[c.name]) for c in scenario.clients if c.trace and c.name not in placed}
         return kept, *account(sources.values(), scenario.too_long, context_tokens)
 
     length_s = max(requests.duration_s for requests in sources.values())
@@ -116,23 +144,54 @@ def _select(
     return kept, adjusted, where + notes
 
 
-def _amplified(scenario: Scenario, clients: Clients, duration_s: float, lap: int) -> Clients:
-    factor, count = scenario.amplify, sum(map(len, clients.values()))
-    _check_size(factor * count, "Lower --amplify, or choose a shorter --window.")
-    if factor == 1:
-        return clients
+def _amplified(
+    scenario: Scenario, sources: Mapping[str, Source], clients: Clients, duration_s: float, lap: int
+) -> tuple[Clients, Surge | None]:
+    factors: dict[str, float | Floats] = {
+        # ServeGen's requests are drawn at the client's own factor in the first place.
+        name: scenario.amplify * (1 if source.client.servegen else source.client.amplify)
+        for name, source in sources.items()
+    }
+    surge = None
+    if scenario.peak:
+        chosen = _in_peak(scenario.peak, sources, clients)
+        due_s = np.sort(np.concatenate([clients[name].due_s[rows] for name, rows in chosen.items()]))
+        surge = place(scenario.peak, due_s, duration_s)
+        for name, rows in chosen.items():
+            if rows.any():
+                factors[name] = factors[name] * np.where(rows, surge.factors(clients[name].due_s), 1)
+    with np.errstate(over="ignore"):
+        wanted = sum(float(np.broadcast_to(factors[name], len(each)).sum()) for name, each in clients.items())
+    check_size(wanted, "Lower --amplify or --peak, or choose a shorter --window.")
     amplified = {
         # Copies stay within their own client's time. A client of one instant has none, and borrows the plan's.
         name: amplify(
             replace(requests, duration_s=requests.duration_s or duration_s),
-            factor,
+            factors[name],
             random_stream(scenario.seed, lap, name, "amplify"),
+            parse_duration(sources[name].client.offset or "0") if scenario.window is None else 0.0,
         )
         for name, requests in clients.items()
     }
     if not any(amplified.values()):
-        raise InputError(f"--amplify {factor:g} leaves none of the {count:,} requests. Raise it.")
-    return amplified
+        count = sum(map(len, clients.values()))
+        raise InputError(f"--amplify {wanted / count:g} leaves none of the {count:,} requests. Raise it.")
+    return amplified, surge
+
+
+def _in_peak(peak: Peak, sources: Mapping[str, Source], clients: Clients) -> dict[str, Flags]:
+    chosen, known = {}, list(sources)
+    for name, source in sources.items():
+        chosen[name] = np.full(len(clients[name]), not peak.clients or name in peak.clients)
+        if source.trace and "tenant" in source.trace.rows:
+            tenants = source.trace.rows["tenant"]
+            known += tenants.cat.categories.tolist()
+            chosen[name] |= tenants.isin(peak.clients).to_numpy()[clients[name].source_row]
+    for name in set(peak.clients) - set(known):
+        raise InputError(f"peak.clients: there is no client or tenant {name!r}. {suggest(name, known[:50])}")
+    if not any(rows.any() for rows in chosen.values()):
+        raise InputError("peak.clients: they send no request in the window.")
+    return chosen
 
 
 def _speed(scenario: Scenario, count: int, duration_s: float) -> tuple[float, float]:
@@ -152,9 +211,3 @@ def _speed(scenario: Scenario, count: int, duration_s: float) -> tuple[float, fl
             "Check --rate, --time-scale and --time-unit."
         )
     return time_scale, scaled_s
-
-
-def _check_size(count: float, advice: str) -> None:
-    if count > MAX_REQUESTS:
-        size = f"{count:,.0f}" if count < 1e15 else f"{count:.3g}"
-        raise InputError(f"the plan would need {size} requests, and the limit is {MAX_REQUESTS:,}. {advice}")

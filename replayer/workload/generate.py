@@ -1,61 +1,75 @@
 """The requests of a generated client."""
 
-import math
 from functools import partial
 
 import numpy as np
 
-from replayer.core.tables import Floats, Ints
-from replayer.workload.columns import Requests, random_stream
-from replayer.workload.scenario import Client, Lengths, LogNormal, Uniform
+from replayer.core.errors import InputError
+from replayer.core.tables import Floats, Ints, Trace
+from replayer.core.units import parse_duration
+from replayer.workload import draws
+from replayer.workload.columns import Requests, check_size, random_stream, scaled
+from replayer.workload.scenario import Client, Session
+from replayer.workload.texts import Texts
+
+SIZE_ADVICE = "Lower the clients' rates, the duration or --amplify."
 
 
-def generate(client: Client, duration_s: float, seed: int, lap: int) -> Requests:
-    assert client.rate and client.input_tokens and client.output_tokens, "validation requires these"
+def expected_arrivals(client: Client, duration_s: float) -> float:
+    return (client.rate or 0) * float(draws.curve_clock(client.curve, duration_s)[1][-1])
+
+
+def generate(client: Client, duration_s: float, seed: int, lap: int, given: Trace | Texts | None = None) -> Requests:
+    """`given` is what the client's `lengths_from` or `prompts` names."""
+    assert client.rate, "validation requires it"
     random = partial(random_stream, seed, lap, client.name)
-    if client.arrivals == "constant":
-        # Rounded first, or 0.07 a second for 100 s would come to a hair over 7 and gain an eighth request.
-        due_s = np.arange(math.ceil(round(client.rate * duration_s, 6))) / client.rate
-    else:
-        due_s = _gamma_arrivals(client.rate, client.cv or 1.0, duration_s, random("arrivals"))
+    moments_s, plain_s = draws.curve_clock(client.curve, duration_s)
+    due_s = draws.arrivals(client.arrivals or "poisson", client.rate, client.cv or 1, plain_s[-1], random("arrivals"))
+    if client.curve:
+        due_s = np.interp(due_s, plain_s, moments_s)
+    turns = np.ones(len(due_s), np.int64)
+    if client.session:
+        turns = draws.lengths(client.session.turns, len(due_s), random("turns"))
+        check_size(turns.sum(), "Lower the turns, the clients' rates or the duration.")
+    count = int(turns.sum())
+    rows, extras = np.arange(count), {}
+    if isinstance(given, Trace):
+        pairs = given.rows[["input_tokens", "output_tokens"]].to_numpy()
+        inputs, outputs = pairs[random("pairs").integers(len(pairs), size=count)].T
+    elif isinstance(given, Texts):
+        extras = dict(zip(("copy", "text"), np.divmod(rows, len(given.prompts)), strict=True))
+        inputs, outputs = given.input_tokens[extras["text"]], given.output_tokens[extras["text"]]
+        if not client.output_tokens and not given.output_tokens.all():
+            raise InputError(f"{client.prompts}: some prompts have no max_tokens. Give the client output_tokens.")
+    if client.input_tokens:
+        inputs = draws.lengths(client.input_tokens, count, random("input_tokens"))
+    if client.output_tokens:
+        outputs = draws.lengths(client.output_tokens, count, random("output_tokens"))
+    if client.session and client.session.first_input_tokens:
+        inputs[np.cumsum(turns) - turns] = draws.lengths(client.session.first_input_tokens, len(turns), random("first"))
+    inputs, outputs = scaled(inputs, client.input_scale), scaled(outputs, client.output_scale)
+    if client.session:
+        return _conversations(client.session, due_s, turns, inputs, outputs, duration_s, random("think"))
+    return Requests(due_s, inputs, outputs, np.ones(count, bool), rows, duration_s, extras)
+
+
+def _conversations(
+    session: Session, starts_s: Floats, turns: Ints, added: Ints, outputs: Ints, duration_s: float, random: draws.Random
+) -> Requests:
+    """Sessions are whole, so the last ones run on past the duration."""
+    sessions, rows = np.repeat(np.arange(len(turns)), turns), np.arange(len(added))
+    firsts = (np.cumsum(turns) - turns)[sessions]
+    think_s = np.full(len(rows), parse_duration(session.think_time))
+    if session.think_cv:
+        think_s *= random.gamma(session.think_cv**-2, session.think_cv**2, len(rows))
+    thought_s, said = np.cumsum(think_s), np.cumsum(added + outputs) - outputs
+    later = rows > firsts
     return Requests(
-        due_s=due_s,
-        input_tokens=_lengths(client.input_tokens, len(due_s), random("input_tokens")),
-        output_tokens=_lengths(client.output_tokens, len(due_s), random("output_tokens")),
-        stream=random("stream").random(len(due_s)) < _streamed_share(client),
-        source_row=np.arange(len(due_s)),
+        due_s=starts_s[sessions] + (thought_s - thought_s[firsts]),
+        input_tokens=said - said[firsts] + added[firsts],
+        output_tokens=outputs,
+        stream=np.ones(len(rows), bool),
+        source_row=rows,
         duration_s=duration_s,
-    )
-
-
-def draws_at_random(client: Client) -> bool:
-    fixed_lengths = isinstance(client.input_tokens, int) and isinstance(client.output_tokens, int)
-    return not (client.arrivals == "constant" and fixed_lengths and _streamed_share(client) in (0, 1))
-
-
-def _streamed_share(client: Client) -> float:
-    return 1.0 if client.stream is None else float(client.stream)
-
-
-def _gamma_arrivals(rate_rps: float, cv: float, duration_s: float, random: np.random.Generator) -> Floats:
-    """Arrivals in [0, duration_s) with Gamma gaps. A CV of 1 makes them Poisson."""
-    shape, scale_s = cv**-2, cv**2 / rate_rps
-    # Time 0 falls inside a gap, and more likely a long one. Starting on an arrival instead would open every
-    # bursty client with a burst, and add (cv² - 1) / 2 requests to its mean count.
-    batches = [np.array([random.random() * random.gamma(shape + 1, scale_s)])]
-    while (last_s := batches[-1][-1]) < duration_s:
-        expected = (duration_s - last_s) * rate_rps
-        gaps_s = random.gamma(shape, scale_s, int(expected + 4 * cv * math.sqrt(expected)) + 16)
-        gaps_s[0] += last_s
-        batches.append(np.cumsum(gaps_s))
-    due_s = np.concatenate(batches)
-    return due_s[: np.searchsorted(due_s, duration_s)]
-
-
-def _lengths(lengths: Lengths, count: int, random: np.random.Generator) -> Ints:
-    if isinstance(lengths, LogNormal):
-        drawn = random.lognormal(math.log(lengths.median), lengths.sigma, count)
-        return np.asarray(drawn.clip(lengths.min, lengths.max).round(), np.int64)
-    if isinstance(lengths, Uniform):
-        return random.integers(lengths.min, lengths.max, count, endpoint=True)
-    return np.full(count, lengths, np.int64)
+        extras={"session": sessions, "think_s": np.where(later, think_s, np.nan), "history": later},
+    ).in_order()

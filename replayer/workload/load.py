@@ -11,16 +11,22 @@ from msgspec.structs import replace
 
 from replayer.core.errors import InputError, suggest
 from replayer.traces import read_text
+from replayer.workload import servegen
 from replayer.workload.document import parse_document
-from replayer.workload.scenario import Client, Scenario
+from replayer.workload.scenario import Client, Scenario, Shaping
 from replayer.workload.validate import validate
 
 MAX_SCENARIO_BYTES = 2_000_000
-_OVERRIDES = ("seed", "window", "time_scale", "rate", "amplify", "slo", "too_long", "time_unit", "simulator", "search")
+_OVERRIDES = (*Scenario.__struct_fields__, "time_unit")
+_FILE_KEYS = ("trace", "servegen", "lengths_from", "prompts")
 
 
 def load_scenario(workload: str | Path, **overrides: Any) -> Scenario:
     """The scenario for a trace file, a scenario file or a built-in name. An override of None is not given."""
+    if servegen.holds_clients(Path(workload)):
+        # Its files span weeks, so the window has to be chosen before any request is drawn.
+        client = Client(name="servegen", servegen=str(workload), window=overrides.pop("window", None))
+        return _override(Scenario(name=Path(workload).stem, clients=(client,)), overrides)
     path = _locate(workload)
     if _is_scenario(path):
         return _override(_read_scenario(path), overrides)
@@ -72,11 +78,12 @@ def _read_scenario(path: Path) -> Scenario:
         scenario = validate(parse_document(text, is_json))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    clients = tuple(
-        replace(client, trace=str(path.parent / os.path.expanduser(client.trace))) if client.trace else client  # noqa: PTH111
-        for client in scenario.clients
-    )
-    return replace(scenario, name=scenario.name or path.stem, clients=clients)
+
+    def beside(client: Client) -> Client:
+        files = {key: os.path.expanduser(file) for key in _FILE_KEYS if (file := getattr(client, key))}  # noqa: PTH111
+        return replace(client, **{key: str(path.parent / file) for key, file in files.items()})
+
+    return replace(scenario, name=scenario.name or path.stem, clients=tuple(map(beside, scenario.clients)))
 
 
 def _override(scenario: Scenario, overrides: dict[str, Any]) -> Scenario:
@@ -89,6 +96,12 @@ def _override(scenario: Scenario, overrides: dict[str, Any]) -> Scenario:
         data |= {"rate": None, "time_scale": None}
     for section in "simulator", "search":
         data[section] |= _given(flags.pop(section, {}))
+    if "peak" in flags:
+        peak = flags["peak"] if isinstance(flags["peak"], dict) else {"factor": flags["peak"]}
+        flags["peak"] = (data["peak"] or {}) | peak
+    for key in flags.keys() & Shaping.__struct_fields__:
+        for client in data["clients"]:
+            client.pop(key, None)
     if "time_unit" in flags:
         recorded = [client for client in data["clients"] if "trace" in client]
         if not recorded:
@@ -106,6 +119,6 @@ def _given(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _flag_name(path: str) -> str:
-    if path.startswith(("simulator.", "search.")):
+    if path.startswith(("simulator.", "search.", "peak.")):
         return path
     return "--" + path.rpartition(".")[2].partition("[")[0].replace("_", "-")

@@ -1,6 +1,5 @@
 """Prompt text of a given token count, cheap enough to cut at the moment of sending."""
 
-import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from replayer.workload.words import WORDS
 
 _HEAD_WORDS = 7
 _SPARE_WORDS = 1 << 15
+_FIRST_PREFIX = 1 << 32  # beyond any request
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Wording:
     template_tokens: float = 0
     tokens_per_word: float = 1
     method: str = "assumed"
+    turn_tokens: float = 0  # what the template adds for an earlier exchange in a chat
 
 
 def single_token_words(count: Callable[[str], int], words: Sequence[str], most_calls: int) -> tuple[str, ...]:
@@ -40,32 +41,42 @@ def single_token_words(count: Callable[[str], int], words: Sequence[str], most_c
 
 
 class Prompts:
-    """Each prompt is a serial number spelled in words, then a random slice of a pool of words.
+    """A stretch of text is its serial number spelled in words, then a random slice of a pool of words.
 
-    The serial's fastest digit comes first, so prompts part ways as early as the vocabulary allows. It starts from
-    the system's entropy and not from the seed: a repeated run must not find its prompts in the prefix cache.
+    The serial's fastest digit comes first, so prompts part ways as early as the vocabulary allows. Serials start from
+    `salt`, which is not the seed: a repeated run must not find its prompts in the prefix cache.
     """
 
-    def __init__(self, wording: Wording, longest_tokens: int) -> None:
-        self._wording = wording
-        rng = np.random.default_rng()
-        self._words = [wording.words[i].encode() for i in rng.permutation(len(wording.words))]
-        self._serial = secrets.randbits(62)
-        picks = rng.integers(len(self._words), size=self._word_count(longest_tokens) + _SPARE_WORDS)
-        self._pool = b" " + b" ".join(np.array(self._words, dtype=object)[picks])
-        sizes = np.array([len(word) + 1 for word in self._words])[picks]
+    def __init__(self, wording: Wording, longest_tokens: int, salt: int) -> None:
+        self._wording, self._salt = wording, salt
+        rng = np.random.default_rng(salt)
+        self._words = [b" " + wording.words[i].encode() for i in rng.permutation(len(wording.words))]
+        picks = rng.integers(len(self._words), size=self._word_count(longest_tokens) + 1 + _SPARE_WORDS)
+        self._pool = b"".join(np.array(self._words, dtype=object)[picks])
+        sizes = np.array([len(word) for word in self._words])[picks]
         self._starts = np.concatenate([[0], np.cumsum(sizes)]).data
 
-    def _word_count(self, tokens: int) -> int:
-        return max(1, round((tokens - self._wording.template_tokens) / self._wording.tokens_per_word))
+    def _word_count(self, tokens: float) -> int:
+        return max(0, round((tokens - self._wording.template_tokens) / self._wording.tokens_per_word))
 
-    def text(self, tokens: int) -> bytes:
-        """Lower-case ASCII and spaces, so it goes into JSON as it is."""
-        count = self._word_count(tokens)
-        self._serial = serial = self._serial + 1
-        first = serial * 7919 % _SPARE_WORDS
-        head = []
+    def text(self, number: int, tokens: int, path: Sequence[tuple[int, int]] = ()) -> bytes:
+        """The prompt of request `number`, which opens with the prefixes of `path`. It goes into JSON as it is."""
+        pieces, done = [], 0
+        for key, end in path:
+            count = self._word_count(end) - done
+            pieces.append(self._stretch(_FIRST_PREFIX + key, count))
+            done += count
+        pieces.append(self._stretch(number, max(self._word_count(tokens) - done, not done)))
+        return b"".join(pieces)[1:]
+
+    def addition(self, number: int, tokens: float) -> bytes:
+        """Words for about `tokens` tokens, with no template to pay for."""
+        return self._stretch(number, max(1, self._word_count(tokens + self._wording.template_tokens)))[1:]
+
+    def _stretch(self, number: int, count: int) -> bytes:
+        serial = self._salt + number
+        first, head = serial * 7919 % _SPARE_WORDS, []
         for _ in range(min(count, _HEAD_WORDS)):
             serial, digit = divmod(serial, len(self._words))
             head.append(self._words[digit])
-        return b" ".join(head) + self._pool[self._starts[first] : self._starts[first + count - len(head)]]
+        return b"".join(head) + self._pool[self._starts[first] : self._starts[first + count - len(head)]]

@@ -14,16 +14,37 @@ MAX_TOKENS = 10_000_000
 Text = Annotated[str, Meta(min_length=1)]
 Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 Share = Annotated[float, Meta(ge=0, le=1)]
+Rank = Annotated[int, Meta(ge=-1_000_000, le=1_000_000)]
 TooLong = Literal["skip", "clip", "send", "error"]
 
 
-class LogNormal(Settings, frozen=True, kw_only=True, tag_field="distribution", tag="lognormal"):
+class _Distribution(Settings, frozen=True, kw_only=True, tag_field="distribution"):
+    min: Tokens = 1
+    max: Tokens = MAX_TOKENS
+
+
+class LogNormal(_Distribution, frozen=True, kw_only=True, tag="lognormal"):
     """Lengths whose logarithm is normal with deviation `sigma`. A draw beyond `min` or `max` becomes that bound."""
 
     median: Annotated[float, Meta(ge=1, le=MAX_TOKENS)]
     sigma: Annotated[float, Meta(gt=0, le=10)]
-    min: Tokens = 1
-    max: Tokens = MAX_TOKENS
+
+
+class Normal(_Distribution, frozen=True, kw_only=True, tag="normal"):
+    """A draw beyond `min` or `max` becomes that bound."""
+
+    mean: Annotated[float, Meta(ge=1, le=MAX_TOKENS)]
+    sigma: Annotated[float, Meta(gt=0, le=MAX_TOKENS)]
+
+
+class ParetoLogNormal(_Distribution, frozen=True, kw_only=True, tag="pareto-lognormal"):
+    """A log-normal body, and a share of Pareto lengths that start at `tail_from`. A lower `alpha` is a longer tail."""
+
+    median: Annotated[float, Meta(ge=1, le=MAX_TOKENS)]
+    sigma: Annotated[float, Meta(gt=0, le=10)]
+    tail_share: Share
+    tail_from: Tokens
+    alpha: Annotated[float, Meta(ge=0.1, le=1000)]
 
 
 class Uniform(Settings, frozen=True, kw_only=True, tag_field="distribution", tag="uniform"):
@@ -33,44 +54,171 @@ class Uniform(Settings, frozen=True, kw_only=True, tag_field="distribution", tag
     max: Tokens
 
 
-Lengths = Tokens | LogNormal | Uniform
+class Zipf(Settings, frozen=True, kw_only=True, tag_field="distribution", tag="zipf"):
+    """The k-th length from `min` up has a chance in proportion to 1 / k ** `exponent`."""
+
+    exponent: Annotated[float, Meta(gt=0, le=20)]
+    min: Tokens = 1
+    max: Tokens
 
 
-# One struct for both kinds, so that nobody has to write a tag and a key can come to apply to both.
-class Client(Settings, frozen=True, kw_only=True, omit_defaults=True):
-    """A source of requests: recorded if it has `trace`, and otherwise generated at `rate`."""
+Lengths = Tokens | LogNormal | Normal | ParetoLogNormal | Uniform | Zipf
+Times = Annotated[float, Meta(ge=0, le=1e6)]
+
+
+class Ramp(Settings, frozen=True, kw_only=True, tag_field="shape", tag="ramp"):
+    """A straight line from `start` to `end` times the rate."""
+
+    start: Times = 0
+    end: Times = 1
+
+
+class Steps(Settings, frozen=True, kw_only=True, tag_field="shape", tag="steps"):
+    """Each of `times` the rate in turn, for an equal part of the duration."""
+
+    times: Annotated[tuple[Times, ...], Meta(min_length=1)]
+
+
+class Daily(Settings, frozen=True, kw_only=True, tag_field="shape", tag="daily"):
+    """A sine about the rate, which reaches `peak` times it at `peak_at`."""
+
+    peak: Annotated[float, Meta(ge=1, le=2)] = 1.5
+    peak_at: str = "14h"
+    period: str = "24h"
+
+
+class Session(Settings, frozen=True, kw_only=True):
+    """Each arrival opens a conversation. A turn waits for the last answer, thinks, and adds to the history."""
+
+    turns: Lengths
+    think_time: str = "0"
+    think_cv: Annotated[float, Meta(ge=0, le=100, description="The think times' deviation over their mean.")] = 0
+    first_input_tokens: Annotated[Lengths | None, Meta(description="Default: as in the other turns.")] = None
+
+
+class Retries(Settings, frozen=True, kw_only=True):
+    """After a 429, a 5xx, a broken stream or running out of patience, the client tries again."""
+
+    attempts: Annotated[int, Meta(ge=1, le=100, description="In all.")] = 3
+    patience: Annotated[str | None, Meta(description="How long it waits for the first token.")] = None
+    backoff: Annotated[str, Meta(description="The mean first wait. Each is twice the last.")] = "1s"
+
+
+class Peak(Settings, frozen=True, kw_only=True):
+    """`factor` times the requests for `hold`, reached over `ramp` and left over `decay`."""
+
+    factor: Annotated[float, Meta(ge=1, le=10_000)]
+    start: Annotated[str | None, Meta(description="Of the ramp. Default: so that it holds the busiest stretch.")] = None
+    ramp: str = "0"
+    hold: Annotated[str | None, Meta(description="Default: a tenth of the workload, and at most 5m.")] = None
+    decay: str = "0"
+    clients: Annotated[tuple[str, ...], Meta(description="Clients or tenants. Default: all.")] = ()
+
+
+class Only(Settings, frozen=True, kw_only=True, omit_defaults=True):
+    """Keeps the rows of a trace that have one of the listed values, for each label that has a list."""
+
+    tenant: tuple[str, ...] = ()
+    model: tuple[str, ...] = ()
+    scenario: tuple[str, ...] = ()
+    region: tuple[str, ...] = ()
+
+
+class Shaping(Settings, frozen=True, kw_only=True):
+    """What a scenario may say for all of its clients, and a client for itself."""
+
+    input_scale: Annotated[Positive | None, Meta(description="Multiplies prompt lengths.")] = None
+    output_scale: Annotated[Positive | None, Meta(description="Multiplies answer lengths.")] = None
+    hit_rate: Annotated[Share | None, Meta(description="The share of each prompt that is a shared prefix.")] = None
+    max_gap: Annotated[str | None, Meta(description="Shortens a trace's longer silences to this.")] = None
+    spread: Annotated[str | None, Meta(description="Spreads a trace's arrivals over this long, or `auto`.")] = None
+    loop: Annotated[str | None, Meta(description="Repeats a trace until it lasts this long.")] = None
+
+
+# One struct for every kind, so that nobody has to write a tag and a key can come to apply to several.
+class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
+    """A source of requests: recorded if it has `trace` or `servegen`, and otherwise generated at `rate`."""
 
     name: Annotated[Text, Meta(description="Its tenant, unless the trace names one. Also seeds its random draws.")]
     trace: Annotated[Text | None, Meta(description="A trace file, relative to the scenario file.")] = None
     time_unit: Annotated[Literal["s", "ms", "us", "ns"] | None, Meta(description="Of the trace's times.")] = None
-    rate: Annotated[Positive | None, Meta(description="Mean requests a second.")] = None
-    arrivals: Annotated[Literal["constant", "poisson", "gamma"] | None, Meta(description="Default: poisson.")] = None
+    only: Only | None = None
+    wait_for_answers: Annotated[bool, Meta(description="A trace's turns wait for their session's last answer.")] = False
+    servegen: Annotated[Text | None, Meta(description="A ServeGen chunk-N-trace.csv, or a folder of them.")] = None
+    rate: Annotated[Positive | None, Meta(description="Mean arrivals a second.")] = None
+    arrivals: Annotated[
+        Literal["constant", "poisson", "gamma", "weibull"] | None, Meta(description="Default: poisson.")
+    ] = None
     cv: Annotated[
         Annotated[float, Meta(ge=0.01, le=100)] | None,
-        Meta(description="For gamma arrivals: the gaps' deviation over their mean. Above 1 is bursty."),
+        Meta(description="For gamma and weibull: the gaps' deviation over their mean. Above 1 is bursty."),
     ] = None
+    curve: Ramp | Steps | Daily | None = None
     input_tokens: Lengths | None = None
     output_tokens: Lengths | None = None
-    stream: Annotated[bool | Share | None, Meta(description="The share that is streamed. Default: all.")] = None
+    lengths_from: Annotated[Text | None, Meta(description="A trace to draw pairs of lengths from.")] = None
+    prompts: Annotated[Text | None, Meta(description="JSON Lines of `text` or `messages`, sent in turn.")] = None
+    session: Session | None = None
+    system_prompt_tokens: Annotated[Tokens | None, Meta(description="Prompts open with this many shared ones.")] = None
+    prefix_groups: Annotated[int, Meta(ge=1, le=1_000_000, description="How many shared prefixes there are.")] = 1
+    window: Annotated[str | None, Meta(description="The part to use, as 5m..15m or busiest:10m.")] = None
+    offset: Annotated[str | None, Meta(description="When it starts.")] = None
+    time_scale: Positive | None = None
+    amplify: Positive = 1.0
+    fixed: Annotated[bool, Meta(description="A search grows only the other clients.")] = False
+    scenario: Text | None = None
+    model: Text | None = None
+    priority: Text | None = None
+    stream: Annotated[bool | Share | None, Meta(description="The share that is streamed.")] = None
+    cancel: Annotated[Share, Meta(description="The share of streams that it leaves part-way.")] = 0
+    retry: Retries | None = None
+    headers: Annotated[dict[str, str], Meta(description="${NAME} is read from the environment.")] = msgspec.field(
+        default_factory=dict
+    )
+    slo: tuple[str, ...] = ()
+
+    @property
+    def recorded(self) -> bool:
+        return bool(self.trace or self.servegen)
 
 
-class Scenario(Settings, frozen=True, kw_only=True):
+class Scenario(Shaping, frozen=True, kw_only=True):
     """The traffic to send, and how to judge the answers."""
 
     format: Literal[1] = 1
     name: str = ""
     description: str = ""
+    assumptions: Annotated[tuple[str, ...], Meta(description="Repeated in every report.")] = ()
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     duration: Annotated[str | None, Meta(description="Of generated clients, as 10m. Default: longest trace.")] = None
     window: Annotated[str | None, Meta(description="The part to use, as 5m..15m or busiest:10m.")] = None
     time_scale: Annotated[Positive | None, Meta(description="Multiplies intervals: 0.5 is twice as fast.")] = None
     rate: Annotated[Positive | None, Meta(description="Scales time to this mean of requests a second.")] = None
     amplify: Annotated[Positive, Meta(description="This many times the requests in the same time.")] = 1.0
+    peak: Peak | None = None
+    concurrency: Annotated[
+        Annotated[int, Meta(ge=1, le=100_000)] | None, Meta(description="A closed loop of this many users.")
+    ] = None
+    models: Annotated[dict[str, Text], Meta(description="The server's name for each `model` label.")] = msgspec.field(
+        default_factory=dict
+    )
+    priorities: Annotated[dict[str, Rank], Meta(description="A rank for each `priority` label, lowest first.")] = (
+        msgspec.field(default_factory=dict)
+    )
     slo: Annotated[tuple[str, ...], Meta(description="Objectives, as ttft:p99=800ms or errors=1%.")] = ()
     too_long: Annotated[TooLong, Meta(description="For requests that exceed the server's context.")] = "skip"
     simulator: Replica = Replica()
     search: Search = Search()
     clients: Annotated[tuple[Client, ...], Meta(min_length=1)]
+
+    def shaped(self, client: Client) -> Client:
+        """The client, with the scenario's shaping wherever it has none of its own."""
+        unset = (key for key in Shaping.__struct_fields__ if getattr(client, key) is None)
+        return msgspec.structs.replace(client, **{key: getattr(self, key) for key in unset})
+
+    @property
+    def slo_texts(self) -> tuple[str, ...]:
+        return (*self.slo, *(f"{slo}@{client.name}" for client in self.clients for slo in client.slo))
 
 
 def json_schema() -> dict[str, Any]:

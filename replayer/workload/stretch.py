@@ -1,12 +1,15 @@
 """The plan for one step of a search: part of a workload, or several laps of it, at a given rate."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from replayer.core.errors import InputError
+from replayer.core.prefixes import ENDLESS
 from replayer.core.tables import Floats, Plan
+from replayer.workload.retime import period_s
 
 Laps = Callable[[int], Plan]
 
@@ -30,15 +33,16 @@ def stretch(laps: Laps, first_row: int, requests: int, rate_rps: float, warm_up_
     kept = (due_s >= 0) & (due_s <= end_s + tail_s)
     rows = rows.assign(due_s=due_s)[kept].reset_index(drop=True)
     speedup = laps(1).speedup
-    return Plan(rows, end_s, speedup and speedup / scale, measured_s=(warm_up_s, end_s))
+    if "think_s" in rows:
+        rows["think_s"] *= scale
+    speedup = speedup and speedup / scale
+    return replace(laps(1), rows=rows, duration_s=end_s, speedup=speedup, measured_s=(warm_up_s, end_s), peak_s=None)
 
 
 def _period_s(lap: Plan) -> float:
     if not lap.duration_s:
         raise InputError("The workload's requests all arrive at once, so it has no rate to vary. Use a longer one.")
-    due_s = lap.rows["due_s"].to_numpy()
-    # A trace starts and ends on a request, and those two must not fire together.
-    return lap.duration_s * (1 + 1 / (len(due_s) - 1)) if due_s[-1] - due_s[0] >= lap.duration_s else lap.duration_s
+    return period_s(lap.rows["due_s"].to_numpy(), lap.duration_s)
 
 
 def _rows(laps: Laps, first: int, count: int) -> pd.DataFrame:
@@ -47,15 +51,28 @@ def _rows(laps: Laps, first: int, count: int) -> pd.DataFrame:
     while first < 0:
         lap -= 1
         first += len(laps(lap).rows)
-    parts, offset_s = [], 0.0
+    parts, offset_s = list[pd.DataFrame](), 0.0
     while count > 0:
         plan = laps(lap)
         part = plan.rows.iloc[first : first + count]
-        parts.append(part.assign(due_s=part["due_s"] + offset_s))
+        parts.append(_apart(part.assign(due_s=part["due_s"] + offset_s), plan, len(parts) + 1))
         first, count = max(0, first - len(plan.rows)), count - len(part)
         lap, offset_s = lap + 1, offset_s + _period_s(plan)
     labels = parts[0].select_dtypes("category").columns
-    return pd.concat(parts, ignore_index=True).astype(dict.fromkeys(labels, "category"))
+    rows = pd.concat(parts, ignore_index=True).astype(dict.fromkeys(labels, "category"))
+    # A lap's last sessions run on into the next.
+    return rows.sort_values("due_s", kind="stable", ignore_index=True) if "session" in rows else rows
+
+
+def _apart(rows: pd.DataFrame, lap: Plan, number: int) -> pd.DataFrame:
+    """The rows, sharing no session and no recorded text with those of another lap. Stated prefixes stay shared."""
+    if "session" in rows:
+        rows["session"] = np.where(rows["session"] < 0, -1, rows["session"] + (number << 40))
+    if lap.prefixes is not None or lap.texts:
+        part = replace(lap, rows=rows)
+        stated = np.append(lap.prefixes.end == ENDLESS if lap.prefixes else [], False)[part.column("prefix")]
+        rows["copy"] = np.where(stated, 0, part.column("copy") + (number << 24))
+    return rows
 
 
 def typical_starts(plan: Plan, requests: int, count: int) -> list[int]:

@@ -2,25 +2,18 @@
 
 import math
 import re
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
 from replayer.core.errors import InputError, suggest
-from replayer.core.slo import parse_slos
-from replayer.core.units import parse_duration
-from replayer.workload.scenario import FORMAT, Client, LogNormal, Scenario, Uniform
-from replayer.workload.window import parse_window
-
-# What to call a path such as `clients[0].rate` in a message: the user may have written it as a flag.
-Naming = Callable[[str], str]
+from replayer.workload.checks import Naming, check_scenario
+from replayer.workload.scenario import FORMAT, Scenario
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?\.?(inf|infinity|nan)", re.IGNORECASE)
-_GENERATED_KEYS = ("rate", "arrivals", "cv", "input_tokens", "output_tokens", "stream")
 _WORDS = {
     " | null`": "`",
     "`int | object`": "a whole number or a distribution",
@@ -51,7 +44,7 @@ def validate(data: object, naming: Naming = str) -> Scenario:
             problem = problem.replace(jargon, words)
         place = f"{naming(path.rstrip('`'))}: " if path else ""
         raise InputError(f"{place}{problem[0].lower()}{problem[1:]}.") from None
-    _check_scenario(scenario, naming)
+    check_scenario(scenario, naming)
     return scenario
 
 
@@ -67,6 +60,8 @@ def _interpret(value: Any, kind: inspect.Type, path: str, naming: Naming) -> obj
     """`value` as the type that its key calls for. What cannot be read so is left for msgspec to refuse."""
     kinds = _alternatives(kind)
     if isinstance(value, dict):
+        if isinstance(kinds[0], inspect.DictType):
+            return {key: _interpret(item, kinds[0].value_type, f"{path}.{key}", naming) for key, item in value.items()}
         structs = [each for each in kinds if isinstance(each, inspect.StructType)]
         return _interpret_keys(value, structs, path, naming) if structs else value
     if isinstance(kinds[0], inspect.VarTupleType) and isinstance(value, str | list | tuple):
@@ -115,6 +110,8 @@ def _interpret_scalar(text: str, kinds: Sequence[inspect.Type], place: str) -> o
         return _BOOLEANS[word]
     if not types & {inspect.IntType, inspect.FloatType}:
         return text
+    if inspect.FloatType in types and word.endswith(("%", "x")) and _NUMBER.fullmatch(word[:-1].strip()):
+        word = str(float(word[:-1]) / (100 if word.endswith("%") else 1))
     if not _NUMBER.fullmatch(word):
         raise InputError(f"{place}: {text!r} is not a number. Write digits alone, such as 1500 or 0.5.")
     if word.endswith(("inf", "infinity", "nan")) or not math.isfinite(number := float(word)):
@@ -129,43 +126,3 @@ def _choose(text: str, choices: Sequence[str], place: str) -> str:
     if (word := text.strip().lower()) not in choices:
         raise InputError(f"{place}: unknown value {text!r}. {suggest(text, choices)}")
     return word
-
-
-def _check_scenario(scenario: Scenario, naming: Naming) -> None:
-    if scenario.rate is not None and scenario.time_scale is not None:
-        raise InputError(f"{naming('rate')} and {naming('time_scale')} both set the speed. Keep one.")
-    for path, text in ("duration", scenario.duration), ("search.step_duration", scenario.search.step_duration):
-        if text is not None and not parse_duration(text, naming(path)):
-            raise InputError(f"{naming(path)}: must be above zero.")
-    if scenario.window is not None:
-        parse_window(scenario.window, naming("window"))
-    parse_slos(scenario.slo)
-    for index, client in enumerate(scenario.clients):
-        _check_client(client, f"clients[{index}]")
-    name, count = Counter(client.name for client in scenario.clients).most_common(1)[0]
-    if count > 1:
-        raise InputError(f"clients: {count} clients are named {name!r}. Give each its own name.")
-    recorded = [client.trace is not None for client in scenario.clients]
-    if scenario.duration is None and not any(recorded):
-        raise InputError("generated clients need a length of time. Add one, such as 'duration: 10m'.")
-    if scenario.duration is not None and all(recorded):
-        raise InputError(f"duration: only generated clients use it. Cut a trace with 'window: ..{scenario.duration}'.")
-
-
-def _check_client(client: Client, path: str) -> None:
-    if client.trace is not None:
-        for key in _GENERATED_KEYS:
-            if getattr(client, key) is not None:
-                raise InputError(f"{path}.{key}: a client with a trace takes this from the trace. Remove one of them.")
-        return
-    if missing := [key for key in ("rate", "input_tokens", "output_tokens") if getattr(client, key) is None]:
-        raise InputError(f"{path}: {client.name!r} needs either a trace, or {' and '.join(missing)} to be generated.")
-    if client.time_unit is not None:
-        raise InputError(f"{path}.time_unit: only a client with a trace has one. Remove it.")
-    if (client.arrivals == "gamma") != (client.cv is not None):
-        raise InputError(f"{path}: 'arrivals: gamma' and 'cv' go together. Write both, as with 'cv: 2', or neither.")
-    for key, lengths in ("input_tokens", client.input_tokens), ("output_tokens", client.output_tokens):
-        if isinstance(lengths, LogNormal | Uniform) and lengths.min > lengths.max:
-            raise InputError(f"{path}.{key}: min {lengths.min} is above max {lengths.max}.")
-        if isinstance(lengths, LogNormal) and not lengths.min <= lengths.median <= lengths.max:
-            raise InputError(f"{path}.{key}: the median {lengths.median:g} must lie between min and max.")

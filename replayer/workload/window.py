@@ -50,6 +50,7 @@ def busiest(arrival_s: Floats, length_s: float) -> Span:
 def cut(requests: Requests, span: Span) -> Requests:
     """The requests within `span`, with time counted from its start."""
     first, last = np.searchsorted(_whole_us(requests.due_s), _whole_us(np.array(span)))
+    last = min(last, np.searchsorted(requests.due_s, requests.duration_s + 1e-6))  # sessions may run on past the end
     inside = requests.take(slice(first, last))
     duration_s = max(0.0, round(min(span.end_s, requests.duration_s) - span.start_s, 9))
     return replace(inside, due_s=(inside.due_s - span.start_s).clip(0, duration_s), duration_s=duration_s)

@@ -59,6 +59,11 @@ def test_a_connection_closed_just_before_its_reuse(serve, play, transport, autho
     assert [call.tokens for call in server.load] == [2, 3]
 
 
+def test_a_server_that_hangs_up_just_after_each_answer_loses_no_request(serve, play):
+    server = serve(lambda call: (answer(call), call.tokens > 1 and (time.sleep(0.001), call.close())))
+    assert play(server.url, [(i, 20, 2) for i in range(20)], concurrency=1).outcomes == ["ok"] * 20
+
+
 def test_a_request_that_arrived_is_never_sent_again(serve, play, transport):
     server = serve(by_tokens({3: lambda call: call.close(), 4: lambda call: call.close(reset=True)}))
     played = play(server.url, [(50 * i, 20, n) for i, n in enumerate([2, 3, 2, 4, 2])], transport=transport)

@@ -44,7 +44,7 @@ def test_an_interrupt_ends_the_run_with_a_report(serve, launch, tmp_path, transp
     out, err = process.communicate(timeout=20)
     result = json.loads(out)
     assert (process.returncode, result["partial"], result["ending"]) == (130, True, "interrupted")
-    assert result["requests"] == {"planned": 7, "ok": 5, "failed": 0, "unfinished": 1, "not_sent": 1}
+    assert result["requests"] == {"planned": 7, "ok": 5, "failed": 0, "unfinished": 1, "not_sent": 1, "cancelled": 0}
     assert "Traceback" not in err
     assert not reports or json.loads((tmp_path / "out" / "result.json").read_text()) == result
 

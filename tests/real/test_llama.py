@@ -1,3 +1,5 @@
+import json
+
 import httpx
 import pandas as pd
 import pytest
@@ -47,3 +49,15 @@ def test_rows_past_a_slots_context_follow_the_policy(llama, tmp_path):
     sent = replayer.run(trace, url=llama, too_long="send", out=tmp_path / "send")
     assert [(failure.outcome, failure.count) for failure in sent.failures] == [("http_error", 1)]
     assert "context size" in sent.failures[0].message
+
+
+@pytest.mark.parametrize(
+    "sharing",
+    [{"hit_rate": "60%"}, {"hit_rate": "30%"}, {"rate": 0.1, "session": {"turns": 4, "think_time": "50ms"}}],
+)
+def test_the_server_hits_the_planned_share_of_prefixes(llama, tmp_path, sharing):
+    client = {"name": "a", "rate": 2, "arrivals": "constant", "input_tokens": 400, "output_tokens": 4} | sharing
+    (tmp_path / "s.yaml").write_text(json.dumps({"duration": "6s", "clients": [client]}))
+    result = replayer.run(tmp_path / "s.yaml", url=llama, concurrency=1, out=tmp_path / "out")
+    assert result.prefix_hit_rate.observed == pytest.approx(result.prefix_hit_rate.planned, abs=0.03)
+    assert result.lengths.ratio.input == pytest.approx(1, abs=0.01)

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 import replayer
 from replayer.client.tokenizer import local_wording
 from replayer.workload.prompts import Prompts
-from tests.helpers import write_trace
+from tests.helpers import common_start, write_trace
 from tests.real.servers import TOKENIZER, transformers_server
 
 pytestmark = pytest.mark.real
@@ -41,6 +41,16 @@ def test_transformers_serve_is_served_without_the_field_that_it_rejects(tmp_path
     ["google-t5/t5-small", "FacebookAI/xlm-roberta-base", "google-bert/bert-base-uncased", "openai-community/gpt2"],
 )
 def test_prompts_are_exact_in_sentencepiece_wordpiece_and_bpe(name):
-    prompts, tokenizer = Prompts(local_wording(name, "completions"), 5000), AutoTokenizer.from_pretrained(name)
+    prompts, tokenizer = Prompts(local_wording(name, "completions"), 5000, 1), AutoTokenizer.from_pretrained(name)
     lengths = range(5, 5000, 97)
-    assert [len(tokenizer(prompts.text(n).decode())["input_ids"]) for n in lengths] == list(lengths)
+    assert [len(tokenizer(prompts.text(n, n).decode())["input_ids"]) for n in lengths] == list(lengths)
+
+
+def test_vllm_sees_the_sharing_of_a_public_trace(rendering, public_traces, tmp_path):
+    server, rendered = rendering
+    trace = public_traces / "qwen-bailian/qwen_traceA_blksz_16_light_stratified.head24.jsonl"
+    result = replayer.run(trace, url=server.url, api="completions", time_scale=0.05, amplify=2, out=tmp_path / "o")
+    prompts = [body["token_ids"] for body in rendered if body["sampling_params"]["max_tokens"] > 1]
+    shared = [max(common_start(p, q) for q in [[], *prompts[:i]]) for i, p in enumerate(prompts)]
+    assert sum(shared) / sum(map(len, prompts)) == pytest.approx(5040 / 35_220, abs=0.002)
+    assert result.prefix_hit_rate.planned == pytest.approx(5040 / 35_220, abs=1e-6)

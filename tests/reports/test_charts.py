@@ -32,8 +32,8 @@ def test_the_curve_names_what_it_shows(searched):
 
 def test_far_overload_is_named_and_left_off(searched):
     result = searched[0]
-    frame = load_frame(replace(result, curve=[*result.curve, replace(result.curve[-1], rate_rps=5000)]), WIDE_PX, 1.5)
-    assert frame.right_rps < 5 * result.capacity_rps and "5,000" in frame.beyond
+    frame = load_frame(replace(result, curve=[*result.curve, replace(result.curve[-1], level=5000)]), WIDE_PX, 1.5)
+    assert frame.right < 5 * result.capacity_rps and "5,000" in frame.beyond
 
 
 @pytest.mark.parametrize("wanted", [[], [0, 0, 0, 0], [290] * 4, [10, 150, 151, 289], [100, 101]])

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from replayer.core.settings import Replica
-from replayer.runners import virtual
 from replayer.runners.virtual import play_virtual
+from replayer.simulator import tokens
 from replayer.simulator.engine import Engine, Request
 from replayer.simulator.hardware import configure
 from tests.simulator.reference import plan_of, simulate
@@ -42,7 +42,7 @@ def random_case(seed):
 
 @pytest.mark.parametrize("seed", range(150))
 def test_every_token_comes_when_the_naive_scheduler_says(seed, monkeypatch):
-    monkeypatch.setattr(virtual, "_BATCH_GAPS", 300)
+    monkeypatch.setattr(tokens, "_BATCH_GAPS", 300)
     plan, config, timeout_s = random_case(seed)
     run = play_virtual(plan, config, timeout_s)
     gaps = gaps_by_request(run)

@@ -12,16 +12,21 @@ from replayer.simulator import wire
 from replayer.simulator.engine import Request
 from replayer.simulator.hardware import configure
 from replayer.simulator.live import LiveEngine
+from replayer.simulator.wire import Ask
 from tests.simulator.reference import plan_of
 
 CONFIG = configure(Replica(model="llama-3.2-1b", kv_blocks=20, max_num_batched_tokens=64))
+
+
+def asked(prompt_tokens, output_tokens, stream):
+    return Ask(False, prompt_tokens, output_tokens, "length", stream, False, False, 0, ())
 
 
 def test_a_stall_leaves_the_timeline_as_virtual_time_has_it():
     async def play():
         engine, generations = LiveEngine(CONFIG), []
         for index in range(10):
-            generations.append(engine.submit(70, 40, False, "length"))
+            generations.append(engine.submit(asked(70, 40, False)))
             await asyncio.sleep(0.01)
             if index == 5:
                 time.sleep(0.1)
@@ -39,7 +44,7 @@ def test_a_stall_leaves_the_timeline_as_virtual_time_has_it():
 
 def test_tokens_that_are_late_together_share_a_chunk():
     async def tokens_at_first_wake():
-        generation = LiveEngine(CONFIG).submit(5, 10, True, "length")
+        generation = LiveEngine(CONFIG).submit(asked(5, 10, True))
         time.sleep(0.1)  # the whole answer is due within 60 ms
         await generation.changed.wait()
         return generation.tokens

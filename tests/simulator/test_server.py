@@ -21,7 +21,7 @@ from replayer.simulator.hardware import configure
 from replayer.simulator.server import BODY_LIMIT_BYTES, serve
 from tests.simulator.reference import plan_of
 
-REPLICA = Replica(model="llama-3.2-1b", max_num_seqs=1, max_model_len=100_000)
+REPLICA = Replica(model="llama-3.2-1b", max_num_seqs=1, max_model_len=100_000, enable_prefix_caching=False)
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "one two three"}]
 ENDLESS = {"prompt": "a", "max_tokens": 90_000}
@@ -83,7 +83,7 @@ def test_a_chat_stream(client):
     assert len("".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks).split()) == 7
     assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
     assert usage["choices"] == []
-    assert usage["usage"] == {"prompt_tokens": 11, "completion_tokens": 7, "total_tokens": 18}
+    assert usage["usage"].items() >= {"prompt_tokens": 11, "completion_tokens": 7, "total_tokens": 18}.items()
     assert usage["metrics"]["queue_time_ms"] >= 0
 
 

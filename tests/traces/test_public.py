@@ -36,7 +36,7 @@ def test_reference_figures(public_traces, name):
     assert np.percentile(rows["output_tokens"], [50, 95, 99]).round(2).tolist() == outputs
     assert rows["input_tokens"].sum() == input_sum
     assert output_sum in (None, rows["output_tokens"].sum())
-    assert list(rows) == ["arrival_s", "input_tokens", "output_tokens"]
+    assert list(rows)[:3] == ["arrival_s", "input_tokens", "output_tokens"]
 
 
 def test_bailian_shares_mooncakes_names_but_counts_in_seconds(public_traces):

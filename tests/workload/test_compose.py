@@ -6,7 +6,8 @@ import pytest
 
 from replayer.core.errors import InputError
 from replayer.core.tables import LABELS, Trace
-from replayer.workload.compose import compose, fingerprint, is_random, read_traces
+from replayer.workload.clients import read_files
+from replayer.workload.compose import compose, fingerprint, is_random
 from replayer.workload.load import load_scenario
 from replayer.workload.scenario import Client, Scenario
 
@@ -234,7 +235,7 @@ def test_the_fingerprint_covers_what_is_sent():
 )
 def test_public_traces(public_traces, file, rows, duration_s, rate_rps, start_s, busiest):
     scenario = load_scenario(public_traces / file)
-    traces = read_traces(scenario)
+    traces = read_files(scenario)
     whole = compose(scenario, traces)
     assert (len(whole.rows), round(whole.duration_s, 3), round(whole.rate_rps, 4)) == (rows, duration_s, rate_rps)
     peak = compose(load_scenario(public_traces / file, window="busiest:60s"), traces)

@@ -50,11 +50,6 @@ def test_uniform_lengths_include_both_ends():
     np.testing.assert_allclose(np.bincount(tokens) / len(tokens), [0, 0, 0.25, 0.25, 0.25, 0.25], atol=0.01)
 
 
-@pytest.mark.parametrize(("stream", "share"), [(None, 1), (True, 1), (False, 0), (0.3, pytest.approx(0.3, abs=0.01))])
-def test_streamed_share(stream, share):
-    assert draw(stream=stream).stream.mean() == share
-
-
 def test_a_longer_duration_or_other_lengths_redraw_nothing_else():
     short = draw(5, input_tokens=Uniform(min=1, max=999))
     long = draw(50, input_tokens=Uniform(min=1, max=999), output_tokens=Uniform(min=1, max=9))

@@ -8,7 +8,8 @@ import pytest
 
 from replayer.core.errors import InputError
 from replayer.core.settings import Replica
-from replayer.workload.compose import compose, read_traces
+from replayer.workload.clients import read_files
+from replayer.workload.compose import compose
 from replayer.workload.load import builtin_scenarios, load_scenario
 from replayer.workload.scenario import Client, json_schema
 
@@ -43,7 +44,7 @@ def test_builtins_compose(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / name).mkdir()
     scenario = load_scenario(name)
-    plan = compose(scenario, read_traces(scenario))
+    plan = compose(scenario, read_files(scenario))
     assert plan.rows.client.nunique() == len(scenario.clients) and plan.speedup is None
 
 
@@ -63,7 +64,7 @@ def test_a_trace_is_a_scenario_of_one_client(load, tmp_path, name):
 
 def test_traces_lie_beside_the_scenario_and_are_read_once(load, tmp_path):
     (tmp_path / "t.jsonl").write_text(RECORD)
-    traces = read_traces(load("clients: [{name: a, trace: t.jsonl}, {name: b, trace: t.jsonl}]"))
+    traces = read_files(load("clients: [{name: a, trace: t.jsonl}, {name: b, trace: t.jsonl}]"))
     assert traces["a"] is traces["b"] and len(traces["a"].rows) == 1
 
 

@@ -39,7 +39,7 @@ def spread(wanted_px: Sequence[float], gap_px: float, low_px: float, high_px: fl
 
 
 def _mark_labels(frame: Frame) -> alt.LayerSpec:
-    marks = sorted(frame.marks_rps.items(), key=lambda mark: mark[1])
+    marks = sorted(frame.marks.items(), key=lambda mark: mark[1])
     places = spread([frame.px(rate) for _, rate in marks], _LABEL_PX, _LABEL_PX / 2, frame.width_px - _LABEL_PX / 2)
     base = chart(
         {"name": name.capitalize(), "value": format_number(rate), "label": place, "line": frame.px(rate)}
@@ -99,7 +99,7 @@ def _slo_lines(slos: Sequence[Slo], y: alt.Y, height_px: int) -> list[alt.Chart]
 def _panel(result: CapacityResult, frame: Frame, metric: str, height_px: int) -> alt.LayerSpec:
     slos = [slo for slo in parse_slos(result.slo) if slo.metric == metric]
     rows = [
-        {"rps": point.rate_rps, "ms": value_ms, "shape": _shape(point)}
+        {"level": point.level, "ms": value_ms, "shape": _shape(point)}
         for point in frame.points
         if (value_ms := getattr(point, f"{metric}_p99_ms")) is not None
     ]
@@ -113,9 +113,7 @@ def _panel(result: CapacityResult, frame: Frame, metric: str, height_px: int) ->
     name = f"p99 {METRICS[metric]}: {_LONG_NAMES[metric] if rows else 'not measured'}"
     layers = [
         zone_bands(result, frame),
-        chart({"rps": rate} for rate in frame.marks_rps.values())
-        .mark_rule(color=GREY, opacity=0.7)
-        .encode(x=frame.x()),
+        chart({"level": rate} for rate in frame.marks.values()).mark_rule(color=GREY, opacity=0.7).encode(x=frame.x()),
         *_slo_lines(slos, y, height_px),
         line.mark_line(color=BLUE, strokeWidth=2.2),
         line.mark_point(size=55, opacity=1, strokeWidth=1.6).encode(**_symbols(frame)),
@@ -132,7 +130,7 @@ def latency_chart(result: CapacityResult, width_px: int = WIDE_PX, *, standalone
     frame = load_frame(result, width_px, reach=1.5)
     metrics = curve_metrics(result)
     height_px = 170 if len(metrics) == 2 else 140
-    parts = [_mark_labels(frame)] if frame.marks_rps else []
+    parts = [_mark_labels(frame)] if frame.marks else []
     for metric in metrics:
         parts.append(_panel(result, frame, metric, height_px))
         if metric != metrics[-1]:  # a gap between panels only: the labels and the strip must touch theirs
@@ -156,14 +154,17 @@ def throughput_chart(result: CapacityResult, width_px: int = WIDE_PX) -> alt.VCo
     frame = load_frame(result, width_px, reach=2.5)
     series = {"Throughput": "throughput_rps", "Goodput": "goodput_rps"}
     rows = [
-        {"rps": point.rate_rps, "done": getattr(point, field), "series": name}
+        {"level": point.level, "done": getattr(point, field), "series": name}
         for name, field in series.items()
         for point in frame.points
     ]
-    top_rps = 1.2 * max([frame.marks_rps.get("saturation", 0), *(row["done"] or 0 for row in rows)]) or frame.right_rps
+    top_rps = 1.2 * max([result.saturation_rps or 0, *(row["done"] or 0 for row in rows)]) or frame.right
     y = alt.Y("done:Q", scale=alt.Scale(domain=[0, top_rps], nice=False))
     y = y.axis(title="Requests/s", tickCount=5, format=",~r")
-    diagonal = [{"rps": rate, "done": rate, "series": "Offered"} for rate in (0, min(top_rps, frame.right_rps))]
+    offered = [(rate, rate) for rate in (0, min(top_rps, frame.right))]
+    if not result.axis.is_rate:
+        offered = [(point.level, point.rate_rps) for point in frame.points if point.rate_rps <= top_rps]
+    diagonal = [{"level": level, "done": rate, "series": "Offered"} for level, rate in offered]
     names = [*series, "Offered"]
     key = frame.legend(symbolType="stroke", symbolSize=400, symbolStrokeWidth=2)
     stroke = alt.Stroke("series:N", scale=alt.Scale(domain=names, range=[BLUE, ORANGE, GREY]), legend=key)
@@ -175,7 +176,7 @@ def throughput_chart(result: CapacityResult, width_px: int = WIDE_PX) -> alt.VCo
         measured.mark_line(strokeWidth=2.2).encode(strokeDash=dash),
         measured.mark_point(size=30, opacity=1, fill="white"),
     ]
-    if saturation_rps := frame.marks_rps.get("saturation"):
+    if saturation_rps := result.saturation_rps:
         level = chart([{"done": saturation_rps}]).encode(y=y)
         label = f"Saturation: {format_number(saturation_rps)}"
         layers[1:1] = [

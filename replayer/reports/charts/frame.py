@@ -6,11 +6,11 @@ from typing import Any
 
 import altair as alt
 
-from replayer.analysis.results import CapacityResult, Point
+from replayer.analysis.results import Axis, CapacityResult, Point
 from replayer.core.units import format_number
 from replayer.reports.charts.drawing import INK, RED, SKY, chart, layered, lines
 from replayer.reports.wording import span
-from replayer.reports.zones import marks_rps, zone_ranges
+from replayer.reports.zones import zone_ranges
 
 WIDE_PX, NARROW_PX = 780, 290
 _ZONES = {"stable": SKY, "risk": "#f0c020", "unstable": RED}
@@ -20,43 +20,45 @@ _ZONES = {"stable": SKY, "risk": "#f0c020", "unstable": RED}
 class Frame:
     """The stretch of load that a chart shows."""
 
+    axis: Axis
     width_px: int
-    right_rps: float
+    right: float
     points: list[Point]
-    marks_rps: dict[str, float]
+    marks: dict[str, float]
     beyond: str  # what lies further right, in words
 
     def x(self, *, axis: bool = False) -> alt.X:
         ticks = alt.Axis(
-            title="Offered load (requests/s)", grid=False, tickCount=max(4, self.width_px // 90), format=",~r"
+            title=f"{self.axis.title} ({self.axis.unit})",
+            grid=False,
+            tickCount=max(4, self.width_px // 90),
+            format=",~r",
         )
-        return alt.X("rps:Q", scale=alt.Scale(domain=[0, self.right_rps], nice=False), axis=ticks if axis else None)
+        return alt.X("level:Q", scale=alt.Scale(domain=[0, self.right], nice=False), axis=ticks if axis else None)
 
     def legend(self, **style: Any) -> alt.Legend:
         return alt.Legend(columns=1 if self.width_px < WIDE_PX else 0, **style)
 
-    def px(self, rate_rps: float) -> float:
-        return rate_rps / self.right_rps * self.width_px
+    def px(self, level: float) -> float:
+        return level / self.right * self.width_px
 
 
 def load_frame(result: CapacityResult, width_px: int, reach: float) -> Frame:
     """Ends at `reach` times the last load that matters, so that far overload cannot squash the bend."""
-    marks = {name: rate for name, rate in marks_rps(result).items() if rate}
-    limit_rps, last_rps = float("inf"), 0.0
-    if result.capacity_rps:
-        last_rps = max(
-            *(result.capacity_interval_rps or (0, 0)), result.zones.unstable[0] if result.zones.unstable else 0
-        )
-        last_rps = max([last_rps, *(rate for rate in marks.values() if rate <= 3 * last_rps)])
-        limit_rps = reach * last_rps
-    points = [point for point in result.curve if point.rate_rps <= limit_rps]
-    shown = {name: rate for name, rate in marks.items() if rate <= limit_rps}
+    marks = {name: rate for name, rate in result.levels.items() if rate}
+    limit, last = float("inf"), 0.0
+    if result.capacity_interval:
+        last = max(*result.capacity_interval, result.zones.unstable[0] if result.zones.unstable else 0)
+        last = max([last, *(rate for rate in marks.values() if rate <= 3 * last)])
+        limit = reach * last
+    points = [point for point in result.curve if point.level <= limit]
+    shown = {name: rate for name, rate in marks.items() if rate <= limit}
     hidden = [f"{name} at {format_number(rate)}" for name, rate in marks.items() if name not in shown]
-    if far := [format_number(point.rate_rps) for point in result.curve if point.rate_rps > limit_rps]:
+    if far := [format_number(point.level) for point in result.curve if point.level > limit]:
         hidden.append(f"{'steps' if len(far) > 1 else 'a step'} at {', '.join(far)}")
-    right_rps = max([1.1 * last_rps, *(point.rate_rps for point in points), *shown.values()]) or 1.0
-    beyond = f"Off the chart: {'; '.join(hidden)} requests/s." if hidden else ""
-    return Frame(width_px, 1.04 * right_rps, points, shown, beyond)
+    right = max([1.1 * last, *(point.level for point in points), *shown.values()]) or 1.0
+    beyond = f"Off the chart: {'; '.join(hidden)} {result.axis.unit}." if hidden else ""
+    return Frame(result.axis, width_px, 1.04 * right, points, shown, beyond)
 
 
 def _zone_rows(result: CapacityResult, frame: Frame) -> list[dict[str, Any]]:
@@ -65,8 +67,8 @@ def _zone_rows(result: CapacityResult, frame: Frame) -> list[dict[str, Any]]:
             "name": name.capitalize(),
             "key": f"{name.capitalize()}: {span(*edges)}",
             "colour": _ZONES[name],
-            "rps": edges[0],
-            "to": edges[1] or frame.right_rps,
+            "level": edges[0],
+            "to": edges[1] or frame.right,
         }
         for name, edges in zone_ranges(result.zones).items()
         if edges
@@ -83,9 +85,9 @@ def zone_strip(result: CapacityResult, frame: Frame) -> alt.LayerSpec:
     """Carries the load axis. A zone too thin for its name still has it in the legend."""
     rows = _zone_rows(result, frame)
     names = [
-        {"name": row["name"], "rps": (row["rps"] + row["to"]) / 2}
+        {"name": row["name"], "level": (row["level"] + row["to"]) / 2}
         for row in rows
-        if frame.px(row["to"] - row["rps"]) > 7 * len(row["name"])
+        if frame.px(row["to"] - row["level"]) > 7 * len(row["name"])
     ]
     scale = alt.Scale(domain=[row["key"] for row in rows], range=[row["colour"] for row in rows])
     legend = frame.legend(symbolOpacity=0.5) if rows else None

@@ -1,0 +1,66 @@
+"""A run's figures by tenant, client, model, scenario and size of request."""
+
+import numpy as np
+import pandas as pd
+
+from replayer.analysis.results import Breakdown, Group
+from replayer.analysis.samples import Columns
+from replayer.core.tables import Flags, Floats
+from replayer.traces.buckets import token_buckets
+
+MOST_GROUPS = 20
+OTHERS, UNNAMED = "(others)", "(none)"
+
+
+def breakdown(columns: Columns, good: Flags, counted: Flags) -> dict[str, Breakdown]:
+    """`good` requests met every bound, out of those `counted`."""
+    rows = columns.rows
+    labels = {name: pd.Categorical(rows[name]) for name in ("tenant", "client", "model", "scenario") if name in rows}
+    if np.array_equal(labels["client"].codes, labels["tenant"].codes):
+        del labels["client"]
+    labels["tokens"] = token_buckets(rows["input_tokens"].to_numpy(), rows["output_tokens"].to_numpy())
+    tokens = columns["input_tokens"] + columns["output_tokens"]
+    waits_s = {metric: np.where(columns.ok, columns.measured(metric), np.nan) for metric in ("ttft", "tpot", "e2e")}
+
+    def group(name: str, members: Flags) -> Group:
+        ttft, tpot, e2e = (_percentiles_ms(seconds[members]) for seconds in waits_s.values())
+        judged = int(counted[members].sum())
+        return Group(
+            name=name,
+            requests=int(members.sum()),
+            failed=int(columns.failed[members].sum()),
+            token_share=round(float(tokens[members].sum() / tokens.sum()), 6),
+            attainment=round(int(good[members].sum()) / judged, 6) if judged else None,
+            ttft_p50_ms=ttft[0],
+            ttft_p99_ms=ttft[1],
+            tpot_p99_ms=tpot[1],
+            e2e_p50_ms=e2e[0],
+            e2e_p99_ms=e2e[1],
+        )
+
+    found = {}
+    for label, values in labels.items():
+        codes, names = values.codes.astype(np.int32) + 1, [UNNAMED, *values.categories]
+        sizes = np.bincount(codes, minlength=len(names))
+        used = np.flatnonzero(sizes)
+        if len(used) < 2:
+            continue
+        if label != "tokens":
+            used = used[np.argsort(-sizes[used], kind="stable")]
+        groups = [group(names[code], codes == code) for code in used[:MOST_GROUPS]]
+        if len(used) > MOST_GROUPS:
+            groups.append(group(OTHERS, ~np.isin(codes, used[:MOST_GROUPS])))
+        judged = np.bincount(codes, counted)
+        found[label] = Breakdown(
+            fairness=_jain(np.bincount(codes, good)[judged > 0] / judged[judged > 0]), groups=groups
+        )
+    return found
+
+
+def _percentiles_ms(seconds: Floats) -> list[float | None]:
+    known = seconds[~np.isnan(seconds)]
+    return (np.percentile(known, (50, 99)) * 1000).round(4).tolist() if len(known) else [None, None]
+
+
+def _jain(shares: Floats) -> float | None:
+    return round(float(shares.sum() ** 2 / (len(shares) * (shares**2).sum())), 6) if shares.any() else None

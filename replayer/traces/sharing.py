@@ -1,0 +1,67 @@
+"""The columns that tie requests together: block ids, and the links between a conversation's turns."""
+
+import json
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from replayer.core.prefixes import Prefixes, from_blocks
+from replayer.core.tables import Ints
+from replayer.traces.cells import Column, shown
+
+BLOCKS_TYPE = pa.list_(pa.uint64())
+_BLOCK_SIZES = (512, 16, 64, 32, 128, 256, 1024, 2048, 8, 4, 2, 1)  # the usual ones first, for a tie
+NOT_IDS = "is not a list of whole numbers of up to 64 bits."
+
+
+def as_ids(values: Iterable[object]) -> list[int]:
+    """Signed hashes are taken as their unsigned twins. Raises ValueError."""
+    ids = [int(str(value)) for value in values]
+    if any(not -(2**63) <= each < 2**64 for each in ids):
+        raise ValueError
+    return [each % 2**64 for each in ids]
+
+
+def read_prefixes(column: Column, input_tokens: Ints, scopes: Ints) -> tuple[Prefixes | None, Ints, str]:
+    """The tree, each row's node and a note. Publishers differ in block size, so it is found from the counts."""
+    lists = _lists(column).combine_chunks()
+    sizes = np.asarray(lists.value_lengths().fill_null(0), np.int64)
+    tokens, blocks = input_tokens[sizes > 0], sizes[sizes > 0]
+    fits = {
+        size: ((blocks == tokens // size) | (blocks == -(-tokens // size))).sum() / max(len(blocks), 1)
+        for size in _BLOCK_SIZES
+    }
+    size = max(fits, key=fits.__getitem__)
+    if fits[size] < 0.9:
+        return None, sizes, f"Column {shown(column.name)} is ignored: no block size fits its counts of ids."
+    ids = np.asarray(lists.flatten().fill_null(0), np.uint64)
+    tree, nodes = from_blocks(ids, np.append(0, np.cumsum(sizes)), np.full(len(sizes), size), scopes)
+    if not len(tree):
+        return None, nodes, f"By column {shown(column.name)}, no two prompts share a block."
+    return tree, nodes, f"Prompts share the prefixes that column {shown(column.name)} gives, in blocks of {size}."
+
+
+def _lists(column: Column) -> pa.ChunkedArray:
+    if column.cells.type == BLOCKS_TYPE:
+        return column.cells
+    lists = []
+    for row, cell in enumerate(column.cells.to_pylist()):
+        try:
+            if isinstance(cell, str):
+                cell = json.loads(cell) if "," in cell else cell.strip("[] ").split()
+            lists.append(as_ids(cell or ()))
+        except (ValueError, TypeError, RecursionError):
+            column.refuse(row, NOT_IDS)
+    return pa.chunked_array([pa.array(lists, BLOCKS_TYPE)])
+
+
+def linked_sessions(ids: "pd.Categorical[str]", parents: "pd.Categorical[str]") -> "pd.Categorical[str]":
+    """Each row's first ancestor among the rows, by id."""
+    above = np.arange(len(ids.categories) + 1)  # the last stands for a missing id
+    found = np.append(ids.categories.get_indexer(parents.categories), -1)[parents.codes]
+    above[ids.codes[found >= 0]] = found[found >= 0]
+    for _ in range(20):  # each round doubles the reach
+        above = above[above]
+    return pd.Categorical.from_codes(np.where(ids.codes < 0, -1, above[ids.codes]), ids.categories)

@@ -1,0 +1,92 @@
+"""What a scenario's types cannot say: which keys go together, and whether its texts can be read."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from replayer.core.errors import InputError
+from replayer.core.settings import Settings
+from replayer.core.slo import parse_slos
+from replayer.core.units import parse_duration
+from replayer.workload.scenario import Client, LogNormal, Scenario
+from replayer.workload.window import parse_window
+
+# What to call a path such as `clients[0].rate` in a message: the user may have written it as a flag.
+Naming = Callable[[str], str]
+
+_LENGTHS = ("input_tokens", "output_tokens")
+_GENERATED = ("rate", "arrivals", "cv", "curve", "lengths_from", "prompts", "session")
+_OF_TRACES = ("time_unit", "only", "wait_for_answers", "max_gap", "spread", "loop")
+_EXCLUSIVE = (
+    ("trace", "servegen"),
+    ("hit_rate", "system_prompt_tokens"),
+    *(("lengths_from", key) for key in (*_LENGTHS, "prompts")),
+    *(("prompts", key) for key in ("input_tokens", "session", "hit_rate", "system_prompt_tokens", "input_scale")),
+)
+_POSITIVE_DURATIONS = ("duration", "step_duration", "budget", "max_gap", "loop", "spread", "hold", "patience", "period")
+_DURATIONS = (*_POSITIVE_DURATIONS, "offset", "start", "ramp", "decay", "think_time", "backoff", "peak_at")
+
+
+def check_scenario(scenario: Scenario, naming: Naming) -> None:
+    if scenario.rate is not None and scenario.time_scale is not None:
+        raise InputError(f"{naming('rate')} and {naming('time_scale')} both set the speed. Keep one.")
+    _check_parts(scenario, "", naming)
+    parse_slos(scenario.slo_texts)
+    for index, client in enumerate(scenario.clients):
+        _check_client(client, f"clients[{index}]")
+    name, count = Counter(client.name for client in scenario.clients).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"clients: {count} clients are named {name!r}. Give each its own name.")
+    recorded = [client.recorded for client in scenario.clients]
+    if scenario.duration is None and not any(recorded):
+        raise InputError("generated clients need a length of time. Add one, such as 'duration: 10m'.")
+    if scenario.duration is not None and all(recorded):
+        raise InputError(
+            f"{naming('duration')}: only generated clients use it. Cut a trace with 'window: ..{scenario.duration}', "
+            f"or repeat it with 'loop: {scenario.duration}'."
+        )
+    for key in ("max_gap", "spread", "loop") if not any(recorded) else ():
+        if getattr(scenario, key):
+            raise InputError(f"{naming(key)} is for traces, and this scenario has none. Leave it out.")
+
+
+def _check_parts(part: Settings, path: str, naming: Naming) -> None:
+    """Durations, windows and ranges, wherever they stand."""
+    for key in part.__struct_fields__:
+        value, place = getattr(part, key), f"{path}.{key}".lstrip(".")
+        if isinstance(value, Settings):
+            _check_parts(value, place, naming)
+        elif key == "clients" and isinstance(part, Scenario):
+            for index, client in enumerate(value):
+                _check_parts(client, f"clients[{index}]", str)
+        elif key == "window" and value is not None:
+            parse_window(value, naming(place))
+        elif key == "min" and value > (most := getattr(part, "max")):  # noqa: B009 (only some structs have it)
+            raise InputError(f"{path}: min {value} is above max {most}.")
+        elif key in _DURATIONS and isinstance(value, str) and (key, value) != ("spread", "auto"):
+            seconds = parse_duration(value, naming(place))
+            if not seconds and key in _POSITIVE_DURATIONS:
+                raise InputError(f"{naming(place)}: must be above zero.")
+    if isinstance(part, LogNormal) and not part.min <= part.median <= part.max:
+        raise InputError(f"{path}: the median {part.median:g} must lie between min and max.")
+
+
+def _check_client(client: Client, path: str) -> None:
+    def given(key: str) -> bool:
+        return getattr(client, key) is not None and getattr(client, key) is not False
+
+    for one, other in _EXCLUSIVE:
+        if given(one) and given(other):
+            raise InputError(f"{path}: {one!r} and {other!r} cannot go together. Remove one of them.")
+    if client.recorded:
+        for key in filter(given, (*_GENERATED, *(_LENGTHS if client.trace else ()))):
+            raise InputError(f"{path}.{key}: a client with a trace takes this from the trace. Remove one of them.")
+        return
+    needed = ("rate", *(() if client.lengths_from or client.prompts else _LENGTHS))
+    if missing := [key for key in needed if not given(key)]:
+        raise InputError(f"{path}: {client.name!r} needs either a trace, or {' and '.join(missing)} to be generated.")
+    for key in filter(given, _OF_TRACES):
+        raise InputError(f"{path}.{key}: only a client with a trace has one. Remove it.")
+    if (client.arrivals in ("gamma", "weibull")) != (client.cv is not None):
+        raise InputError(
+            f"{path}: gamma or weibull 'arrivals' and 'cv' go together. Write both, as with 'cv: 2', or neither."
+        )

@@ -1,0 +1,168 @@
+"""One client by itself: from its file or its draws to its requests, before the scenario's window and scaling."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from replayer.core.errors import InputError, suggest
+from replayer.core.prefixes import ENDLESS, Prefixes
+from replayer.core.tables import Flags, Trace
+from replayer.core.units import format_duration, parse_duration
+from replayer.traces import read_lengths, read_trace
+from replayer.workload import retime, servegen
+from replayer.workload.columns import Requests, from_trace, random_stream, scaled
+from replayer.workload.generate import generate
+from replayer.workload.scenario import Client, Only, Scenario
+from replayer.workload.texts import Prompt, Texts, read_texts
+from replayer.workload.window import Span, busiest, cut, parse_window
+
+# By client, what its one file holds.
+Files = Mapping[str, Trace | Texts | list[servegen.Chunk]]
+
+
+@dataclass(frozen=True)
+class Source:
+    client: Client
+    requests: Requests
+    trace: Trace | None = None  # the labels are its
+    prefixes: Prefixes | None = None
+    texts: Sequence[Prompt] = ()
+    notes: tuple[str, ...] = ()
+
+
+def read_files(scenario: Scenario) -> Files:
+    """A trace that clients share is read once."""
+    files: dict[str, Any] = {}
+    read = cache(read_trace)
+    for client in scenario.clients:
+        if client.trace:
+            files[client.name] = read(client.trace, client.time_unit)
+        elif client.servegen:
+            files[client.name] = servegen.read_chunks(Path(client.servegen))
+        elif client.lengths_from:
+            files[client.name] = read_lengths(client.lengths_from)
+        elif client.prompts:
+            files[client.name] = read_texts(Path(client.prompts))
+    return files
+
+
+def draws_at_random(client: Client) -> bool:
+    fixed_lengths = isinstance(client.input_tokens, int) and isinstance(client.output_tokens, int)
+    steady = client.trace or (client.arrivals == "constant" and fixed_lengths and not client.session)
+    chancy = client.stream not in (None, 0, 1) or client.cancel or client.prefix_groups > 1
+    return bool(not steady or chancy or client.amplify != 1 or (client.trace and client.spread))
+
+
+def recorded_source(client: Client, file: Trace | list[servegen.Chunk], seed: int, lap: int) -> Source:
+    trace = file if isinstance(file, Trace) else servegen.draw(client, file, seed, lap)
+    requests, notes = from_trace(trace), []
+    tick_s = retime.clock_tick_s(requests.due_s)
+    if spread_s := tick_s if client.spread == "auto" else client.spread and parse_duration(client.spread):
+        requests = retime.spread(requests, spread_s, random_stream(seed, lap, client.name, "spread"))
+        notes.append(f"The arrivals of {client.name} were spread over {format_duration(spread_s)} each.")
+    elif tick_s:
+        notes.append(
+            f"The clock of {client.name} ticks every {format_duration(tick_s)}, so its requests go out in volleys. "
+            "If the real ones did not, add --spread auto."
+        )
+    if client.wait_for_answers:
+        requests = _waiting(requests, trace, client)
+    if client.only:
+        requests = requests.take(_kept(trace, client.only, client.name))
+    requests = replace(
+        requests,
+        input_tokens=scaled(requests.input_tokens, client.input_scale),
+        output_tokens=scaled(requests.output_tokens, client.output_scale),
+    )
+    prefixes = trace.prefixes and replace(trace.prefixes, end=scaled(trace.prefixes.end, client.input_scale))
+    return Source(client, _timed(requests, client), trace, prefixes, notes=tuple(notes))
+
+
+def generated_source(client: Client, file: Trace | Texts | None, duration_s: float, seed: int, lap: int) -> Source:
+    """It ends with the scenario, whatever its offset."""
+    left_s = max(0.0, duration_s - parse_duration(client.offset or "0")) / (client.time_scale or 1)
+    requests = _timed(generate(client, duration_s if client.window else left_s, seed, lap, file), client)
+    if not isinstance(file, Texts):
+        return Source(client, requests)
+    notes = [f"The prompt lengths of {client.name} are estimates, at four characters a token."]
+    if len(requests) > len(file.prompts):
+        notes.append(f"Its {len(file.prompts):,} prompts are reused, each time behind a few new words.")
+    return Source(client, requests, texts=file.prompts, notes=tuple(notes))
+
+
+def finish(source: Source, requests: Requests, seed: int, lap: int) -> tuple[Source, Requests]:
+    """What is settled last, once the client's requests and their lengths are final."""
+    client, count = source.client, len(requests)
+    random = partial(random_stream, seed, lap, client.name)
+    if client.stream is not None:
+        requests = replace(requests, stream=random("stream").random(count) < client.stream)
+    if client.cancel:
+        leaves = (random("cancel").random(count) < client.cancel) & requests.stream & (requests.output_tokens > 1)
+        tokens = random("cancel_tokens").integers(1, np.maximum(requests.output_tokens, 2))
+        requests = requests.having(cancel_tokens=np.where(leaves, tokens, 0))
+    if source.texts:
+        return source, requests
+    if client.system_prompt_tokens or client.hit_rate is not None:
+        # The user stated this sharing, so it holds across copies too.
+        groups = client.prefix_groups
+        source = replace(source, prefixes=Prefixes(np.full(groups, -1), np.full(groups, ENDLESS)))
+        shared = client.system_prompt_tokens or np.rint(requests.input_tokens * (client.hit_rate or 0))
+        extras = {name: column for name, column in requests.extras.items() if name != "copy"}
+        requests = replace(requests, extras=extras | {"prefix": random("groups").integers(groups, size=count)})
+    elif source.prefixes:
+        shared = np.append(source.prefixes.end, 0)[requests.extras["prefix"]]
+    else:
+        return source, requests
+    return source, requests.having(prefix_tokens=np.minimum(shared, requests.input_tokens).astype(np.int64))
+
+
+def _timed(requests: Requests, client: Client) -> Requests:
+    if client.window and not client.servegen and len(requests):
+        span = parse_window(client.window)
+        requests = cut(requests, span if isinstance(span, Span) else busiest(requests.due_s, span.length_s))
+    if client.recorded and not len(requests):
+        raise InputError(f"the client {client.name!r} has no request left. Check its 'only' and its 'window'.")
+    if client.max_gap and client.recorded:
+        requests = retime.cap_gaps(requests, parse_duration(client.max_gap))
+    if client.time_scale:
+        requests = retime.scale_time(requests, client.time_scale)
+    if client.loop and client.recorded:
+        if not requests.duration_s:
+            raise InputError(f"the requests of {client.name!r} all arrive at once, so they cannot be looped.")
+        requests = retime.loop(requests, parse_duration(client.loop))
+    if offset_s := parse_duration(client.offset or "0"):
+        requests = replace(requests, due_s=requests.due_s + offset_s, duration_s=requests.duration_s + offset_s)
+    return requests
+
+
+def _kept(trace: Trace, only: Only, name: str) -> Flags:
+    kept = np.ones(len(trace.rows), bool)
+    for label in Only.__struct_fields__:
+        if values := getattr(only, label):
+            if label not in trace.rows:
+                raise InputError(f"the client {name!r} filters by {label}, but {trace.source} has no such column.")
+            known = trace.rows[label].cat.categories.tolist()
+            for value in set(values) - set(known):
+                raise InputError(f"{trace.source} has no {label} {value!r}. {suggest(value, known[:50])}")
+            kept &= trace.rows[label].isin(values).to_numpy()
+    return kept
+
+
+def _waiting(requests: Requests, trace: Trace, client: Client) -> Requests:
+    """A turn thinks as long as the trace says, or else for its whole recorded gap."""
+    if "session" not in requests.extras:
+        raise InputError(f"{client.name!r} has wait_for_answers, but {trace.source} has no sessions.")
+    sessions = requests.extras["session"]
+    turns = pd.DataFrame({"due_s": requests.due_s, "said": requests.input_tokens + requests.output_tokens})
+    earlier = turns.groupby(sessions).shift().where(np.broadcast_to((sessions >= 0)[:, None], turns.shape))
+    think_s = turns["due_s"] - earlier["due_s"]
+    if "think_s" in trace.rows:
+        think_s = trace.rows["think_s"].fillna(think_s).where(think_s.notna())
+    # Where the trace says what its prompts share, that stands in for the history.
+    history = (requests.input_tokens > earlier["said"].to_numpy()) & (trace.prefixes is None)
+    return requests.having(think_s=think_s.to_numpy(float), history=history)

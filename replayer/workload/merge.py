@@ -1,0 +1,63 @@
+"""The clients' requests, merged into the rows of a plan."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from replayer.core.prefixes import Prefixes, joined
+from replayer.core.tables import EXTRAS, LABELS, Ints
+from replayer.workload.clients import Source
+from replayer.workload.columns import Requests
+
+
+def merge(clients: Mapping[str, Requests], sources: Mapping[str, Source]) -> dict[str, Any]:
+    """A plan's `rows`, `prefixes` and `texts`. Requests that are due together keep the order of the clients."""
+    parts, origins = list(clients.values()), [sources[name] for name in clients]
+    order = np.argsort(np.concatenate([requests.due_s for requests in parts]), kind="stable")
+    columns: dict[str, object] = {
+        column: np.concatenate([getattr(requests, column) for requests in parts])[order]
+        for column in ("due_s", "input_tokens", "output_tokens", "stream")
+    }
+    for label in ("client", *LABELS):
+        columns[label] = _label(label, parts, origins, order)
+    none = np.empty(0, np.int64)
+    tree, first_nodes = joined([source.prefixes or Prefixes(none, none) for source in origins])
+    # Each client numbers these from 0.
+    firsts = {
+        "prefix": first_nodes,
+        "text": np.cumsum([0, *(len(source.texts) for source in origins)]).tolist(),
+        "session": np.cumsum([0, *(part.extras.get("session", none).max(initial=-1) + 1 for part in parts)]).tolist(),
+    }
+    for name in EXTRAS:
+        if any(name in requests.extras for requests in parts):
+            values = [requests.extra(name) for requests in parts]
+            columns[name] = np.concatenate(_renumbered(values, firsts[name]) if name in firsts else values)[order]
+    texts = [text for source in origins for text in source.texts]
+    return {"rows": pd.DataFrame(columns, copy=False), "prefixes": tree if len(tree) else None, "texts": texts}
+
+
+def _renumbered(parts: Sequence[NDArray[Any]], firsts: Sequence[int]) -> list[NDArray[Any]]:
+    return [np.where(part < 0, -1, part + first) for part, first in zip(parts, firsts, strict=False)]
+
+
+def _label(label: str, parts: Sequence[Requests], sources: Sequence[Source], order: Ints) -> object:
+    # The categories do not depend on which rows were drawn, so the laps of a scenario concatenate as categoricals.
+    known: dict[str, int] = {}
+    codes = []
+    for requests, source in zip(parts, sources, strict=True):
+        stated = source.client.name if label == "client" else getattr(source.client, label, None)
+        recorded = source.trace.rows.get(label) if source.trace and stated is None else None
+        if label == "tenant" and (recorded is None or recorded.hasnans):
+            stated = source.client.name
+        fallback = -1 if stated is None else known.setdefault(stated, len(known))
+        if recorded is None:
+            codes.append(np.full(len(requests), fallback, np.int32))
+            continue
+        # A null has the code -1, which picks the fallback at the end.
+        recode = [*(known.setdefault(str(value), len(known)) for value in recorded.cat.categories), fallback]
+        codes.append(np.array(recode, np.int32)[recorded.cat.codes.to_numpy()[requests.source_row]])
+    merged = np.concatenate(codes)
+    return pd.Categorical.from_codes(merged[order] if known else merged, pd.Index(list(known), dtype="str"))
