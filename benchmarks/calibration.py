@@ -45,9 +45,9 @@ class Case:
     truth_requests: int = 2_000_000
     poisson_rps: float | None = None  # in closed form
 
-    def scenario(self, arrivals: str, rate: float, requests: float, seed: int, **keys: Any) -> Scenario:
-        client = {"name": "a", "rate": rate, **self.lengths, **ARRIVALS[arrivals]}
-        return validate({"duration": f"{requests / rate:f}s", "seed": seed, "clients": [client], **keys})
+    def scenario(self, arrivals: str, rps: float, requests: float, seed: int, **keys: Any) -> Scenario:
+        client = {"name": "a", "rate": rps, **self.lengths, **ARRIVALS[arrivals]}
+        return validate({"duration": f"{requests / rps:f}s", "seed": seed, "clients": [client], **keys})
 
 
 def batching(slo: str, inputs: int, outputs: int, **replica: Any) -> Case:
