@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/replayer capacity scenarios/quickstart.yaml
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2
 
 # Needs micromamba, chromium and a way to huggingface.co: see docs/development.md.
 test-real: .venv/installed-dev .cache/llama/bin/llama-server .cache/tiny.gguf

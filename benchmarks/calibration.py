@@ -22,12 +22,12 @@ from replayer.analysis.trial import Trial
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slo
 from replayer.core.tables import Plan
-from replayer.core.units import format_duration
-from replayer.core.units import format_number as number
+from replayer.core.units import format_duration, format_number as number
 from replayer.experiments.bench import Bench
-from replayer.experiments.capacity import as_trial, play_search
+from replayer.experiments.capacity import play_search
 from replayer.experiments.folder import StepFacts, make_manifest
 from replayer.experiments.steps import Steps
+from replayer.experiments.trials import as_trial
 from replayer.runners.virtual import play_virtual
 from replayer.simulator.hardware import configure
 from replayer.workload.compose import compose
@@ -76,7 +76,7 @@ def search(case: Case, arrivals: str, seed: int, start_rps: float | None = None,
     scenario = case.scenario(arrivals, start_rps or random.uniform(2, 8), 4000, seed, search=settings)
     steps, trials = Steps(scenario, {}, None, slos, virtual=False), list[Trial]()
 
-    def play(probe: Probe, plan: Plan, repeats: str) -> Trial:
+    def play(probe: Probe, plan: Plan, repeats: str, _: object) -> Trial:
         facts = StepFacts(1, len(trials) + 1, probe.role, probe.level, repeats)
         trials.append(as_trial(case.runner(plan, random), facts, slos))
         return trials[-1]
@@ -94,9 +94,12 @@ def _summary(job: tuple[str, str, int]) -> tuple[float, ...]:
 
 
 def _truth_rps(job: tuple[str, str, float]) -> float:
+    return true_rps(CASES[job[0]], *job[1:])
+
+
+def true_rps(case: Case, arrivals: str, guess_rps: float) -> float:
     """Where the percentile crosses its bound, by the secant method on runs that share their random numbers."""
-    name, arrivals, guess_rps = job
-    case, slo = CASES[name], parse_slo(CASES[name].slo)
+    slo = parse_slo(case.slo)
     if case.poisson_rps and arrivals == "Poisson":
         return case.poisson_rps
 

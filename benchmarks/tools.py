@@ -12,6 +12,7 @@ from benchmarks.referee import Tool
 CACHE = Path(__file__).parents[1] / ".cache"
 VLLM, AIPERF, GUIDELLM = "0.35.0", "0.13.0", "0.8.1"
 TORCH = "torch==2.13.0"  # installed first, or a package that needs it pulls in a CUDA build
+_TOKENIZER = "openai-community/gpt2"
 
 
 def _read(path: Path) -> Any:
@@ -51,7 +52,7 @@ def saved_tokenizer() -> Path:
     if not folder.exists():
         from transformers import AutoTokenizer
 
-        AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(folder)
+        AutoTokenizer.from_pretrained(_TOKENIZER).save_pretrained(folder)
     return folder
 
 
@@ -98,7 +99,8 @@ def rust() -> Tool:
 
 
 def aiperf() -> Tool:
-    fixed = [environment("aiperf", f"aiperf=={AIPERF}") / "aiperf", "profile", "--tokenizer", saved_tokenizer()]
+    # Its decoding processes take only a name in the hub's cache, not a folder.
+    fixed = [environment("aiperf", f"aiperf=={AIPERF}") / "aiperf", "profile", "--tokenizer", _TOKENIZER]
     flags = (
         "--model metronome --endpoint-type chat --streaming --custom-dataset-type mooncake_trace --fixed-schedule "
         "--ui-type none --no-gpu-telemetry --no-server-metrics --use-server-token-count"

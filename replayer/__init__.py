@@ -1,36 +1,51 @@
 """Replay real traffic at an OpenAI-compatible LLM server and find its capacity."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from replayer.core.errors import InputError, NoAnswerError, ReplayerError
-from replayer.core.version import __version__
+from replayer.core.errors import (
+    InputError as InputError,
+    NoAnswerError as NoAnswerError,
+    ReplayerError as ReplayerError,
+)
+from replayer.core.version import __version__ as __version__
+
+# Each is imported on first use, so that a command waits only for the libraries that it needs.
+_HOMES = {
+    "analysis.calibration": "Calibration",
+    "analysis.results": "CapacityResult RunResult StressResult",
+    "api.measure": "calibrate capacity compose fit report run serve stress",
+    "core.tables": "Plan",
+    "experiments.bench": "Listener",
+}
 
 if TYPE_CHECKING:
-    from replayer.api import CapacityResult, Listener, Plan, RunResult, capacity, compose, fit, report, run, serve
+    from replayer.analysis.calibration import Calibration as Calibration
+    from replayer.analysis.results import (
+        CapacityResult as CapacityResult,
+        RunResult as RunResult,
+        StressResult as StressResult,
+    )
+    from replayer.api.measure import (
+        calibrate as calibrate,
+        capacity as capacity,
+        compose as compose,
+        fit as fit,
+        report as report,
+        run as run,
+        serve as serve,
+        stress as stress,
+    )
+    from replayer.core.tables import Plan as Plan
+    from replayer.experiments.bench import Listener as Listener
 else:
+    __all__ = ["InputError", "NoAnswerError", "ReplayerError", "__version__", *" ".join(_HOMES.values()).split()]
 
     def __getattr__(name: str) -> object:
-        # Imported on first use, so that `replayer --help` does not wait for pandas.
-        if name not in __all__:
-            raise AttributeError(f"module 'replayer' has no attribute {name!r}")
-        from replayer import api
+        for home, names in _HOMES.items():
+            if name in names.split():
+                return getattr(import_module(f"replayer.{home}"), name)
+        raise AttributeError(f"module 'replayer' has no attribute {name!r}")
 
-        return getattr(api, name)
-
-
-__all__ = [
-    "CapacityResult",
-    "InputError",
-    "Listener",
-    "NoAnswerError",
-    "Plan",
-    "ReplayerError",
-    "RunResult",
-    "__version__",
-    "capacity",
-    "compose",
-    "fit",
-    "report",
-    "run",
-    "serve",
-]
+    def __dir__() -> list[str]:
+        return __all__

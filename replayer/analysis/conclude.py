@@ -5,10 +5,23 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import asdict
 
-from replayer.analysis.curve import confirmed_level, knee, points, saturation_rps
+from replayer.analysis.curve import confirmed_level, knee, points, saturation_rps, tiers
 from replayer.analysis.estimate import estimate
-from replayer.analysis.results import Axis, CapacityResult, Finding, Manifest, Point, RunResult, Summary, Tokens, Zones
-from replayer.analysis.summary import ENDINGS, tidy
+from replayer.analysis.inside import against_budget
+from replayer.analysis.results import (
+    Axis,
+    CapacityResult,
+    Finding,
+    Manifest,
+    Point,
+    RunResult,
+    Step,
+    Summary,
+    Tokens,
+    Zones,
+)
+from replayer.analysis.samples import tidy
+from replayer.analysis.summary import ENDINGS
 from replayer.analysis.trial import Trial
 from replayer.analysis.validity import REMEDY
 from replayer.core.slo import Slo
@@ -38,6 +51,7 @@ def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> Run
         simulated=manifest.simulated,
         answer=labelled(manifest.simulated, answer),
         slo=[str(slo) for slo in slos],
+        latency_budget=against_budget(summary.split, manifest.scenario.get("latency_budget")),
         manifest=manifest,
     )
 
@@ -45,6 +59,9 @@ def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> Run
 def capacity_result(
     manifest: Manifest, slos: Sequence[Slo], trials: Sequence[Trial], *, finished: bool
 ) -> CapacityResult:
+    steps = [trial.step for trial in trials]
+    warm_up_s = sum(step.timeline.length_s for step in steps if step.role == "warm-up")
+    trials = [trial for trial in trials if trial.step.role != "warm-up"]
     curve, axis = points(trials), manifest.axis
     passed = [point.level for point in curve if point.verdict == "pass"]
     failed = [point.level for point in curve if point.verdict == "fail"]
@@ -75,6 +92,7 @@ def capacity_result(
     }
     marks = {name: rps(level) for name, level in levels.items()} | {"saturation": tidy(saturation)}
     marks |= {"risk": rps(zones.risk and zones.risk[0]), "unstable": rps(zones.unstable and zones.unstable[0])}
+    broken = _first_failure(trials, capacity or max(passed, default=0))
     return CapacityResult(
         format=manifest.format,
         kind="capacity",
@@ -99,11 +117,24 @@ def capacity_result(
         capacity_interval=interval,
         zones=zones,
         tokens_per_s={name: _token_rates(trials, rate, levels.get(name)) for name, rate in marks.items() if rate},
-        warnings=_warnings(trials, finished=finished),
+        diagnosis=broken.diagnosis if broken else None,
+        diagnosed_step=broken.number if broken else None,
+        latency_budget=against_budget(broken.split, manifest.scenario.get("latency_budget")) if broken else [],
+        tiers=tiers(trials, slos),
+        warm_up_s=tidy(warm_up_s or None),
+        warnings=step_warnings(steps, "search", finished=finished),
         curve=curve,
-        steps=[trial.step for trial in trials],
+        steps=steps,
         manifest=manifest,
     )
+
+
+def _first_failure(trials: Sequence[Trial], above: float) -> Step | None:
+    """The lowest step that failed beyond that level; of those within a tenth of it, the one with the most to show."""
+    steps = [t.step for t in trials if t.whole and t.step.diagnosis and t.step.level > above]
+    steps = [step for step in steps if step.verdict != "invalid"] or steps
+    near = [step for step in steps if step.level <= 1.1 * min(each.level for each in steps)]
+    return max(near, key=lambda step: sum(check.misses for check in step.checks), default=None)
 
 
 def _interval(
@@ -188,14 +219,15 @@ def _answer(
     return f"The search ended before a capacity was confirmed.{so_far}{why}"
 
 
-def _warnings(trials: Sequence[Trial], *, finished: bool) -> list[str]:
+def step_warnings(steps: Sequence[Step], what: str, *, finished: bool) -> list[str]:
     warnings = []
     if not finished:
-        ending = trials[-1].step.ending if trials else "complete"
+        ending = steps[-1].ending if steps else "complete"
         why = ENDINGS["interrupted" if ending in ("complete", "gave_up") else ending]
-        warnings.append(f"This search is partial: {why}.")
-    if spoiled := [str(trial.step.number) for trial in trials if trial.verdict == "invalid"]:
-        warnings.append(f"Left off the curve because of the generator's own lag: step {', '.join(spoiled)}.")
+        warnings.append(f"This {what} is partial: {why}.")
+    steps = [step for step in steps if step.role != "warm-up"]
+    if spoiled := [str(step.number) for step in steps if step.verdict == "invalid"]:
+        warnings.append(f"Not to be trusted, because of the generator's own lag: step {', '.join(spoiled)}.")
     # Steps repeat each other's warnings with other figures, so the largest sound step speaks for all.
-    whole = [trial.step for trial in trials if trial.sound and not trial.step.partial]
+    whole = [step for step in steps if step.verdict != "invalid" and not step.partial]
     return warnings + (max(whole, key=lambda step: step.requests.ok).warnings if whole else [])

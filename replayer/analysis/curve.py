@@ -1,14 +1,15 @@
 """What a set of steps says: the curve, and the capacity, knee and saturation on it."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 import numpy as np
 
+from replayer.analysis.groups import INPUT_BUCKETS
 from replayer.analysis.knee import find_knee
-from replayer.analysis.results import Point, Verdict
-from replayer.analysis.samples import pooled
-from replayer.analysis.summary import tidy
+from replayer.analysis.results import Point, Tier, Verdict
+from replayer.analysis.samples import pooled, tidy
 from replayer.analysis.trial import Trial
 from replayer.core.slo import Slo
 
@@ -128,3 +129,25 @@ def saturation_rps(trials: Sequence[Trial]) -> float | None:
     rates = [min(step.rate_rps, step.throughput_rps or 0) for step in steps]
     completed = np.quantile(rates, 0.5, weights=[1 + step.requests.ok for step in steps], method="inverted_cdf")
     return float(max(completed, *coping, 0))
+
+
+def tiers(trials: Sequence[Trial], slos: Sequence[Slo]) -> list[Tier]:
+    """For each length of prompt, the load from which more of its requests miss than the SLOs allow."""
+    allowed = max((slo.allowed for slo in slos), default=0.01)
+    loads: dict[str, list[tuple[float, bool]]] = defaultdict(list)
+    for runs in by_level(t for t in trials if t.step.role != "scout").values():
+        means = runs[0].step.lengths.mean
+        tokens_per_s = runs[0].step.rate_rps * ((means.input or 0) + (means.output or 0))
+        groups = [g for t in runs if "input" in t.step.breakdown for g in t.step.breakdown["input"].groups]
+        for name in {group.name for group in groups}:
+            own = [group for group in groups if group.name == name and group.attainment is not None]
+            requests = sum(group.requests for group in own)
+            misses = sum(group.requests * (1 - (group.attainment or 0)) for group in own)
+            if requests >= 10:  # one miss among a few is no trend
+                loads[name].append((float(f"{tokens_per_s:.4g}"), misses > max(allowed * requests, 1) + 1e-3))
+    found = []
+    for name in INPUT_BUCKETS.intersection(list(loads), sort=False):
+        holds = max((load for load, broke in loads[name] if not broke), default=None)
+        breaks = min((load for load, _ in loads[name] if load > (holds or 0)), default=None)
+        found.append(Tier(input_tokens=name, holds_to_tokens_per_s=holds, breaks_at_tokens_per_s=breaks))
+    return found

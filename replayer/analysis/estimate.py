@@ -26,6 +26,7 @@ _HOPELESS = 10  # past this many times the allowed misses, a step says only that
 class Limit:
     levels: Floats
     below: Floats  # the chance that the limit is under each level
+    clumps: float  # of misses that the steps near the limit were long enough to hold
 
     def quantile(self, share: float) -> float:
         return float(np.interp(share, self.below, self.levels))
@@ -50,13 +51,14 @@ def estimate(trials: Sequence[Trial], slos: Sequence[Slo]) -> Limit | None:
     # An SLO that no step has missed says nothing of where it would be.
     missed = [i for i in range(len(slos)) if any(t.step.checks[i].verdict == "fail" for t in trials)] or [0]
     for _ in range(2):
-        chances = [_chances(trials, i, slos[i], np.log(levels / centre)) for i in missed]
-        limit = Limit(centre * np.exp(_OFFSETS), np.max(chances, axis=0))
+        found = [_chances(trials, i, slos[i], np.log(levels / centre)) for i in missed]
+        binding = max(found, key=lambda each: each[0].sum())
+        limit = Limit(centre * np.exp(_OFFSETS), np.max([below for below, _ in found], axis=0), binding[1])
         centre = limit.quantile(0.5)
     return limit
 
 
-def _chances(trials: Sequence[Trial], index: int, slo: Slo, places: Floats) -> Floats:
+def _chances(trials: Sequence[Trial], index: int, slo: Slo, places: Floats) -> tuple[Floats, float]:
     samples = np.array([max(t.step.checks[index].samples, 1) for t in trials], float)
     allowed = slo.allowed or float(0.7 / np.median(samples))  # where a step is as likely as not to have no miss
     most = min(_HOPELESS * allowed, (1 + allowed) / 2)
@@ -79,8 +81,7 @@ def _chances(trials: Sequence[Trial], index: int, slo: Slo, places: Floats) -> F
         each = [_clumping(trials[i].samples[str(slo)], slo) for i in np.flatnonzero(sampled).tolist()]
         clumping = max(clumping, float(np.average(each, weights=(samples * nearness)[sampled])))
     density = np.exp((fit - fit.max()) / clumping).sum(axis=1)
-    below: Floats = np.cumsum(density) / density.sum()
-    return below
+    return np.cumsum(density) / density.sum(), float(allowed * (samples * nearness)[~beyond].sum() / clumping)
 
 
 def _clumping(samples: Samples, slo: Slo) -> float:

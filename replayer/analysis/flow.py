@@ -1,7 +1,9 @@
 """Whether completions keep up with arrivals."""
 
 import numpy as np
+import pandas as pd
 
+from replayer.analysis.inside import gauge
 from replayer.analysis.results import Recovery, Timeline
 from replayer.analysis.samples import Columns
 from replayer.core.tables import Floats, Outcome
@@ -102,18 +104,23 @@ def timeline(everything: Columns) -> Timeline:
     ok, failed = everything.ok[played], everything.failed[played]
     slices = int(np.clip(len(due_s) // 8, 1, _SLICES))
     edges = np.linspace(0, max(ends_s.max(initial=0), 1e-3), slices + 1)
-    cuts = np.searchsorted(due_s, edges[1:-1])
+    slice_of = np.searchsorted(edges[1:-1], due_s, "right")
 
     def rate(times_s: Floats) -> list[float]:
         return [round(float(count / edges[1]), 4) for count in np.histogram(times_s, edges)[0]]
 
     def p99_ms(metric: str) -> list[float | None]:
-        parts = (
-            part[~np.isnan(part)] for part in np.split(np.where(ok, everything.measured(metric)[played], np.nan), cuts)
-        )
-        return [round(float(np.percentile(part, 99)) * 1000, 3) if len(part) else None for part in parts]
+        seconds = everything.measured(metric)[played]
+        known = ok & ~np.isnan(seconds)
+        p99s = pd.Series(seconds[known]).groupby(slice_of[known]).quantile(0.99).to_dict()
+        return [round(p99s[i] * 1000, 3) if i in p99s else None for i in range(slices)]
 
     middles_s = edges[:-1] + edges[1] / 2
+
+    def level(name: str) -> list[float | None]:
+        times_s, values = gauge(everything.run, name)
+        return np.interp(middles_s, times_s, values).round(2).tolist() if len(values) > 2 else [None] * slices
+
     return Timeline(
         length_s=round(float(edges[-1]), 4),
         start_s=edges[:-1].round(4).tolist(),
@@ -121,6 +128,8 @@ def timeline(everything: Columns) -> Timeline:
         completed_rps=rate(ends_s[ok]),
         failed_rps=rate(due_s[failed]),
         open_requests=(np.searchsorted(due_s, middles_s) - np.searchsorted(np.sort(ends_s), middles_s)).tolist(),
+        running=level("running"),
+        waiting=level("waiting"),
         ttft_p99_ms=p99_ms("ttft"),
         e2e_p99_ms=p99_ms("e2e"),
     )

@@ -10,6 +10,8 @@ from replayer.traces.buckets import token_buckets
 
 MOST_GROUPS = 20
 OTHERS, UNNAMED = "(others)", "(none)"
+INPUT_BUCKETS = pd.Index(["up to 256", "256 to 1K", "1K to 4K", "4K to 16K", "16K to 64K", "over 64K"])
+_INPUT_EDGES = 256 * 4 ** np.arange(5)
 
 
 def breakdown(columns: Columns, good: Flags, counted: Flags) -> dict[str, Breakdown]:
@@ -19,6 +21,7 @@ def breakdown(columns: Columns, good: Flags, counted: Flags) -> dict[str, Breakd
     if np.array_equal(labels["client"].codes, labels["tenant"].codes):
         del labels["client"]
     labels["tokens"] = token_buckets(rows["input_tokens"].to_numpy(), rows["output_tokens"].to_numpy())
+    labels["input"] = pd.Categorical.from_codes(np.searchsorted(_INPUT_EDGES, columns["input_tokens"]), INPUT_BUCKETS)
     tokens = columns["input_tokens"] + columns["output_tokens"]
     waits_s = {metric: np.where(columns.ok, columns.measured(metric), np.nan) for metric in ("ttft", "tpot", "e2e")}
 
@@ -45,7 +48,7 @@ def breakdown(columns: Columns, good: Flags, counted: Flags) -> dict[str, Breakd
         used = np.flatnonzero(sizes)
         if len(used) < 2:
             continue
-        if label != "tokens":
+        if label not in ("tokens", "input"):
             used = used[np.argsort(-sizes[used], kind="stable")]
         groups = [group(names[code], codes == code) for code in used[:MOST_GROUPS]]
         if len(used) > MOST_GROUPS:

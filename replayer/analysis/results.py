@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from replayer.core.tables import Ending
 
+Kind = Literal["run", "capacity", "stress"]
 Verdict = Literal["pass", "fail", "inconclusive", "invalid"]
 
 
@@ -72,6 +73,8 @@ class Timeline(Record, frozen=True, kw_only=True):
     completed_rps: list[float]
     failed_rps: list[float]
     open_requests: list[int]
+    running: list[float | None]  # by the server's metrics, as is the next
+    waiting: list[float | None]
     ttft_p99_ms: list[float | None]
     e2e_p99_ms: list[float | None]
 
@@ -107,6 +110,68 @@ class Recovery(Record, frozen=True, kw_only=True):
     normal_ms: float  # p90 before the peak
     worst_ms: float | None
     recovery_s: float | None  # from the peak's end; None if the run ended first
+
+
+class ServerLoad(Record, frozen=True, kw_only=True):
+    """From the server's own metrics, and DCGM's, over the measured window."""
+
+    samples: int
+    restarts: int
+    waiting_mean: float | None
+    waiting_max: float | None
+    running_mean: float | None
+    running_max: float | None
+    kv_usage_mean: float | None
+    kv_usage_max: float | None
+    preemptions: int | None
+    cache_hit_rate: float | None
+    queue_ms: float | None  # a mean, as is the next
+    prefill_ms: float | None
+    output_tokens_per_s: float | None
+    gpu_power_w: float | None  # summed over the exporters' GPUs
+    gpu_busy_percent: float | None
+    gpu_tensor_active: float | None
+    gpu_memory_active: float | None
+
+
+class Part(Record, frozen=True, kw_only=True):
+    """A part of a request's time. Those that the server does not tell apart are one, such as `queue+network`."""
+
+    name: str
+    mean_ms: float
+    p99_ms: float | None
+    slowest_ms: float | None  # its mean over the slowest 1% of requests
+
+
+class Occupancy(Record, frozen=True, kw_only=True):
+    """Requests in flight."""
+
+    mean: float
+    peak: int
+    littles_law: float  # the arrival rate times the mean time in flight
+
+
+class SlowRequest(Record, frozen=True, kw_only=True):
+    request_id: int
+    trace_id: str | None  # its x-request-id, and the trace id of its traceparent
+    tenant: str
+    input_tokens: int
+    output_tokens: int
+    ttft_ms: float | None
+    e2e_ms: float | None
+    outcome: str
+
+
+Limit = Literal[
+    "admission", "prefill", "decode", "kv_cache", "noisy_tenant", "long_requests", "cold_cache", "generator", "unknown"
+]
+
+
+class Diagnosis(Record, frozen=True, kw_only=True):
+    limit: Limit
+    finding: str
+    evidence: list[str]
+    advice: str
 
 
 class Summary(Record, frozen=True, kw_only=True):
@@ -145,7 +210,29 @@ class Summary(Record, frozen=True, kw_only=True):
     attempts_per_success: float | None
     prefix_hit_rate: PrefixHits | None
     recovery: Recovery | None
-    breakdown: dict[str, Breakdown]  # by tenant, client, model, scenario and tokens, where there are several
+    breakdown: dict[str, Breakdown]  # by tenant, client, model, scenario, tokens and input, where there are several
+    server: ServerLoad | None
+    split: list[Part]
+    occupancy: Occupancy | None
+    slowest: list[SlowRequest]
+    diagnosis: Diagnosis | None  # if it failed, or was invalid
+
+
+class ColdStart(Record, frozen=True, kw_only=True):
+    """From the one-token requests that come before any load."""
+
+    ready_s: float | None  # how long --wait waited
+    first_request_ms: float
+    warm_request_ms: float
+
+
+class Allowance(Record, frozen=True, kw_only=True):
+    """A part of the latency, beside the scenario's budget for it."""
+
+    part: str
+    budget_ms: float
+    p99_ms: float | None
+    within: bool | None
 
 
 class ServerFacts(Record, frozen=True, kw_only=True):
@@ -156,6 +243,8 @@ class ServerFacts(Record, frozen=True, kw_only=True):
     dialect: str | None = None
     version: str | None = None
     simulator: dict[str, Any] | None = None
+    slots: int | None = None
+    cold_start: ColdStart | None = None
 
 
 class ClientFacts(Record, frozen=True, kw_only=True):
@@ -194,7 +283,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     """All that a report needs besides the rows. Written before the first request."""
 
     format: int
-    kind: Literal["run", "capacity"]
+    kind: Kind
     simulated: bool
     created: str
     versions: dict[str, str]
@@ -214,12 +303,13 @@ class RunResult(Summary, frozen=True, kw_only=True):
     simulated: bool
     answer: str
     slo: list[str]
+    latency_budget: list[Allowance]
     manifest: Manifest
 
 
 # scout: short, to get near. search: doubling and bisection. refine: around the limit, to narrow the interval.
-# curve: for the knee and saturation only.
-Role = Literal["scout", "search", "refine", "confirm", "curve"]
+# curve: for the knee and saturation only. warm-up: in no figure. case: of a stress matrix.
+Role = Literal["warm-up", "scout", "search", "refine", "confirm", "curve", "case"]
 
 
 class Step(Summary, frozen=True, kw_only=True):
@@ -227,6 +317,7 @@ class Step(Summary, frozen=True, kw_only=True):
     role: Role
     level: float  # on the search's axis
     rate_rps: float
+    case: str | None = None
 
 
 class Point(Record, frozen=True, kw_only=True):
@@ -258,6 +349,14 @@ class Zones(Record, frozen=True, kw_only=True):
     unstable: tuple[float, None] | None
 
 
+class Tier(Record, frozen=True, kw_only=True):
+    """Input and output tokens/s of the whole workload, between which prompts of one length begin to miss."""
+
+    input_tokens: str
+    holds_to_tokens_per_s: float | None
+    breaks_at_tokens_per_s: float | None
+
+
 Finding = Literal["found", "nothing_failed", "everything_failed", "generator_limit", "unfinished"]
 
 
@@ -283,10 +382,57 @@ class CapacityResult(Record, frozen=True, kw_only=True):
     capacity_interval: tuple[float, float] | None  # likewise
     zones: Zones
     tokens_per_s: dict[str, Tokens]  # at capacity, knee, saturation, watermark, and the start of risk and unstable
+    diagnosis: Diagnosis | None
+    diagnosed_step: int | None  # the first that failed above the capacity
+    latency_budget: list[Allowance]  # at that step
+    tiers: list[Tier]
+    warm_up_s: float | None
     warnings: list[str]
     curve: list[Point]
     steps: list[Step]
     manifest: Manifest
 
 
-Result = RunResult | CapacityResult
+Range = tuple[float, float]  # the least and the most over the repeats
+
+
+class StressCase(Record, frozen=True, kw_only=True):
+    name: str
+    verdict: Verdict  # of its worst repeat
+    steps: list[int]
+    offered_rps: Range | None
+    ttft_p99_ms: Range | None
+    e2e_p99_ms: Range | None
+    failed_share: Range | None
+    attainment: Range | None
+    headroom: Range | None  # the share of the tightest bound that was left; negative if it was missed
+    recovery_s: Range | None
+    tenants: dict[str, Range | None]  # attainment
+    diagnosis: Diagnosis | None
+
+
+class Trend(Record, frozen=True, kw_only=True):
+    """A line through a soak."""
+
+    metric: str
+    start: float
+    end: float
+    drifts: bool
+
+
+class StressResult(Record, frozen=True, kw_only=True):
+    format: int
+    kind: Literal["stress"]
+    simulated: bool
+    answer: str
+    verdict: Verdict
+    partial: bool
+    slo: list[str]
+    cases: list[StressCase]
+    drift: list[Trend]
+    warnings: list[str]
+    steps: list[Step]
+    manifest: Manifest
+
+
+Result = RunResult | CapacityResult | StressResult

@@ -49,6 +49,11 @@ def pooled(runs: Sequence[Samples]) -> Samples:
     )
 
 
+def tidy(value: float | None) -> float | None:
+    """A plain float, without the digits that are only rounding."""
+    return None if value is None or not np.isfinite(value) else float(f"{value:.9g}")
+
+
 def floats(rows: pd.DataFrame, name: str) -> Floats:
     return rows[name].to_numpy(float, na_value=np.nan)
 

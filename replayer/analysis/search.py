@@ -14,19 +14,21 @@ from replayer.core.slo import Slo
 
 class Effort(NamedTuple):
     error: float  # the standard error at which it stops refining
+    clumps: float  # nor before this many could have shown: a few lucky steps look like a sharp limit
     sizes: tuple[int, ...]  # of the refining steps, in ordinary steps
     most_s: float  # of refining, if there is no budget
     curve_steps: int
 
 
 EFFORTS = {
-    "quick": Effort(0.06, (1, 1), 300, 3),
-    "standard": Effort(0.027, (1, 1, 2, 2, 4, 4, 8, 8, *[16] * 10), 3600, 5),
-    "thorough": Effort(0.013, (2, 2, 4, 4, 8, 8, 16, 16, *[32] * 16), 8 * 3600, 8),
+    "quick": Effort(0.06, 0, (1, 1), 300, 3),
+    "standard": Effort(0.027, 4, (1, 1, 2, 2, 4, 4, 8, 8, *[16] * 10), 3600, 5),
+    "thorough": Effort(0.013, 10, (2, 2, 4, 4, 8, 8, 16, 16, *[32] * 16), 8 * 3600, 8),
 }
 _EXACT_RESOLUTION, _NOISY_RESOLUTION = 1.02, 1.1
 _CAUTION = 0.25  # the chance that a confirmed level is above the limit
 _RETREATS = (0.985, 0.97, 0.95, 0.93, 0.9, 0.85, 0.8, 0.7)
+_MOST_WARM_UPS = 5
 _PAST_THE_LIMIT = (1.3, 2.0, 4.0)
 
 
@@ -36,6 +38,7 @@ class Probe:
     level: float
     sample: int  # which of the workload's samples to play
     size: int = 1
+    case: str | None = None
 
 
 Probes = Generator[Probe, Trial, None]
@@ -54,9 +57,12 @@ class Search:
     grid: Sequence[float] = ()
     budget_s: float | None = None
     timed: bool = True  # False in virtual time, which costs nothing
+    warm_up_s: float | None = None  # the least; None for a server that needs none
     trials: list[Trial] = field(default_factory=list)
 
     def probes(self) -> Probes:
+        if self.warm_up_s is not None:
+            yield from warm_up(self._snap(min(self.grid or [self.start])), self.warm_up_s)
         if self.grid:
             yield from self._play_grid()
             return
@@ -66,8 +72,6 @@ class Search:
         low = yield from self._bisect(*bracket)
         if not any(trial.verdict == "fail" for trial in self.trials):
             return
-        if self.trials[-1].repeats != "exact":
-            yield from self._refine()
         capacity = yield from self._confirm(low)
         if self.rate_axis:
             yield from self._saturate()
@@ -150,10 +154,14 @@ class Search:
 
     def _refine(self) -> Probes:
         """Ever longer steps on both sides of the limit, until it is known well enough."""
-        until_s = self._spent_s + self.effort.most_s if self.budget_s is None else math.inf
-        for number, size in enumerate(self.effort.sizes):
+        done = [trial.step for trial in self.trials if trial.step.role == "refine"]
+        spent_s = sum(step.timeline.length_s for step in done) if self.timed else 0.0
+        until_s = self._spent_s - spent_s + self.effort.most_s if self.budget_s is None else math.inf
+        for number, size in list(enumerate(self.effort.sizes))[len(done) :]:
             limit = estimate(self.trials, self.slos)
-            if limit is None or (number >= 2 and limit.error <= self.effort.error):
+            if limit is None or (
+                number >= 2 and limit.error <= self.effort.error and limit.clumps >= self.effort.clumps
+            ):
                 return
             if not self._affords(size + 4, 0.8) or (number >= 2 and self._spent_s + size * self._step_s > until_s):
                 return
@@ -162,10 +170,13 @@ class Search:
                 return
 
     def _confirm(self, level: float) -> Generator[Probe, Trial, float | None]:
-        refined = sum(self.effort.sizes[: sum(trial.step.role == "refine" for trial in self.trials)])
-        tried = math.inf
+        """A confirmation that fails casts doubt on the estimate, so refining resumes before the next."""
+        tried, limit = math.inf, None
         for retreat in _RETREATS:
-            limit = None if self.trials[-1].repeats == "exact" else estimate(self.trials, self.slos)
+            if self.trials[-1].repeats != "exact":
+                yield from self._refine()
+                limit = estimate(self.trials, self.slos)
+            refined = sum(self.effort.sizes[: sum(trial.step.role == "refine" for trial in self.trials)])
             level = self._snap(min(limit.quantile(_CAUTION) if limit else level, tried * retreat))
             if level >= tried or not self._affords(0):
                 return None
@@ -213,6 +224,19 @@ class Search:
                 return
             tried.append(wanted[0])
             yield from self._play("curve", wanted[0])
+
+
+def warm_up(level: float, least_s: float) -> Probes:
+    """Short steps, for at least that long and for as long as the server is still getting quicker."""
+    spent_s, extra = 0.0, 0
+    while extra < _MOST_WARM_UPS:
+        timeline = (yield Probe("warm-up", level, 0)).step.timeline
+        spent_s += timeline.length_s
+        waits_ms = [ms for ms in timeline.ttft_p99_ms if ms] or [ms for ms in timeline.e2e_p99_ms if ms] or [0.0]
+        if spent_s >= least_s:
+            if waits_ms[0] <= 2 * waits_ms[-1] + 50:
+                return
+            extra += 1
 
 
 def _near(level: float, others: list[float], factor: float) -> bool:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from replayer.analysis.diagnosis import diagnose, named
 from replayer.analysis.flow import backlog_growing, recovery, throughput_rps, timeline, window_s
 from replayer.analysis.groups import breakdown
+from replayer.analysis.inside import occupancy, server_load, slowest, split
 from replayer.analysis.judge import judge
-from replayer.analysis.results import Distribution, Failure, Lengths, PrefixHits, Requests, Summary, Tokens
-from replayer.analysis.samples import Columns, Samples, count_gaps, distribution
+from replayer.analysis.results import Distribution, Failure, Lengths, PrefixHits, Requests, ServerLoad, Summary, Tokens
+from replayer.analysis.samples import Columns, Samples, count_gaps, distribution, tidy
 from replayer.analysis.validity import REMEDY
 from replayer.core.slo import Slo
 from replayer.core.tables import Floats, Run
@@ -54,6 +56,14 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
     else:
         goodput_rps = done_rps and done_rps * good / max(1, ok.sum())
     lengths = _lengths(columns)
+    # A whole run is followed to its last answer; a step's window ends while the load is still on.
+    server = server_load(run, start_s, end_s if info.measured_s else np.nanmax(columns["end_s"], initial=end_s))
+    diagnosis = None
+    if judgement.verdict == "invalid":
+        diagnosis = named("generator", judgement.reasons[:1])
+    elif judgement.verdict == "fail" or growing:
+        missed = counted & ~judgement.good
+        diagnosis = diagnose(columns, everything, missed, judgement.checks, server, gaps.distribution)
 
     def figures(seconds: Floats) -> Distribution:
         return distribution(seconds[ok])
@@ -61,7 +71,7 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
     summary = Summary(
         verdict=judgement.verdict,
         reasons=judgement.reasons,
-        warnings=list(_warnings(columns, lengths, gaps.distribution.p50)),
+        warnings=list(_warnings(columns, lengths, gaps.distribution.p50, server)),
         checks=judgement.checks,
         partial=info.ending != "complete",
         ending=info.ending,
@@ -100,17 +110,19 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
         prefix_hit_rate=_prefix_hits(columns),
         recovery=recovery(columns),
         breakdown=breakdown(columns, judgement.good, counted),
+        server=server,
+        split=split(columns, server),
+        occupancy=occupancy(columns, everything, start_s, end_s),
+        slowest=slowest(columns),
+        diagnosis=diagnosis,
     )
     return Analysis(summary, samples | judgement.samples)
 
 
-def tidy(value: float | None) -> float | None:
-    """A plain float, without the digits that are only rounding."""
-    return None if value is None or not np.isfinite(value) else float(f"{value:.9g}")
-
-
 def _failures(columns: Columns) -> list[Failure]:
-    failures = []
+    failures: list[Failure] = []
+    if not columns.failed.any():
+        return failures
     for outcome, rows in columns.rows.loc[columns.failed, ["outcome", "error"]].groupby("outcome", observed=True):
         message = next(iter(rows["error"].mode()), None)
         failures.append(Failure(outcome=str(outcome), count=len(rows), message=message))
@@ -151,7 +163,9 @@ def _prefix_hits(columns: Columns) -> PrefixHits | None:
     return PrefixHits(planned=round(float(planned), 6), observed=tidy(observed))
 
 
-def _warnings(columns: Columns, lengths: Lengths, itl_ms: float | None) -> Iterator[str]:
+def _warnings(columns: Columns, lengths: Lengths, itl_ms: float | None, server: ServerLoad | None) -> Iterator[str]:
+    if server and server.restarts:
+        yield "The server's counters fell during the run: it, or one of its engines, restarted."
     if (ending := columns.run.info.ending) not in ("complete", "gave_up"):
         yield f"This run is partial: {ENDINGS[ending]}."
     advice = {

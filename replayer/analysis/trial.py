@@ -35,7 +35,7 @@ class Trial:
 
     @property
     def sound(self) -> bool:
-        return self.verdict != "invalid" and self.whole
+        return self.verdict != "invalid" and self.whole and self.step.role != "warm-up"
 
     @property
     def saturated(self) -> bool:

@@ -6,13 +6,22 @@ from typing import Annotated
 
 import typer
 
-from replayer.cli import capacity, compose, fit, report, run, serve
+from replayer.cli import calibrate, capacity, compose, fit, report, run, serve, stress
 from replayer.core.errors import ReplayerError
 from replayer.core.text import printable
 from replayer.core.version import __version__
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, add_completion=False)
-for command in capacity.capacity, run.run, compose.compose, fit.fit, report.report, serve.serve:
+for command in (
+    capacity.capacity,
+    run.run,
+    stress.stress,
+    compose.compose,
+    fit.fit,
+    report.report,
+    calibrate.calibrate,
+    serve.serve,
+):
     app.command()(command)
 
 

@@ -1,15 +1,14 @@
 from typing import Any
 
-from replayer.cli.options import LOAD, SLO, TARGET, AsJson, Out, Workload, decoded, flag, with_flags
+import replayer
+from replayer.cli.options import LOAD, SLO, STEPS, TARGET, AsJson, Out, Workload, decoded, flag, with_flags
 
 SEARCH = (
     flag("scale_by", str, "AXIS", "What to raise: time (default), amplify, peak, input, output, length, concurrency."),
     flag("effort", str, "quick|standard|thorough", "More takes longer, and narrows the interval."),
     flag("budget", str, "DURATION", "Fit the search into about this long."),
     flag("rates", str, "R,R,...", "Try only these levels."),
-    flag("step_duration", str, "DURATION", "The least time that a step measures. Default: from the SLO."),
-    flag("step_requests", int, "N", "The fewest requests that a step measures. Default: from the SLO."),
-    flag("whole", bool, None, "Replay the whole workload at every step, however long that takes."),
+    *STEPS,
     flag("max_rate", float, "R", "Never offer more than R requests/s."),
     flag("headroom", float, "SHARE", "What the watermark keeps spare. Default: 0.2."),
 )
@@ -24,8 +23,7 @@ def capacity(workload: Workload, out: Out = None, as_json: AsJson = False, **opt
 
     Example: replayer capacity trace.csv --url http://localhost:8000 --slo ttft:p99=500ms
     """
-    from replayer import api
     from replayer.cli.display import Display
 
     display = Display()
-    display.finish(api.capacity(workload, out=out, listener=display, **decoded(options)), as_json=as_json)
+    display.finish(replayer.capacity(workload, out=out, listener=display, **decoded(options)), as_json=as_json)

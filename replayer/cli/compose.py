@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+import replayer
 from replayer.cli.options import LOAD, AsJson, Workload, decoded, with_flags
 
 
@@ -18,12 +19,11 @@ def compose(
 
     Example: replayer compose trace.csv --window busiest:10m --amplify 3 --out plan.jsonl
     """
-    from replayer import api
     from replayer.cli.display import Display
     from replayer.core.store import FORMAT
     from replayer.experiments.replay import describe_plan
 
-    plan, display = api.compose(workload, out=out, **decoded(options)), Display()
+    plan, display = replayer.compose(workload, out=out, **decoded(options)), Display()
     for note in (*plan.notes, f"Plan: {describe_plan(plan)}.", f"Saved in {out}."):
         display.note(note)
     if as_json:

@@ -14,11 +14,12 @@ from replayer.core.text import printable
 from replayer.core.units import format_duration, format_number
 from replayer.experiments.bench import Listener
 from replayer.reports.files import result_json
+from replayer.reports.tables import step_outcome
 
 _PLAIN_EVERY_S = 10.0
 _RUN_CODES = {"pass": 0, "fail": 1, "inconclusive": 3, "invalid": 3}
 _CAPACITY_CODES = {"found": 0, "nothing_failed": 0, "everything_failed": 1, "generator_limit": 3, "unfinished": 3}
-_STEP_LINE = "{:>4}  {:<7}  {:>8}  {:>8}  {:>9}  {:>9}  {:>6}  {}"
+_STEP_LINE = "{:>4}  {:<9}  {:>8}  {:>8}  {:>9}  {:>9}  {:>6}  {}"
 
 
 class Display(Listener):
@@ -60,7 +61,7 @@ class Display(Listener):
                 "\n" + _STEP_LINE.format("Step", "", "Load", "Requests", "p99 TTFT", "p99 E2E", "Failed", "Verdict")
             )
         self._label, self._plain_at_s = (
-            f"{number:>4}  {role:<7}  {format_number(level):>8}  ",
+            f"{number:>4}  {role:<9}  {format_number(level):>8}  ",
             3 * _PLAIN_EVERY_S,
         )
         if self._live:
@@ -68,11 +69,9 @@ class Display(Listener):
 
     def step_ends(self, step: Step) -> None:
         ttft, e2e = ("-" if ms is None else format_duration(ms / 1000) for ms in (step.ttft_ms.p99, step.e2e_ms.p99))
-        verdict = "no miss yet" if step.role == "scout" and step.verdict == "inconclusive" else step.verdict
-        remarks = [verdict, *["backlog grows"] * step.backlog_growing, *["stopped early"] * step.partial]
         counts = step.requests
         figures = format_number(step.level), f"{counts.planned - counts.not_sent:,}", ttft, e2e, f"{counts.failed:,}"
-        self._line(_STEP_LINE.format(step.number, step.role, *figures, ", ".join(remarks)))
+        self._line(_STEP_LINE.format(step.number, step.case or step.role, *figures, step_outcome(step)))
 
     def saved(self, folder: Path) -> None:
         self.folder = folder
@@ -102,7 +101,8 @@ def _exit_code(result: Result, *, rebuilt: bool) -> int:
     if isinstance(result, RunResult):
         ending, code = result.ending, _RUN_CODES[result.verdict]
     else:
-        ending, code = result.steps[-1].ending if result.steps else "complete", _CAPACITY_CODES[result.finding]
+        ending = result.steps[-1].ending if result.steps else "complete"
+        code = _CAPACITY_CODES[result.finding] if result.kind == "capacity" else _RUN_CODES[result.verdict]
         if result.partial and ending in ("complete", "gave_up"):
             ending = "interrupted"
     if ending == "interrupted" and not rebuilt:

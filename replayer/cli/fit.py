@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+import replayer
 from replayer.cli.options import READING, AsJson, with_flags
 
 
@@ -21,7 +22,6 @@ def fit(
 
     Example: replayer fit trace.csv --out traffic.yaml
     """
-    from replayer import api
     from replayer.cli.display import Display
     from replayer.core.store import FORMAT
     from replayer.reports.tables import Table
@@ -29,7 +29,7 @@ def fit(
     from replayer.workload.fit import POOR_FIT
 
     out = out or Path(f"{Path(trace).stem}.yaml")
-    clients, display = api.fit(trace, out=out, **options), Display()
+    clients, display = replayer.fit(trace, out=out, **options), Display()
     chosen = [(client, key, choice) for client in clients for key, choice in client.choices.items()]
     if as_json:
         print(json.dumps({"format": FORMAT, "kind": "fit", "clients": list(map(asdict, clients))}, indent=2))

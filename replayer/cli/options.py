@@ -14,6 +14,7 @@ Workload = Annotated[str, typer.Argument(help="A trace file, a scenario file or 
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where the result goes. Default: a new folder in results/.")
 ]
+Saved = Annotated[Path, typer.Argument(help="A folder that run, capacity or stress wrote.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result object, and nothing else, on stdout.")]
 Command = Callable[..., None]
 
@@ -55,6 +56,20 @@ LOAD = (
     flag("too_long", str, "skip|clip|send|error", "For requests past the context limit. Default: skip."),
     flag("context_tokens", int, "N", "The context limit. Default: what the server says."),
 )
+STEPS = (
+    flag("warm_up", str, "DURATION", "Warm a real server up for at least this long; 0 for not at all."),
+    flag("step_duration", str, "DURATION", "The least time that a step measures. Default: from the SLO."),
+    flag("step_requests", int, "N", "The fewest requests that a step measures. Default: from the SLO."),
+    flag("whole", bool, None, "Replay the whole workload, however long that takes."),
+)
+SIMULATOR = (
+    flag(
+        "simulator",
+        list[str],
+        "KEY=VALUE|FILE",
+        "A setting of the simulated replica, such as gpu=a100, or a file from calibrate. Repeatable.",
+    ),
+)
 TARGET = (
     flag("url", list[str], "URL", "The server; repeat it to take replicas in turn. Default: a simulated replica."),
     flag("model", str, "NAME", "Default: the server's only model."),
@@ -71,8 +86,11 @@ TARGET = (
     flag("dialect", str, "NAME", "vllm, tgi, sglang, llamacpp or openai. Default: found by itself."),
     flag("transport", str, "fast|httpx", "httpx is slower, but speaks HTTP/2 and uses the environment's proxy."),
     flag("traceparent", bool, None, "Send a W3C traceparent, whose trace id is the request's id."),
+    flag("metrics_interval", str, "DURATION", "Between reads of the server's /metrics; 0 for none. Default: 1s."),
+    flag("metrics_url", list[str], "URL", "The server's metrics, if they are at another address. Repeatable."),
+    flag("dcgm", list[str], "URL", "A DCGM exporter, for the GPUs' power and activity. Repeatable."),
     flag("virtual", bool, None, "Drive the simulated replica in virtual time."),
-    flag("simulator", list[str], "KEY=VALUE", "A setting of the simulated replica, such as gpu=a100. Repeatable."),
+    *SIMULATOR,
 )
 
 
@@ -103,7 +121,7 @@ def decoded(options: dict[str, Any]) -> dict[str, Any]:
         except ValueError as error:
             raise InputError(f"""--extra-body is not JSON ({error}). Write it as '{{"temperature": 0}}'.""") from None
     if options.get("simulator"):
-        structured["simulator"] = dict(map(_setting, options["simulator"]))
+        structured["simulator"] = [dict([_setting(text)]) if "=" in text else text for text in options["simulator"]]
     if "=" in (options.get("peak") or ""):
         structured["peak"] = dict(_setting(part, "--peak", "hold=1m") for part in options["peak"].split(","))
     if options.get("rates"):

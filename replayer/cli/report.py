@@ -3,12 +3,13 @@ from typing import Annotated, Any
 
 import typer
 
-from replayer.cli.options import SLO, AsJson, with_flags
+import replayer
+from replayer.cli.options import SLO, AsJson, Saved, with_flags
 
 
 @with_flags(SLO)
 def report(
-    result: Annotated[Path, typer.Argument(help="A folder that run or capacity wrote.")],
+    result: Saved,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: the result's own folder.")] = None,
     as_json: AsJson = False,
     **options: Any,
@@ -17,8 +18,7 @@ def report(
 
     Example: replayer report results/nightly --slo ttft:p95=300ms
     """
-    from replayer import api
     from replayer.cli.display import Display
 
     display = Display()
-    display.finish(api.report(result, out=out, listener=display, **options), as_json=as_json, rebuilt=True)
+    display.finish(replayer.report(result, out=out, listener=display, **options), as_json=as_json, rebuilt=True)

@@ -1,5 +1,6 @@
 from typing import Any
 
+import replayer
 from replayer.cli.options import LOAD, SLO, TARGET, AsJson, Out, Workload, decoded, with_flags
 
 
@@ -9,8 +10,7 @@ def run(workload: Workload, out: Out = None, as_json: AsJson = False, **options:
 
     Example: replayer run trace.csv --url http://localhost:8000 --window busiest:5m --slo ttft:p99=800ms
     """
-    from replayer import api
     from replayer.cli.display import Display
 
     display = Display()
-    display.finish(api.run(workload, out=out, listener=display, **decoded(options)), as_json=as_json)
+    display.finish(replayer.run(workload, out=out, listener=display, **decoded(options)), as_json=as_json)

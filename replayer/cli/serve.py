@@ -2,12 +2,15 @@ from typing import Annotated, Any
 
 import typer
 
-from replayer.cli.options import flag, with_flags
+import replayer
+from replayer.cli.options import SIMULATOR, decoded, flag, with_flags
 
 _REPLICA = (
-    flag("model", str, "NAME", "A model preset. Default: llama-3.1-8b."),
+    flag("model", str, "NAME", "A preset, a config.json or a name on the hub. Default: llama-3.1-8b."),
     flag("gpu", str, "NAME", "A GPU preset. Default: h100."),
     flag("gpus", int, "N", "The tensor-parallel size."),
+    flag("quantization", str, "bf16|fp8|int4", "Of the weights. Default: the model's own."),
+    flag("kv_cache_dtype", str, "auto|fp8", "Default: auto, which is BF16."),
     flag("max_model_len", int, "N", "The context limit."),
     flag("max_num_seqs", int, "N", "The most requests in a batch."),
     flag("max_num_batched_tokens", int, "N", "The most tokens in a step."),
@@ -19,7 +22,7 @@ _REPLICA = (
 )
 
 
-@with_flags(_REPLICA)
+@with_flags(_REPLICA, SIMULATOR)
 def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
@@ -29,8 +32,7 @@ def serve(
 
     Example: replayer serve --model qwen3-14b --gpu a100 --port 8000
     """
-    from replayer import api
     from replayer.cli.display import Display
 
-    replica["enable_prefix_caching"] = not replica.pop("no_enable_prefix_caching")
-    api.serve(host=host, port=port, listener=Display(), **replica)
+    replica["enable_prefix_caching"] = False if replica.pop("no_enable_prefix_caching") else None
+    replayer.serve(host=host, port=port, listener=Display(), **decoded(replica))

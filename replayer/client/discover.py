@@ -9,14 +9,12 @@ from typing import Any
 import httpx
 import msgspec
 
-from replayer.client.link import Address, Link
-from replayer.client.reply import MAX_EVENT_BYTES, error_message
+from replayer.client.link import Address, Link, fetch
+from replayer.client.reply import error_message
 from replayer.core.errors import InputError, NoAnswerError, suggest
 from replayer.core.settings import Target
 from replayer.core.text import printable
 from replayer.core.units import parse_duration
-
-PATIENCE_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -28,19 +26,8 @@ class Identity:
     version: str | None
     models: tuple[str, ...]  # all that it lists
     slots: int | None
+    ready_s: float | None  # how long it took to answer, if it was not ready at first
     notes: tuple[str, ...] = ()
-
-
-def fetch(client: httpx.Client, url: str, body: object = None) -> tuple[int, bytes]:
-    """GET, or POST `body`. Bounded in size and time, whatever the server does."""
-    deadline = time.monotonic() + PATIENCE_S
-    data = bytearray()
-    with client.stream("GET" if body is None else "POST", url, json=body) as response:
-        for piece in response.iter_bytes():
-            data += piece
-            if len(data) > MAX_EVENT_BYTES or time.monotonic() > deadline:
-                break
-    return response.status_code, bytes(data)
 
 
 def unreachable(link: Link, address: Address, error: Exception) -> NoAnswerError:
@@ -69,7 +56,7 @@ def check_access(link: Link, address: Address, status: int | None, message: str)
 
 def identify(client: httpx.Client, link: Link, address: Address, target: Target, wanted: Iterable[str]) -> Identity:
     """With no --model, the first of the `wanted` models that the server lists is the default."""
-    models = _models(client, link, address, parse_duration(target.wait, "--wait"))
+    models, ready_s = _models(client, link, address, parse_duration(target.wait, "--wait"))
 
     def optional(route: str) -> dict[str, Any]:
         try:
@@ -113,6 +100,7 @@ def identify(client: httpx.Client, link: Link, address: Address, target: Target,
         version=None if version is None else link.scrub(str(version)),
         models=tuple(models),
         slots=slots if isinstance(slots, int) else None,
+        ready_s=ready_s,
         notes=notes,
     )
 
@@ -124,8 +112,11 @@ def _object(body: bytes) -> dict[str, Any]:
         return {}
 
 
-def _models(client: httpx.Client, link: Link, address: Address, wait_s: float) -> dict[str, dict[str, Any]]:
-    deadline = time.monotonic() + wait_s
+def _models(
+    client: httpx.Client, link: Link, address: Address, wait_s: float
+) -> tuple[dict[str, dict[str, Any]], float | None]:
+    """What it lists, and how long that had to be waited for."""
+    began, ready_s = time.monotonic(), None
     while True:
         try:
             status, body = fetch(client, address.url("/v1/models"))
@@ -136,14 +127,15 @@ def _models(client: httpx.Client, link: Link, address: Address, wait_s: float) -
                 break
             said = link.scrub(error_message(body))
             problem = NoAnswerError(f"{address} is not ready (HTTP {status}: {said}). Let it start with --wait 5m.")
-        if time.monotonic() >= deadline:
+        if time.monotonic() >= began + wait_s:
             raise problem
         time.sleep(0.25)
+        ready_s = time.monotonic() - began
     check_access(link, address, status, f"HTTP {status}: {error_message(body)}")
     listed = _object(body).get("data")
     if status != 200 or not isinstance(listed, list):
-        return {}
-    return {entry["id"]: entry for entry in listed if isinstance(entry, dict) and isinstance(entry.get("id"), str)}
+        return {}, ready_s
+    return {each["id"]: each for each in listed if isinstance(each, dict) and isinstance(each.get("id"), str)}, ready_s
 
 
 def _choose_model(

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import ssl
+import time
 import urllib.request
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -20,6 +21,9 @@ from replayer.core.text import printable
 from replayer.core.units import parse_duration
 from replayer.core.version import __version__
 
+PATIENCE_S = 10.0
+
+_MOST_PAGE_BYTES = 8 * 2**20
 _KEY_VARIABLES = ("REPLAYER_API_KEY", "OPENAI_API_KEY")
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection", "accept-encoding")
 _SHORTEST_SECRET = 4  # hiding anything shorter would shred ordinary messages
@@ -45,16 +49,16 @@ class Address:
         return f"{self}{route}{self.query}"
 
 
-def parse_address(url: str) -> Address:
+def parse_address(url: str, flag: str = "--url") -> Address:
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         host, port = (parts.hostname or "").encode("idna").decode(), parts.port
     except ValueError:
-        raise InputError("--url has a bad host or port. Write it as http://localhost:8000.") from None
+        raise InputError(f"{flag} has a bad host or port. Write it as http://localhost:8000.") from None
     if parts.username is not None:
-        raise InputError("--url holds a user name or password. Put the key in REPLAYER_API_KEY, or use --header.")
+        raise InputError(f"{flag} holds a user name or password. Put the key in REPLAYER_API_KEY, or use --header.")
     if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:-]+", host) or port == 0:
-        raise InputError("--url must be an http or https address, such as http://localhost:8000.")
+        raise InputError(f"{flag} must be an http or https address, such as http://localhost:8000.")
     secure = parts.scheme == "https"
     authority = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
     prefix = re.sub(r"/v1(/chat/completions|/completions|/models)?$", "", parts.path.rstrip("/"))
@@ -113,6 +117,18 @@ class Link:
         return httpx.Client(timeout=timeout_s, **self.httpx_options())
 
 
+def fetch(client: httpx.Client, url: str, body: object = None) -> tuple[int, bytes]:
+    """GET, or POST `body`. Bounded in size and time, whatever the server does."""
+    deadline = time.monotonic() + PATIENCE_S
+    data = bytearray()
+    with client.stream("GET" if body is None else "POST", url, json=body) as response:
+        for piece in response.iter_bytes():
+            data += piece
+            if len(data) > _MOST_PAGE_BYTES or time.monotonic() > deadline:
+                break
+    return response.status_code, bytes(data)
+
+
 def make_link(target: Target, more_values: Iterable[str] = (), *, embedded: bool = False) -> Link:
     """`embedded` is our own simulator, which gets neither the user's key nor a proxy.
 
@@ -136,7 +152,7 @@ def make_link(target: Target, more_values: Iterable[str] = (), *, embedded: bool
         timeout_s=timeout_s,
         transport=target.transport,
         traceparent=target.traceparent,
-        tls=_tls(target.ca_file, needed=any(address.secure for address in addresses)),
+        tls=trust(target.ca_file, needed=any(address.secure for address in addresses)),
         notes=notes,
         headers=usual | {"accept-encoding": "identity"} | given,
         secrets=tuple(sorted((text for text in hidden if len(text) >= _SHORTEST_SECRET), key=len, reverse=True)),
@@ -161,7 +177,7 @@ def _api_key(variable: str | None) -> str | None:
     return None
 
 
-def _tls(ca_file: str | None, *, needed: bool) -> ssl.SSLContext:
+def trust(ca_file: str | None, *, needed: bool) -> ssl.SSLContext:
     if not needed and ca_file is None:
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading the system's certificates is slow
     try:

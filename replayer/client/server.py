@@ -10,8 +10,8 @@ import httpx
 import msgspec
 
 from replayer.client.dialects import DIALECTS, OWN_FIELDS, Form
-from replayer.client.discover import PATIENCE_S, Identity, check_access, fetch, identify, unreachable
-from replayer.client.link import Address, Link
+from replayer.client.discover import Identity, check_access, identify, unreachable
+from replayer.client.link import PATIENCE_S, Address, Link, fetch
 from replayer.client.reply import Reply
 from replayer.client.tokenizer import FEWEST_WORDS, local_wording
 from replayer.core.errors import InputError
@@ -40,8 +40,12 @@ class Server:
     wording: Wording
     models: dict[str, str]  # for the plan's `model` labels that do not go to the default model
     trials: int  # one-token requests sent before the run
-    idle_latency_s: float
+    trial_latencies_s: tuple[float, ...]  # of those that succeeded
     notes: tuple[str, ...]
+
+    @property
+    def idle_latency_s(self) -> float:
+        return min(self.trial_latencies_s, default=0.0)
 
     def trial_latency_s(self) -> float | None:
         """How long the slowest address takes over a one-token request, up to a timeout. None if any fails."""
@@ -60,7 +64,7 @@ def connect(link: Link, target: Target, plan: Plan) -> Server:
         msgspec.json.encode(target.extra_body)
     except (TypeError, ValueError) as error:
         raise InputError(f"--extra-body cannot be sent as JSON: {error}.") from None
-    trials = 0
+    trials, latencies_s = 0, []
     with link.client(PATIENCE_S) as client:
         labels = plan.rows["model"].dropna().unique().tolist()
         wanted = [plan.models.get(label, label) for label in labels]
@@ -74,6 +78,8 @@ def connect(link: Link, target: Target, plan: Plan) -> Server:
             trials += 1
             with _reaching(link, address):
                 reply = _trial(client, link, address, form, prompt)
+            if reply.outcome is Outcome.OK and reply.end_at:
+                latencies_s.append(reply.end_at)
             check_access(link, address, reply.status, reply.error or "")
             # A web site that answers every path with its front page lists no model either.
             if reply.status in (404, 405, 501) or (reply.outcome is Outcome.MALFORMED and not identity.models):
@@ -105,7 +111,7 @@ def connect(link: Link, target: Target, plan: Plan) -> Server:
     if plan.ranks and not dialect.priority_sign:
         notes.append(f"The {identity.dialect} dialect has no priorities, so every request is served alike.")
     every_note = *link.notes, *identity.notes, *notes, *remarks
-    return Server(link, identity, form, wording, models, trials, first.end_at or 0.0, every_note)
+    return Server(link, identity, form, wording, models, trials, tuple(latencies_s), every_note)
 
 
 def _models(plan: Plan, labels: list[str], identity: Identity, *, forced: bool) -> tuple[dict[str, str], list[str]]:

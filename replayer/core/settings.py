@@ -6,10 +6,23 @@ import msgspec
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
+Cost = Annotated[float, msgspec.Meta(ge=1e-6, le=1e9)]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What a user wrote. Unknown keys are errors."""
+
+
+class Timing(Settings, frozen=True, kw_only=True):
+    """What a step costs, as `replayer calibrate` measured it. It stands in for the model and the GPU."""
+
+    front_end_ms: Cost
+    overhead_ms: Cost
+    weights_ms: Cost  # the least that the matrix products take
+    token_us: Cost
+    request_us: Cost
+    pair_ns: Cost  # one token attending to one other
+    kv_read_ns: Cost  # for each stored token of each request
 
 
 class Replica(Settings, frozen=True, kw_only=True):
@@ -18,6 +31,8 @@ class Replica(Settings, frozen=True, kw_only=True):
     model: str = "llama-3.1-8b"
     gpu: str = "h100"
     gpus: Count = 1
+    quantization: Literal["bf16", "fp8", "int4"] | None = None
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     max_model_len: Count | None = None
     max_num_seqs: Count | None = None
     max_num_batched_tokens: Count | None = None
@@ -26,6 +41,7 @@ class Replica(Settings, frozen=True, kw_only=True):
     enable_prefix_caching: bool = True
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     max_num_queued_reqs: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    timing: Timing | None = None
 
 
 class Search(Settings, frozen=True, kw_only=True):
@@ -35,11 +51,36 @@ class Search(Settings, frozen=True, kw_only=True):
     effort: Literal["quick", "standard", "thorough"] = "standard"
     budget: str | None = None
     rates: tuple[Positive, ...] = ()
+    warm_up: str | None = None
     step_duration: str | None = None
     step_requests: Count | None = None
     whole: bool = False
     max_rate: Positive | None = None
     headroom: Annotated[float, msgspec.Meta(ge=0)] = 0.2
+
+
+Case = Literal["baseline", "low", "normal", "peak", "growth", "spike", "long-tail", "mixed"]
+
+
+class Stress(Settings, frozen=True, kw_only=True):
+    """The matrix of `stress`. Factors multiply the workload's mean rate."""
+
+    cases: tuple[Case, ...] | None = None
+    repeats: Annotated[int, msgspec.Meta(ge=1, le=100)] = 3
+    low_factor: Positive = 0.3
+    peak_factor: Positive | None = None
+    growth_factor: Positive = 1.5  # on top of the peak
+    spike_factor: Annotated[float, msgspec.Meta(ge=1, le=1000)] = 5
+    soak: str | None = None
+
+
+class LatencyBudget(Settings, frozen=True, kw_only=True):
+    """The most that the p99 of each part of a request's time should be."""
+
+    queue: str | None = None
+    prefill: str | None = None
+    decode: str | None = None
+    network: str | None = None
 
 
 class Target(Settings, frozen=True, kw_only=True):
@@ -60,3 +101,6 @@ class Target(Settings, frozen=True, kw_only=True):
     extra_body: dict[str, Any] = {}
     ca_file: str | None = None
     traceparent: bool = False
+    metrics_interval: str = "1s"
+    metrics_urls: tuple[str, ...] = ()
+    dcgm: tuple[str, ...] = ()

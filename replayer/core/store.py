@@ -6,6 +6,7 @@ which read back as the same Run, so nothing is lost whenever the writer stops.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from replayer.core.tables import OBSERVED, Gaps, Outcome, Plan, Run, RunInfo, pl
 
 FORMAT = 1
 _REQUESTS, _GAPS, _PLAN, _JOURNAL = "requests.parquet", "gaps.parquet", "plan.parquet", "rows.journal"
+_METRICS = "metrics.parquet"
 _GAP_SCHEMA = pa.schema({"request_id": pa.int64(), "gaps_us": pa.list_(pa.uint32())})
 _ROW_GROUP = 1 << 16
 
@@ -90,7 +92,16 @@ def save_run(folder: Path, run: Run) -> Run:
     _write_rows(folder / _REQUESTS, run.rows, run.info)
     for name in (_PLAN, _JOURNAL):
         (folder / name).unlink(missing_ok=True)
-    return Run(run.rows, _saved_gaps(folder / _GAPS), run.info)
+    return with_metrics(folder, Run(run.rows, _saved_gaps(folder / _GAPS), run.info), run.metrics)
+
+
+def with_metrics(folder: Path, run: Run, metrics: pd.DataFrame | None) -> Run:
+    """The run, with these metrics if they can be saved beside it."""
+    if metrics is not None and len(metrics):
+        with suppress(OSError), replacing(folder / _METRICS) as draft:
+            pq.write_table(pa.Table.from_pandas(metrics, preserve_index=False, nthreads=1), draft)
+            return replace(run, metrics=metrics)
+    return run
 
 
 def holds_run(folder: Path) -> bool:
@@ -98,6 +109,14 @@ def holds_run(folder: Path) -> bool:
 
 
 def load_run(folder: Path) -> Run:
+    run = _load_requests(folder)
+    if not (folder / _METRICS).exists():
+        return run
+    with _reading(folder / _METRICS) as file:
+        return replace(run, metrics=file.read(use_threads=False).to_pandas(use_threads=False))
+
+
+def _load_requests(folder: Path) -> Run:
     if (folder / _REQUESTS).exists():
         rows, info = _read_rows(folder / _REQUESTS)
         return Run(rows, _saved_gaps(folder / _GAPS), info)

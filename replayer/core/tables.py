@@ -235,4 +235,5 @@ def run_rows(planned: pd.DataFrame, observed: Mapping[str, Any]) -> pd.DataFrame
     columns = {
         name: pd.Series(observed.get(name), index=planned.index, dtype=dtype) for name, dtype in OBSERVED.items()
     }
-    return planned.assign(due_s=observed.get("due_s", planned["due_s"]), **columns)
+    due_s = pd.Series(observed.get("due_s", planned["due_s"]), index=planned.index)
+    return pd.DataFrame({**dict(planned.items()), "due_s": due_s, **columns}, copy=False)

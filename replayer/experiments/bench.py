@@ -8,16 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from msgspec.structs import replace
 
-from replayer.analysis.results import ClientFacts, ServerFacts, Step
+from replayer.analysis.results import ClientFacts, ColdStart, ServerFacts, Step
 from replayer.client.bodies import client_headers
 from replayer.client.link import Link, make_link
+from replayer.client.scraper import scraping
 from replayer.client.server import Server, connect
 from replayer.client.tally import GiveUp, Progress
 from replayer.core.errors import InputError
 from replayer.core.settings import Replica, Target
-from replayer.core.store import save_run
+from replayer.core.store import save_run, with_metrics
 from replayer.core.tables import Plan, Run
 from replayer.core.units import parse_duration
 from replayer.runners.local import play_local
@@ -77,7 +79,17 @@ def open_bench(target: Target, scenario: Scenario, plan: Plan, listener: Listene
         values = [value for headers in client_headers(plan).values() for value in headers.values()]
         server = connect(make_link(target, values, embedded=simulator is not None), target, plan)
         del plan
-        identity = server.identity
+        identity, scraped = server.identity, stack.enter_context(scraping(server.link, target))
+
+        def play(plan: Plan, folder: Path, give_up: GiveUp | None) -> Run:
+            before = scraped()[-1:]
+            run = play_local(plan, server, folder, give_up, listener.progress)
+            if not (samples := before + scraped()):
+                return run
+            metrics = pd.DataFrame(samples)
+            metrics.insert(0, "time_s", metrics.pop("unix_s") - (run.info.started_unix_s or 0))
+            return with_metrics(folder, run, metrics)
+
         yield Bench(
             server=ServerFacts(
                 mode="embedded" if simulator else "remote",
@@ -87,11 +99,13 @@ def open_bench(target: Target, scenario: Scenario, plan: Plan, listener: Listene
                 dialect=identity.dialect,
                 version=identity.version,
                 simulator=simulator,
+                slots=identity.slots,
+                cold_start=None if simulator else _cold_start(server),
             ),
             client=_client_facts(server, target),
             simulated=identity.simulated,
             notes=server.notes,
-            play=lambda plan, folder, give_up: play_local(plan, server, folder, give_up, listener.progress),
+            play=play,
             drain=lambda: _drain(server, listener),
         )
 
@@ -122,6 +136,16 @@ def _drain(server: Server, listener: Listener) -> None:
         if time.monotonic() > deadline:
             listener.note("The server is still slower than before the search. Is something else using it?")
             return
+
+
+def _cold_start(server: Server) -> ColdStart | None:
+    if not server.trial_latencies_s:
+        return None
+    return ColdStart(
+        ready_s=server.identity.ready_s and round(server.identity.ready_s, 3),
+        first_request_ms=round(1000 * server.trial_latencies_s[0], 3),
+        warm_request_ms=round(1000 * server.idle_latency_s, 3),
+    )
 
 
 def _client_facts(server: Server, target: Target) -> ClientFacts:

@@ -1,36 +1,21 @@
 """Play the steps that the search asks for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec.structs import asdict
-
 from replayer.analysis.conclude import capacity_result
-from replayer.analysis.results import CapacityResult, Manifest, Step
-from replayer.analysis.search import Probe
-from replayer.analysis.summary import analyse
+from replayer.analysis.results import CapacityResult, Manifest
 from replayer.analysis.trial import Trial
 from replayer.core.errors import InputError
 from replayer.core.settings import Target
 from replayer.core.slo import Slo
-from replayer.core.store import FORMAT, load_run
-from replayer.core.tables import Plan, Run
+from replayer.core.tables import Plan
 from replayer.experiments.bench import Listener, open_bench
-from replayer.experiments.folder import (
-    StepFacts,
-    begin_step,
-    claim,
-    find_result,
-    is_finished,
-    make_manifest,
-    mark_finished,
-    next_step_number,
-    rejoin,
-    saved_steps,
-)
+from replayer.experiments.folder import claim, is_finished, make_manifest, mark_finished, rejoin
 from replayer.experiments.replay import describe_plan, describe_server, slos_for
 from replayer.experiments.steps import Steps
+from replayer.experiments.trials import Player, saved_trials, step_player
 from replayer.workload.clients import read_files
 from replayer.workload.compose import compose
 from replayer.workload.scenario import Scenario
@@ -65,27 +50,19 @@ def find_capacity(
         for note in (describe_server(bench), f"Workload: {describe_plan(plan)}.", *manifest.notes, *forecast, *resumed):
             listener.note(note)
 
-        def play(probe: Probe, plan: Plan, repeats: str) -> Trial:
-            facts = StepFacts(FORMAT, next_step_number(folder), probe.role, probe.level, repeats)
-            listener.step_begins(facts.number, probe.role, probe.level)
-            if trials:
-                bench.drain()
-            run = bench.play(plan, begin_step(folder, facts), steps.give_up(plan))
-            trials.append(trial := as_trial(run, facts, slos, is_rate=manifest.axis.is_rate))
-            listener.step_ends(trial.step)
-            return trial
-
+        play = step_player(bench, folder, slos, listener, trials, is_rate=manifest.axis.is_rate)
         # What was measured before a Ctrl-C between steps is still a result.
         with suppress(KeyboardInterrupt):
-            if play_search(steps, play, trials):
+            if play_search(steps, play, trials, warm=bench.simulated):
                 mark_finished(folder)
     return capacity_result(manifest, slos, trials, finished=is_finished(folder))
 
 
-def play_search(steps: Steps, play: Callable[[Probe, Plan, str], Trial], saved: Sequence[Trial] = ()) -> bool:
+def play_search(steps: Steps, play: Player, saved: Sequence[Trial] = (), *, warm: bool = True) -> bool:
     """Whether the search got to its end. It depends only on what it is told, so `saved` steps resume it."""
-    search = steps.search()
-    unused = [trial for trial in saved if trial.whole]
+    search = steps.search(warm=warm)
+    # A server that was warm then need not be now.
+    unused = [trial for trial in saved if trial.whole and trial.step.role != "warm-up"]
     probes = search.probes()
     with suppress(StopIteration):
         probe = next(probes)
@@ -93,24 +70,13 @@ def play_search(steps: Steps, play: Callable[[Probe, Plan, str], Trial], saved: 
             if unused and (unused[0].step.role, unused[0].step.level) == (probe.role, probe.level):
                 trial = unused.pop(0)
             else:
-                trial = play(probe, *steps.plan(probe, search.trials))
+                plan, repeats = steps.plan(probe, search.trials)
+                trial = play(probe, plan, repeats, steps.give_up(plan))
             if not trial.whole:
                 return False
             probe = probes.send(trial)
     return True
 
 
-def saved_trials(folder: Path, slos: Sequence[Slo]) -> list[Trial]:
-    is_rate = find_result(folder)[1].axis.is_rate
-    return [as_trial(load_run(place), facts, slos, is_rate=is_rate) for place, facts in saved_steps(folder)]
-
-
 def reread_capacity(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> CapacityResult:
     return capacity_result(manifest, slos, saved_trials(folder, slos), finished=is_finished(folder))
-
-
-def as_trial(run: Run, facts: StepFacts, slos: Sequence[Slo], *, is_rate: bool = True) -> Trial:
-    analysis = analyse(run, slos)
-    rate_rps = facts.level if is_rate else analysis.summary.offered_rps or 0.0
-    step = Step(**asdict(analysis.summary), number=facts.number, role=facts.role, level=facts.level, rate_rps=rate_rps)
-    return Trial(step, analysis.samples, facts.repeats)

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import msgspec
 import numpy as np
 
-from replayer.analysis.results import Axis, Manifest, Role, WorkloadFacts
+from replayer.analysis.results import Axis, Kind, Manifest, Role, WorkloadFacts
 from replayer.core.errors import InputError
 from replayer.core.slo import Slo
 from replayer.core.store import FORMAT, check_format, holds_run
@@ -33,14 +33,18 @@ class StepFacts(msgspec.Struct, frozen=True):
     role: Role
     level: float
     repeats: str
+    case: str | None = None
+
+
+def free_name(folder: Path, stem: str, suffix: str = "") -> Path:
+    places = (folder / f"{stem if n == 1 else f'{stem}-{n}'}{suffix}" for n in count(1))
+    return next(place for place in places if not place.exists())
 
 
 def choose_folder(out: str | Path | None, kind: str, name: str) -> Path:
     if out is None:
         slug = re.sub(r"[^\w.-]+", "-", name)[:40]
-        stem = f"{kind}-{slug}-{datetime.now():%Y%m%d-%H%M%S}"
-        places = (Path("results", stem if n == 1 else f"{stem}-{n}") for n in count(1))
-        return next(place for place in places if not place.exists())
+        return free_name(Path("results"), f"{kind}-{slug}-{datetime.now():%Y%m%d-%H%M%S}")
     folder = Path(out)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file. Name a folder.")
@@ -52,7 +56,7 @@ def choose_folder(out: str | Path | None, kind: str, name: str) -> Path:
 
 
 def make_manifest(
-    kind: Literal["run", "capacity"],
+    kind: Kind,
     scenario: Scenario,
     slos: Sequence[Slo],
     plan: Plan,
@@ -116,7 +120,9 @@ def find_result(path: str | Path) -> tuple[Path, Manifest]:
     """`path` is a result's folder, or any file at the top of it."""
     folder = Path(path).parent if Path(path).is_file() else Path(path)
     if not (folder / _MANIFEST).is_file():
-        raise InputError(f"{path} is not a result: it has no {_MANIFEST}. Name a folder that run or capacity wrote.")
+        raise InputError(
+            f"{path} is not a result: it has no {_MANIFEST}. Name a folder that run, capacity or stress wrote."
+        )
     return folder, _read(folder / _MANIFEST, Manifest)
 
 

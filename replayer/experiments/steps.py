@@ -18,12 +18,13 @@ from replayer.workload.clients import Files
 from replayer.workload.compose import compose, is_random
 from replayer.workload.growth import grown
 from replayer.workload.scenario import Scenario
-from replayer.workload.stretch import peak_ratio, stretch, typical_starts
+from replayer.workload.stretch import Laps, peak_ratio, stretch, typical_starts
 
 _VISIBLE_OVERLOAD = 0.04
 _VIRTUAL_REQUESTS = 2_000
 _VIRTUAL_WHOLE = 200_000
 _SCOUT_REQUESTS = 8
+_WARM_UP_REQUESTS = 16
 _LAPS_A_SAMPLE = 1 << 20
 _STARTS = 32
 _USUAL_STEPS = 20
@@ -96,7 +97,8 @@ class Steps:
             return self._scenario
         return grown(self._scenario, self._name, level if self._name in _AXES else level / self._own_rps)
 
-    def search(self) -> Search:
+    def search(self, *, warm: bool = True) -> Search:
+        """`warm` is for a server that has nothing to warm up."""
         settings, scenario = self._settings, self._scenario
         if self._name in _AXES:
             start = {"peak": scenario.peak.factor if scenario.peak else 2, "concurrency": scenario.concurrency or 1}
@@ -117,18 +119,37 @@ class Steps:
             grid=settings.rates,
             budget_s=self._budget_s,
             timed=not self._virtual,
+            warm_up_s=self.warm_up_s(warm=warm),
         )
+
+    def warm_up_s(self, *, warm: bool) -> float | None:
+        asked = self._settings.warm_up
+        return parse_duration(asked) or None if asked else None if warm else 0.0
+
+    def _is_random(self, level: float) -> bool:
+        return is_random(self._at(level)) or self._name in ("amplify", "peak") or bool(self._fixed_rps)
+
+    def _laps(self, level: float, sample: int) -> Laps:
+        first_lap, random = (sample + 1) * _LAPS_A_SAMPLE, self._is_random(level)
+        return lambda lap: self._lap(0 if self._plain else level, first_lap + lap if random else 0)
+
+    def _first_row(self, laps: Laps, sample: int) -> int:
+        return self._starts[sample % _STARTS] * len(laps(1).rows) // len(self.workload.rows) if self._recorded else 0
+
+    def sample(self, rate_rps: float, number: int, requests: int) -> Plan:
+        """That many requests at that rate, whatever other steps have shown."""
+        laps, margin_s = self._laps(rate_rps, number), self.duration_s
+        return stretch(laps, self._first_row(laps, number), requests, rate_rps, margin_s / 5, margin_s / 2)
 
     def plan(self, probe: Probe, earlier: Sequence[Trial]) -> tuple[Plan, str]:
         """The plan, and how a repeat of it would differ (see Trial)."""
         level, closed = probe.level, self._name == "concurrency"
-        random = is_random(self._at(level)) or self._name in ("amplify", "peak") or bool(self._fixed_rps)
-        first_lap = (probe.sample + 1) * _LAPS_A_SAMPLE
-
-        def laps(lap: int) -> Plan:
-            plan: Plan = self._lap(0 if self._plain else level, first_lap + lap if random else 0)
-            return plan
-
+        random, laps = self._is_random(level), self._laps(level, probe.sample)
+        if probe.role == "warm-up":
+            rate = laps(1).rate_rps or 1 if self._name in _AXES else level + self._fixed_rps
+            return stretch(
+                laps, 0, math.ceil(max(min(_WARM_UP_REQUESTS, 15 * rate), 3 * rate, 2)), rate, 0, 0
+            ), "sample"
         if self._name == "peak":
             return laps(1), "replay"
         # The slowest answers of the busiest sound step show how long the server takes to fill.
@@ -144,9 +165,7 @@ class Steps:
             requests = max(_SCOUT_REQUESTS, math.ceil(rate * duration_s / 3))
         whole = probe.role != "scout" and (self._whole or (self._recorded and requests > size / 1.5))
         requests = size * max(1, round(requests / size)) if whole else requests * probe.size
-        first_row = 0
-        if self._recorded and not whole:
-            first_row = self._starts[probe.sample % _STARTS] * size // len(self.workload.rows)
+        first_row = 0 if whole else self._first_row(laps, probe.sample)
         warm_up_s = max(1.5 * fill_s, duration_s / (30 if probe.role == "scout" else 10))
         tail_s = max(duration_s / 2, 4 * fill_s)
         if closed:  # its times only give the order

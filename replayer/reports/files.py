@@ -14,7 +14,7 @@ from replayer.reports.zones import zone_of
 _LEADING_KEYS = ("format", "kind", "simulated", "answer")
 
 
-def result_json(result: Result) -> bytes:
+def result_json(result: msgspec.Struct) -> bytes:
     fields = msgspec.structs.asdict(result)
     return msgspec.json.format(msgspec.json.encode(dict.fromkeys(_LEADING_KEYS) | fields)) + b"\n"
 

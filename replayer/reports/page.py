@@ -1,23 +1,21 @@
 """A result, as one HTML page that needs nothing outside itself."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import yaml
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from replayer.analysis.results import CapacityResult, Manifest, Result, RunResult, Summary
-from replayer.core.text import printable
+from replayer.analysis.results import CapacityResult, Manifest, Result, RunResult, StressResult, Summary
 from replayer.core.units import format_duration, format_number
-from replayer.reports import tables
+from replayer.reports import matrix, reasons, tables
 from replayer.reports.charts.curve import latency_chart, throughput_chart
 from replayer.reports.charts.drawing import Spec, svg
 from replayer.reports.charts.frame import NARROW_PX, WIDE_PX
-from replayer.reports.charts.timeline import PANELS, timeline_chart
-from replayer.reports.wording import NOT_FOUND, labelled, latency, percent, span, subject
+from replayer.reports.charts.timeline import timeline_chart
+from replayer.reports.html import Figure, render
+from replayer.reports.wording import NOT_FOUND, latency, percent, span, subject
 from replayer.reports.zones import marks_rps
 
 _STEPS_A_SHEET = 7  # what fits a printed page, which would otherwise cut through a picture
@@ -28,34 +26,61 @@ _MODES = {
 }
 
 
-@dataclass(frozen=True)
-class Figure:
-    """A key figure."""
-
-    name: str
-    value: str
-    unit: str = ""
-    remark: str = ""
-
-
 def page(result: Result) -> str:
-    templates = Environment(
-        loader=PackageLoader("replayer.reports"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters["printable"] = printable
-    templates.filters["labelled"] = lambda title: labelled(title, simulated=result.simulated)
     manifest = result.manifest
-    return templates.get_template(f"{result.kind}.html").render(
+    own = _run(result) if result.kind == "run" else _capacity(result) if result.kind == "capacity" else _stress(result)
+    return render(
+        f"{result.kind}.html",
+        simulated=result.simulated,
         result=result,
         subject=subject(manifest),
         facts=_facts(manifest),
         scenario=yaml.safe_dump(_given(manifest.scenario), sort_keys=False, allow_unicode=True),
-        **(_run(result) if isinstance(result, RunResult) else _capacity(result)),
+        start=reasons.start(result),
+        **own,
     )
+
+
+def _why(result: RunResult | CapacityResult) -> dict[str, Any] | None:
+    if not (about := reasons.explained(result)):
+        return None
+    where, summary = about
+    sent = summary.requests.planned > summary.requests.not_sent
+    return {
+        "where": where,
+        "diagnosis": summary.diagnosis,
+        "tables": [reasons.split(summary, result.latency_budget, where), reasons.server(summary, where)],
+        "pictures": _timelines(
+            {"": summary} if sent else {}, result.simulated, ("p99 latency", "Requests") if where else ()
+        ),
+        "slowest": reasons.slowest(summary, where),
+    }
+
+
+def _stress(result: StressResult) -> dict[str, Any]:
+    steps = {step.number: step for step in result.steps}
+    worst = {c.name: min((steps[n] for n in c.steps), key=lambda step: step.attainment or 0) for c in result.cases}
+    passed = [case for case in result.cases if case.verdict == "pass"]
+    steady = [
+        case.offered_rps[0] for case in passed if case.offered_rps and case.name in ("low", "normal", "peak", "growth")
+    ]
+    return {
+        "figures": [
+            Figure("Verdict", result.verdict, remark="Of the worst case"),
+            Figure("Cases passed", f"{len(passed)} of {len(result.cases)}"),
+            Figure("Highest rate held", format_number(max(steady, default=None)), "requests/s", "In every repeat"),
+            Figure("Runs", str(sum(len(case.steps) for case in result.cases))),
+        ],
+        "tables": matrix.stress_tables(result),
+        "details": [
+            tables.steps(result),
+            tables.by_step(((step, tables.failures(step)) for step in result.steps), "Failures"),
+        ],
+        "meanings": {case.name: matrix.CASES[case.name] for case in result.cases},
+        "timelines": _timelines(
+            {f"{name}: step {step.number}": step for name, step in worst.items()}, result.simulated
+        ),
+    }
 
 
 def _run(result: RunResult) -> dict[str, Any]:
@@ -68,7 +93,8 @@ def _run(result: RunResult) -> dict[str, Any]:
         Figure("Goodput", format_number(result.goodput_rps), "requests/s", good),
     ]
     sent = {"": result} if counts.planned > counts.not_sent else {}
-    return {"figures": figures, "tables": tables.run_tables(result), "timelines": _timelines(sent, result.simulated)}
+    timelines = _timelines(sent, result.simulated)
+    return {"figures": figures, "tables": tables.run_tables(result), "timelines": timelines, "why": _why(result)}
 
 
 def _capacity(result: CapacityResult) -> dict[str, Any]:
@@ -106,7 +132,9 @@ def _capacity(result: CapacityResult) -> dict[str, Any]:
         "latency_chart": both_widths(latency_chart),
         "throughput_chart": both_widths(throughput_chart),
         "findings": tables.findings(result),
+        "why": _why(result),
         "tables": [
+            reasons.tiers(result),
             *tables.at_capacity(result),
             tables.curve(result),
             tables.steps(result),
@@ -118,10 +146,14 @@ def _capacity(result: CapacityResult) -> dict[str, Any]:
     }
 
 
-def _timelines(runs: Mapping[str, Summary], simulated: bool) -> list[dict[str, Markup]]:
+def _timelines(
+    runs: Mapping[str, Summary], simulated: bool, panels: Sequence[str] = ("p99 latency", "Requests/s")
+) -> list[dict[str, Markup]]:
     named = list(runs.items())
     sheets = (dict(named[i : i + _STEPS_A_SHEET]) for i in range(0, len(named), _STEPS_A_SHEET))
-    return [{p: Markup(svg(timeline_chart(sheet, p, simulated=simulated))) for p in PANELS} for sheet in sheets]
+    return [
+        {p: Markup(svg(timeline_chart(sheet, p, simulated=simulated))) for p in panels} for sheet in sheets if panels
+    ]
 
 
 def _facts(manifest: Manifest) -> dict[str, dict[str, str]]:

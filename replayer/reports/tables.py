@@ -3,7 +3,16 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from replayer.analysis.results import CapacityResult, Check, Distribution, RunResult, Step, Summary, Tokens
+from replayer.analysis.results import (
+    CapacityResult,
+    Check,
+    Distribution,
+    RunResult,
+    Step,
+    StressResult,
+    Summary,
+    Tokens,
+)
 from replayer.core.units import format_duration, format_number
 from replayer.reports.wording import METRICS, NOT_FOUND, latency, percent, span
 from replayer.reports.zones import marks_rps, zone_of, zone_ranges
@@ -101,8 +110,8 @@ def run_tables(result: RunResult) -> list[Table]:
     )
 
 
-def level_name(result: CapacityResult) -> str:
-    return "Req/s" if result.axis.is_rate else result.axis.title
+def level_name(result: CapacityResult | StressResult) -> str:
+    return "Req/s" if result.manifest.axis.is_rate else result.manifest.axis.title
 
 
 def breakdowns(summary: Summary, where: str = "") -> list[Table]:
@@ -121,7 +130,7 @@ def breakdowns(summary: Summary, where: str = "") -> list[Table]:
         ]
         columns = ["", "Requests", "Tokens", "Failed", "Good", "p99 TTFT", "p99 TPOT", "p99 E2E"]
         note = "" if parts.fairness is None else f"Fairness {parts.fairness:.3f}: 1 if all have the same share of good."
-        found.append(Table(f"By {label}{where}", columns, rows, note=note))
+        found.append(Table(f"By {'prompt length' if label == 'input' else label}{where}", columns, rows, note=note))
     return found
 
 
@@ -253,15 +262,18 @@ def _findings_note(result: CapacityResult) -> str:
 
 def step_outcome(step: Step) -> str:
     """A scout is too short to pass, which is no fault of the server's."""
-    verdict = "no miss yet" if step.role == "scout" and step.verdict == "inconclusive" else step.verdict
+    if step.role == "warm-up":
+        return "not counted"
+    short = step.role == "scout" or step.case == "baseline"
+    verdict = "no miss yet" if short and step.verdict == "inconclusive" and step.attainment == 1 else step.verdict
     return ", ".join([verdict, *["backlog grows"] * step.backlog_growing, *["stopped early"] * step.partial])
 
 
-def steps(result: CapacityResult) -> Table:
+def steps(result: CapacityResult | StressResult) -> Table:
     rows = [
         [
             str(step.number),
-            step.role,
+            step.case or step.role,
             format_number(step.level),
             f"{step.requests.planned - step.requests.not_sent:,}",
             f"{step.requests.failed:,}",

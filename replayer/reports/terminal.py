@@ -7,9 +7,11 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from replayer.analysis.results import Result, RunResult
+from replayer.analysis.results import Result
 from replayer.core.text import printable
 from replayer.reports import tables
+from replayer.reports.matrix import stress_tables
+from replayer.reports.reasons import explained, sentences, split
 from replayer.reports.wording import labelled, subject
 
 _STYLES = {
@@ -24,19 +26,29 @@ def print_result(result: Result, console: Console) -> None:
         # The terminal wraps these itself, so that in a pipe each stays one line.
         console.print(_text(text, console, style), soft_wrap=True)
 
-    if isinstance(result, RunResult):
+    reasons, why = [], []
+    if result.kind == "run":
         shown, reasons, outcome = tables.run_tables(result), result.reasons, str(result.verdict)
-    else:
-        shown, reasons, outcome = (
+    elif result.kind == "capacity":
+        shown, outcome = (
             [tables.curve(result), *tables.at_capacity(result)[:2], tables.findings(result)],
-            [],
             result.finding,
         )
+    else:
+        shown, outcome = stress_tables(result), result.verdict
+        why = [f"{case.name}: {sentences(case.diagnosis)}" for case in result.cases if case.diagnosis]
+    if (about := explained(result)) and result.kind != "stress":
+        where, summary = about
+        if summary.diagnosis or result.latency_budget:
+            shown.append(split(summary, result.latency_budget, where))
+        why = [f"Why{where}: {sentences(summary.diagnosis)}"] if summary.diagnosis else []
     say(subject(result.manifest) + (f"; SLO {', '.join(result.slo)}" if result.slo else ""))
     print_tables(shown, console, simulated=result.simulated)
     console.print()
     for reason in reasons:
         say(f"Reason: {reason}")
+    for text in why:
+        say(text)
     for warning in result.warnings:
         say(f"Warning: {warning}", "yellow")
     say(result.answer, f"bold {_STYLES.get(outcome, '')}")

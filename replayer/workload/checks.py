@@ -22,8 +22,23 @@ _EXCLUSIVE = (
     *(("lengths_from", key) for key in (*_LENGTHS, "prompts")),
     *(("prompts", key) for key in ("input_tokens", "session", "hit_rate", "system_prompt_tokens", "input_scale")),
 )
-_POSITIVE_DURATIONS = ("duration", "step_duration", "budget", "max_gap", "loop", "spread", "hold", "patience", "period")
-_DURATIONS = (*_POSITIVE_DURATIONS, "offset", "start", "ramp", "decay", "think_time", "backoff", "peak_at")
+_POSITIVE_DURATIONS = (
+    "duration",
+    "step_duration",
+    "budget",
+    "max_gap",
+    "loop",
+    "spread",
+    "hold",
+    "patience",
+    "period",
+    "soak",
+    "queue",
+    "prefill",
+    "decode",
+    "network",
+)
+_DURATIONS = (*_POSITIVE_DURATIONS, "offset", "start", "ramp", "decay", "think_time", "backoff", "peak_at", "warm_up")
 
 
 def check_scenario(scenario: Scenario, naming: Naming) -> None:

@@ -14,7 +14,7 @@ from replayer.traces import read_text
 from replayer.workload import servegen
 from replayer.workload.document import parse_document
 from replayer.workload.scenario import Client, Scenario, Shaping
-from replayer.workload.validate import validate
+from replayer.workload.validate import check_version, validate
 
 MAX_SCENARIO_BYTES = 2_000_000
 _OVERRIDES = (*Scenario.__struct_fields__, "time_unit")
@@ -32,6 +32,19 @@ def load_scenario(workload: str | Path, **overrides: Any) -> Scenario:
         return _override(_read_scenario(path), overrides)
     name = Path(path.name.removesuffix(".gz")).stem or path.name
     return _override(Scenario(name=name, clients=(Client(name=name, trace=str(path)),)), overrides)
+
+
+def read_settings(path: str | Path, section: str) -> dict[str, Any]:
+    """One section of a YAML or JSON file, not yet validated."""
+    text = read_text(Path(path))
+    try:
+        document = parse_document(text, text.lstrip().startswith("{"))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if not isinstance(document, dict) or not isinstance(settings := document.get(section), dict):
+        raise InputError(f"{path} has no {section!r} section.")
+    check_version(document)
+    return settings
 
 
 def builtin_scenarios() -> dict[str, Path]:
@@ -83,6 +96,8 @@ def _read_scenario(path: Path) -> Scenario:
         files = {key: os.path.expanduser(file) for key in _FILE_KEYS if (file := getattr(client, key))}  # noqa: PTH111
         return replace(client, **{key: str(path.parent / file) for key, file in files.items()})
 
+    if os.path.exists(config := path.parent / scenario.simulator.model):  # noqa: PTH110
+        scenario = replace(scenario, simulator=replace(scenario.simulator, model=str(config)))
     return replace(scenario, name=scenario.name or path.stem, clients=tuple(map(beside, scenario.clients)))
 
 
@@ -94,7 +109,7 @@ def _override(scenario: Scenario, overrides: dict[str, Any]) -> Scenario:
     data = msgspec.to_builtins(scenario)
     if "rate" in flags or "time_scale" in flags:
         data |= {"rate": None, "time_scale": None}
-    for section in "simulator", "search":
+    for section in "simulator", "search", "stress":
         data[section] |= _given(flags.pop(section, {}))
     if "peak" in flags:
         peak = flags["peak"] if isinstance(flags["peak"], dict) else {"factor": flags["peak"]}
@@ -119,6 +134,6 @@ def _given(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _flag_name(path: str) -> str:
-    if path.startswith(("simulator.", "search.", "peak.")):
+    if path.startswith(("simulator.", "search.", "stress.", "peak.")):
         return path
     return "--" + path.rpartition(".")[2].partition("[")[0].replace("_", "-")

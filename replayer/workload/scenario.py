@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from replayer.core.settings import Positive, Replica, Search, Settings
+from replayer.core.settings import LatencyBudget, Positive, Replica, Search, Settings, Stress
 
 FORMAT = 1
 MAX_TOKENS = 10_000_000
@@ -209,6 +209,8 @@ class Scenario(Shaping, frozen=True, kw_only=True):
     too_long: Annotated[TooLong, Meta(description="For requests that exceed the server's context.")] = "skip"
     simulator: Replica = Replica()
     search: Search = Search()
+    stress: Stress = Stress()
+    latency_budget: LatencyBudget | None = None
     clients: Annotated[tuple[Client, ...], Meta(min_length=1)]
 
     def shaped(self, client: Client) -> Client:

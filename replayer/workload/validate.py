@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
@@ -11,6 +11,8 @@ from msgspec import inspect
 from replayer.core.errors import InputError, suggest
 from replayer.workload.checks import Naming, check_scenario
 from replayer.workload.scenario import FORMAT, Scenario
+
+T = TypeVar("T")
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?\.?(inf|infinity|nan)", re.IGNORECASE)
@@ -32,20 +34,28 @@ _WORDS = {
 def validate(data: object, naming: Naming = str) -> Scenario:
     if not isinstance(data, dict):
         raise InputError("a scenario is a set of keys with values, among them 'clients', the list of its clients.")
-    # First, since a newer format's keys would otherwise be reported as mistakes.
+    check_version(data)  # first, since a newer format's keys would otherwise be reported as mistakes
+    scenario = convert(data, Scenario, naming)
+    check_scenario(scenario, naming)
+    return scenario
+
+
+def check_version(data: dict[str, Any]) -> None:
     version = str(data.get("format"))
     if re.fullmatch(r"\d{1,9}", version) and int(version) > FORMAT:
         raise InputError(f"format {version} is newer than this replayer, which reads format {FORMAT}. Upgrade it.")
+
+
+def convert(data: object, kind: type[T], naming: Naming = str) -> T:
+    """Any settings, from what a user wrote."""
     try:
-        scenario = msgspec.convert(_interpret(data, inspect.type_info(Scenario), "", naming), Scenario)
+        return msgspec.convert(_interpret(data, inspect.type_info(kind), "", naming), kind)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$.")
         for jargon, words in _WORDS.items():
             problem = problem.replace(jargon, words)
         place = f"{naming(path.rstrip('`'))}: " if path else ""
         raise InputError(f"{place}{problem[0].lower()}{problem[1:]}.") from None
-    check_scenario(scenario, naming)
-    return scenario
 
 
 def _alternatives(kind: inspect.Type) -> list[inspect.Type]:

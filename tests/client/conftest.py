@@ -48,7 +48,7 @@ def play(tmp_path, monkeypatch):
         trace = write_trace(out.with_suffix(".jsonl"), rows)
         with monkeypatch.context() as patch:
             if not reports:
-                patch.setattr("replayer.api.write_reports", lambda *_, **__: [])
+                patch.setattr("replayer.api.measure.write_reports", lambda *_, **__: [])
             result = replayer.run(trace, url=url, out=out, listener=listener, **{"timeout": "20s"} | options)
         saved = load_run(out)
         return SimpleNamespace(
@@ -69,9 +69,9 @@ def launch(tmp_path):
     processes = []
 
     def start(url, rows, *flags, reports=False, **limits):
-        lines = ["import resource, replayer.api, replayer.cli"]
+        lines = ["import resource, replayer.api.measure, replayer.cli"]
         lines += [f"resource.setrlimit(resource.{name}, {pair})" for name, pair in limits.items()]
-        lines += [] if reports else ["replayer.api.write_reports = lambda *_, **__: []"]
+        lines += [] if reports else ["replayer.api.measure.write_reports = lambda *_, **__: []"]
         words = ["run", write_trace(tmp_path / "trace.jsonl", rows), "--url", url, "--out", tmp_path / "out", *flags]
         program = [sys.executable, "-B", "-c", "\n".join([*lines, "replayer.cli.main()"]), *words, "--json"]
         processes.append(subprocess.Popen(program, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))

@@ -15,7 +15,7 @@ SMALL = {"name": "a", "rate": 20, "arrivals": "constant", "input_tokens": 30, "o
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr("replayer.api.write_reports", lambda *_, **__: [])
+    monkeypatch.setattr("replayer.api.measure.write_reports", lambda *_, **__: [])
 
     def go(server, *clients, scenario=None, **options):
         (tmp_path / "s.yaml").write_text(json.dumps({"duration": "200ms", "clients": clients} | (scenario or {})))

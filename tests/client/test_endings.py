@@ -22,7 +22,7 @@ HANGING = by_tokens({3: lambda call: call.stream(ONE, 60.0)})
 
 @pytest.fixture
 def report(monkeypatch):
-    monkeypatch.setattr("replayer.api.write_reports", lambda *_, **__: [])
+    monkeypatch.setattr("replayer.api.measure.write_reports", lambda *_, **__: [])
     return replayer.report
 
 
@@ -136,7 +136,7 @@ def test_a_report_that_cannot_be_written_costs_no_rows(serve, play, report, tmp_
     (tmp_path / "out-0").mkdir()
     blocker = tmp_path / "out-0" / "result.json"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("replayer.api.write_reports", replayer.reports.files.write_reports)
+        patch.setattr("replayer.api.measure.write_reports", replayer.reports.files.write_reports)
         played = play(serve().url, reports=True, progress=lambda _: (blocker / "a").mkdir(parents=True, exist_ok=True))
     assert "Could not write result.json" in played.notes
     assert report(played.out) == played.result and played.outcomes == ["ok", "ok"]

@@ -1,10 +1,12 @@
 import json
+import time
 
 import pandas as pd
 import pytest
 
 import replayer
 from tests.helpers import command
+from tests.scripted import Scripted, answer
 
 # One seat and equal requests at equal gaps: nobody waits until arrivals outrun the one service time.
 ONE_SEAT = """
@@ -76,3 +78,36 @@ def test_a_search_runs_over_http(tmp_path):
     assert result.steps[-1].rate_rps == 8
     assert all(step.requests.ok == step.requests.planned for step in result.steps)
     assert (result.finding, result.simulated) == ("nothing_failed", True)
+
+
+def test_an_interrupted_search_resumes_where_it_stopped(tmp_path):
+    class Impatient(replayer.Listener):
+        def step_begins(self, number, role, level):
+            if number == 5:
+                raise KeyboardInterrupt
+
+    options = {"virtual": True, "effort": "quick", "step_requests": 300, "step_duration": "5s"}
+    whole = replayer.capacity("short-qa", out=tmp_path / "whole", **options)
+    cut = replayer.capacity("short-qa", out=tmp_path / "cut", listener=Impatient(), **options)
+    assert (cut.partial, len(cut.steps), cut.capacity_rps) == (True, 4, None)
+    with pytest.raises(replayer.InputError, match="another SLO"):
+        replayer.capacity("short-qa", out=tmp_path / "cut", resume=True, slo="ttft:p99=1s", **options)
+    resumed = replayer.capacity("short-qa", out=tmp_path / "cut", resume=True, **options)
+    assert (resumed.partial, resumed.steps, resumed.answer) == (False, whole.steps, whole.answer)
+
+
+def test_a_cold_start_is_measured_and_kept_off_the_curve(one_seat, tmp_path):
+    def cold_at_first(call):
+        time.sleep(0.5 if len(server.calls) < 4 and not server.load else 0.7 if 0 < len(server.load) < 4 else 0)
+        return answer(call)
+
+    server = Scripted(cold_at_first)
+    options = {"slo": "ttft:p50=400ms", "rates": [10], "step_requests": 10, "step_duration": "1s"}
+    try:
+        result = replayer.capacity(one_seat, url=server.url, out=tmp_path / "out", **options)
+    finally:
+        server.stop()
+    cold = result.manifest.server.cold_start
+    assert cold.first_request_ms >= 500 > cold.warm_request_ms
+    assert [step.role for step in result.steps[:2]] == ["warm-up"] * 2 and result.steps[0].ttft_ms.max >= 700
+    assert [point.steps for point in result.curve] == [[len(result.steps)]] and result.warm_up_s > 5

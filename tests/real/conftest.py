@@ -1,7 +1,7 @@
 import httpx
 import pytest
 
-from tests.real.servers import TOKENIZER, llama_server, vllm_render_server
+from benchmarks.servers import TOKENIZER, llama_server, vllm_render_server
 from tests.scripted import TEMPLATE_TOKENS, Scripted, answer
 
 

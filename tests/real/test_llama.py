@@ -6,8 +6,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import replayer
+from benchmarks.servers import TOKENIZER
 from tests.helpers import write_trace
-from tests.real.servers import TOKENIZER
 
 pytestmark = pytest.mark.real
 
@@ -61,3 +61,12 @@ def test_the_server_hits_the_planned_share_of_prefixes(llama, tmp_path, sharing)
     result = replayer.run(tmp_path / "s.yaml", url=llama, concurrency=1, out=tmp_path / "out")
     assert result.prefix_hit_rate.observed == pytest.approx(result.prefix_hit_rate.planned, abs=0.03)
     assert result.lengths.ratio.input == pytest.approx(1, abs=0.01)
+
+
+def test_its_metrics_and_timings_show_that_the_slots_are_the_limit(llama, tmp_path):
+    trace = write_trace(tmp_path / "t.jsonl", [(10 * i, 40, 60) for i in range(24)])
+    result = replayer.run(trace, url=llama, slo="ttft:p50=50ms", metrics_interval="50ms", out=tmp_path / "out")
+    assert result.server.running_max == result.manifest.server.slots == 4 and result.server.waiting_max > 4
+    assert [part.name for part in result.split] == ["prefill", "decode", "queue+network"]
+    assert result.diagnosis.limit == "admission"
+    assert (tmp_path / "out" / "metrics.parquet").exists()

@@ -9,7 +9,9 @@ SCENARIO = {
     "name": "</script><b>x",
     "description": "[bold]a[/bold] :smile: \x1b[2J",
     "duration": "1m",
-    "clients": [{"name": "=1+1", "rate": 4, "input_tokens": 100, "output_tokens": 10}],
+    "clients": [
+        {"name": name, "rate": 2, "input_tokens": 100, "output_tokens": 10} for name in ("=1+1", "</script><b>x")
+    ],
     "simulator": {"max_num_seqs": 1},
     "search": {"step_requests": 300},
 }

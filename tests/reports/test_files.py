@@ -114,4 +114,4 @@ def test_a_real_browser_shows_a_hostile_name_as_text(searched, tmp_path):
     command = [browser, *flags, "--dump-dom", (out / "report.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=90).stdout
     check_page(dom, result)
-    assert "<svg" in dom
+    assert "<svg" in dom and '">=1+1</td>' in dom and '">&lt;/script&gt;&lt;b&gt;x</td>' in dom

@@ -1,8 +1,11 @@
+import json
+
 import pytest
 
 from replayer.core.errors import InputError
 from replayer.core.settings import Replica
-from replayer.simulator.hardware import MODELS, configure
+from replayer.simulator.hardware import configure
+from replayer.simulator.models import MODELS, find_model
 
 
 @pytest.mark.parametrize(
@@ -56,3 +59,58 @@ def test_a_second_gpu_helps_but_less_than_twofold():
 def test_a_replica_that_cannot_exist_names_the_way_out(replica, way_out):
     with pytest.raises(InputError, match=way_out):
         configure(replica)
+
+
+def shape(layers, hidden, intermediate, heads, kv_heads, vocabulary, **more):
+    keys = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
+    sizes = layers, hidden, intermediate, heads, kv_heads, vocabulary
+    return dict(zip(keys.split(), sizes, strict=True)) | {"max_position_embeddings": 32_768} | more
+
+
+MIXTRAL = shape(32, 4096, 14_336, 32, 8, 32_000, num_local_experts=8, num_experts_per_tok=2)
+QWEN_MOE = shape(48, 2048, 6144, 32, 4, 151_936, head_dim=128, num_experts=128, num_experts_per_tok=8)
+DEEPSEEK = shape(61, 7168, 18_432, 128, 128, 129_280, n_routed_experts=256, n_shared_experts=1, num_experts_per_tok=8)
+DEEPSEEK |= {"moe_intermediate_size": 2048, "first_k_dense_replace": 3, "kv_lora_rank": 512, "q_lora_rank": 1536}
+DEEPSEEK |= {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+
+
+def saved(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "billions", "active", "kv_bytes"),  # as their makers state them
+    [
+        (MIXTRAL, 46.7, 12.9, 131_072),
+        ({"text_config": QWEN_MOE | {"moe_intermediate_size": 768}}, 30.5, 3.3, 98_304),
+        (DEEPSEEK, 671, 37, 70_272),
+    ],
+)
+def test_a_config_gives_the_published_sizes(tmp_path, config, billions, active, kv_bytes):
+    model = find_model(saved(tmp_path, config))[1]
+    assert model.weight_bytes / 2e9 == pytest.approx(billions, rel=0.005)
+    idle = (1 - model.active_share) * model.expert_parameters
+    assert (model.weight_bytes / 2 - idle) / 1e9 == pytest.approx(active, rel=0.02)
+    assert model.kv_bytes_per_token() == kv_bytes
+
+
+def test_experts_are_read_as_the_batch_needs_them(tmp_path):
+    roofline = configure(Replica(model=saved(tmp_path, MIXTRAL), gpu="b200")).roofline
+    assert [roofline.batch_s(n, n) - roofline.overhead_s for n in (1, 64)] == pytest.approx(
+        [2 * 12.9e9 / 6.4e12, 2 * 46.7e9 / 6.4e12], rel=0.02
+    )
+
+
+def test_fp8_lets_a_model_fit_that_did_not(tmp_path):
+    with pytest.raises(InputError, match="does not fit on 1 x h100"):
+        configure(Replica(model=saved(tmp_path, MIXTRAL)))
+    folder = saved(tmp_path, MIXTRAL | {"quantization_config": {"quant_method": "fp8"}})
+    blocks = [configure(Replica(model=folder, kv_cache_dtype=kind)).kv_blocks for kind in ("auto", "fp8")]
+    assert blocks[1] // 2 == blocks[0]
+
+
+@pytest.mark.parametrize("config", [[], {}, MIXTRAL | {"hidden_size": "wide"}, MIXTRAL | {"num_hidden_layers": -1}])
+def test_a_file_that_is_no_config_is_named(tmp_path, config):
+    with pytest.raises(InputError, match="is not a model's config"):
+        find_model(saved(tmp_path, config))

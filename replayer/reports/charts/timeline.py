@@ -17,6 +17,11 @@ PANELS: dict[str, dict[str, tuple[str, str, list[int]]]] = {
         "Completed": ("completed_rps", BLUE, [1, 0]),
         "Failed": ("failed_rps", RED, [1, 0]),
     },
+    "Requests": {
+        "In flight": ("open_requests", GREY, [3, 2]),
+        "Running": ("running", BLUE, [1, 0]),
+        "Waiting": ("waiting", RED, [1, 0]),
+    },
 }
 
 

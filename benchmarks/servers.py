@@ -3,7 +3,9 @@
 import socket
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
 
 import httpx
 
@@ -12,13 +14,13 @@ from benchmarks.tools import CACHE, TORCH, environment, vllm_rs
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def free_port():
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+        return int(sock.getsockname()[1])
 
 
 @contextmanager
-def serving(command, folder, ready_route="/health"):
+def serving(command: Sequence[object], folder: Path, ready_route: str = "/health") -> Iterator[str]:
     port = free_port()
     url, log = f"http://127.0.0.1:{port}", folder / "server.log"
     with log.open("w") as out:
@@ -39,16 +41,16 @@ def serving(command, folder, ready_route="/health"):
         server.wait()
 
 
-def vllm_render_server(folder):
+def vllm_render_server(folder: Path) -> AbstractContextManager[str]:
     """vLLM's own front end. It validates and tokenises a request, and generates nothing."""
     return serving([vllm_rs(), "render", TOKENIZER], folder, "/v1/models")
 
 
-def transformers_server(folder):
+def transformers_server(folder: Path) -> AbstractContextManager[str]:
     program = environment("transformers", TORCH, "transformers[serving]") / "transformers"
     return serving([program, "serve", TOKENIZER, "--device", "cpu"], folder)
 
 
-def llama_server(folder, slots=4):
+def llama_server(folder: Path, slots: int = 4) -> AbstractContextManager[str]:
     model = ["-m", CACHE / "tiny.gguf", "--alias", "tiny", "--threads", 1, "--metrics"]
     return serving([CACHE / "llama/bin/llama-server", *model, "--parallel", slots, "-c", 2048 * slots], folder)

@@ -1,0 +1,289 @@
+"""Why a run missed its SLO. Each rule looks at the requests that missed, and at what surrounded them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from replayer.analysis.inside import gauge
+from replayer.analysis.results import Check, Diagnosis, Distribution, Limit, ServerLoad
+from replayer.analysis.samples import Columns
+from replayer.analysis.validity import REMEDY
+from replayer.core.tables import Flags, Floats, Outcome
+from replayer.core.units import format_duration, format_number
+
+_WORDS: dict[Limit, tuple[str, str]] = {
+    "generator": ("the load generator, not the server", f"{REMEDY}."),
+    "cold_cache": (
+        "a cold prefix cache",
+        "Warm the cache before taking traffic, check that prefix caching is on, enlarge it, or route by prefix.",
+    ),
+    "long_requests": (
+        "long requests delaying short ones",
+        "Give long prompts a pool of their own, or cap their share of a step (--long-prefill-token-threshold in vLLM).",
+    ),
+    "noisy_tenant": ("one noisy tenant", "Give that tenant a quota, a lower priority or a pool of its own."),
+    "kv_cache": (
+        "the KV cache",
+        "Give the cache more memory (--gpu-memory-utilization, an FP8 cache, more GPUs), or cap lengths.",
+    ),
+    "admission": (
+        "the admission queue",
+        "Raise the server's limit on requests (--max-num-seqs, --parallel) if it has compute and memory to spare, "
+        "or add replicas.",
+    ),
+    "prefill": (
+        "prefill",
+        "Cache shared prefixes, shorten prompts, add compute (FP8, a faster GPU), or prefill in a pool of its own.",
+    ),
+    "decode": (
+        "decode",
+        "Add memory bandwidth (a faster GPU, tensor parallelism), quantise, try speculation, or cap the batch.",
+    ),
+    "unknown": (
+        "one that the evidence cannot tell",
+        "Let replayer read the server's /metrics, and turn on its timings (--enable-per-request-metrics in vLLM).",
+    ),
+}
+_FULL = 0.9
+_LONG = 8  # times the median prompt
+
+
+@dataclass(frozen=True)
+class _Scene:
+    columns: Columns
+    everything: Columns  # with the warm-up and the tail
+    missed: Flags
+    checks: list[Check]
+    server: ServerLoad | None
+    itl_ms: Distribution
+
+    @cached_property
+    def waited(self) -> bool:
+        """Whether they lost their time before their first token, rather than after it."""
+        failed = {check.metric for check in self.checks if check.verdict == "fail"}
+        if failed & {"ttft", "queue"} or failed & {"itl", "tpot"}:
+            return bool(failed & {"ttft", "queue"})
+        columns = self.columns
+        wait_s, whole_s = (self.served_s(columns) - columns.due_s)[self.missed], columns.measured("e2e")[self.missed]
+        return bool(wait_s.sum() > 0.3 * whole_s.sum())
+
+    @staticmethod
+    def served_s(columns: Columns) -> Floats:
+        """The first token, or the nearest that is known of it."""
+        return np.fmin(np.fmin(columns["first_token_s"], columns["end_s"] - columns["decode_s"]), columns["end_s"])
+
+    @cached_property
+    def spans_s(self) -> tuple[Floats, Floats]:
+        """For each request, the time in which it could have lost its SLO."""
+        return self.columns.due_s, self.served_s(self.columns) if self.waited else self.columns["end_s"]
+
+    def worst(self, name: str) -> float | None:
+        """A gauge's highest sample in or next to the span of each request that missed: the median of those."""
+        times_s, values = gauge(self.columns.run, name)
+        if not len(values):
+            return None
+        some = np.flatnonzero(self.missed)[:: 1 + int(self.missed.sum()) // 200]
+        starts, ends = (np.searchsorted(times_s, edge_s[some]) for edge_s in self.spans_s)
+        return float(np.median([values[max(a - 1, 0) : b + 1].max() for a, b in zip(starts, ends, strict=True)]))
+
+    @cached_property
+    def prefill_share(self) -> float | None:
+        """Of the server's time. The quickest prefills, less the step that they rode in, give a token's cost."""
+        columns = self.columns
+        tokens = columns["prompt_tokens"] - np.nan_to_num(columns["cached_tokens"])
+        known = columns.ok & (tokens > 0) & ~np.isnan(columns["prefill_s"])
+        if known.sum() < 10 or not np.ptp(columns.due_s[known]):
+            return None
+        paces_s = (columns["decode_s"] / np.fmax(columns["completion_tokens"] - 1, 1))[known]
+        step_s = float(np.nanpercentile(paces_s, 5)) if not np.isnan(paces_s).all() else 0.0
+        longer = known & (tokens >= np.median(tokens[known]))
+        token_s = np.percentile((columns["prefill_s"][longer] - step_s) / tokens[longer], 5)
+        busy_s = np.ptp(self.served_s(columns)[known]) * max(1, columns.rows["url_index"].nunique())
+        return float(np.clip(token_s * tokens[known].sum() / busy_s, 0, 1)) if busy_s else None
+
+    @cached_property
+    def stall_share(self) -> float | None:
+        """Of the time spent streaming, the part beyond the usual gap: prefills show there."""
+        return max(0.0, 1 - self.itl_ms.p50 / self.itl_ms.mean) if self.itl_ms.p50 and self.itl_ms.mean else None
+
+
+def diagnose(
+    columns: Columns,
+    everything: Columns,
+    missed: Flags,
+    checks: list[Check],
+    server: ServerLoad | None,
+    itl_ms: Distribution,
+) -> Diagnosis | None:
+    if not missed.any():  # only the backlog grew
+        waits_s = np.nan_to_num(_Scene.served_s(columns) - columns.due_s)
+        missed = (waits_s >= np.percentile(waits_s, 90)) & ~columns.not_sent
+    if not missed.any():
+        return None
+    scene = _Scene(columns, everything, missed, checks, server, itl_ms)
+    for limit, rule in _RULES:
+        if evidence := rule(scene):
+            return named(limit, [evidence, *_surroundings(scene)])
+    return named("unknown", list(_surroundings(scene)) or ["The server gave no metrics and no timings."])
+
+
+def named(limit: Limit, evidence: list[str]) -> Diagnosis:
+    cause, advice = _WORDS[limit]
+    return Diagnosis(limit=limit, finding=f"The limit is {cause}.", evidence=evidence, advice=advice)
+
+
+def _surroundings(scene: _Scene) -> list[str]:
+    counts = {name: scene.worst(name) for name in ("running", "waiting", "kv_usage")}
+    told = [
+        f"{value:.0%} of its KV cache in use" if name == "kv_usage" else f"{value:,.0f} {name}"
+        for name, value in counts.items()
+        if value is not None
+    ]
+    return [f"Around the requests that missed, the server reported {', '.join(told)}."] * bool(told)
+
+
+def _refusals(scene: _Scene) -> str | None:
+    columns = scene.columns
+    overloaded = columns.rows["error"].astype("string").str.contains("overloaded|queue is full", case=False, na=False)
+    refused = columns.failed & (np.isin(columns["status"], (429, 503)) | overloaded.to_numpy(bool))
+    return f"It refused {refused.sum():,} requests as too many." if refused.sum() > scene.missed.sum() / 2 else None
+
+
+def _errors(scene: _Scene) -> str | None:
+    broken = int((scene.columns.failed & ~scene.columns.ended_as(Outcome.TIMEOUT)).sum())
+    return f"{broken:,} requests failed with errors, which need not be from load." * bool(
+        broken > scene.missed.sum() / 2
+    )
+
+
+def _cold_cache(scene: _Scene) -> str | None:
+    columns = scene.columns
+    planned, prompts = np.nansum(columns["shared_tokens"][columns.ok]), columns["input_tokens"]
+    if not planned:
+        return None
+    hits = np.nan_to_num(columns["cached_tokens"])
+
+    def rate(rows: Flags) -> float:
+        return float(hits[rows & columns.ok].sum() / max(prompts[rows & columns.ok].sum(), 1))
+
+    told = not np.isnan(columns["cached_tokens"]).all()
+    planned, seen = planned / prompts[columns.ok].sum(), rate(columns.ok) if told else None
+    seen = seen if told or not scene.server else scene.server.cache_hit_rate
+    if seen is not None and seen < planned - 0.15:
+        return f"It found {seen:.0%} of the prompt tokens in its cache, where the workload shares {planned:.0%}."
+    last = np.percentile(np.flatnonzero(scene.missed), 90)
+    early = np.arange(columns.size) <= last
+    if told and last < columns.size / 2 and rate(early) < rate(~early) - 0.1:
+        return f"The misses came at the start, with a hit rate of {rate(early):.0%}; later it was {rate(~early):.0%}."
+    return None
+
+
+def _long_requests(scene: _Scene) -> str | None:
+    columns, everything = scene.columns, scene.everything
+    bound = _LONG * np.median(columns["input_tokens"])
+    long, short = (everything["input_tokens"] >= bound) & ~everything.not_sent, columns["input_tokens"] < bound
+    hurt, spared = short & scene.missed, short & ~scene.missed
+    if not long.any() or not spared.any() or hurt.sum() < scene.missed.sum() / 3:
+        return None
+    starts_s, ends_s = scene.spans_s
+    ahead = np.searchsorted(everything.due_s[long], ends_s if not scene.waited else starts_s)
+    behind_one = ahead > np.searchsorted(np.sort(scene.served_s(everything)[long]), starts_s)
+    if behind_one[hurt].mean() < max(0.85, behind_one[spared].mean() + 0.4):
+        return None
+    return (
+        f"{behind_one[hurt].mean():.0%} of the short requests that missed were behind a prompt of {bound:,.0f} tokens "
+        f"or more, against {behind_one[spared].mean():.0%} of the rest. Such prompts are {1 - short.mean():.1%} of all."
+    )
+
+
+def _noisy_tenant(scene: _Scene) -> str | None:
+    columns = scene.columns
+    tenants, (starts_s, ends_s) = pd.Categorical(columns.rows["tenant"]), scene.spans_s
+    reach_s = float(np.clip(2 * np.median((ends_s - starts_s)[scene.missed]), 1, max(np.ptp(starts_s) / 10, 1)))
+    slots = ((starts_s - starts_s[0]) / reach_s * 4).astype(int)
+    misses = np.bincount(slots, scene.missed) > 0
+    before_a_miss = np.convolve(misses, np.ones(5))[4:] > 0
+    if len(tenants.categories) < 2 or before_a_miss.mean() > 0.7:
+        return None
+    tokens, inside = columns["input_tokens"] + columns["output_tokens"], before_a_miss[slots]
+    then, otherwise = (
+        np.bincount(tenants.codes, tokens * rows, len(tenants.categories)) / count
+        for rows, count in ((inside, before_a_miss.sum()), (~inside, (~before_a_miss).sum()))
+    )
+    excess = (then - otherwise).clip(min=0)
+    worst = int(excess.argmax())
+    others = int((scene.missed & (tenants.codes != worst)).sum())
+    own = int((inside & (tenants.codes == worst)).sum())
+    if excess[worst] < max(0.8 * excess.sum(), 2 * otherwise[worst], 0.4 * then.sum()) or not others or own < 20:
+        return None
+    return (
+        f"Just before the misses, {tenants.categories[worst]} sent {then[worst] / then.sum():.0%} of the tokens, "
+        f"against {otherwise[worst] / max(otherwise.sum(), 1e-9):.0%} at other times. "
+        f"{others:,} requests of other tenants missed."
+    )
+
+
+def _kv_cache(scene: _Scene) -> str | None:
+    usage, preemptions = scene.worst("kv_usage") or 0, scene.server and scene.server.preemptions
+    if usage < _FULL and not (preemptions and preemptions >= scene.missed.sum() / 10):
+        return None
+    return f"The cache ran out, and {preemptions:,} requests were preempted." if preemptions else "The cache was full."
+
+
+def _only_prefill(scene: _Scene) -> str | None:
+    share = scene.prefill_share or 0
+    return f"Prompts took about {share:.0%} of the server's time." if share >= 0.75 else None
+
+
+def _seats(scene: _Scene) -> str | None:
+    """Those that queue for a seat get one just as another leaves, so they all start in a batch of the same size."""
+    columns, everything = scene.columns, scene.everything
+    served, queued = everything.ok, scene.missed & columns.ok
+    if not scene.waited or not queued.any():
+        return None
+    starts_s = np.sort((scene.served_s(everything) - np.nan_to_num(everything["prefill_s"]))[served])
+    ends_s = np.sort(everything["end_s"][served])
+    moments_s = scene.served_s(columns) - np.nan_to_num(columns["prefill_s"]) / 2 + 1e-6
+    running = np.searchsorted(starts_s, moments_s) - np.searchsorted(ends_s, moments_s)
+    seats = int(np.percentile(running[columns.ok], 99.5, method="lower"))
+    if seats < 1 or np.mean(running[queued] >= 0.98 * seats - (seats > 3)) < 0.6:
+        return None
+    wait = format_duration(float(np.median((scene.served_s(columns) - columns.due_s)[queued])))
+    doubt = " With no KV figure from the server, that limit may be its memory." * (scene.worst("kv_usage") is None)
+    return f"It served {seats:,} at a time and no more, while those that missed waited {wait}.{doubt}"
+
+
+def _prefill(scene: _Scene) -> str | None:
+    share, stalls = scene.prefill_share, scene.stall_share
+    if share is not None and (share >= 0.45 or (scene.waited and scene.worst("kv_usage") is not None)):
+        return f"Prompts took about {share:.0%} of the server's time, and the requests that missed met a run of them."
+    if share is None and (stalls or 0) >= 0.4:
+        return f"Streams spent {stalls:.0%} of their time in stalls, which is how other requests' prompts show."
+    return None
+
+
+def _decode(scene: _Scene) -> str | None:
+    paces_s = scene.columns.measured("tpot")
+    if scene.waited or np.isnan(paces_s[scene.missed]).all():
+        return None
+    pace, best = (format_duration(float(s)) for s in (np.nanmedian(paces_s[scene.missed]), np.nanmin(paces_s)))
+    prompts = "" if scene.prefill_share is None else f" Prompts took {format_number(100 * scene.prefill_share)}% of it."
+    return f"The time went on tokens: {pace} each for the requests that missed, and {best} at best.{prompts}"
+
+
+# A cause in the traffic comes before the resource that it exhausts.
+_RULES: tuple[tuple[Limit, Callable[[_Scene], str | None]], ...] = (
+    ("admission", _refusals),
+    ("unknown", _errors),
+    ("cold_cache", _cold_cache),
+    ("long_requests", _long_requests),
+    ("noisy_tenant", _noisy_tenant),
+    ("kv_cache", _kv_cache),
+    ("prefill", _only_prefill),
+    ("admission", _seats),
+    ("prefill", _prefill),
+    ("decode", _decode),
+)

@@ -1,0 +1,1 @@
+"""The commands, as functions. Their keyword arguments are the command line's flags."""

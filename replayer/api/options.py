@@ -1,0 +1,127 @@
+"""The flags that several commands share, as keyword arguments, and the settings that they make."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+import msgspec
+
+from replayer.core.errors import InputError, suggest
+from replayer.core.settings import Search, Stress, Target
+from replayer.workload.load import load_scenario, read_settings
+from replayer.workload.scenario import Scenario
+
+# Settings of the simulated replica: keys with values, a file that has a `simulator` section, or several of those.
+Simulator = Mapping[str, Any] | str | Path | Sequence[Mapping[str, Any] | str | Path] | None
+
+# The repeatable flags, and the settings that hold their values.
+_LISTS = {"url": "urls", "header": "headers", "metrics_url": "metrics_urls", "dcgm": "dcgm", "case": "cases"}
+
+
+class LoadOptions(TypedDict, total=False):
+    rate: float | None
+    time_scale: float | None
+    amplify: float | None
+    peak: float | str | Mapping[str, Any] | None
+    input_scale: float | str | None
+    output_scale: float | str | None
+    hit_rate: float | str | None
+    max_gap: str | None
+    spread: str | None
+    loop: str | None
+    duration: str | None
+    concurrency: int | None
+    window: str | None
+    seed: int | None
+    time_unit: str | None
+    too_long: str | None
+    context_tokens: int | None
+
+
+class RunOptions(LoadOptions, total=False):
+    slo: Sequence[str] | str | None
+    url: Sequence[str] | str | None
+    virtual: bool | None
+    model: str | None
+    tokenizer: str | None
+    api: Literal["chat", "completions", "generate"] | None
+    dialect: Literal["auto", "vllm", "tgi", "sglang", "llamacpp", "openai"] | None
+    transport: Literal["fast", "httpx"] | None
+    timeout: str | None
+    wait: str | None
+    api_key_env: str | None
+    header: Sequence[str] | str | None
+    extra_body: Mapping[str, Any] | None
+    ca_file: str | None
+    traceparent: bool | None
+    metrics_interval: str | None
+    metrics_url: Sequence[str] | str | None
+    dcgm: Sequence[str] | str | None
+    simulator: Simulator
+
+
+class StepOptions(RunOptions, total=False):
+    warm_up: str | None
+    step_duration: str | None
+    step_requests: int | None
+    whole: bool | None
+
+
+class StressOptions(StepOptions, total=False):
+    case: Sequence[str] | str | None
+    repeats: int | None
+    low_factor: float | None
+    peak_factor: float | None
+    growth_factor: float | None
+    spike_factor: float | None
+    soak: str | None
+
+
+class CapacityOptions(StepOptions, total=False):
+    scale_by: Literal["time", "amplify", "peak", "input", "output", "length", "concurrency"] | None
+    effort: Literal["quick", "standard", "thorough"] | None
+    budget: str | None
+    rates: Sequence[float] | None
+    max_rate: float | None
+    headroom: float | None
+
+
+def several(value: Sequence[str] | str | None) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value or ())
+
+
+def replica_keys(simulator: Simulator) -> dict[str, Any]:
+    parts = [simulator] if isinstance(simulator, Mapping | str | Path) else simulator or []
+    sections = (part if isinstance(part, Mapping) else read_settings(part, "simulator") for part in parts)
+    return {key: value for section in sections for key, value in section.items() if value is not None}
+
+
+def given_options(options: Mapping[str, Any], known: type) -> dict[str, Any]:
+    for name in options.keys() - known.__annotations__.keys():
+        raise InputError(f"Unknown option {name!r}. {suggest(name, known.__annotations__)}")
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def settings(workload: str | Path, options: Mapping[str, Any], known: type) -> tuple[Scenario, Target]:
+    given = given_options(options, known)
+    given |= {key: values for flag, key in _LISTS.items() if (values := several(given.pop(flag, None)))}
+
+    def taken(kind: type[msgspec.Struct]) -> dict[str, Any]:
+        return {name: given.pop(name) for name in kind.__struct_fields__ if name in given}
+
+    target = converted(taken(Target), Target)
+    sections = {
+        "search": taken(Search),
+        "stress": taken(Stress),
+        "simulator": replica_keys(given.pop("simulator", None)),
+    }
+    return load_scenario(workload, slo=several(given.pop("slo", None)), **sections, **given), target
+
+
+def converted(given: Mapping[str, Any], kind: type[Any]) -> Any:
+    try:
+        return msgspec.convert(given, kind)
+    except msgspec.ValidationError as error:
+        problem = re.sub(r" - at `\$\.(\w+).*", lambda at: f" for --{at[1].replace('_', '-')}", str(error))
+        raise InputError(f"{problem}. See --help.") from None

@@ -1,0 +1,36 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import replayer
+from replayer.cli.options import SIMULATOR, AsJson, Saved, decoded, with_flags
+
+
+@with_flags(SIMULATOR)
+def calibrate(
+    result: Saved,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: replica.yaml in the result.")] = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Which simulated replica behaves like this measured server?
+
+    --simulator states what you know, such as max_num_seqs=256, so that it need not be guessed.
+
+    Example: replayer calibrate results/h100 --out h100.yaml
+    """
+    from replayer.cli.display import Display
+    from replayer.experiments.folder import find_result, free_name
+    from replayer.reports.files import result_json
+    from replayer.reports.reasons import calibration_table
+    from replayer.reports.terminal import print_tables
+
+    out = out or free_name(find_result(result)[0], "replica", ".yaml")
+    calibration, display = replayer.calibrate(result, out=out, **decoded(options)), Display()
+    if as_json:
+        print(result_json(calibration).decode(), end="")
+    else:
+        print_tables([calibration_table(calibration)])
+        print(f"\n{calibration.answer}")
+    display.note(f"Saved in {out}. Next: replayer capacity WORKLOAD --virtual --simulator {out}")

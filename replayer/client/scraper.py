@@ -1,0 +1,134 @@
+"""Read the server's metrics from a child process, since parsing a page would stall the load for milliseconds."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import httpx
+import msgspec
+
+from replayer.client.gauges import Gauges, Series, parse_page
+from replayer.client.link import Link, fetch, parse_address, trust
+from replayer.core.errors import InputError
+from replayer.core.settings import Target
+from replayer.core.units import parse_duration
+
+Sample = dict[str, float]
+_PATIENCE_S = 3.0
+_SHORTEST_INTERVAL_S = 0.05
+
+
+class _Source(msgspec.Struct):
+    url: str
+    headers: dict[str, str]
+    proxy: str | None
+    is_server: bool
+
+
+class _Orders(msgspec.Struct):
+    sources: list[_Source]
+    ca_file: str | None
+    interval_s: float
+
+
+def _client(source: _Source, ca_file: str | None) -> httpx.Client:
+    tls = trust(ca_file, needed=source.url.startswith("https"))
+    return httpx.Client(headers=source.headers, proxy=source.proxy, verify=tls, timeout=_PATIENCE_S, trust_env=False)
+
+
+def _page(client: httpx.Client, source: _Source) -> Series:
+    with suppress(httpx.HTTPError):
+        status, body = fetch(client, source.url)
+        return parse_page(body.decode(errors="replace")) if status == 200 else {}
+    return {}
+
+
+def _orders(link: Link, target: Target) -> _Orders:
+    """For the sources that have something to say."""
+    interval_s = parse_duration(target.metrics_interval, "--metrics-interval")
+    if 0 < interval_s < _SHORTEST_INTERVAL_S:
+        raise InputError("--metrics-interval must be 50ms or more, or 0 for no metrics.")
+
+    def answers(source: _Source) -> bool:
+        with _client(source, target.ca_file) as client:
+            return bool(_page(client, source))
+
+    def elsewhere(url: str, flag: str) -> _Source:
+        address = parse_address(url, flag)
+        # The key is for the server's own address alone.
+        route = "" if address.prefix.endswith("/metrics") else "/metrics"
+        source = _Source(address.url(route), {}, None, flag != "--dcgm")
+        if not answers(source):
+            raise InputError(f"{flag}: {address}{route} gives no metric that replayer knows. Check the address.")
+        return source
+
+    if not interval_s:
+        return _Orders([], None, 0)
+    servers = [elsewhere(url, "--metrics-url") for url in target.metrics_urls]
+    own = [_Source(address.url("/metrics"), link.headers, link.proxy, True) for address in link.addresses]
+    if not servers and all(map(answers, own)):
+        servers = own
+    return _Orders(servers + [elsewhere(url, "--dcgm") for url in target.dcgm], target.ca_file, interval_s)
+
+
+@contextmanager
+def scraping(link: Link, target: Target) -> Iterator[Callable[[], list[Sample]]]:
+    """Gives a function that returns the samples since its last call, ending with a fresh one. Each has `unix_s`."""
+    orders = _orders(link, target)
+    if not orders.sources:
+        yield list
+        return
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C must leave it able to hand over what it has
+    ) as child:
+        unsent = [msgspec.json.encode(orders) + b"\n"]  # by pipe, as they may hold the key
+
+        def collect() -> list[Sample]:
+            assert child.stdin and child.stdout
+            with suppress(OSError, msgspec.DecodeError):  # missing metrics only make the report shorter
+                os.write(child.stdin.fileno(), (unsent.pop() if unsent else b"") + b"\n")
+                return msgspec.json.decode(child.stdout.readline(), type=list[Sample])
+            return []
+
+        try:
+            yield collect
+        finally:
+            child.kill()
+
+
+def _serve() -> None:
+    """Each line on stdin asks for the samples. It ends with stdin, and so with its parent."""
+    orders = msgspec.json.decode(sys.stdin.buffer.readline(), type=_Orders)
+    sources = [(_client(source, orders.ca_file), source) for source in orders.sources]
+    gauges, samples, asked = Gauges(), list[Sample](), threading.Event()
+
+    def listen() -> None:
+        for _ in sys.stdin.buffer:
+            asked.set()
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        hand_over, began = asked.wait(orders.interval_s), time.time()
+        pages = {number: _page(*source) for number, source in enumerate(sources)}
+        # A sum over only some of the replicas would look like a fall in load.
+        silent = {source.is_server for source, page in zip(orders.sources, pages.values(), strict=True) if not page}
+        if heard := {number: page for number, page in pages.items() if orders.sources[number].is_server not in silent}:
+            samples.append(gauges.read(heard) | {"unix_s": (began + time.time()) / 2})
+        if hand_over:
+            asked.clear()
+            print(msgspec.json.encode(samples).decode(), flush=True)
+            samples.clear()
+
+
+if __name__ == "__main__":
+    _serve()

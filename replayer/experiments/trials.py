@@ -1,0 +1,48 @@
+"""Play, save and read back the steps of an experiment that has several."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from replayer.analysis.results import Step
+from replayer.analysis.search import Probe
+from replayer.analysis.summary import analyse
+from replayer.analysis.trial import Trial
+from replayer.client.tally import GiveUp
+from replayer.core.slo import Slo
+from replayer.core.store import FORMAT, load_run
+from replayer.core.tables import Plan, Run
+from replayer.experiments.bench import Bench, Listener
+from replayer.experiments.folder import StepFacts, begin_step, find_result, next_step_number, saved_steps
+
+Player = Callable[[Probe, Plan, str, GiveUp | None], Trial]
+
+
+def step_player(
+    bench: Bench, folder: Path, slos: Sequence[Slo], listener: Listener, trials: list[Trial], *, is_rate: bool = True
+) -> Player:
+    """Each step that it plays is added to `trials`."""
+
+    def play(probe: Probe, plan: Plan, repeats: str, give_up: GiveUp | None) -> Trial:
+        facts = StepFacts(FORMAT, next_step_number(folder), probe.role, probe.level, repeats, probe.case)
+        listener.step_begins(facts.number, probe.case or probe.role, probe.level)
+        if trials:
+            bench.drain()
+        trials.append(as_trial(bench.play(plan, begin_step(folder, facts), give_up), facts, slos, is_rate=is_rate))
+        listener.step_ends(trials[-1].step)
+        return trials[-1]
+
+    return play
+
+
+def saved_trials(folder: Path, slos: Sequence[Slo]) -> list[Trial]:
+    is_rate = find_result(folder)[1].axis.is_rate
+    return [as_trial(load_run(place), facts, slos, is_rate=is_rate) for place, facts in saved_steps(folder)]
+
+
+def as_trial(run: Run, facts: StepFacts, slos: Sequence[Slo], *, is_rate: bool = True) -> Trial:
+    analysis = analyse(run, slos)
+    rate_rps = facts.level if is_rate and not facts.case else analysis.summary.offered_rps or 0.0
+    place = {name: getattr(facts, name) for name in ("number", "role", "level", "case")}
+    return Trial(Step(**asdict(analysis.summary), **place, rate_rps=rate_rps), analysis.samples, facts.repeats)

@@ -1,0 +1,49 @@
+"""A plan made harder in one way, for the cases of a stress matrix."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from replayer.core.tables import Floats, Plan
+from replayer.workload.window import busiest
+
+SPIKE_SHARE = 0.1
+TAIL_SHARE = 0.05
+
+
+def spiked(plan: Plan, factor: float, length_s: float) -> Plan:
+    """From a third of the way in, arrivals come `factor` times as fast for a tenth of `length_s`, and then as before.
+
+    The plan must last that much longer, since the spike uses up its requests.
+    """
+    assert plan.measured_s
+    start_s, hold_s = plan.measured_s[0] + length_s / 3, SPIKE_SHARE * length_s
+
+    def warped(times_s: Floats) -> Floats:
+        return times_s - np.clip(times_s - start_s, 0, factor * hold_s) * (1 - 1 / factor)
+
+    from_s, to_s = warped(np.array(plan.measured_s)).tolist()
+    rows = plan.rows.assign(due_s=np.maximum.accumulate(warped(plan.column("due_s"))))
+    return replace(plan, rows=rows, duration_s=to_s, measured_s=(from_s, to_s), peak_s=(start_s, start_s + hold_s))
+
+
+def long_tailed(plan: Plan, context_tokens: int | None, seed: list[int]) -> Plan:
+    """One request in twenty gets four times the p95 prompt and twice the p95 answer, as far as the context allows."""
+    inputs, outputs = plan.column("input_tokens"), plan.column("output_tokens")
+    limit = context_tokens or np.inf
+    output = int(min(2 * np.percentile(outputs, 95), limit / 2))
+    prompt = int(min(4 * np.percentile(inputs, 95), limit - output))
+    # Users' own prompts, and the turns of a conversation, have the lengths that they have.
+    free = (plan.column("text") < 0) & (plan.column("session") < 0) & (inputs <= prompt) & (outputs <= output)
+    chosen = free & (np.random.default_rng(seed).random(len(inputs)) < TAIL_SHARE)
+    lengths = {"input_tokens": np.where(chosen, prompt, inputs), "output_tokens": np.where(chosen, output, outputs)}
+    return replace(plan, rows=plan.rows.assign(**lengths))
+
+
+def busiest_part(plan: Plan, length_s: float) -> Plan:
+    if plan.duration_s <= length_s:
+        return plan
+    due_s = plan.column("due_s")
+    start_s = min(busiest(due_s, length_s).start_s, plan.duration_s - length_s)
+    rows = plan.rows.assign(due_s=due_s - start_s)[(due_s >= start_s) & (due_s <= start_s + length_s)]
+    return replace(plan, rows=rows.reset_index(drop=True), duration_s=length_s, peak_s=None)
