@@ -34,7 +34,9 @@ from replayer.workload.compose import compose
 from replayer.workload.scenario import Scenario
 from replayer.workload.validate import validate
 
-ARRIVALS: dict[str, dict[str, Any]] = {"Poisson": {}, "bursty": {"arrivals": "gamma", "cv": 2}}
+UNCAPPED = "bursty, no time cap"
+_BURSTY = {"arrivals": "gamma", "cv": 2}
+ARRIVALS: dict[str, dict[str, Any]] = {"Poisson": {}, "bursty": _BURSTY, UNCAPPED: _BURSTY}
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,9 @@ def search(case: Case, arrivals: str, seed: int, start_rps: float | None = None,
 
 
 def _summary(job: tuple[str, str, int]) -> tuple[float, ...]:
-    result = search(CASES.get(job[0], LINE), *job[1:])
+    name, arrivals, seed = job
+    budget = "1000h" if arrivals == UNCAPPED else None
+    result = search(CASES.get(name, LINE), arrivals, seed, budget=budget)
     spent = sum(step.requests.planned for step in result.steps), sum(step.timeline.length_s for step in result.steps)
     return result.capacity_rps or 0, *(result.capacity_interval_rps or (0, 0)), result.knee_rps or math.nan, *spent
 
@@ -120,7 +124,7 @@ def true_rps(case: Case, arrivals: str, guess_rps: float) -> float:
 def main(searches: int, names: list[str]) -> None:
     rows, knees = [], []
     with ProcessPoolExecutor() as pool:
-        pairs = list(product(names, ARRIVALS))
+        pairs = [pair for pair in product(names, ARRIVALS) if pair[1] != UNCAPPED or "Batching" not in pair[0]]
         found = [np.array(list(pool.map(_summary, [(*pair, seed) for seed in range(searches)]))).T for pair in pairs]
         truths = pool.map(_truth_rps, [(*pair, np.median(each[0])) for pair, each in zip(pairs, found, strict=True)])
         for pair, truth, (capacity, low, high, knee, requests, seconds) in zip(pairs, truths, found, strict=True):

@@ -13,3 +13,13 @@ def public_traces():
             pytest.fail(f"the public traces are missing from {folder}")
         pytest.skip("set REPLAYER_TRACES to the folder of public traces")
     return folder
+
+
+def pytest_configure():
+    os.environ["REPLAYER_NO_CHARTS"] = "1"  # drawing would be most of the tests' time
+
+
+@pytest.fixture
+def charts(monkeypatch):
+    """For a test that wants pages and pictures."""
+    monkeypatch.delenv("REPLAYER_NO_CHARTS")

@@ -102,12 +102,18 @@ def _pooled_verdict(trials: list[Trial]) -> Verdict:
 def knee(curve: Sequence[Point]) -> tuple[float, str] | None:
     """The lower of the knees in TTFT and in E2E, and which it is."""
     found = []
+    # Beside a much longer step, a short one only adds noise.
+    curve = [p for p in curve if p.verdict == "fail" or p.requests * 4 >= _most_requests(curve, p.level)]
     for metric in "ttft", "e2e":
         known = [point for point in curve if getattr(point, f"{metric}_p99_ms") is not None]
         values = [getattr(point, f"{metric}_p99_ms") for point in known]
         if level := find_knee([point.level for point in known], values, [point.requests for point in known]):
             found.append((level, metric))
     return min(found, default=None)
+
+
+def _most_requests(curve: Sequence[Point], level: float) -> int:
+    return max(point.requests for point in curve if 0.7 < point.level / level < 1.4)
 
 
 def saturation_rps(trials: Sequence[Trial]) -> float | None:

@@ -22,11 +22,11 @@ class Effort(NamedTuple):
 
 EFFORTS = {
     "quick": Effort(0.06, 0, (1, 1), 300, 3),
-    "standard": Effort(0.027, 4, (1, 1, 2, 2, 4, 4, 8, 8, *[16] * 10), 3600, 5),
-    "thorough": Effort(0.013, 10, (2, 2, 4, 4, 8, 8, 16, 16, *[32] * 16), 8 * 3600, 8),
+    "standard": Effort(0.027, 2, (1, 1, 2, 2, 4, 4, 8, 8, *[16] * 4, *[32] * 4, *[64] * 16), 3600, 6),
+    "thorough": Effort(0.013, 8, (2, 2, 4, 4, 8, 8, 16, 16, *[32] * 4, *[64] * 32), 12 * 3600, 9),
 }
 _EXACT_RESOLUTION, _NOISY_RESOLUTION = 1.02, 1.1
-_CAUTION = 0.25  # the chance that a confirmed level is above the limit
+_ABOVE, _FAR_ABOVE = 0.4, 0.06  # the most chance that a level put to confirmation is above the limit; 5% above it
 _RETREATS = (0.985, 0.97, 0.95, 0.93, 0.9, 0.85, 0.8, 0.7)
 _MOST_WARM_UPS = 5
 _PAST_THE_LIMIT = (1.3, 2.0, 4.0)
@@ -89,6 +89,12 @@ class Search:
     def _step_s(self) -> float:
         lengths_s = [trial.step.timeline.length_s for trial in self.trials if trial.step.role == "search"]
         return lengths_s[-1] if lengths_s and self.timed else 0.0
+
+    @property
+    def _size(self) -> int:
+        """Of the steps after refining: a server that took long to pin down is as noisy in these."""
+        refined = sum(self.effort.sizes[: sum(trial.step.role == "refine" for trial in self.trials)])
+        return max(1, refined // 16) if self._affords(refined / 4) else 1
 
     def _snap(self, level: float) -> float:
         level = min(max(level, self.lowest), self.highest)
@@ -176,12 +182,12 @@ class Search:
             if self.trials[-1].repeats != "exact":
                 yield from self._refine()
                 limit = estimate(self.trials, self.slos)
-            refined = sum(self.effort.sizes[: sum(trial.step.role == "refine" for trial in self.trials)])
-            level = self._snap(min(limit.quantile(_CAUTION) if limit else level, tried * retreat))
+            if limit:
+                level = min(limit.quantile(_ABOVE), 1.05 * limit.quantile(_FAR_ABOVE))
+            level = self._snap(min(level, tried * retreat))
             if level >= tried or not self._affords(0):
                 return None
-            size = max(1, refined // 16) if self._affords(refined / 4) else 1
-            if (held := (yield from self._holds(level, size))) is not False:
+            if (held := (yield from self._holds(level, self._size))) is not False:
                 return level if held else None
             tried = level
         return None
@@ -212,7 +218,7 @@ class Search:
         tried: list[float] = []
         for _ in range(self.effort.curve_steps):
             curve = points(self.trials)
-            levels = [point.level for point in curve]
+            levels = [point.level for point in curve if point.requests > 100 * (self._size - 1) or point.at_least]
             found = knee(curve)
             bend = found[0] if found else capacity
             wanted = [bend * share for share in (0.5, 0.25) if not _near(bend * share, levels + tried, 1.42)]
@@ -223,7 +229,7 @@ class Search:
             if not wanted or wanted[0] < self.lowest or not self._affords(1.5):
                 return
             tried.append(wanted[0])
-            yield from self._play("curve", wanted[0])
+            yield from self._play("curve", wanted[0], self._size)
 
 
 def warm_up(level: float, least_s: float) -> Probes:

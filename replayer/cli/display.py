@@ -3,10 +3,12 @@
 import os
 import shutil
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 import typer
+from msgspec import Struct
 
 from replayer.analysis.results import Result, RunResult, Step
 from replayer.client.tally import Progress
@@ -80,20 +82,30 @@ class Display(Listener):
         print(url, flush=True)
         self.note(f"A simulated replica is serving at {url}. Ctrl-C stops it.")
 
-    def finish(self, result: Result, *, as_json: bool, rebuilt: bool = False) -> NoReturn:
+    def conclude(self, result: Struct, show: Callable[[], None], *, as_json: bool, remarks: Sequence[str] = ()) -> None:
+        """`show` prints the result for people. With JSON on stdout, they get only the `remarks`."""
         self._line("")
         if as_json:
             sys.stdout.buffer.write(result_json(result))
             sys.stdout.flush()
-            for text in (*(result.reasons if isinstance(result, RunResult) else ()), *result.warnings, result.answer):
+            for text in remarks:
                 self.note(text)
         else:
+            show()
+        if self.folder:
+            page = self.folder / "report.html"
+            self.note(f"Saved in {self.folder}.{f' Open {page} for the charts.' * page.exists()}")
+
+    def finish(self, result: Result, *, as_json: bool, rebuilt: bool = False) -> NoReturn:
+        def show() -> None:
             from rich.console import Console
 
             from replayer.reports.terminal import print_result
 
             print_result(result, Console(highlight=False))
-        self.note(f"Saved in {self.folder}. Open {self.folder}{os.sep}report.html for the charts.")
+
+        reasons = result.reasons if isinstance(result, RunResult) else ()
+        self.conclude(result, show, as_json=as_json, remarks=(*reasons, *result.warnings, result.answer))
         raise typer.Exit(_exit_code(result, rebuilt=rebuilt))
 
 

@@ -236,4 +236,4 @@ def run_rows(planned: pd.DataFrame, observed: Mapping[str, Any]) -> pd.DataFrame
         name: pd.Series(observed.get(name), index=planned.index, dtype=dtype) for name, dtype in OBSERVED.items()
     }
     due_s = pd.Series(observed.get("due_s", planned["due_s"]), index=planned.index)
-    return pd.DataFrame({**dict(planned.items()), "due_s": due_s, **columns}, copy=False)
+    return pd.DataFrame({name: planned[name] for name in planned.columns} | {"due_s": due_s} | columns, copy=False)

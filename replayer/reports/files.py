@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -53,13 +54,18 @@ def write_reports(result: Result, folder: Path) -> list[str]:
     makers: dict[str, Callable[[], bytes]] = {"result.json": lambda: result_json(result)}
     if isinstance(result, CapacityResult):
         makers |= {"curve.csv": lambda: curve_csv(result), "curve.png": lambda: curve_png(result)}
-    makers["report.html"] = lambda: report_html(result)
+    return write_files(makers | {"report.html": lambda: report_html(result)}, folder)
+
+
+def write_files(makers: Mapping[str, Callable[[], bytes]], folder: Path) -> list[str]:
     problems = []
     for name, make in makers.items():
+        if name.endswith((".html", ".png")) and os.environ.get("REPLAYER_NO_CHARTS"):
+            continue
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with replacing(folder / name) as draft:
                 draft.write_bytes(make())
         except Exception as error:
-            problems.append(f"Could not write {name}: {error}. The rows are saved: `replayer report` tries again.")
+            problems.append(f"Could not write {name}: {error}. What was measured is saved: `replayer report` tries again.")
     return problems

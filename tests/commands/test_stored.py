@@ -20,7 +20,7 @@ def holds(new, old):
 
 
 @pytest.mark.parametrize("folder", sorted(STORED.glob("format-*/*/")), ids=lambda path: "/".join(path.parts[-2:]))
-def test_a_stored_result_gives_its_figures_again(folder, tmp_path):
+def test_a_stored_result_gives_its_figures_again(folder, tmp_path, charts):
     done = command("report", folder, "--out", tmp_path / "out", "--json")
     assert holds(json.loads(done.stdout), json.loads((folder / "result.json").read_text())), done.stderr
     assert (tmp_path / "out" / "report.html").exists()

@@ -28,11 +28,16 @@ def scenario(tmp_path_factory):
 def searched(scenario, tmp_path_factory):
     """A capacity result, and its folder."""
     out = tmp_path_factory.mktemp("capacity") / "out"
-    return replayer.capacity(scenario, virtual=True, slo=["ttft:p99=800ms", "tpot:p90=50ms"], out=out), out
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("REPLAYER_NO_CHARTS", raising=False)
+        slos = ["ttft:p99=800ms", "tpot:p90=50ms"]
+        return replayer.capacity(scenario, virtual=True, effort="quick", slo=slos, out=out), out
 
 
 @pytest.fixture(scope="session")
 def ran(scenario, tmp_path_factory):
     """A run in which some requests time out, and its folder."""
     out = tmp_path_factory.mktemp("run") / "out"
-    return replayer.run(scenario, virtual=True, timeout="120ms", slo=["e2e:p99=1s", "errors=1%"], out=out), out
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("REPLAYER_NO_CHARTS", raising=False)
+        return replayer.run(scenario, virtual=True, timeout="120ms", slo=["e2e:p99=1s", "errors=1%"], out=out), out

@@ -13,6 +13,8 @@ import replayer
 from replayer.analysis.conclude import capacity_result
 from replayer.reports import files
 
+pytestmark = pytest.mark.usefixtures("charts")
+
 
 class Page(HTMLParser):
     def __init__(self, html):
