@@ -80,8 +80,26 @@ def _chances(trials: Sequence[Trial], index: int, slo: Slo, places: Floats) -> t
     if sampled.any():
         each = [_clumping(trials[i].samples[str(slo)], slo) for i in np.flatnonzero(sampled).tolist()]
         clumping = max(clumping, float(np.average(each, weights=(samples * nearness)[sampled])))
-    density = np.exp((fit - fit.max()) / clumping).sum(axis=1)
+    fit = fit / clumping + _slope_prior(trials, index, places, allowed)
+    density = np.exp(fit - fit.max()).sum(axis=1)
     return np.cumsum(density) / density.sum(), float(allowed * (samples * nearness)[~beyond].sum() / clumping)
+
+
+def _slope_prior(trials: Sequence[Trial], index: int, places: Floats, allowed: float) -> Floats | float:
+    """By the level at which the server is swamped, about half of the requests miss. The line must lead near there."""
+    ceilings = []
+    for trial, place in zip(trials, places, strict=True):
+        step, check = trial.step, trial.step.checks[index]
+        if trial.saturated or check.misses > 0.4 * check.samples:
+            # What it then completes is a closer ceiling than the level that happened to be tried.
+            behind = step.throughput_rps / step.rate_rps if step.backlog_growing and step.throughput_rps else 1
+            ceilings.append(place + np.log(min(behind, 1)) * (step.level == step.rate_rps))
+    if not ceilings or allowed > 0.2:
+        return 0.0
+    rise = _SLOPES * np.maximum(np.min(ceilings) - _OFFSETS, 0.02)[:, None] / np.log((1 - allowed) / allowed)
+    # A cliff is steeper than that, so only a shallow line is much doubted.
+    doubt: Floats = -0.5 * (np.log(rise) / np.where(rise < 1, 0.4, 1.0)) ** 2
+    return doubt
 
 
 def _clumping(samples: Samples, slo: Slo) -> float:

@@ -22,7 +22,7 @@ class Effort(NamedTuple):
 
 EFFORTS = {
     "quick": Effort(0.06, 0, (1, 1), 300, 3),
-    "standard": Effort(0.027, 2, (1, 1, 2, 2, 4, 4, 8, 8, *[16] * 4, *[32] * 4, *[64] * 16), 3600, 6),
+    "standard": Effort(0.027, 4, (1, 1, 2, 2, 4, 4, 8, 8, *[16] * 4, *[32] * 4, *[64] * 16), 3600, 6),
     "thorough": Effort(0.013, 8, (2, 2, 4, 4, 8, 8, 16, 16, *[32] * 4, *[64] * 32), 12 * 3600, 9),
 }
 _EXACT_RESOLUTION, _NOISY_RESOLUTION = 1.02, 1.1

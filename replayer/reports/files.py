@@ -67,5 +67,7 @@ def write_files(makers: Mapping[str, Callable[[], bytes]], folder: Path) -> list
             with replacing(folder / name) as draft:
                 draft.write_bytes(make())
         except Exception as error:
-            problems.append(f"Could not write {name}: {error}. What was measured is saved: `replayer report` tries again.")
+            problems.append(
+                f"Could not write {name}: {error}. What was measured is saved: `replayer report` tries again."
+            )
     return problems

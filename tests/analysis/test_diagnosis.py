@@ -6,15 +6,12 @@ import pytest
 import replayer
 from benchmarks.diagnosis import bottlenecks, client, named, scenario
 from replayer.analysis.summary import analyse
-from replayer.api import measure
 from replayer.core.slo import parse_slos
 from tests.queues import made_run
 
 
 @pytest.fixture
-def play(tmp_path, monkeypatch):
-    monkeypatch.setattr(measure, "write_reports", lambda *_: [])
-
+def play(tmp_path):
     def play(command, keys, **options):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.yaml"
         path.write_text(json.dumps(keys))

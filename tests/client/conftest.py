@@ -38,18 +38,15 @@ def serve():
 
 
 @pytest.fixture
-def play(tmp_path, monkeypatch):
+def play(tmp_path):
     """`replayer.run` of `write_trace` rows, without the reports, which are slow to draw."""
     numbers = itertools.count()
 
-    def run(url, rows=((0, 20, 2), (5, 30, 3)), *, reports=False, progress=None, **options):
+    def run(url, rows=((0, 20, 2), (5, 30, 3)), *, progress=None, **options):
         out, notes, listener = tmp_path / f"out-{next(numbers)}", [], replayer.Listener()
         listener.note, listener.progress = notes.append, progress or listener.progress
         trace = write_trace(out.with_suffix(".jsonl"), rows)
-        with monkeypatch.context() as patch:
-            if not reports:
-                patch.setattr("replayer.api.measure.write_reports", lambda *_, **__: [])
-            result = replayer.run(trace, url=url, out=out, listener=listener, **{"timeout": "20s"} | options)
+        result = replayer.run(trace, url=url, out=out, listener=listener, **{"timeout": "20s"} | options)
         saved = load_run(out)
         return SimpleNamespace(
             result=result,
@@ -69,9 +66,9 @@ def launch(tmp_path):
     processes = []
 
     def start(url, rows, *flags, reports=False, **limits):
-        lines = ["import resource, replayer.api.measure, replayer.cli"]
+        lines = ["import os, resource, replayer.cli"]
         lines += [f"resource.setrlimit(resource.{name}, {pair})" for name, pair in limits.items()]
-        lines += [] if reports else ["replayer.api.measure.write_reports = lambda *_, **__: []"]
+        lines += ["del os.environ['REPLAYER_NO_CHARTS']"] * reports
         words = ["run", write_trace(tmp_path / "trace.jsonl", rows), "--url", url, "--out", tmp_path / "out", *flags]
         program = [sys.executable, "-B", "-c", "\n".join([*lines, "replayer.cli.main()"]), *words, "--json"]
         processes.append(subprocess.Popen(program, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))

@@ -14,9 +14,7 @@ SMALL = {"name": "a", "rate": 20, "arrivals": "constant", "input_tokens": 30, "o
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.setattr("replayer.api.measure.write_reports", lambda *_, **__: [])
-
+def run(tmp_path):
     def go(server, *clients, scenario=None, **options):
         (tmp_path / "s.yaml").write_text(json.dumps({"duration": "200ms", "clients": clients} | (scenario or {})))
         result = replayer.run(tmp_path / "s.yaml", url=server.url, out=tmp_path / "out", **options)

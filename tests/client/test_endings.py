@@ -20,12 +20,6 @@ ROWS = [*((i, 20, 2) for i in range(5)), (6, 20, 3), (600_000, 20, 2)]
 HANGING = by_tokens({3: lambda call: call.stream(ONE, 60.0)})
 
 
-@pytest.fixture
-def report(monkeypatch):
-    monkeypatch.setattr("replayer.api.measure.write_reports", lambda *_, **__: [])
-    return replayer.report
-
-
 def wait_for_rows(server, out):
     until = time.time() + 60
     while len(server.load) < 6 or (load_run(out).rows["outcome"] == "ok").sum() < 5:
@@ -61,7 +55,7 @@ def test_a_callers_signal_handlers_and_errors_come_back_as_they_were(serve, play
         assert signal.signal(signal.SIGTERM, before) is mine
 
 
-def test_rows_survive_sigkill_and_a_torn_journal(serve, launch, report, tmp_path):
+def test_rows_survive_sigkill_and_a_torn_journal(serve, launch, tmp_path):
     server, out = serve(HANGING), tmp_path / "out"
     process = launch(server.url, ROWS)
     wait_for_rows(server, out)
@@ -75,14 +69,14 @@ def test_rows_survive_sigkill_and_a_torn_journal(serve, launch, report, tmp_path
     whole = journal.read_bytes()
     for damaged, ok in (whole[:-3], 4), (whole + bytes(99), 5), (whole + b"\xff" * 99, 5), (b"", 0):
         journal.write_bytes(damaged)
-        assert report(out).requests.ok == ok
+        assert replayer.report(out).requests.ok == ok
     journal.unlink()
     with pytest.raises(replayer.InputError, match="missing"):
-        report(out)
+        replayer.report(out)
 
 
 @pytest.mark.parametrize("later_rows", [3, 3000])
-def test_the_server_dies(serve, play, report, transport, monkeypatch, later_rows):
+def test_the_server_dies(serve, play, transport, monkeypatch, later_rows):
     monkeypatch.setattr("replayer.client.tally._LOST_AFTER_S", 0.2)
     server = serve(HANGING)
     rows = [*ROWS[:6], *((600 + 20 * i, 20, 3) for i in range(later_rows))]
@@ -90,7 +84,7 @@ def test_the_server_dies(serve, play, report, transport, monkeypatch, later_rows
     assert played.outcomes[:5] == ["ok"] * 5
     assert {"cut", "connect_error"} & set(played.outcomes[5:9])
     assert ("not_sent" in played.outcomes) == (later_rows == 3000)
-    assert (played.result.ending, report(played.out).partial) == ("server_lost", True)
+    assert (played.result.ending, replayer.report(played.out).partial) == ("server_lost", True)
 
 
 def test_one_refusal_in_a_quiet_spell_is_not_a_lost_server(serve, play, monkeypatch):
@@ -108,11 +102,11 @@ def test_one_refusal_in_a_quiet_spell_is_not_a_lost_server(serve, play, monkeypa
     assert (played.outcomes, played.result.ending) == (["ok", "connect_error", "ok"], "complete")
 
 
-def test_the_disk_fills(serve, launch, report, tmp_path):
+def test_the_disk_fills(serve, launch, tmp_path):
     rows = [(5 * i, 20, 2000) for i in range(40)] + [(600_000, 20, 2)]
     process = launch(serve().url, rows, RLIMIT_FSIZE=(50_000, 50_000))
     out, err = process.communicate(timeout=60)
-    result, again = json.loads(out), report(tmp_path / "out")
+    result, again = json.loads(out), replayer.report(tmp_path / "out")
     assert (process.returncode, result["ending"], result["requests"]["ok"]) == (3, "disk_full", 6)
     assert (again.partial, again.ending, again.requests.ok) == (True, "disk_full", 6)
     assert "Traceback" not in err
@@ -122,24 +116,22 @@ def no_space(*_, **__):
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
-def test_the_disk_fills_at_the_last_save_or_the_first(serve, play, report, monkeypatch):
+def test_the_disk_fills_at_the_last_save_or_the_first(serve, play, monkeypatch):
     server = serve()
     played = play(server.url, progress=lambda _: monkeypatch.setattr("pyarrow.parquet.ParquetWriter", no_space))
     assert played.outcomes == ["ok", "ok"]
-    assert played.result.ending == report(played.out).ending == "disk_full"
+    assert played.result.ending == replayer.report(played.out).ending == "disk_full"
     with pytest.raises(replayer.NoAnswerError, match="No space"):
         play(server.url)
     assert len(server.load) == 2
 
 
-def test_a_report_that_cannot_be_written_costs_no_rows(serve, play, report, tmp_path):
+def test_a_report_that_cannot_be_written_costs_no_rows(serve, play, tmp_path):
     (tmp_path / "out-0").mkdir()
     blocker = tmp_path / "out-0" / "result.json"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("replayer.api.measure.write_reports", replayer.reports.files.write_reports)
-        played = play(serve().url, reports=True, progress=lambda _: (blocker / "a").mkdir(parents=True, exist_ok=True))
+    played = play(serve().url, progress=lambda _: (blocker / "a").mkdir(parents=True, exist_ok=True))
     assert "Could not write result.json" in played.notes
-    assert report(played.out) == played.result and played.outcomes == ["ok", "ok"]
+    assert replayer.report(played.out) == played.result and played.outcomes == ["ok", "ok"]
 
 
 def test_a_low_soft_limit_on_files_is_raised(serve, play, transport):

@@ -17,9 +17,7 @@ SMALL = {"name": "a", "rate": 5, "input_tokens": 1600, "output_tokens": 10}
 
 
 @pytest.fixture
-def play(tmp_path, monkeypatch):
-    monkeypatch.setattr("replayer.api.measure.write_reports", lambda *_, **__: [])
-
+def play(tmp_path):
     def go(*clients, command=replayer.run, virtual=True, **keys):
         (tmp_path / "s.yaml").write_text(json.dumps({"duration": "2m", "clients": clients} | keys))
         go.out = tmp_path / str(len(list(tmp_path.iterdir())))
