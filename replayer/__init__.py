@@ -15,6 +15,7 @@ _HOMES = {
     "analysis.calibration": "Calibration",
     "analysis.results": "CapacityResult RunResult StressResult",
     "api.measure": "calibrate capacity compose fit report run serve stress",
+    "api.profile": "profile",
     "core.tables": "Plan",
     "experiments.bench": "Listener",
 }
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
         serve as serve,
         stress as stress,
     )
+    from replayer.api.profile import profile as profile  # type: ignore[import-untyped, import-not-found, unused-ignore]
     from replayer.core.tables import Plan as Plan
     from replayer.experiments.bench import Listener as Listener
 else:

@@ -2,27 +2,21 @@
 
 import os
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
-from replayer.cli import calibrate, capacity, compose, fit, report, run, serve, stress
 from replayer.core.errors import ReplayerError
 from replayer.core.text import printable
 from replayer.core.version import __version__
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, add_completion=False)
-for command in (
-    capacity.capacity,
-    run.run,
-    stress.stress,
-    compose.compose,
-    fit.fit,
-    report.report,
-    calibrate.calibrate,
-    serve.serve,
-):
-    app.command()(command)
+_COMMANDS = "capacity run stress compose profile drift fit report calibrate serve"
+for name in _COMMANDS.split():
+    if find_spec(f"{__name__}.{name}"):
+        app.command(name)(getattr(import_module(f"{__name__}.{name}"), name))
 
 
 def _print_version(asked: bool) -> None:
