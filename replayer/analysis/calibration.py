@@ -128,7 +128,7 @@ def fit(recordings: Sequence[Recording], replica: Replica) -> Replica:
         raise NoAnswerError(f"Calibration needs {_FEWEST} successful requests to fit, and others to check. Run longer.")
     replica = _limits(recordings, replica)
     wanted = np.concatenate([_traits(plan, *_latencies_s(plan, None)) for plan in plans])
-    start = _first_guess(plans)
+    start, *others = _first_guesses(plans)
 
     def timed(logs: Floats, budget: int) -> Replica:
         costs = (float(f"{value:.5g}") for value in (start * np.exp(logs)).clip(1e-6, 1e9))
@@ -137,24 +137,25 @@ def fit(recordings: Sequence[Recording], replica: Replica) -> Replica:
 
     def misfit(logs: Floats, budget: int) -> Floats:
         found = np.concatenate([_traits(plan, *_latencies_s(plan, timed(logs, budget))) for plan in plans])
-        return np.append(found - wanted, 0.01 * logs)  # what the runs cannot tell stays near the guess
+        return np.append(found - wanted, 0.003 * logs)  # what the runs cannot tell stays near the guess
 
     def slopes(logs: Floats, budget: int) -> Floats:
         here = misfit(logs, budget)
         return np.column_stack([(misfit(logs + step, budget) - here) / 0.05 for step in 0.05 * np.eye(len(logs))])
 
-    def refined(logs: Floats, budget: int) -> Floats:
-        found: Floats = least_squares(misfit, logs, slopes, args=[budget], loss="soft_l1", f_scale=0.2, max_nfev=14).x
-        return found
+    def refined(logs: Floats, budget: int, rounds: int) -> tuple[float, Floats]:
+        found = least_squares(misfit, logs, slopes, args=[budget], loss="soft_l1", f_scale=0.1, max_nfev=rounds)
+        return found.cost, found.x
 
     budgets = [replica.max_num_batched_tokens] if replica.max_num_batched_tokens else [2048, 512, 8192, 16_384]
-    logs = refined(np.zeros(len(start)), budgets[0])
+    tries = (refined(np.log(guess / start), budgets[0], 5) for guess in (start, *others))
+    logs = min(tries, key=lambda each: each[0])[1]
     budget = min(budgets, key=lambda budget: round(float(np.abs(misfit(logs, budget)).mean()), 3))
-    return timed(logs if budget == budgets[0] else refined(logs, budget), budget)
+    return timed(refined(logs, budget, 10)[1], budget)
 
 
-def _first_guess(plans: Sequence[Plan]) -> Floats:
-    """In the order and the units of Timing, from the quickest requests."""
+def _first_guesses(plans: Sequence[Plan]) -> list[Floats]:
+    """In the order and the units of Timing, from the quickest requests. A batch is nearly free on a GPU, not on a CPU."""
     ttft_s, e2e_s, prompts, outputs = (
         np.concatenate([plan.column(name)[plan.column("matched")] for plan in plans])
         for name in ("ttft_s", "e2e_s", "input_tokens", "output_tokens")
@@ -162,8 +163,10 @@ def _first_guess(plans: Sequence[Plan]) -> Floats:
     ttft_s = np.where(np.isnan(ttft_s), e2e_s / outputs, ttft_s)
     step_s = max(float(np.percentile((e2e_s - ttft_s) / np.maximum(outputs - 1, 1), 10)), 1e-4)
     token_s, prompt = float(np.percentile(ttft_s / prompts, 2)) / 2, float(prompts.mean())
-    costs_s = ttft_s.min() / 3, step_s / 4, step_s / 2, token_s, token_s / 2, token_s / 20 / prompt, token_s / prompt
-    return np.asarray(np.multiply(costs_s, [1e3, 1e3, 1e3, 1e6, 1e6, 1e9, 1e9]), float)
+    attention_s = token_s / 20 / prompt, token_s / prompt
+    on_gpu = ttft_s.min() / 3, step_s / 4, step_s / 2, token_s, token_s / 2, *attention_s
+    on_cpu = ttft_s.min() / 6, step_s / 2, step_s / 100, token_s, step_s / 3, *attention_s
+    return [np.multiply(costs_s, [1e3, 1e3, 1e3, 1e6, 1e6, 1e9, 1e9]) for costs_s in (on_gpu, on_cpu)]
 
 
 def compare(recording: Recording, replica: Replica, *, fitted: bool) -> Comparison:

@@ -81,6 +81,8 @@ def capacity_result(
 
     bend = knee(curve) if passed and failed else None
     saturation = saturation_rps(trials) if passed and axis.name in ("time", "amplify", "concurrency") else None
+    if bend and saturation and axis.is_rate:  # past it p99 has no bound, however little short steps showed
+        bend = min(bend[0], saturation), bend[1]
     interval = None if capacity is None else _interval(trials, slos, capacity, failed)
     zones = _zones(curve, capacity, bend and bend[0])
     headroom = float(manifest.scenario["search"]["headroom"])

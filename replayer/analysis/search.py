@@ -27,6 +27,7 @@ EFFORTS = {
 }
 _EXACT_RESOLUTION, _NOISY_RESOLUTION = 1.02, 1.1
 _ABOVE, _FAR_ABOVE = 0.4, 0.06  # the most chance that a level put to confirmation is above the limit; 5% above it
+_MOST_CAUTION = 0.92  # beyond that, the interval tells of the doubt better than a low figure does
 _RETREATS = (0.985, 0.97, 0.95, 0.93, 0.9, 0.85, 0.8, 0.7)
 _MOST_WARM_UPS = 5
 _PAST_THE_LIMIT = (1.3, 2.0, 4.0)
@@ -73,9 +74,10 @@ class Search:
         if not any(trial.verdict == "fail" for trial in self.trials):
             return
         capacity = yield from self._confirm(low)
+        yield from self._fill_curve(capacity or low, 2)  # first, since a budget may run out
         if self.rate_axis:
             yield from self._saturate()
-        yield from self._fill_curve(capacity or low)
+        yield from self._fill_curve(capacity or low, self.effort.curve_steps - 2)
 
     @property
     def _spent_s(self) -> float:
@@ -169,7 +171,7 @@ class Search:
                 number >= 2 and limit.error <= self.effort.error and limit.clumps >= self.effort.clumps
             ):
                 return
-            if not self._affords(size + 4, 0.8) or (number >= 2 and self._spent_s + size * self._step_s > until_s):
+            if not self._affords(size + 4, 0.7) or (number >= 2 and self._spent_s + size * self._step_s > until_s):
                 return
             level = limit.quantile(0.85 if number % 2 else 0.3) + self.whole_numbers * (number % 2)
             if (yield from self._play("refine", level, size)).verdict == "invalid":
@@ -183,7 +185,8 @@ class Search:
                 yield from self._refine()
                 limit = estimate(self.trials, self.slos)
             if limit:
-                level = min(limit.quantile(_ABOVE), 1.05 * limit.quantile(_FAR_ABOVE))
+                cautious = max(1.05 * limit.quantile(_FAR_ABOVE), _MOST_CAUTION * limit.quantile(0.5))
+                level = min(limit.quantile(_ABOVE), cautious)
             level = self._snap(min(level, tried * retreat))
             if level >= tried or not self._affords(0):
                 return None
@@ -213,14 +216,14 @@ class Search:
             if base * factor > 1.1 * top.level and (yield from self._play("curve", base * factor)).verdict == "invalid":
                 return
 
-    def _fill_curve(self, capacity: float) -> Probes:
+    def _fill_curve(self, capacity: float, steps: int) -> Probes:
         """The knee needs two points on the trend below it, and close neighbours."""
-        tried: list[float] = []
-        for _ in range(self.effort.curve_steps):
+        for _ in range(steps):
+            tried = [trial.step.level for trial in self.trials if trial.step.role == "curve"]
             curve = points(self.trials)
             levels = [point.level for point in curve if point.requests > 100 * (self._size - 1) or point.at_least]
             found = knee(curve)
-            bend = found[0] if found else capacity
+            bend = min(found[0], 2 * capacity) if found else capacity
             wanted = [bend * share for share in (0.5, 0.25) if not _near(bend * share, levels + tried, 1.42)]
             below = max(level for level in [0, *levels] if level <= bend)
             above = min(level for level in [math.inf, *levels] if level > bend)
@@ -228,7 +231,6 @@ class Search:
                 wanted.append(math.sqrt(below * above))
             if not wanted or wanted[0] < self.lowest or not self._affords(1.5):
                 return
-            tried.append(wanted[0])
             yield from self._play("curve", wanted[0], self._size)
 
 
