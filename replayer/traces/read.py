@@ -31,7 +31,7 @@ def read_trace(path: str | Path, time_unit: str | None = None) -> Trace:
     columns = table.columns
     if not len(columns["time"].cells):
         raise InputError(f"{path} has column names but no rows. Check the export.")
-    arrival_s, time_note = read_arrivals(columns.pop("time"), table.names, time_unit)
+    arrival_s, start_unix_s, time_note = read_arrivals(columns.pop("time"), table.names, time_unit)
     notes = [time_note, *table.notes]
     values: dict[str, Any] = {"arrival_s": arrival_s}
     for role in ("input_tokens", "output_tokens"):
@@ -57,7 +57,7 @@ def read_trace(path: str | Path, time_unit: str | None = None) -> Trace:
     rows = pd.DataFrame(values, copy=False)
     if not rows["arrival_s"].is_monotonic_increasing:
         rows = rows.take(np.argsort(arrival_s, kind="stable")).reset_index(drop=True)
-    return Trace(rows, str(path), nearest_layout(table.names)[0].name, tuple(notes), prefixes)
+    return Trace(rows, str(path), nearest_layout(table.names)[0].name, tuple(notes), prefixes, start_unix_s)
 
 
 def read_lengths(path: str | Path) -> Trace:

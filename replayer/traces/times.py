@@ -22,7 +22,7 @@ _MAX_DURATION_S = 5 * 365 * 86400
 _DATE_LIKE = re.compile(r"\d[:/]\d|\d-\d")
 
 
-def read_arrivals(column: Column, names: Sequence[str], time_unit: str | None) -> tuple[Floats, str]:
+def read_arrivals(column: Column, names: Sequence[str], time_unit: str | None) -> tuple[Floats, float | None, str]:
     """Seconds from the first arrival, to the microsecond and in file order, and a note on how they were read."""
     cells = column.cells
     if pa.types.is_temporal(cells.type):
@@ -46,7 +46,12 @@ def read_arrivals(column: Column, names: Sequence[str], time_unit: str | None) -
             f"is years away from other rows, read as {reading}. Correct the row, or the unit with --time-unit.",
         )
     duration = format_duration(float(arrival_s.max()))
-    return arrival_s, f"Column {shown(column.name)} was read as {reading}, so the trace lasts {duration}."
+    dated = reading == "dates and times" or _epoch_unit(times_us) == "us"
+    return (
+        arrival_s,
+        float(times_us.min()) / 1e6 if dated else None,
+        f"Column {shown(column.name)} was read as {reading}, so the trace lasts {duration}.",
+    )
 
 
 def _to_us(values: Floats, unit: str) -> Floats:

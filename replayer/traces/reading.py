@@ -1,0 +1,42 @@
+"""What the user may say about a file, where the file cannot tell."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from replayer.core.errors import InputError, suggest
+
+PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+DATE_ORDERS = ("dmy", "mdy")
+Prompt = str | list[dict[str, Any]]  # text, or a chat's messages
+
+
+@dataclass(frozen=True)
+class Reading:
+    time_unit: str | None = None
+    date_order: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)  # the column for a role
+    sheet: str | None = None
+    skip_bad_rows: bool = False
+    # The tokens of each text. The flag says that they are prompts, to which a tokenizer adds tokens of its own.
+    count_tokens: Callable[[Sequence[Prompt], bool], list[int]] | None = None
+
+    def __post_init__(self) -> None:
+        if self.time_unit is not None and self.time_unit not in PER_SECOND:
+            raise InputError(f"Unknown time unit {self.time_unit!r}. {suggest(self.time_unit, PER_SECOND)}")
+        if self.date_order is not None and self.date_order not in DATE_ORDERS:
+            raise InputError(f"Unknown date order {self.date_order!r}. {suggest(self.date_order, DATE_ORDERS)}")
+
+
+def column_pairs(given: Mapping[str, str] | Sequence[str] | str | None) -> dict[str, str]:
+    """`--column ROLE=NAME`, once or several times, as a mapping."""
+    if isinstance(given, Mapping):
+        return dict(given)
+    pairs: dict[str, str] = {}
+    for text in [given] if isinstance(given, str) else given or ():
+        role, _, name = map(str.strip, text.partition("="))
+        if not role or not name:
+            raise InputError(f"--column takes ROLE=NAME, such as input_tokens=prompt_size, not {text!r}.")
+        if pairs.setdefault(role, name) != name:
+            raise InputError(f"--column names two columns for {role!r}. Keep one.")
+    return pairs

@@ -1,0 +1,155 @@
+"""From what the user named (files, folders, `-`, addresses) to files that can be read more than once."""
+
+import atexit
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+from weakref import WeakKeyDictionary
+
+from replayer.core.errors import InputError
+from replayer.core.text import printable
+
+Sources = str | Path | Sequence[str | Path]
+MAX_SPOOL_BYTES = 16 * 2**30
+_TABLES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".pq", ".xlsx", ".log"}
+_PACKINGS = (".gz", ".zst", ".zstd")
+_STANDARD_INPUT: "WeakKeyDictionary[object, Path]" = WeakKeyDictionary()
+
+
+class Source(NamedTuple):
+    path: Path
+    name: str  # for messages and results
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def is_address(source: str | Path) -> bool:
+    return str(source).lower().startswith(("https://", "http://"))
+
+
+def is_stream(source: str | Path) -> bool:
+    """Whether it is fetched, and so has no place on this machine."""
+    return str(source) == "-" or is_address(source)
+
+
+def public_name(source: str | Path) -> str:
+    """An address loses its password and its query, where signed links keep their key."""
+    if not is_address(source):
+        return "standard input" if str(source) == "-" else str(source)
+    scheme, _, rest = str(source).partition("://")
+    host, slash, path = rest.split("#")[0].split("?")[0].partition("/")
+    return printable(f"{scheme}://{host.rpartition('@')[2]}{slash}{path}")
+
+
+def stem(source: str | Path) -> str:
+    """A short name for the traffic in it."""
+    path = Path("stdin" if str(source) == "-" else public_name(source))
+    path = path if path.name not in ("", "..") else path.resolve()
+    return (path.with_suffix("") if path.suffix.lower() in _PACKINGS else path).stem or "trace"
+
+
+def listed(sources: Sources) -> list[str | Path]:
+    names = [sources] if isinstance(sources, str | Path) else list(sources)
+    if not names or not all(map(str, names)):
+        raise InputError("No file was named. Give a file, a folder, an https address, or - for standard input.")
+    return names
+
+
+def find_sources(sources: Sources) -> tuple[list[Source], list[str]]:
+    """The files, and notes on what a folder held besides."""
+    found: dict[str, Source] = {}
+    notes: list[str] = []
+    for given in listed(sources):
+        for source in _in_folder(Path(given), notes) if os.path.isdir(given) else [local(given)]:  # noqa: PTH112
+            if found.setdefault(os.path.realpath(source.path), source) is not source:
+                raise InputError(f"{source} is named twice, which would double its requests. Name it once.")
+    return list(found.values()), notes
+
+
+def local(given: str | Path) -> Source:
+    """Standard input, a pipe or a download is copied once, to a file that lasts as long as the process."""
+    name = public_name(given)
+    if is_address(given):
+        return Source(_download(str(given)), name)
+    if str(given) == "-":
+        if sys.stdin is None or sys.stdin.isatty():
+            raise InputError("- stands for standard input, but nothing is piped in. Pipe a file in, or name one.")
+        if sys.stdin not in _STANDARD_INPUT:
+            _STANDARD_INPUT[sys.stdin] = _spool(iter(partial(sys.stdin.buffer.read, 2**20), b""), name)
+        return Source(_STANDARD_INPUT[sys.stdin], name)
+    with suppress(OSError, ValueError):  # whoever opens it reports these
+        if Path(given).is_fifo():
+            return Source(_drain(Path(given), Path(given).stat().st_ino), name)
+    return Source(Path(given), name)
+
+
+def _in_folder(folder: Path, notes: list[str]) -> list[Source]:
+    # Spark and its like keep their bookkeeping under names that start with a dot or an underscore; Excel uses ~.
+    paths = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and not any(part.startswith((".", "_", "~")) for part in path.relative_to(folder).parts)
+    ]
+    others = [path for path in paths if not _TABLES & {suffix.lower() for suffix in path.suffixes}]
+    if len(others) == len(paths):
+        raise InputError(f"{folder} is a folder with no file that ends in {', '.join(sorted(_TABLES))}. Name the file.")
+    if others:
+        notes.append(f"Left out {len(others):,} files of {folder} by their endings, such as {others[0].name!r}.")
+    return [Source(path, str(path)) for path in sorted(set(paths) - set(others))]
+
+
+@cache
+def _drain(pipe: Path, _inode: int) -> Path:
+    with pipe.open("rb") as file:
+        return _spool(iter(partial(file.read, 2**20), b""), str(pipe))
+
+
+@cache
+def _download(address: str) -> Path:
+    import httpx
+
+    name = public_name(address)
+
+    def stay_private(request: httpx.Request) -> None:
+        if urlsplit(address).scheme == "https" and request.url.scheme != "https":
+            raise InputError(f"{name} redirects to an address that is not https. Download the file yourself.")
+
+    try:
+        with (
+            httpx.Client(follow_redirects=True, timeout=30, event_hooks={"request": [stay_private]}) as client,
+            client.stream("GET", address) as reply,
+        ):
+            if reply.status_code != 200:
+                raise InputError(f"{name} answered HTTP {reply.status_code}. Check the address, or download the file.")
+            if reply.headers.get("content-type", "").startswith("text/html"):
+                raise InputError(f"{name} is a web page. Give the address of the raw file.")
+            return _spool(reply.iter_bytes(), name)
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError, OSError) as error:
+        cause = printable(str(error) or type(error).__name__, 200).rstrip(".")
+        way_out = "Name your certificate authority in SSL_CERT_FILE" if "CERTIFICATE" in cause else "Check the address"
+        raise InputError(f"{name} cannot be downloaded: {cause}. {way_out}, or download the file.") from None
+
+
+def _spool(chunks: Iterable[bytes], name: str) -> Path:
+    folder = tempfile.mkdtemp(prefix="replayer-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    path = Path(folder) / "source"
+    try:
+        with path.open("wb") as file:
+            for chunk in chunks:
+                file.write(chunk)
+                if file.tell() > MAX_SPOOL_BYTES:
+                    raise InputError(f"{name} is over {MAX_SPOOL_BYTES // 2**30} GiB. Save it to a file first.")
+    except OSError as error:
+        raise InputError(
+            f"{name} cannot be copied to {folder}: {error.strerror}. Set TMPDIR, or name a file."
+        ) from None
+    return path
