@@ -87,7 +87,8 @@ def _traits(plan: Plan, ttft_s: Floats, e2e_s: Floats) -> Floats:
     for seconds in ttft_s, e2e_s - np.nan_to_num(ttft_s):
         known = ~np.isnan(plan.column("ttft_s")[matched]) if seconds is ttft_s else np.ones(size, bool)
         logs = np.log(np.nan_to_num(seconds[known]).clip(min=0) + 1e-3)
-        traits.append(np.bincount(groups[known], logs) / np.sqrt(np.bincount(groups[known]).clip(min=1) * size / 6))
+        sums, counts = (np.bincount(groups[known], each, 2 * _SECTIONS) for each in (logs, None))
+        traits.append(sums / np.sqrt(counts.clip(min=1) * size / len(counts)))
     return np.concatenate(traits)
 
 
@@ -128,6 +129,10 @@ def fit(recordings: Sequence[Recording], replica: Replica) -> Replica:
         raise NoAnswerError(f"Calibration needs {_FEWEST} successful requests to fit, and others to check. Run longer.")
     replica = _limits(recordings, replica)
     wanted = np.concatenate([_traits(plan, *_latencies_s(plan, None)) for plan in plans])
+    # A long queue magnifies any small difference in speed, so its waits would drown all else.
+    waits_s = np.array([np.mean(np.nan_to_num(_latencies_s(plan, None)[0])) + 1e-3 for plan in plans])
+    trust = np.minimum(1, 1.5 * waits_s.min() / waits_s).clip(min=0.1)
+    weights = np.concatenate([np.repeat([each, 1], 2 * _SECTIONS) for each in trust])
     start, *others = _first_guesses(plans)
 
     def timed(logs: Floats, budget: int) -> Replica:
@@ -137,7 +142,7 @@ def fit(recordings: Sequence[Recording], replica: Replica) -> Replica:
 
     def misfit(logs: Floats, budget: int) -> Floats:
         found = np.concatenate([_traits(plan, *_latencies_s(plan, timed(logs, budget))) for plan in plans])
-        return np.append(found - wanted, 0.003 * logs)  # what the runs cannot tell stays near the guess
+        return np.append(weights * (found - wanted), 0.003 * logs)  # what the runs cannot tell stays near the guess
 
     def slopes(logs: Floats, budget: int) -> Floats:
         here = misfit(logs, budget)
@@ -164,9 +169,9 @@ def _first_guesses(plans: Sequence[Plan]) -> list[Floats]:
     step_s = max(float(np.percentile((e2e_s - ttft_s) / np.maximum(outputs - 1, 1), 10)), 1e-4)
     token_s, prompt = float(np.percentile(ttft_s / prompts, 2)) / 2, float(prompts.mean())
     attention_s = token_s / 20 / prompt, token_s / prompt
-    on_gpu = ttft_s.min() / 3, step_s / 4, step_s / 2, token_s, token_s / 2, *attention_s
-    on_cpu = ttft_s.min() / 6, step_s / 2, step_s / 100, token_s, step_s / 3, *attention_s
-    return [np.multiply(costs_s, [1e3, 1e3, 1e3, 1e6, 1e6, 1e9, 1e9]) for costs_s in (on_gpu, on_cpu)]
+    on_gpu = ttft_s.min() / 3, step_s / 4, step_s / 2, step_s / 20, token_s, token_s / 2, *attention_s
+    on_cpu = ttft_s.min() / 6, step_s / 2, step_s / 100, ttft_s.min() / 2, token_s / 2, step_s / 3, *attention_s
+    return [np.multiply(costs_s, [1e3, 1e3, 1e3, 1e3, 1e6, 1e6, 1e9, 1e9]) for costs_s in (on_gpu, on_cpu)]
 
 
 def compare(recording: Recording, replica: Replica, *, fitted: bool) -> Comparison:

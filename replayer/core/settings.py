@@ -19,6 +19,7 @@ class Timing(Settings, frozen=True, kw_only=True):
     front_end_ms: Cost
     overhead_ms: Cost
     weights_ms: Cost  # the least that the matrix products take
+    chunk_ms: Cost  # for each prompt in the step, whatever its length
     token_us: Cost
     request_us: Cost
     pair_ns: Cost  # one token attending to one other

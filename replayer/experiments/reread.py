@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from replayer.analysis.results import Manifest, Result
-from replayer.core.slo import Slo
+from replayer.analysis.results import CapacityResult, Manifest, Result
+from replayer.core.errors import InputError
+from replayer.core.slo import Slo, parse_slos
+from replayer.experiments.folder import find_result
 from replayer.experiments.capacity import reread_capacity
 from replayer.experiments.replay import reread_run
 from replayer.experiments.stress import reread_stress
@@ -14,3 +16,18 @@ def reread(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> Result:
     if manifest.kind == "run":
         return reread_run(folder, manifest, slos)
     return (reread_capacity if manifest.kind == "capacity" else reread_stress)(folder, manifest, slos)
+
+
+def saved_result(path: str | Path) -> Result:
+    folder, manifest = find_result(path)
+    return reread(folder, manifest, parse_slos(manifest.slo))
+
+
+def saved_capacity(path: str | Path) -> CapacityResult:
+    """A search that found one."""
+    result = saved_result(path)
+    if result.kind != "capacity":
+        raise InputError(f"{path} is a result of {result.kind}. Name one of `replayer capacity`.")
+    if result.capacity_rps is None:
+        raise InputError(f"{path} holds no capacity. {result.answer}")
+    return result

@@ -126,7 +126,7 @@ class Engine:
             missing = request.prompt_tokens + request.generated - stored
             chunk = min(missing, config.max_num_batched_tokens - tokens)
             self.free_blocks -= _blocks(stored + chunk) - _blocks(stored)
-            attention_s += roofline.attention_s(chunk, stored)
+            attention_s += roofline.chunk_s + roofline.attention_s(chunk, stored)
             tokens += chunk
             requests += 1
             if chunk == missing:

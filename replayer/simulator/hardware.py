@@ -57,6 +57,7 @@ class Roofline:
     exchange_s: float  # one token's activations between the GPUs
     pair_s: float  # one token attending to one other
     kv_read_s: float  # reading one token's keys and values
+    chunk_s: float = 0  # for each prompt in the step
     experts_s: float = 0  # reading every expert
     idle_share: float = 1  # of the experts, for one token
 
@@ -190,6 +191,7 @@ def _calibrated(replica: Replica, timing: Timing) -> EngineConfig:
             token_s=timing.token_us / 1e6,
             sample_s=timing.request_us / 1e6,
             exchange_s=0,
+            chunk_s=timing.chunk_ms / 1e3,
             pair_s=timing.pair_ns / 1e9,
             kv_read_s=timing.kv_read_ns / 1e9,
         ),
