@@ -24,7 +24,7 @@ def stress_result(manifest: Manifest, slos: Sequence[Slo], steps: list[Step], *,
     answer = f"The server held in {len(found['pass'])} of {len(cases)} cases{f' ({told})' if told else ''}"
     if drift:
         moved = [trend.metric for trend in drift if trend.drifts]
-        answer += f", and {' and '.join(moved) or 'nothing'} drifted in the soak"
+        answer += f"; in the soak, {', '.join(moved) or 'nothing'} drifted"
     return StressResult(
         format=manifest.format,
         kind="stress",

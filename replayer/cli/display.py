@@ -98,11 +98,9 @@ class Display(Listener):
 
     def finish(self, result: Result, *, as_json: bool, rebuilt: bool = False) -> NoReturn:
         def show() -> None:
-            from rich.console import Console
+            from replayer.reports.terminal import print_result, standard_output
 
-            from replayer.reports.terminal import print_result
-
-            print_result(result, Console(highlight=False))
+            print_result(result, standard_output())
 
         reasons = result.reasons if isinstance(result, RunResult) else ()
         self.conclude(result, show, as_json=as_json, remarks=(*reasons, *result.warnings, result.answer))

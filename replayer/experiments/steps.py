@@ -136,9 +136,9 @@ class Steps:
     def _first_row(self, laps: Laps, sample: int) -> int:
         return self._starts[sample % _STARTS] * len(laps(1).rows) // len(self.workload.rows) if self._recorded else 0
 
-    def sample(self, rate_rps: float, number: int, requests: int) -> Plan:
+    def sample(self, rate_rps: float, number: int, requests: int, fill_s: float) -> Plan:
         """That many requests at that rate, whatever other steps have shown."""
-        laps, margin_s = self._laps(rate_rps, number), self.duration_s
+        laps, margin_s = self._laps(rate_rps, number), max(self.duration_s, 10 * fill_s)
         return stretch(laps, self._first_row(laps, number), requests, rate_rps, margin_s / 5, margin_s / 2)
 
     def plan(self, probe: Probe, earlier: Sequence[Trial]) -> tuple[Plan, str]:

@@ -55,9 +55,15 @@ class _Matrix:
         for case, number in rounds + [("soak", 0)] * bool(self._soak_s):
             yield Probe("case", float(f"{self.mean_rps * self._factors.get(case, 1):.4g}"), number, case=case)
 
-    def plan(self, probe: Probe) -> Plan:
+    def play(self, probe: Probe, play: Player, earlier: Sequence[Trial]) -> Trial:
+        # The first step's slower answers show how long the server takes to fill.
+        fill_s = (earlier[0].step.e2e_ms.p90 or 0) / 1000 if earlier and not earlier[0].step.backlog_growing else 0
+        plan = self._plan(probe, fill_s)
+        return play(probe, plan, "sample", None if probe.case in ("mixed", "soak") else self._steps.give_up(plan))
+
+    def _plan(self, probe: Probe, fill_s: float) -> Plan:
         def lasting(length_s: float) -> Plan:
-            return self._steps.sample(probe.level, probe.sample, math.ceil(probe.level * length_s))
+            return self._steps.sample(probe.level, probe.sample, math.ceil(probe.level * length_s), fill_s)
 
         if probe.case == "mixed":
             return self._mixed
@@ -66,7 +72,7 @@ class _Matrix:
         if probe.case == "spike":
             factor = self._settings.spike_factor
             return spiked(lasting(self._length_s * (1 + (factor - 1) * SPIKE_SHARE)), factor, self._length_s)
-        plan = lasting(max(self._steps.duration_s, self._steps.requests / probe.level))
+        plan = lasting(max(self._steps.duration_s, 3 * fill_s, self._steps.requests / probe.level))
         if probe.case == "baseline":
             rows = plan.rows[plan.measured].head(_BASELINE_REQUESTS).reset_index(drop=True)
             return replace(plan, rows=rows, measured_s=None, concurrency=1)
@@ -118,7 +124,7 @@ def run_matrix(scenario: Scenario, target: Target, folder: Path, listener: Liste
         play = step_player(bench, folder, slos, listener, trials)
         with suppress(KeyboardInterrupt):
             warm = warmed(steps, matrix.mean_rps, play, warm=bench.simulated)
-            if warm and all(play(probe, matrix.plan(probe), "sample", None).whole for probe in matrix.probes()):
+            if warm and all(matrix.play(probe, play, trials).whole for probe in matrix.probes()):
                 mark_finished(folder)
     return stress_result(manifest, slos, [trial.step for trial in trials], finished=is_finished(folder))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from replayer.analysis.results import Range, StressResult
+from replayer.analysis.results import Diagnosis, Range, StressResult
 from replayer.core.units import format_duration, format_number
 from replayer.reports.tables import Table
 from replayer.reports.wording import latency, percent
@@ -46,7 +46,7 @@ def cases(result: StressResult) -> Table:
     note = "Ranges are over the repeats, and the verdict is the worst. Headroom is what was left of the tightest bound."
     for case in result.cases:
         if case.name == "spike":
-            back = f"{_range(case.recovery_s, format_duration)} after it" if case.recovery_s else "not measured"
+            back = f"{_range(case.recovery_s, format_duration)} after it" if case.recovery_s else "not seen"
             note += f" Recovery from the spike: {back}."
     return Table("Cases", columns, rows, (0, 1), note)
 
@@ -68,3 +68,10 @@ def drift(result: StressResult) -> Table:
 
 def stress_tables(result: StressResult) -> list[Table]:
     return [cases(result), tenants(result), drift(result)]
+
+
+def diagnoses(result: StressResult) -> dict[str, Diagnosis]:
+    """By the cases that share a limit. The evidence is that of the first."""
+    found = [(case.name, case.diagnosis) for case in result.cases if case.diagnosis]
+    alike = {d.limit: [(name, each) for name, each in found if each.limit == d.limit] for _, d in found}
+    return {", ".join(name for name, _ in group): group[0][1] for group in alike.values()}

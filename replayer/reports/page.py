@@ -68,10 +68,13 @@ def _stress(result: StressResult) -> dict[str, Any]:
         "figures": [
             Figure("Verdict", result.verdict, remark="Of the worst case"),
             Figure("Cases passed", f"{len(passed)} of {len(result.cases)}"),
-            Figure("Highest rate held", format_number(max(steady, default=None)), "requests/s", "In every repeat"),
+            Figure("Highest rate held", format_number(max(steady)), "requests/s", "In every repeat")
+            if steady
+            else Figure("Highest rate held", NOT_FOUND),
             Figure("Runs", str(sum(len(case.steps) for case in result.cases))),
         ],
         "tables": matrix.stress_tables(result),
+        "diagnoses": matrix.diagnoses(result),
         "details": [
             tables.steps(result),
             tables.by_step(((step, tables.failures(step)) for step in result.steps), "Failures"),

@@ -1,5 +1,7 @@
 """Results, as terminal tables."""
 
+import os
+import sys
 from collections.abc import Iterable
 
 from rich import box
@@ -10,7 +12,7 @@ from rich.text import Text
 from replayer.analysis.results import Result
 from replayer.core.text import printable
 from replayer.reports import tables
-from replayer.reports.matrix import stress_tables
+from replayer.reports.matrix import diagnoses, stress_tables
 from replayer.reports.reasons import explained, sentences, split
 from replayer.reports.wording import labelled, subject
 
@@ -19,6 +21,11 @@ _STYLES = {
     **dict.fromkeys(("fail", "unstable", "everything_failed"), "red"),
     **dict.fromkeys(("risk", "inconclusive", "invalid", "generator_limit", "unfinished"), "yellow"),
 }
+
+
+def standard_output() -> Console:
+    """A log or a pipe has no edge, so tables need not fold there."""
+    return Console(highlight=False, width=None if sys.stdout.isatty() or "COLUMNS" in os.environ else 120)
 
 
 def print_result(result: Result, console: Console) -> None:
@@ -36,7 +43,7 @@ def print_result(result: Result, console: Console) -> None:
         )
     else:
         shown, outcome = stress_tables(result), result.verdict
-        why = [f"{case.name}: {sentences(case.diagnosis)}" for case in result.cases if case.diagnosis]
+        why = [f"Why ({names}): {sentences(found)}" for names, found in diagnoses(result).items()]
     if (about := explained(result)) and result.kind != "stress":
         where, summary = about
         if summary.diagnosis or result.latency_budget:
@@ -55,7 +62,7 @@ def print_result(result: Result, console: Console) -> None:
 
 
 def print_tables(shown: Iterable[tables.Table], console: Console | None = None, *, simulated: bool = False) -> None:
-    console = console or Console(highlight=False)
+    console = console or standard_output()
     for table in shown:
         if table.rows:
             console.print()
