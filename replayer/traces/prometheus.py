@@ -1,0 +1,244 @@
+"""Rates of requests and tokens, from a model server's counters in Prometheus or from any query."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from replayer.core.errors import InputError, suggest
+from replayer.core.history import History
+from replayer.core.tables import Floats
+from replayer.core.text import printable
+from replayer.core.units import format_duration, parse_duration
+from replayer.traces.prometheus_api import Labels, Prometheus
+from replayer.traces.prometheus_lengths import read_lengths
+from replayer.traces.prometheus_survey import Survey, narrowed, survey
+from replayer.traces.prometheus_time import Period, moments, usual_step_s
+
+SCRAPES_A_WINDOW = 4
+UNLABELLED = "(none)"
+
+_SIDES = "input_tokens", "output_tokens"
+_SELECTOR = r"""(?=[a-zA-Z_:{])[\w:]*\s*(?:\{(?:[^{}"'`]|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`[^`]*`)*\})?"""
+_WINDOW = "$__rate_interval"
+_ASSUMED_SCRAPE_S = 15.0
+
+
+@dataclass(frozen=True)
+class Counters:
+    prefixes: tuple[str, ...]  # some collectors turn a colon into an underscore
+    requests: str
+    tokens: tuple[str, str]
+    histograms: tuple[str, str]
+
+
+COUNTERS = {
+    "vllm": Counters(
+        ("vllm:", "vllm_"),
+        "request_success_total",
+        ("prompt_tokens_total", "generation_tokens_total"),
+        ("request_prompt_tokens", "request_generation_tokens"),
+    ),
+    # Not tgi_request_count, which counts a request to an OpenAI route twice.
+    "tgi": Counters(
+        ("tgi_",),
+        "request_success",
+        ("request_input_length_sum", "request_generated_tokens_sum"),
+        ("request_input_length", "request_generated_tokens"),
+    ),
+    "sglang": Counters(
+        ("sglang:", "sglang_"),
+        "num_requests_total",
+        ("prompt_tokens_total", "generation_tokens_total"),
+        ("prompt_tokens_histogram", "generation_tokens_histogram"),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """The moments to ask about, and how far each looks back."""
+
+    server: Prometheus
+    ends: range
+    window_s: int
+    scrape_s: float
+    by: str | None
+
+    def summed(self, query: str) -> dict[Labels, Floats]:
+        return self.server.over(f"sum by ({self.by or ''}) ({query})", self.ends)
+
+    def frame(self, series: Mapping[Labels, Floats]) -> pd.DataFrame:
+        columns: dict[str, Floats] = {}
+        for labels, values in series.items():
+            name = dict(labels).get(self.by, UNLABELLED) if self.by else "all"
+            if (known := columns.get(name)) is not None:
+                values = np.where(np.isnan(known), values, known + np.nan_to_num(values))
+            columns[name] = values
+        return pd.DataFrame(dict(sorted(columns.items())), index=range(len(self.ends)), dtype=float)
+
+    def rates(self, counter: str) -> pd.DataFrame:
+        return self.whole(self.frame(self.summed(f"rate({counter}[{self.window_s}s])")), counter)
+
+    def whole(self, frame: pd.DataFrame, counter: str) -> pd.DataFrame:
+        """rate() divides by the whole window even if samples cover only a part, which would show as a dip beside
+        every gap. A counter bridges a hole in the middle, so it is the two ends that need a sample."""
+        reach_ms = round(1000 * max(1.1 * self.scrape_s, self.window_s / 20))
+        recent = f"count_over_time({counter}[{reach_ms}ms]"
+        query = f"count({recent})) and count({recent} offset {max(self.window_s * 1000 - reach_ms, 1)}ms))"
+        covered = next(iter(self.server.over(query, self.ends).values()), np.full(len(self.ends), np.nan))
+        frame.loc[np.isnan(covered)] = np.nan
+        return frame
+
+
+def read_history(
+    server: Prometheus, period: Period, query: str | None, by: str | None, selector: str | None, counters: str | None
+) -> History:
+    if by is not None and not re.fullmatch(r"[a-zA-Z_]\w*", by, re.ASCII):
+        raise InputError(f"--by takes the name of one label, such as model_name, not {by!r}.")
+    if query is not None and (selector or counters):
+        raise InputError("--selector and --counters choose among the usual counters. Put the labels in --query itself.")
+    if query is not None:
+        return _from_query(server, period, query.strip(), by)
+    matchers = (selector or "").strip().removeprefix("{").removesuffix("}")
+    if not re.fullmatch(_SELECTOR, f"{{{matchers}}}"):
+        raise InputError(f"""--selector takes label matchers, such as 'namespace="prod"', not {selector!r}.""")
+    if counters is not None and counters.lower() not in COUNTERS:
+        raise InputError(f"--counters: unknown server {counters!r}. {suggest(counters, COUNTERS)}")
+    kinds = [COUNTERS[counters.lower()]] if counters else list(COUNTERS.values())
+    return _from_counters(server, period, kinds, matchers, by)
+
+
+def _from_counters(
+    server: Prometheus, period: Period, kinds: Sequence[Counters], matchers: str, by: str | None
+) -> History:
+    found = {
+        (prefix, kind): seen
+        for kind in kinds
+        for prefix in kind.prefixes
+        if (seen := survey(server, narrowed(prefix + kind.requests, matchers), period))
+    }
+    if not found:
+        names = " or ".join(printable(narrowed(kind.prefixes[0] + kind.requests, matchers)) for kind in kinds)
+        raise InputError(
+            f"{server.address} has no samples of {names} {period}. "
+            "Give another --start and --end, or your own counter as --query."
+        )
+    grid, notes = _grid(server, period, list(found.values()), by)
+    names = " plus ".join(prefix + kind.requests for prefix, kind in found)
+    notes.append(f"Requests are from {names}: they count when they finish, so refused ones are missing.")
+    rates = {"requests": _added([grid.rates(narrowed(prefix + kind.requests, matchers)) for prefix, kind in found])}
+    lengths = {}
+    for i, side in enumerate(_SIDES):
+        parts = [grid.rates(narrowed(prefix + kind.tokens[i], matchers)) for prefix, kind in found]
+        if any(part.empty for part in parts):
+            notes.append(f"There is no counter of {side.replace('_', ' ')}.")
+        elif set((total := _added(parts)).columns).isdisjoint(rates["requests"].columns):
+            notes.append(f"The counter of {side.replace('_', ' ')} has no label {by}, and is left out.")
+        else:
+            rates[side] = total
+        buckets = [narrowed(f"{prefix}{kind.histograms[i]}_bucket", matchers) for prefix, kind in found]
+        if histogram := read_lengths(server, buckets, grid.ends[0] - grid.ends.step, grid.ends[-1]):
+            lengths[side] = histogram
+    for prefix, kind in found:
+        notes += _failed_scrapes(grid, narrowed(prefix + kind.requests, matchers), rates["requests"])
+    return replace(_history(grid, period, rates, notes), lengths=lengths)
+
+
+def _from_query(server: Prometheus, period: Period, query: str, by: str | None) -> History:
+    bare = re.fullmatch(_SELECTOR, query)
+    inner = re.search(rf"(?<![\w:])({_SELECTOR})\s*\[([^\]:]+)\]", query)
+    metric = query if bare else inner[1] if inner else None
+    seen = survey(server, metric, period) if metric else None
+    grid, notes = _grid(server, period, [seen] if seen else [], by)
+    shown = printable(query, 200)
+    if bare and seen and (seen.rising or re.match(r"[\w:]*_(total|count|sum|success)\s*(\{|$)", query)):
+        frame = grid.rates(query)
+        notes.append(f"{shown} is read as a counter of requests.")
+    elif bare:
+        frame = grid.frame(grid.summed(f"avg_over_time({query}[{grid.window_s}s])"))
+        notes.append(f"{shown} is not a counter, so its values are read as requests a second.")
+    else:
+        series = server.over(query.replace(_WINDOW, f"{grid.window_s}s"), grid.ends)
+        frame = grid.frame(series)
+        added = f", and its {len(series)} series are added" if len(series) > max(1, len(frame.columns)) else ""
+        notes = notes if _WINDOW in query else []
+        notes.append(f"The values of {shown} are read as requests a second{added}.")
+        if inner and seen:
+            own_s = _window_s(inner[2], grid.window_s)
+            if own_s < max(SCRAPES_A_WINDOW * seen.scrape_s, grid.ends.step):
+                notes.append(
+                    f"The query's window of {format_duration(own_s)} is shorter than a step or than four scrapes, so "
+                    f"it misses traffic. Write [{_WINDOW}] in its place."
+                )
+            # With an offset or a fallback, the first metric's samples do not say where the answer is whole.
+            if not re.search(r"\b(offset|or)\b|@", query):
+                frame = replace(grid, window_s=math.ceil(own_s)).whole(frame, inner[1])
+    return _history(grid, period, {"requests": frame}, notes)
+
+
+def _window_s(text: str, usual_s: float) -> float:
+    try:
+        return parse_duration(text)
+    except InputError:
+        return usual_s
+
+
+def _grid(server: Prometheus, period: Period, surveys: Sequence[Survey], by: str | None) -> tuple[_Grid, list[str]]:
+    scrape_s = max((seen.scrape_s for seen in surveys), default=_ASSUMED_SCRAPE_S)
+    least_s = math.ceil(SCRAPES_A_WINDOW * scrape_s)
+    if surveys:
+        # Widened by what the first window needs, since the samples at its very start may be a scrape late.
+        first_s = min(seen.first_s for seen in surveys) - least_s - (period.step_s or 0) / 20
+        last_s = max(seen.last_s for seen in surveys) + least_s + (period.step_s or 0) / 20
+        period = replace(period, start_s=max(period.start_s, first_s), end_s=min(period.end_s, last_s))
+    step_s = period.step_s or usual_step_s(period, least_s)
+    window_s = max(step_s, least_s)
+    scrapes = f"scrapes are {format_duration(scrape_s)} apart" if surveys else "the scrape interval is not known"
+    notes = [f"Each point is a mean over {format_duration(window_s)}, which hides shorter bursts; {scrapes}."]
+    if window_s > step_s:
+        notes.append(f"A rate needs four scrapes, so points {format_duration(step_s)} apart overlap.")
+    return _Grid(server, moments(period, step_s), window_s, scrape_s, by), notes
+
+
+def _added(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    total = frames[0]
+    for frame in frames[1:]:
+        total = total.add(frame, fill_value=0)
+    return total
+
+
+def _failed_scrapes(grid: _Grid, counter: str, requests: pd.DataFrame) -> list[str]:
+    """One replica's silence leaves no gap in a sum, so it is looked for in Prometheus's own record of scrapes."""
+    lately = f"count by (job, instance) (count_over_time({counter}[{grid.window_s + 3600}s]))"
+    query = f"count(avg_over_time(up[{grid.window_s}s]) <= 0.75 and on (job, instance) {lately})"
+    for down in grid.server.over(query, grid.ends).values():
+        if points := int((~np.isnan(down) & requests.notna().any(axis=1).to_numpy()).sum()):
+            return [f"At {points:,} points a replica could not be scraped, so the rates there may be too low."]
+    return []
+
+
+def _history(grid: _Grid, period: Period, rates: Mapping[str, pd.DataFrame], notes: list[str]) -> History:
+    known = rates["requests"].notna().any(axis=1).to_numpy()
+    if not known.any():
+        raise InputError(
+            f"{grid.server.address} gives no values {period} at a step of {format_duration(grid.ends.step)}. "
+            "Check --query, or give another --start, --end or --step."
+        )
+    if grid.by and list(rates["requests"].columns) == [UNLABELLED]:
+        raise InputError(f"No series has the label {grid.by}. Give --by one that they have, such as job or instance.")
+    first, last = np.flatnonzero(known)[[0, -1]]
+    columns = sorted({name for frame in rates.values() for name in frame.columns[frame.notna().any()]})
+    rates = {
+        name: frame.iloc[first : last + 1].reindex(columns=columns).reset_index(drop=True)
+        for name, frame in rates.items()
+    }
+    if gaps := int((~known[first:last]).sum()):
+        notes.append(f"{gaps:,} of {last - first + 1:,} points lack samples. They are gaps, and not zeros.")
+    notes += [f"Prometheus warns: {warning}" for warning in dict.fromkeys(grid.server.warnings)][:3]
+    return History(
+        grid.server.address, float(grid.ends[first]), float(grid.ends.step), rates, grid.by, notes=tuple(notes)
+    )

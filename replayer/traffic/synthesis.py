@@ -1,0 +1,137 @@
+"""A scenario for traffic that is known only by its rates and histograms."""
+
+import math
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import yaml
+from scipy.special import ndtr, ndtri
+
+from replayer.core.errors import InputError
+from replayer.core.history import History
+from replayer.core.tables import Floats
+from replayer.core.text import printable
+from replayer.core.units import format_duration, format_number
+from replayer.traces.buckets import LONG_TAIL
+from replayer.workload.scenario import MAX_TOKENS
+
+_STRETCH_S = 3600
+_MOST_CLIENTS = 12
+_PLACEHOLDERS = {"input_tokens": 1000, "output_tokens": 200}
+_QUANTILES = ndtri((np.arange(20_000) + 0.5) / 20_000)
+_POOR_FIT = 0.1
+
+
+def synthesised_scenario(history: History) -> str:
+    """YAML for the busiest hour that has no gap, with a client for each large value of the history's label."""
+    total = history.rates["requests"].sum(axis=1, min_count=1)
+    rows = _busiest(total, max(1, round(_STRETCH_S / history.step_s)), history.source)
+    rates = {name: frame.iloc[rows] for name, frame in history.rates.items()}
+    duration_s = (rows.stop - rows.start) * history.step_s
+    began = datetime.fromtimestamp(history.start_unix_s + (rows.start - 1) * history.step_s, UTC)
+    assumptions = [
+        f"Synthesised from the rates at {history.source}, and not recorded request by request.",
+        f"It is the busiest {format_duration(duration_s)} without a gap, from {began:%Y-%m-%d %H:%M} UTC: "
+        f"{format_number(total.iloc[rows].mean())} requests/s, against {format_number(total.mean())} overall.",
+        f"Arrivals are Poisson within each {format_duration(history.step_s)}. Real ones are usually burstier, so "
+        "capacity on this scenario is likely to be too high.",
+        "Prompt and answer lengths are drawn independently, and no prefix is shared.",
+    ]
+    shapes = {side: _fit(*history.lengths[side]) for side in _PLACEHOLDERS if side in history.lengths}
+    assumptions += [_basis(side, shapes.get(side), side in rates) for side in _PLACEHOLDERS]
+    everyone = [str(name) for name in rates["requests"]]
+    clients = []
+    for name, columns in _groups(rates["requests"]).items():
+        requests = rates["requests"][columns].sum(axis=1).clip(lower=0)
+        client: dict[str, Any] = {"name": name, "rate": _round(requests.mean())}
+        if history.label in ("model", "model_name") and columns == [name]:
+            client["model"] = name
+        if requests.max() > 1.01 * requests.min():
+            client["curve"] = {"shape": "steps", "times": [_round(each) for each in requests / requests.mean()]}
+        for side, placeholder in _PLACEHOLDERS.items():
+            mean = _mean_length(rates, side, columns) or _mean_length(history.rates, side, everyone)
+            if shape := shapes.get(side):
+                client[side] = _lognormal(shape, mean)
+            else:
+                client[side] = min(max(round(mean or placeholder), 1), MAX_TOKENS)
+        clients.append(client)
+    top = {"format": 1, "name": "synthesised", "assumptions": assumptions, "duration": f"{duration_s:.0f}s"}
+    listed = yaml.safe_dump({"clients": clients}, sort_keys=False, default_flow_style=None, width=118)
+    return yaml.safe_dump(top, sort_keys=False, width=118) + listed
+
+
+def _busiest(total: "pd.Series[float]", points: int, source: str) -> slice:
+    """The busiest `points` rows in a row, or the most that the gaps allow."""
+    longest = int(total.notna().groupby(total.isna().cumsum()).sum().max())
+    for count in range(min(points, longest), 0, -1):
+        if (means := total.rolling(count).mean()).max() > 0:
+            end = int(np.nanargmax(means.to_numpy())) + 1
+            return slice(end - count, end)
+    raise InputError(f"{source} shows no requests to make a scenario of. Give another --start and --end.")
+
+
+def _groups(requests: pd.DataFrame) -> dict[str, list[str]]:
+    sizes = requests.clip(lower=0).sum().sort_values(ascending=False, kind="stable")
+    names = [str(name) for name in sizes.index[sizes > 0]]
+    own = [name for name in names if name != LONG_TAIL and name and printable(name) == name][:_MOST_CLIENTS]
+    rest = [name for name in names if name not in own]
+    return {name: [name] for name in own} | ({LONG_TAIL: rest} if rest else {})
+
+
+def _mean_length(rates: Mapping[str, pd.DataFrame], side: str, columns: list[str]) -> float | None:
+    if side not in rates:
+        return None
+    tokens, requests = rates[side].reindex(columns=columns).to_numpy(), rates["requests"][columns].to_numpy()
+    both = ~np.isnan(tokens + requests)
+    return float(tokens[both].sum() / requests[both].sum()) if requests[both].sum() > 0 else None
+
+
+def _fit(edges: Floats, counts: Floats) -> dict[str, float]:
+    """The log-normal whose CDF is nearest the histogram's at its edges, within the buckets that hold requests."""
+    used = np.flatnonzero(counts > 1e-9 * counts.sum())
+    low = min(math.floor(edges[used[0] - 1]) + 1 if used[0] else 1, MAX_TOKENS)
+    high = max(low, int(min(edges[used[-1]], MAX_TOKENS)))
+    inner = slice(used[0], used[-1])
+    logs, upto = np.log(edges[inner].clip(0) + 0.5), (np.cumsum(counts) / counts.sum())[inner]
+    top = high if high < MAX_TOKENS else 2 * low if len(used) == 1 else 2 * edges[used[-1] - 1]
+    middle, sigma, distance = math.log(low * top) / 2, max(math.log(top / low) / 4, 0.01), 0.0
+    if len(logs) == 1:  # one edge fixes only one of the two
+        middle = float(logs[0] - sigma * ndtri(upto[0]))
+    elif len(logs):
+        middles, sigmas = np.linspace(math.log(low), math.log(top), 600), np.geomspace(0.02, 4, 250)
+        misses = ndtr((logs - middles[:, None, None]) / sigmas[:, None]) - upto
+        i, j = np.unravel_index((misses**2).sum(axis=2).argmin(), misses.shape[:2])
+        middle, sigma, distance = middles[i], sigmas[j], abs(misses[i, j]).max()
+    return {"median": math.exp(middle), "sigma": sigma, "min": low, "max": high, "distance": distance}
+
+
+def _lognormal(shape: dict[str, float], mean: float | None) -> dict[str, Any] | int:
+    """The shape, moved to the mean that the token counters give: they are exact, and buckets are coarse."""
+    low, high, median = int(shape["min"]), int(shape["max"]), shape["median"]
+    if mean is not None:
+        if not low < mean < high:
+            return min(max(round(mean), 1), MAX_TOKENS)
+        spread, under, over = np.exp(shape["sigma"] * _QUANTILES), 1.0, float(MAX_TOKENS)
+        for _ in range(40):
+            median = math.sqrt(under * over)
+            under, over = (median, over) if (median * spread).clip(low, high).mean() < mean else (under, median)
+    median = min(max(_round(median), low), high)
+    return {"distribution": "lognormal", "median": median, "sigma": _round(shape["sigma"]), "min": low, "max": high}
+
+
+def _basis(side: str, shape: dict[str, float] | None, counted: bool) -> str:
+    what = "Prompt lengths" if side == "input_tokens" else "Answer lengths"
+    if shape is None and counted:
+        return f"{what} are all the mean, for want of a histogram. That understates the tail."
+    if shape is None:
+        return f"{what} were not measured: {_PLACEHOLDERS[side]} tokens is a placeholder. Put in your own."
+    poor = ", which is a poor fit" if shape["distance"] > _POOR_FIT else ""
+    moved = " Each client's is moved to its own mean." if counted else ""
+    return f"{what} are log-normal, within {shape['distance']:.1%} of the histogram's CDF at its edges{poor}.{moved}"
+
+
+def _round(value: float) -> float:
+    return float(f"{value:.4g}")
