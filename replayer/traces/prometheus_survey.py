@@ -44,7 +44,21 @@ def survey(server: Prometheus, selector: str, period: Period) -> Survey | None:
         return None
     steps = np.concatenate(changes)
     scrape_s = round(max(intervals_s), 0 if max(intervals_s) > 1 else 3)
-    return Survey(ends[seen[0]] - piece_s, ends[seen[-1]], scrape_s, bool((steps > 0).sum() > 20 * (steps < 0).sum()))
+    first_s, last_s = (
+        _span(server, selector, ends[seen[0]], piece_s)[0],
+        _span(server, selector, ends[seen[-1]], piece_s)[1],
+    )
+    return Survey(first_s, last_s, scrape_s, bool((steps > 0).sum() > 20 * (steps < 0).sum()))
+
+
+def _span(server: Prometheus, selector: str, end_s: int, piece_s: int) -> tuple[int, int]:
+    """Close bounds on the samples in one piece."""
+    part_s = math.ceil(piece_s / _PIECES)
+    ends = range(end_s - piece_s, end_s + part_s, part_s)
+    for counts in server.over(f"count(count_over_time({selector}[{part_s}s]))", ends).values():
+        seen = np.flatnonzero(counts > 0)
+        return ends[seen[0]] - part_s, ends[seen[-1]]
+    return end_s - piece_s, end_s
 
 
 def narrowed(selector: str, matchers: str) -> str:

@@ -47,8 +47,6 @@ def synthesised_scenario(history: History) -> str:
     for name, columns in _groups(rates["requests"]).items():
         requests = rates["requests"][columns].sum(axis=1).clip(lower=0)
         client: dict[str, Any] = {"name": name, "rate": _round(requests.mean())}
-        if history.label in ("model", "model_name") and columns == [name]:
-            client["model"] = name
         if requests.max() > 1.01 * requests.min():
             client["curve"] = {"shape": "steps", "times": [_round(each) for each in requests / requests.mean()]}
         for side, placeholder in _PLACEHOLDERS.items():
@@ -96,7 +94,7 @@ def _fit(edges: Floats, counts: Floats) -> dict[str, float]:
     high = max(low, int(min(edges[used[-1]], MAX_TOKENS)))
     inner = slice(used[0], used[-1])
     logs, upto = np.log(edges[inner].clip(0) + 0.5), (np.cumsum(counts) / counts.sum())[inner]
-    top = high if high < MAX_TOKENS else 2 * low if len(used) == 1 else 2 * edges[used[-1] - 1]
+    top = high if high < MAX_TOKENS else 2 * low if len(used) == 1 else 2 * float(edges[used[-1] - 1])
     middle, sigma, distance = math.log(low * top) / 2, max(math.log(top / low) / 4, 0.01), 0.0
     if len(logs) == 1:  # one edge fixes only one of the two
         middle = float(logs[0] - sigma * ndtri(upto[0]))
@@ -104,7 +102,7 @@ def _fit(edges: Floats, counts: Floats) -> dict[str, float]:
         middles, sigmas = np.linspace(math.log(low), math.log(top), 600), np.geomspace(0.02, 4, 250)
         misses = ndtr((logs - middles[:, None, None]) / sigmas[:, None]) - upto
         i, j = np.unravel_index((misses**2).sum(axis=2).argmin(), misses.shape[:2])
-        middle, sigma, distance = middles[i], sigmas[j], abs(misses[i, j]).max()
+        middle, sigma, distance = float(middles[i]), float(sigmas[j]), float(abs(misses[i, j]).max())
     return {"median": math.exp(middle), "sigma": sigma, "min": low, "max": high, "distance": distance}
 
 
