@@ -85,7 +85,7 @@ def search(case: Case, arrivals: str, seed: int, start_rps: float | None = None,
 
     finished = play_search(steps, play)
     bench = Bench(ServerFacts(mode="virtual", model="queue", context_tokens=None), None, True, (), NotImplemented)
-    manifest = make_manifest("capacity", scenario, slos, steps.workload, bench)
+    manifest = make_manifest("capacity", scenario, slos, {}, steps.workload, bench)
     return capacity_result(manifest, slos, trials, finished=finished)
 
 

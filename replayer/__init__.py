@@ -14,10 +14,12 @@ from replayer.core.version import __version__ as __version__
 _HOMES = {
     "analysis.calibration": "Calibration",
     "analysis.results": "CapacityResult RunResult StressResult",
+    "api.drift": "drift",
     "api.measure": "calibrate capacity compose fit report run serve stress",
     "api.profile": "profile",
     "core.tables": "Plan",
     "experiments.bench": "Listener",
+    "traffic.drift": "DriftResult",
 }
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
         RunResult as RunResult,
         StressResult as StressResult,
     )
+    from replayer.api.drift import drift as drift
     from replayer.api.measure import (
         calibrate as calibrate,
         capacity as capacity,
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
     from replayer.api.profile import profile as profile  # type: ignore[import-untyped, import-not-found, unused-ignore]
     from replayer.core.tables import Plan as Plan
     from replayer.experiments.bench import Listener as Listener
+    from replayer.traffic.drift import DriftResult as DriftResult
 else:
     __all__ = ["InputError", "NoAnswerError", "ReplayerError", "__version__", *" ".join(_HOMES.values()).split()]
 

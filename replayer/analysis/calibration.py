@@ -160,7 +160,7 @@ def fit(recordings: Sequence[Recording], replica: Replica) -> Replica:
 
 
 def _first_guesses(plans: Sequence[Plan]) -> list[Floats]:
-    """In the order and the units of Timing, from the quickest requests. A batch is nearly free on a GPU, not on a CPU."""
+    """In the order and the units of Timing, from the quickest requests. Batching is cheap only on a GPU."""
     ttft_s, e2e_s, prompts, outputs = (
         np.concatenate([plan.column(name)[plan.column("matched")] for plan in plans])
         for name in ("ttft_s", "e2e_s", "input_tokens", "output_tokens")

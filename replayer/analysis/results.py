@@ -262,7 +262,8 @@ class ClientFacts(Record, frozen=True, kw_only=True):
 
 class WorkloadFacts(Record, frozen=True, kw_only=True):
     name: str
-    fingerprint: str
+    fingerprint: str  # of the plan
+    traffic: str  # of what it was made from, whatever the seed, the pace and the context limit
     requests: int
     duration_s: float
     rate_rps: float | None
@@ -295,6 +296,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     client: ClientFacts | None
     notes: list[str]
     axis: Axis = Axis()
+    labels: dict[str, str] = {}
 
 
 class RunResult(Summary, frozen=True, kw_only=True):

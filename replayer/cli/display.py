@@ -76,7 +76,7 @@ class Display(Listener):
         self._line(_STEP_LINE.format(step.number, step.case or step.role, *figures, step_outcome(step)))
 
     def saved(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self._label = folder, ""
 
     def serving(self, url: str) -> None:
         print(url, flush=True)

@@ -84,6 +84,19 @@ class LatencyBudget(Settings, frozen=True, kw_only=True):
     network: str | None = None
 
 
+class Candidate(Settings, frozen=True, kw_only=True):
+    """One entry of a bake-off: a server at `url`, or else a simulated replica."""
+
+    name: str
+    url: tuple[str, ...] = ()
+    model: str | None = None
+    tokenizer: str | None = None
+    api_key_env: str | None = None
+    dcgm: tuple[str, ...] = ()
+    simulator: dict[str, str] = {}
+    labels: dict[str, str] = {}
+
+
 class Target(Settings, frozen=True, kw_only=True):
     """The server, and how to talk to it. With no URL it is the simulated replica."""
 
@@ -105,3 +118,4 @@ class Target(Settings, frozen=True, kw_only=True):
     metrics_interval: str = "1s"
     metrics_urls: tuple[str, ...] = ()
     dcgm: tuple[str, ...] = ()
+    labels: dict[str, str] = {}

@@ -5,7 +5,17 @@ import re
 
 from replayer.core.errors import InputError
 
-_SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "min": 60.0, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+_SECONDS = {
+    "us": 1e-6,
+    "µs": 1e-6,
+    "ms": 1e-3,
+    "min": 60.0,
+    "days": 86400.0,
+    "s": 1.0,
+    "m": 60.0,
+    "h": 3600.0,
+    "d": 86400.0,
+}
 _PART = rf"(\d+\.?\d*|\.\d+)\s*({'|'.join(_SECONDS)})\s*"
 
 
@@ -38,4 +48,4 @@ def format_duration(seconds: float) -> str:
         return f"{format_number(seconds)} s"
     if seconds < 7200:
         return f"{format_number(seconds / 60)} min"
-    return f"{format_number(seconds / 3600)} h"
+    return f"{format_number(seconds / 3600)} h" if seconds < 3 * 86400 else f"{format_number(seconds / 86400)} days"

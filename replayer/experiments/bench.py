@@ -2,9 +2,9 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,7 @@ class Bench:
     notes: tuple[str, ...]
     play: Callable[[Plan, Path, GiveUp | None], Run]
     drain: Callable[[], None] = lambda: None
+    labels: Mapping[str, str] = field(default_factory=dict)
 
 
 @contextmanager
@@ -107,6 +108,7 @@ def open_bench(target: Target, scenario: Scenario, plan: Plan, listener: Listene
             notes=server.notes,
             play=play,
             drain=lambda: _drain(server, listener),
+            labels=(_preset_labels(replica) if simulator else {}) | target.labels,
         )
 
 
@@ -126,7 +128,17 @@ def _virtual_bench(target: Target, replica: Replica) -> Bench:
         simulated=True,
         notes=(),
         play=lambda plan, folder, _: save_run(folder, play_virtual(plan, config, timeout_s)),
+        labels=_preset_labels(replica) | target.labels,
     )
+
+
+def _preset_labels(replica: Replica) -> dict[str, str]:
+    from replayer.simulator.hardware import GPUS
+
+    if replica.timing:
+        return {}
+    gpu = replica.gpu.lower()
+    return {"hardware": gpu, "gpus": str(replica.gpus), "watts": str(replica.gpus * GPUS[gpu].watts)}
 
 
 def _drain(server: Server, listener: Listener) -> None:

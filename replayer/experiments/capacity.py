@@ -42,7 +42,7 @@ def find_capacity(
     with open_bench(target, scenario, plan, listener) as bench:
         steps = Steps(scenario, files, bench.server.context_tokens, slos, virtual=target.virtual)
         plan = steps.workload
-        manifest = make_manifest("capacity", scenario, slos, plan, bench, [stated, steps.describe()], steps.axis)
+        manifest = make_manifest("capacity", scenario, slos, files, plan, bench, [stated, steps.describe()], steps.axis)
         manifest = rejoin(folder, manifest) if resume else claim(folder, manifest)
         trials = saved_trials(folder, slos)
         resumed = [f"Going on from {len(trials)} saved steps."] if resume else []

@@ -1,23 +1,27 @@
 """A result's folder: claiming it, its manifest, and its steps."""
 
+import hashlib
+import os
 import platform
 import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
+from replayer.analysis.alike import NOT_TRAFFIC
 from replayer.analysis.results import Axis, Kind, Manifest, Role, WorkloadFacts
 from replayer.core.errors import InputError
 from replayer.core.slo import Slo
-from replayer.core.store import FORMAT, check_format, holds_run
-from replayer.core.tables import Plan
+from replayer.core.store import FORMAT, check_format, holds_run, replacing
+from replayer.core.tables import Plan, Trace
 from replayer.core.version import __version__
 from replayer.experiments.bench import Bench
+from replayer.workload.clients import Files
 from replayer.workload.compose import fingerprint
 from replayer.workload.scenario import Scenario
 
@@ -59,6 +63,7 @@ def make_manifest(
     kind: Kind,
     scenario: Scenario,
     slos: Sequence[Slo],
+    files: Files,
     plan: Plan,
     bench: Bench,
     notes: Sequence[str] = (),
@@ -68,6 +73,7 @@ def make_manifest(
     for client in stated["clients"]:
         if "headers" in client:
             client["headers"] = dict.fromkeys(client["headers"], "***")
+    stated.pop("candidates", None)  # their addresses may hold keys
     return Manifest(
         format=FORMAT,
         kind=kind,
@@ -80,6 +86,7 @@ def make_manifest(
         workload=WorkloadFacts(
             name=scenario.name,
             fingerprint=fingerprint(plan),
+            traffic=_traffic(stated, files),
             requests=len(plan.rows),
             duration_s=float(plan.duration_s),
             rate_rps=plan.rate_rps,
@@ -90,7 +97,31 @@ def make_manifest(
         client=bench.client,
         notes=[*plan.notes, *bench.notes, *notes, *(f"Assumed: {text}" for text in scenario.assumptions)],
         axis=axis or Axis(),
+        labels={key: value for key, value in bench.labels.items() if value},
     )
+
+
+def _traffic(stated: dict[str, Any], files: Files) -> str:
+    """Files count by what they hold, so that one may be moved or renamed."""
+    aside = ("name", "slo", "headers", "trace", "servegen", "lengths_from", "prompts")
+    clients = [{key: value for key, value in client.items() if key not in aside} for client in stated["clients"]]
+    keys = {key: value for key, value in stated.items() if key not in NOT_TRAFFIC and value not in (None, {}, [])}
+    digest = hashlib.sha256(msgspec.json.encode(keys | {"clients": clients}, order="sorted"))
+    for file in files.values():
+        if isinstance(file, Trace):
+            for column in "arrival_s", "input_tokens", "output_tokens":
+                digest.update(np.rint(file.rows[column].to_numpy(float) * 1e6).astype("<f8").data)
+        else:
+            digest.update(msgspec.json.encode(len(file) if isinstance(file, list) else file.prompts))
+    return digest.hexdigest()[:16]
+
+
+def relabel(folder: Path, manifest: Manifest, labels: dict[str, str]) -> Manifest:
+    kept = {key: value for key, value in (manifest.labels | labels).items() if value}
+    manifest = msgspec.structs.replace(manifest, labels=kept)
+    with replacing(folder / _MANIFEST) as draft:
+        _write_new(draft, manifest)
+    return manifest
 
 
 def claim(folder: Path, manifest: Manifest) -> Manifest:
@@ -114,6 +145,10 @@ def rejoin(folder: Path, manifest: Manifest) -> Manifest:
         if identity(saved)[name] != value:
             raise InputError(f"The search in {folder} had another {name}. Resume it with the command that began it.")
     return saved
+
+
+def is_result(path: str | Path) -> bool:
+    return os.path.isfile(Path(path, _MANIFEST)) or Path(path).name == "result.json"  # noqa: PTH113
 
 
 def find_result(path: str | Path) -> tuple[Path, Manifest]:

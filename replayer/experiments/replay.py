@@ -27,7 +27,7 @@ def replay(scenario: Scenario, target: Target, folder: Path, listener: Listener)
     slos = slos_for(scenario.slo_texts, plan.rows)
     with open_bench(target, scenario, plan, listener) as bench:
         plan = within_context(plan, scenario, files, bench)
-        manifest = claim(folder, make_manifest("run", scenario, slos, plan, bench))
+        manifest = claim(folder, make_manifest("run", scenario, slos, files, plan, bench))
         for note in (*manifest.notes, describe_server(bench), f"Plan: {describe_plan(plan)}."):
             listener.note(note)
         del files

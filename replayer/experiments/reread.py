@@ -4,18 +4,28 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from replayer.analysis.results import CapacityResult, Manifest, Result
+from replayer.analysis.trial import Trial
 from replayer.core.errors import InputError
 from replayer.core.slo import Slo, parse_slos
-from replayer.experiments.folder import find_result
+from replayer.core.store import FORMAT, load_run
 from replayer.experiments.capacity import reread_capacity
+from replayer.experiments.folder import StepFacts, find_result
 from replayer.experiments.replay import reread_run
 from replayer.experiments.stress import reread_stress
+from replayer.experiments.trials import as_trial, saved_trials
 
 
 def reread(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> Result:
     if manifest.kind == "run":
         return reread_run(folder, manifest, slos)
     return (reread_capacity if manifest.kind == "capacity" else reread_stress)(folder, manifest, slos)
+
+
+def trials_of(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> list[Trial]:
+    """A run counts as one step."""
+    if manifest.kind != "run":
+        return saved_trials(folder, slos)
+    return [as_trial(load_run(folder), StepFacts(FORMAT, 1, "case", 1, "sample", "run"), slos)]
 
 
 def saved_result(path: str | Path) -> Result:

@@ -115,7 +115,7 @@ def run_matrix(scenario: Scenario, target: Target, folder: Path, listener: Liste
         )
         steps = Steps(plain, files, context_tokens, slos, virtual=target.virtual)
         matrix = _Matrix(scenario, steps, context_tokens)
-        manifest = make_manifest("stress", scenario, slos, steps.workload, bench, [stated, matrix.describe()])
+        manifest = make_manifest("stress", scenario, slos, files, steps.workload, bench, [stated, matrix.describe()])
         claim(folder, manifest)
         forecast = [matrix.forecast()] * (not target.virtual)
         for note in (describe_server(bench), f"Workload: {describe_plan(steps.workload)}.", *manifest.notes, *forecast):

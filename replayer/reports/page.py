@@ -179,6 +179,7 @@ def _facts(manifest: Manifest) -> dict[str, dict[str, str]]:
             "Software": " ".join(filter(None, (server.dialect, server.version))),
             "Context": server.context_tokens and f"{server.context_tokens:,} tokens",
             "Simulator": server.simulator,
+            "Labels": manifest.labels,
         },
     }
     if client:

@@ -61,6 +61,16 @@ def print_result(result: Result, console: Console) -> None:
     say(result.answer, f"bold {_STYLES.get(outcome, '')}")
 
 
+def print_answer(
+    shown: Iterable[tables.Table], remarks: Iterable[str], answer: str, *, simulated: bool = False, outcome: str = ""
+) -> None:
+    console = standard_output()
+    print_tables(shown, console, simulated=simulated)
+    console.print()
+    for text, style in (*((remark, "") for remark in remarks), (answer, f"bold {_STYLES.get(outcome, '')}")):
+        console.print(_text(text, console, style), soft_wrap=True)
+
+
 def print_tables(shown: Iterable[tables.Table], console: Console | None = None, *, simulated: bool = False) -> None:
     console = console or standard_output()
     for table in shown:

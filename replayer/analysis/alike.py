@@ -1,0 +1,91 @@
+"""Whether two results can be held against each other, and what else differs between them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from replayer.analysis.results import Manifest, Result
+from replayer.core.units import format_number
+
+# A scenario's keys that do not change what is asked of the server, and those that only set the pace.
+NOT_TRAFFIC = (
+    *("format", "name", "description", "assumptions", "seed", "slo", "latency_budget", "too_long", "models"),
+    *("simulator", "search", "stress", "candidates", "rate", "time_scale"),
+)
+
+
+def _flat(value: Any, path: str = "") -> dict[str, Any]:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        value = {f"[{i}]": item for i, item in enumerate(value)}
+    if not isinstance(value, dict):
+        return {path: value}
+    joined = ((f"{path}{'.' * bool(path and key[:1] != '[')}{key}", item) for key, item in value.items())
+    return {place: leaf for name, item in joined for place, leaf in _flat(item, name).items()}
+
+
+def _differing(facts: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
+    keys = dict.fromkeys(key for each in facts for key in each)
+    told = {key: ["none" if each.get(key) is None else str(each[key]) for each in facts] for key in keys}
+    return {key: values for key, values in told.items() if len(set(values)) > 1}
+
+
+def other_workload(one: Result, other: Result) -> str | None:
+    """How the second's traffic differs, if it does. A search sets its own pace, and a seed only draws a sample."""
+    manifests = one.manifest, other.manifest
+    if one.kind != other.kind:
+        return f"one is a result of {one.kind} and the other of {other.kind}"
+    if manifests[0].workload.traffic != manifests[1].workload.traffic:
+        stated = [_flat({k: v for k, v in each.scenario.items() if k not in NOT_TRAFFIC}) for each in manifests]
+        found = [f"{key} is {' against '.join(values)}" for key, values in _differing(stated).items()]
+        return f"their workloads differ: {'; '.join(found[:3]) or 'the contents of a trace have changed'}"
+    if manifests[0].axis.name != manifests[1].axis.name:
+        return f"one search raised {manifests[0].axis.name} and the other {manifests[1].axis.name}"
+    durations_s = [each.workload.duration_s for each in manifests]
+    closed = manifests[0].scenario.get("concurrency")
+    if one.kind != "capacity" and not closed and max(durations_s) > 1.05 * min(durations_s):
+        rates = (format_number(each.workload.rate_rps) for each in manifests)
+        return f"their workloads ran at different loads: {' against '.join(rates)} requests/s"
+    if one.kind == "capacity" and other.kind == "capacity" and _whole(manifests[0]) != _whole(manifests[1]):
+        return "one search replayed the whole workload and the other stretches of it (--whole)"
+    return None
+
+
+def _whole(manifest: Manifest) -> bool:
+    return any(note.startswith("Each step replays all") for note in manifest.notes)
+
+
+def other_slo(one: Result, other: Result) -> str | None:
+    if set(one.slo) == set(other.slo):
+        return None
+    stated = (", ".join(each.slo) or "none" for each in (one, other))
+    return f"their SLOs differ: {' against '.join(stated)}. To judge both by one, add --slo"
+
+
+def adjusted_share(manifest: Manifest) -> float:
+    """Of the workload, what was skipped or cut to fit this server's context."""
+    adjusted = manifest.workload.adjusted
+    skipped = adjusted.get("skipped_too_long", 0)
+    return (skipped + adjusted.get("clipped_too_long", 0)) / (manifest.workload.requests + skipped)
+
+
+def differences(results: Sequence[Result]) -> dict[str, list[str]]:
+    """For each fact that is not the same in all, each result's value."""
+
+    def facts(manifest: Manifest) -> dict[str, Any]:
+        server, client = manifest.server, manifest.client
+        named = {
+            "simulated": "yes" if manifest.simulated else "no",
+            "model": server.model,
+            "server": " ".join(filter(None, (server.dialect, server.version))) or None,
+            "context tokens": server.context_tokens,
+            "slots": server.slots,
+            "replicas": len(server.urls) or 1,
+            "too long for the context": f"{adjusted_share(manifest):.2%}",
+            "seed": manifest.seed,
+            "replayer": manifest.versions.get("replayer"),
+            **_flat({"simulator": server.simulator or {}, "search": manifest.scenario.get("search", {})}),
+            **{key: value for key, value in manifest.labels.items() if key not in ("name", "price", "varied")},
+        }
+        kept = ("api", "transport", "timeout_s", "tokenizer", "pins_output_length", "extra_body") if client else ()
+        return named | {key: getattr(client, key) for key in kept}
+
+    return _differing([facts(result.manifest) for result in results])

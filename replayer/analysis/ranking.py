@@ -1,0 +1,274 @@
+"""Rank candidates on one workload, by what each gives for its price."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from msgspec.structs import replace
+
+from replayer.analysis.alike import adjusted_share, differences
+from replayer.analysis.conclude import labelled
+from replayer.analysis.curve import by_level
+from replayer.analysis.results import CapacityResult, Range, Record, RunResult, Summary
+from replayer.analysis.samples import pooled, tidy
+from replayer.analysis.trial import Trial
+from replayer.core.labels import figure
+from replayer.core.slo import Slo, parse_slos
+from replayer.core.units import format_duration, format_number
+
+Basis = Literal["price", "gpu", "replica", "latency"]
+_TIGHTER = (1.0, 0.75, 0.5, 0.35, 0.25)
+_MILLION_A_SECOND = 3600 / 1e6
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    result: CapacityResult | RunResult
+    trials: Sequence[Trial]
+
+
+class Spot(Record, frozen=True, kw_only=True):
+    """A load that a candidate sustained."""
+
+    rate_rps: float  # for one replica, as are all these figures
+    p99_ms: float
+    cost: float | None  # of a million tokens: money, or else hours of a GPU or of a replica
+    on_frontier: bool = False
+
+
+class Candidate(Record, frozen=True, kw_only=True):
+    name: str
+    rank: int | None = None
+    simulated: bool
+    labels: dict[str, str]
+    remark: str | None = None  # why it is not ranked
+    capacity_rps: float | None = None  # for a run: its goodput
+    capacity_interval_rps: Range | None = None
+    capacity_per_gpu_rps: float | None = None
+    tokens_per_s: float | None = None  # input and output
+    cost_per_million_tokens: float | None = None
+    cost_per_million_output_tokens: float | None = None
+    cost_per_thousand_good_requests: float | None = None
+    tokens_per_joule: float | None = None
+    energy: Literal["measured", "estimated"] | None = None
+    p99_ms: float | None = None  # at that load
+    p99_interval_ms: Range | None = None  # for a run
+    curve: Sequence[Spot] = ()
+
+
+class Tightening(Record, frozen=True, kw_only=True):
+    """Read off the saved steps, and so not confirmed."""
+
+    factor: float  # on every latency bound
+    capacity_rps: dict[str, float | None]
+    winners: list[str]
+
+
+class CompareResult(Record, frozen=True, kw_only=True):
+    format: int = 1
+    kind: Literal["compare"] = "compare"
+    simulated: bool
+    answer: str
+    workload: str
+    of: Literal["capacity", "run"]
+    slo: list[str]
+    basis: Basis
+    metric: str  # of `p99_ms`
+    winner: str | None
+    too_close_to_call: list[str]
+    candidates: list[Candidate]
+    tightening: list[Tightening]
+    differences: dict[str, dict[str, str]]
+    warnings: list[str]
+
+
+def _replicas(entry: Entry) -> int:
+    return len(entry.result.manifest.server.urls) or 1
+
+
+def _tokens(step: Summary) -> tuple[float, float]:
+    """Input and output, for each request."""
+    return step.lengths.mean.input or 0.0, step.lengths.mean.output or 0.0
+
+
+def _candidate(entry: Entry, metric: str, basis: Basis) -> Candidate:
+    result, replicas, labels = entry.result, _replicas(entry), entry.result.manifest.labels
+    bare = Candidate(name=entry.name, simulated=result.simulated, labels=labels)
+    price, gpus, watts = (figure(labels, key) for key in ("price", "gpus", "watts"))
+    if result.kind == "capacity":
+        divisor = _divisor(labels, basis)
+        curve = [
+            Spot(
+                rate_rps=tidy(point.rate_rps / replicas) or 0,
+                p99_ms=p99_ms,
+                cost=tidy(divisor * replicas / (point.rate_rps * sum(_tokens(runs[0].step)) * _MILLION_A_SECOND))
+                if not any(t.saturated or t.step.partial for t in runs) and point.failed_share < 0.01
+                else None,
+            )
+            for point in result.curve
+            if (p99_ms := getattr(point, f"{metric}_p99_ms")) and (runs := by_level(entry.trials)[point.level])
+        ]
+        bare = replace(bare, curve=curve)
+        if result.capacity_rps is None or result.partial:
+            return replace(bare, remark=result.answer)
+        trials = by_level(entry.trials)[result.levels["capacity"] or 0]
+        rate_rps = result.capacity_rps / replicas
+        good_rps = rate_rps * float(np.mean([trial.step.attainment or 0 for trial in trials]))
+        low, high = result.capacity_interval_rps or (0, 0)
+        bare = replace(bare, capacity_rps=tidy(rate_rps), capacity_interval_rps=(low / replicas, high / replicas))
+    else:
+        if result.verdict == "invalid" or result.partial or not result.goodput_rps or not result.throughput_rps:
+            return replace(bare, remark=result.answer)
+        trials, rate_rps, good_rps = list(entry.trials), result.throughput_rps / replicas, result.goodput_rps / replicas
+        bare = replace(bare, capacity_rps=tidy(good_rps), p99_interval_ms=_p99_interval_ms(trials[0], metric))
+    inputs, outputs = np.mean([_tokens(trial.step) for trial in trials], axis=0).tolist()
+    tokens_per_s = rate_rps * (inputs + outputs)
+    drawn = [t.step.server.gpu_power_w / replicas for t in trials if t.step.server and t.step.server.gpu_power_w]
+    watts = float(np.mean(drawn)) if drawn else watts
+
+    def cost(per_s: float, each: float) -> float | None:
+        return tidy(price * each / (3600 * per_s)) if price and per_s else None
+
+    p99s_ms = [ms for trial in trials if (ms := getattr(trial.step, f"{metric}_ms").p99) is not None]
+    return replace(
+        bare,
+        capacity_per_gpu_rps=tidy((bare.capacity_rps or 0) / gpus) if gpus else None,
+        tokens_per_s=tidy(tokens_per_s),
+        cost_per_million_tokens=cost(tokens_per_s, 1e6),
+        cost_per_million_output_tokens=cost(rate_rps * outputs, 1e6),
+        cost_per_thousand_good_requests=cost(good_rps, 1e3),
+        tokens_per_joule=tidy(tokens_per_s / watts) if watts else None,
+        energy="measured" if drawn else "estimated" if watts else None,
+        p99_ms=tidy(np.mean(p99s_ms)) if p99s_ms else None,
+    )
+
+
+def _p99_interval_ms(trial: Trial, metric: str) -> Range | None:
+    """About 90%, from ten consecutive sections, since neighbouring latencies are correlated."""
+    samples = trial.samples[metric].where(np.isfinite(trial.samples[metric].values))
+    p99, parts = samples.quantile(0.99), [samples.where((samples.place * 10).astype(int) == i) for i in range(10)]
+    logs = np.log([part.quantile(0.99) / p99 for part in parts if len(part.values)]) if p99 > 0 else np.empty(0)
+    if len(logs) < 2:
+        return None
+    margin = float(np.exp(1.833 * np.sqrt((logs**2).sum() / (len(logs) - 1) / len(logs))))
+    return round(1000 * p99 / margin, 3), round(1000 * p99 * margin, 3)
+
+
+def _divisor(labels: dict[str, str], basis: Basis) -> float:
+    return figure(labels, {"price": "price", "gpu": "gpus"}.get(basis, "")) or 1.0
+
+
+def _merit(candidate: Candidate, basis: Basis) -> tuple[float, float, float]:
+    """More is better: the figure, and its interval."""
+    if basis == "latency":
+        low, high = candidate.p99_interval_ms or (0, np.inf)
+        return -(candidate.p99_ms or np.inf), -high, -low
+    (low, high), divisor = candidate.capacity_interval_rps or (0, 0), _divisor(candidate.labels, basis)
+    return (candidate.capacity_rps or 0) / divisor, low / divisor, high / divisor
+
+
+def _leaders(merits: dict[str, tuple[float, float, float]]) -> list[str]:
+    """The best, and those whose intervals overlap its own."""
+    names = sorted(merits, key=lambda name: -merits[name][0])
+    return [name for name in names if merits[name][2] >= merits[names[0]][1]]
+
+
+def _tightened_rps(entry: Entry, slos: Sequence[Slo], factor: float, capacity_rps: float) -> float | None:
+    from scipy.optimize import isotonic_regression
+
+    levels = list(by_level(t for t in entry.trials if t.step.role != "scout").values())
+    rates = np.array([np.mean([trial.step.rate_rps for trial in runs]) for runs in levels]) / _replicas(entry)
+    sizes = np.array([sum(trial.step.requests.planned for trial in runs) for runs in levels], float)
+    for slo in (slo for slo in slos if slo.metric != "errors" and factor < 1):
+        seen_s = [pooled([trial.samples[str(slo)] for trial in runs]).quantile(1 - slo.allowed) for runs in levels]
+        logs = np.log(np.nan_to_num(seen_s, nan=1e-6).clip(1e-6, 1e6) / (factor * slo.bound_s))
+        logs = isotonic_regression(logs, weights=sizes).x + 1e-9 * np.arange(len(logs))
+        if logs[0] > 0:
+            return None
+        capacity_rps = min(capacity_rps, float(np.interp(0, logs, rates)))
+    return float(f"{capacity_rps:.4g}")
+
+
+def _tightening(entries: Sequence[Entry], ranked: Sequence[Candidate], basis: Basis) -> list[Tightening]:
+    by_name, slos, found = {entry.name: entry for entry in entries}, parse_slos(entries[0].result.slo), []
+    for factor in _TIGHTER if any(slo.metric != "errors" for slo in slos) and ranked else ():
+        rates = {c.name: _tightened_rps(by_name[c.name], slos, factor, c.capacity_rps or 0) for c in ranked}
+        shares = {c.name: (rates[c.name] or 0) / (c.capacity_rps or 1) for c in ranked}
+        scaled = {c.name: np.multiply(_merit(c, basis), shares[c.name]).tolist() for c in ranked if rates[c.name]}
+        found.append(Tightening(factor=factor, capacity_rps=rates, winners=_leaders(scaled)))
+    return found
+
+
+def _with_frontier(candidates: list[Candidate]) -> list[Candidate]:
+    spots = [(spot.cost, spot.p99_ms) for each in candidates for spot in each.curve if spot.cost]
+
+    def marked(spot: Spot) -> Spot:
+        own = spot.cost or np.inf, spot.p99_ms
+        beaten = any(other != own and other[0] <= own[0] and other[1] <= own[1] for other in spots)
+        return replace(spot, on_frontier=bool(spot.cost) and not beaten)
+
+    return [replace(each, curve=list(map(marked, each.curve))) for each in candidates]
+
+
+def rank(entries: Sequence[Entry]) -> CompareResult:
+    results, first = [entry.result for entry in entries], entries[0].result
+    labels = [result.manifest.labels for result in results]
+    had = {key: [bool(figure(each, key)) for each in labels] for key in ("price", "gpus")}
+    basis: Basis = "price" if all(had["price"]) else "gpu" if all(had["gpus"]) else "replica"
+    basis = basis if first.kind == "capacity" else "latency"
+    streamed = all(any(trial.step.ttft_ms.p99 for trial in entry.trials) for entry in entries)
+    bounded = [slo.metric for slo in parse_slos(first.slo) if slo.metric in ("ttft", "itl", "tpot", "e2e")]
+    metric = next(iter(bounded), "ttft") if streamed and first.kind == "capacity" else "e2e"
+    candidates = _with_frontier([_candidate(entry, metric, basis) for entry in entries])
+    ranked = sorted((each for each in candidates if not each.remark), key=lambda each: -_merit(each, basis)[0])
+    leaders = _leaders({each.name: _merit(each, basis) for each in ranked})
+    warnings = [f"{each.name} is not ranked. {each.remark}" for each in candidates if each.remark]
+    if any(had["price"]) and not all(had["price"]):
+        lacking = ", ".join(entry.name for entry, priced in zip(entries, had["price"], strict=True) if not priced)
+        warnings.append(f"Prices play no part in the ranking, since there is none for {lacking}.")
+    if len({result.simulated for result in results}) > 1:
+        warnings.append("Simulated candidates stand beside measured ones. The simulator can be off by a third or more.")
+    for entry in entries:
+        if (share := adjusted_share(entry.result.manifest)) > min(adjusted_share(r.manifest) for r in results) + 0.002:
+            warnings.append(f"{entry.name} was spared {share:.1%} of the workload, which did not fit its context.")
+        if abs(((entry.trials[-1].step.lengths.ratio.output if entry.trials else None) or 1) - 1) > 0.05:
+            warnings.append(f"{entry.name} did not write the planned number of tokens, so its load was not the same.")
+    simulated = any(result.simulated for result in results)
+    return CompareResult(
+        simulated=simulated,
+        answer=labelled(simulated, _answer(ranked, leaders, basis)),
+        workload=first.manifest.workload.name,
+        of=first.kind,
+        slo=first.slo,
+        basis=basis,
+        metric=metric,
+        winner=leaders[0] if len(leaders) == 1 else None,
+        too_close_to_call=leaders if len(leaders) > 1 else [],
+        candidates=[replace(each, rank=i + 1) for i, each in enumerate(ranked)] + [c for c in candidates if c.remark],
+        tightening=_tightening(entries, ranked, basis) if first.kind == "capacity" else [],
+        differences={
+            key: dict(zip((entry.name for entry in entries), values, strict=True))
+            for key, values in differences(results).items()
+        },
+        warnings=warnings,
+    )
+
+
+def _answer(ranked: Sequence[Candidate], leaders: Sequence[str], basis: Basis) -> str:
+    def told(each: Candidate) -> str:
+        return {
+            "price": f"{format_number(each.cost_per_million_tokens)} for a million tokens",
+            "gpu": f"{format_number(each.capacity_per_gpu_rps)} requests/s a GPU",
+            "replica": f"{format_number(each.capacity_rps)} requests/s",
+            "latency": f"a p99 E2E of {format_duration((each.p99_ms or 0) / 1000)}",
+        }[basis]
+
+    if not ranked:
+        return "No candidate has a figure to rank."
+    if len(leaders) > 1:
+        named = [f"{each.name} ({told(each)})" for each in ranked if each.name in leaders]
+        return f"It is too close to call between {', '.join(named[:-1])} and {named[-1]}."
+    next_best = f", against {told(ranked[1])} for {ranked[1].name}" if len(ranked) > 1 else ""
+    return f"The best is {ranked[0].name}, at {told(ranked[0])}{next_best}."

@@ -1,0 +1,220 @@
+"""Has traffic shifted for good, or is it noise?"""
+
+from pathlib import Path
+from typing import Any, Unpack, get_args
+
+import msgspec
+import pandas as pd
+
+from replayer.api.history import HistoryOptions, load_history
+from replayer.api.options import given_options
+from replayer.api.reading import ReadOptions, Sources, load_series, load_trace
+from replayer.core.errors import InputError, suggest
+from replayer.core.history import Series
+from replayer.core.store import check_format, replacing
+from replayer.core.tables import Trace
+from replayer.core.units import parse_duration
+from replayer.experiments.bench import Listener
+from replayer.experiments.folder import choose_folder
+from replayer.experiments.reread import saved_capacity
+from replayer.reports.files import result_json, write_files
+from replayer.traffic import watch as watching
+from replayer.traffic.binned import VALUES, Binned, bin_history, bin_trace
+from replayer.traffic.changes import Method, find_changes, step_of
+from replayer.traffic.drift import DriftResult, Watched, changes_answer, since_answer, watch_answer
+from replayer.traffic.since import Fleet, before_and_after
+
+_HEADROOM = 1.2
+
+
+class DriftSource(ReadOptions, HistoryOptions, total=False):
+    pass
+
+
+def drift(
+    file: Sources | None = None,
+    *,
+    value: str | None = None,
+    tenant: str | None = None,
+    long_tokens: int | None = None,
+    confidence: float = 0.9,
+    method: Method | watching.Kind = "auto",
+    ranks: bool = False,
+    seed: int = 0,
+    since: str | None = None,
+    peak_window: str = "5m",
+    capacity: str | Path | None = None,
+    capacity_rps: float | None = None,
+    replicas: int = 1,
+    watch: str | Path | None = None,
+    false_alarm_every: str | None = None,
+    shift: float = 0.1,
+    out: str | Path | None = None,
+    listener: Listener | None = None,
+    **source: Unpack[DriftSource],
+) -> DriftResult:
+    """`file` is a trace, or a table with the column `value`. With `out` or `since`, a report is written."""
+    listener, options = listener or Listener(), given_options(source, DriftSource)
+    methods = ("auto", *get_args(watching.Kind)) if watch else get_args(Method)
+    _require(
+        method in methods,
+        f"--method {method} cannot be used {'with' if watch else 'without'} --watch. {suggest(method, methods)}",
+    )
+    _require(0.5 <= confidence <= 0.999, "--confidence must be from 0.5 to 0.999, such as 0.95.")
+    _require(
+        shift > 0 and replicas > 0 and seed >= 0, "--shift and --replicas must be above zero, and --seed not below it."
+    )
+    _require(not (since and watch), "--since looks back and --watch looks on. Leave one out.")
+    _require(bool(since) or (capacity is None and capacity_rps is None), "A capacity is used only with --since DATE.")
+    fleet, simulated = _fleet(capacity, capacity_rps, replicas)
+    kept = _read_watch(Path(watch)) if watch and Path(watch).exists() else None
+    if kept and kept.step_s and not options.get("step"):
+        options["step"] = f"{kept.step_s:f}s"
+    long_tokens = long_tokens or (kept.long_tokens if kept else None)
+    name, series, binned, trace = _load(file, value, tenant, long_tokens, options, traffic=bool(since or tenant))
+    folder = choose_folder(out, "drift", Path(name).stem) if out or since else None
+    if binned:
+        series = binned.series(value or ("tenant-share" if tenant and not since else "rate"))
+    assert series
+    for note in series.notes:
+        listener.note(note)
+    common: dict[str, Any] = {
+        "source": name,
+        "value": series.name,
+        "confidence": confidence,
+        "notes": list(series.notes),
+    }
+    if watch:
+        kind: watching.Kind = "window" if method == "window" else "online"
+        began = kept or watching.begin(series, kind, _points_between(false_alarm_every, step_of(series)), shift)
+        began = msgspec.structs.replace(began, long_tokens=binned.long_tokens if binned else None)
+        result, found = _watched(began, series, Path(watch), common, began=kept is None), None
+    else:
+        assert method != "online" and method != "window"
+        found = find_changes(series, confidence, method, ranks=ranks, seed=seed)
+        answer, compared = changes_answer(series.name, found.changes, confidence), None
+        if since and binned:
+            rate = (
+                found if value in (None, "rate") else find_changes(binned.series("rate"), confidence, method, seed=seed)
+            )
+            window_s = parse_duration(peak_window, "--peak-window")
+            _require(window_s > 0, "--peak-window must be above zero.")
+            compared = before_and_after(binned, trace, rate, since, _moment_s(since, binned), window_s, fleet)
+            answer = since_answer(compared, simulated=simulated)
+        result = DriftResult(
+            simulated=simulated,
+            answer=answer,
+            points=len(found.rows),
+            step_s=found.step_s,
+            method=found.method,
+            period=len(found.cycle.shape) if found.cycle else None,
+            changes=found.changes,
+            since=compared,
+            **common,
+        )
+    if folder:
+        from replayer.reports.drift import drift_page
+
+        makers = {"result.json": lambda: result_json(result), "report.html": lambda: drift_page(result, series, found)}
+        for problem in write_files(makers, folder):
+            listener.note(problem)
+        listener.saved(folder)
+    return result
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise InputError(message)
+
+
+def _load(
+    file: Sources | None,
+    value: str | None,
+    tenant: str | None,
+    long_tokens: int | None,
+    options: dict[str, Any],
+    *,
+    traffic: bool,
+) -> tuple[str, Series | None, Binned | None, Trace | None]:
+    """A series, or else traffic to read one from."""
+    _require(bool(file) != ("prometheus" in options), "Name either a file or --prometheus URL.")
+    reading = {key: item for key, item in options.items() if key in ReadOptions.__annotations__}
+    if value not in (None, *VALUES) and (traffic or not file):
+        raise InputError(f"--value {value} is not a figure of traffic. {suggest(str(value), VALUES)}")
+    if not file:
+        history = load_history(**{key: item for key, item in options.items() if key not in reading})
+        return history.source, None, bin_history(history, tenant), None
+    name = str(file if isinstance(file, str | Path) else file[0])
+    if value not in (None, *VALUES):
+        return name, load_series(file, value, **reading), None, None
+    try:
+        trace = load_trace(file, **reading)
+    except InputError as as_trace:
+        if traffic:
+            raise
+        try:
+            return name, load_series(file, value, **reading), None, None
+        except InputError as as_series:
+            raise InputError(f"{as_trace} As a series: {as_series}") from None
+    step_s = parse_duration(options["step"], "--step") if "step" in options else None
+    return name, None, bin_trace(trace, step_s, tenant, long_tokens), trace
+
+
+def _moment_s(since: str, binned: Binned) -> float:
+    if not binned.dated:
+        return parse_duration(since, "The trace has no dates, so --since is a time from its start")
+    try:
+        return pd.to_datetime(since, format="ISO8601", utc=True).timestamp()
+    except ValueError:
+        raise InputError(
+            f"--since {since!r} is not a date. Write it as 2026-03-01 or 2026-03-01T09:00+01:00."
+        ) from None
+
+
+def _fleet(capacity: str | Path | None, capacity_rps: float | None, replicas: int) -> tuple[Fleet | None, bool]:
+    if capacity is None:
+        _require(capacity_rps is None or 0 < capacity_rps < 1e12, "--capacity-rps must be above zero.")
+        return Fleet(replicas, capacity_rps / _HEADROOM, None) if capacity_rps else None, False
+    result = saved_capacity(capacity)
+    assert result.watermark_rps
+    tokens, measured = result.tokens_per_s["watermark"], max(1, len(result.manifest.server.urls))
+    each = ((tokens.input or 0) + (tokens.output or 0)) / result.watermark_rps
+    return Fleet(replicas, result.watermark_rps / measured, each), result.simulated
+
+
+def _points_between(text: str | None, step_s: float | None) -> float:
+    if text is None:
+        return max(30 * 86_400 / step_s, 200) if step_s else 1000
+    _require(text.isdecimal() or bool(step_s), "The series has no dates, so --false-alarm-every is a number of points.")
+    points = int(text) if text.isdecimal() else parse_duration(text, "--false-alarm-every") / (step_s or 1)
+    _require(10 <= points <= 1e9, "--false-alarm-every must span from ten to a billion points.")
+    return points
+
+
+def _read_watch(path: Path) -> watching.Watch:
+    try:
+        record = msgspec.json.decode(path.read_bytes(), type=dict)
+        watch = msgspec.convert(record, watching.Watch) if record.get("format", 1) == 1 else None
+    except (msgspec.DecodeError, UnicodeDecodeError, IsADirectoryError) as error:
+        raise InputError(f"{path} is not the file of a watch ({error}). Name another for --watch.") from None
+    check_format(record.get("format"), path)
+    assert watch
+    return watch
+
+
+def _watched(watch: watching.Watch, series: Series, path: Path, common: dict[str, Any], *, began: bool) -> DriftResult:
+    watch, count, alarms = watching.go_on(watch, series)
+    with replacing(path) as draft:
+        draft.write_bytes(msgspec.json.encode(watch))
+    figures = {"level": watch.level, "statistic": round(max(watch.sums), 4), "threshold": round(watch.threshold, 4)}
+    watched = Watched(began=began, new_points=count, alarms=alarms, **figures)
+    return DriftResult(
+        answer=watch_answer(series.name, watched, watch.step_s, watch.points_between_false_alarms),
+        points=len(series.values),
+        step_s=watch.step_s,
+        method=watch.kind,
+        period=len(watch.cycle) if len(watch.cycle) > 1 else None,
+        changes=[],
+        watch=watched,
+        **common,
+    )

@@ -1,0 +1,80 @@
+"""Find a series' daily or weekly cycle, and take it out so that like is compared with like."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from replayer.core.tables import Floats, Ints
+
+_DAY_S = 86_400
+_FEWEST_CYCLES = 3
+_DAYS = (24, 48, 96, 144, 288, 1440)  # the points in a day at the usual steps
+
+
+@dataclass(frozen=True)
+class Cycle:
+    """What each phase adds to the level, or multiplies it by."""
+
+    shape: Floats
+    multiplies: bool
+
+    def removed(self, values: Floats, places: Ints) -> Floats:
+        own: Floats = self.shape[places % len(self.shape)]
+        return values / own if self.multiplies else values - own
+
+
+def _phase_means(values: Floats, phases: Ints, period: int) -> Floats:
+    counts = np.bincount(phases, minlength=period)
+    return np.where(counts > 0, np.bincount(phases, values, period) / counts.clip(min=1), values.mean())
+
+
+def fit_cycle(values: Floats, places: Ints, period: int, level: Floats | None = None) -> Cycle:
+    """`places` count steps of time. `level` is what is known of the level at each point."""
+    phases = places % period
+    level = np.full(len(values), values.mean()) if level is None else level
+    if values.min() >= 0 and level.min() > 0:
+        factors = _phase_means(values, phases, period) / _phase_means(level, phases, period)
+        if factors.min() > 0.2 * factors.mean():  # dividing by less would magnify the night's noise
+            return Cycle(factors / factors.mean(), multiplies=True)
+    offsets = _phase_means(values - level, phases, period)
+    return Cycle(offsets - offsets.mean(), multiplies=False)
+
+
+def _surprise(values: Floats, places: Ints, period: int) -> float:
+    """Minus the log of the chance that the phases differ this much by luck. Differences hide shifts of level."""
+    from scipy.stats import f
+
+    best = 0.0
+    for lag in {1, max(1, period // 4)}:
+        steps, phases = values[lag:] - values[:-lag], places[lag:] % period
+        means = _phase_means(steps, phases, period)[phases]
+        between, within = max((period - 1) / lag, 1), max((len(steps) - period) / lag, 1)
+        scatter = np.sum((steps - means) ** 2) / within
+        if spread := np.sum((means - steps.mean()) ** 2) / between:
+            best = max(best, min(-f.logsf(spread / scatter, between, within), 1e6) if scatter else 1e6)
+    return float(best)
+
+
+def find_period(values: Floats, places: Ints, step_s: float | None) -> int:
+    """In steps; 1 if there is no cycle. It takes three whole cycles to tell one from a change."""
+    span = int(places[-1] - places[0]) + 1
+    if step_s and step_s <= _DAY_S:
+        candidates = [day := round(_DAY_S / step_s), 7 * day]
+    else:
+        power = np.abs(np.fft.rfft(np.diff(values) - np.diff(values).mean(), 8 * len(values)))
+        peak = round(8 * len(values) / max(int(power.argmax()), 1))
+        day, candidates = 0, [peak, 7, 12, 52, *_DAYS, *(7 * each for each in _DAYS)]
+    scores = {n: _surprise(values, places, n) for n in candidates if 1 < n <= min(span, len(values)) / _FEWEST_CYCLES}
+    found = sorted(period for period, score in scores.items() if score > (7 if day else 11))
+    if not found:
+        return 1
+
+    def left(period: int) -> float:
+        """The noise that remains, with what was fitted paid for."""
+        rest = fit_cycle(values, places, period).removed(values, places)
+        lag = max(1, found[0] // 4)
+        return float(np.mean((rest[lag:] - rest[:-lag]) ** 2) * (len(values) + period) / (len(values) - period))
+
+    period = min(found, key=left)
+    # Traffic that has days has weeks, even where they are too faint to prove.
+    return 7 * period if period in (day, *_DAYS) and 7 * period in scores else period
