@@ -17,6 +17,7 @@ from replayer.api.options import (
     settings,
     several,
 )
+from replayer.api.reading import ReadOptions, Sources, load_trace
 from replayer.core.errors import InputError
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
@@ -30,7 +31,7 @@ from replayer.experiments.replay import replay
 from replayer.experiments.reread import reread
 from replayer.experiments.stress import run_matrix
 from replayer.reports.files import write_reports
-from replayer.traces import read_trace, write_footprints
+from replayer.traces import write_footprints
 from replayer.workload import compose as composer
 from replayer.workload.clients import read_files
 from replayer.workload.fit import FittedClient, fit_clients, scenario_text
@@ -38,7 +39,7 @@ from replayer.workload.validate import convert
 
 
 def run(
-    workload: str | Path,
+    workload: Sources,
     *,
     out: str | Path | None = None,
     listener: Listener | None = None,
@@ -53,7 +54,7 @@ def run(
 
 
 def capacity(
-    workload: str | Path,
+    workload: Sources,
     *,
     out: str | Path | None = None,
     resume: bool = False,
@@ -74,7 +75,7 @@ def capacity(
 
 
 def stress(
-    workload: str | Path,
+    workload: Sources,
     *,
     out: str | Path | None = None,
     listener: Listener | None = None,
@@ -98,7 +99,7 @@ def calibrate(result: str | Path, *, out: str | Path | None = None, simulator: S
     return calibration
 
 
-def compose(workload: str | Path, *, out: str | Path | None = None, **options: Unpack[LoadOptions]) -> Plan:
+def compose(workload: Sources, *, out: str | Path | None = None, **options: Unpack[LoadOptions]) -> Plan:
     """What exactly would be sent? With `out`, the plan is also written there as a trace."""
     scenario, target = settings(workload, options, LoadOptions)
     if out is not None:
@@ -109,10 +110,14 @@ def compose(workload: str | Path, *, out: str | Path | None = None, **options: U
     return plan
 
 
-def fit(trace: str | Path, *, out: str | Path, time_unit: str | None = None) -> list[FittedClient]:
+def fit(
+    trace: Sources, *, out: str | Path, listener: Listener | None = None, **options: Unpack[ReadOptions]
+) -> list[FittedClient]:
     """Write a scenario of generated clients: one for each large tenant of the trace, and one for the rest."""
     refuse_to_overwrite(Path(out))
-    recorded = read_trace(trace, time_unit)
+    recorded = load_trace(trace, **options)
+    for note in recorded.notes:
+        (listener or Listener()).note(note)
     clients = fit_clients(recorded)
     Path(out).write_text(scenario_text(Path(out).stem, clients, recorded.duration_s), "utf-8")
     return clients

@@ -9,17 +9,29 @@ import msgspec
 
 from replayer.core.errors import InputError, suggest
 from replayer.core.settings import Search, Stress, Target
+from replayer.traces.reading import column_pairs
+from replayer.traces.sources import Sources
 from replayer.workload.load import load_scenario, read_settings
 from replayer.workload.scenario import Scenario
 
 # Settings of the simulated replica: keys with values, a file that has a `simulator` section, or several of those.
 Simulator = Mapping[str, Any] | str | Path | Sequence[Mapping[str, Any] | str | Path] | None
 
+
+class ReadOptions(TypedDict, total=False):
+    time_unit: str | None
+    date_order: str | None
+    column: Mapping[str, str] | Sequence[str] | str | None
+    sheet: str | None
+    skip_bad_rows: bool | None
+    tokenizer: str | None
+
+
 # The repeatable flags, and the settings that hold their values.
 _LISTS = {"url": "urls", "header": "headers", "metrics_url": "metrics_urls", "dcgm": "dcgm", "case": "cases"}
 
 
-class LoadOptions(TypedDict, total=False):
+class LoadOptions(ReadOptions, total=False):
     rate: float | None
     time_scale: float | None
     amplify: float | None
@@ -34,7 +46,6 @@ class LoadOptions(TypedDict, total=False):
     concurrency: int | None
     window: str | None
     seed: int | None
-    time_unit: str | None
     too_long: str | None
     context_tokens: int | None
 
@@ -44,7 +55,6 @@ class RunOptions(LoadOptions, total=False):
     url: Sequence[str] | str | None
     virtual: bool | None
     model: str | None
-    tokenizer: str | None
     api: Literal["chat", "completions", "generate"] | None
     dialect: Literal["auto", "vllm", "tgi", "sglang", "llamacpp", "openai"] | None
     transport: Literal["fast", "httpx"] | None
@@ -103,7 +113,7 @@ def given_options(options: Mapping[str, Any], known: type) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def settings(workload: str | Path, options: Mapping[str, Any], known: type) -> tuple[Scenario, Target]:
+def settings(workload: Sources, options: Mapping[str, Any], known: type) -> tuple[Scenario, Target]:
     given = given_options(options, known)
     given |= {key: values for flag, key in _LISTS.items() if (values := several(given.pop(flag, None)))}
 
@@ -111,6 +121,7 @@ def settings(workload: str | Path, options: Mapping[str, Any], known: type) -> t
         return {name: given.pop(name) for name in kind.__struct_fields__ if name in given}
 
     target = converted(taken(Target), Target)
+    given |= {"tokenizer": target.tokenizer, "columns": column_pairs(given.pop("column", None)) or None}
     sections = {
         "search": taken(Search),
         "stress": taken(Stress),

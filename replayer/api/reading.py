@@ -1,28 +1,25 @@
 """The flags that say how to read a trace, as keyword arguments."""
 
-from collections.abc import Mapping, Sequence
-from typing import TypedDict, Unpack
+from typing import Unpack
 
+from replayer.api.options import ReadOptions as ReadOptions, given_options
 from replayer.core.history import Series
 from replayer.core.tables import Trace
-from replayer.traces import read_trace
-from replayer.traces.reading import Reading
-from replayer.traces.series import read_series
-from replayer.traces.sources import Sources as Sources, find_sources
-
-
-class ReadOptions(TypedDict, total=False):
-    time_unit: str | None
-    date_order: str | None
-    column: Mapping[str, str] | Sequence[str] | str | None
-    sheet: str | None
-    skip_bad_rows: bool | None
-    tokenizer: str | None
+from replayer.traces import Reading, read_series, read_trace
+from replayer.traces.reading import column_pairs
+from replayer.traces.sources import Sources as Sources
 
 
 def load_trace(trace: Sources, **options: Unpack[ReadOptions]) -> Trace:
-    return read_trace(find_sources(trace)[0][0].path, options.get("time_unit"))
+    """The requests in a file, a folder, standard input (`-`), an https address, or several of those."""
+    return read_trace(trace, _reading(options))
 
 
 def load_series(file: Sources, value: str | None = None, **options: Unpack[ReadOptions]) -> Series:
-    return read_series(file, value, Reading(options.get("time_unit")))
+    """One numeric column of any table. Without `value`, the only one that is not the time."""
+    return read_series(file, value, _reading(options))
+
+
+def _reading(options: ReadOptions) -> Reading:
+    given = given_options(options, ReadOptions)
+    return Reading(columns=column_pairs(given.pop("column", None)), **given)

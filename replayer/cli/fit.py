@@ -6,12 +6,12 @@ from typing import Annotated, Any
 import typer
 
 import replayer
-from replayer.cli.options import READING, AsJson, with_flags
+from replayer.cli.options import READING, AsJson, Traces, with_flags
 
 
 @with_flags(READING)
 def fit(
-    trace: Annotated[str, typer.Argument(help="A trace file.")],
+    trace: Traces,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The scenario to write. Default: TRACE.yaml.")
     ] = None,
@@ -26,10 +26,12 @@ def fit(
     from replayer.core.store import FORMAT
     from replayer.reports.tables import Table
     from replayer.reports.terminal import print_tables
+    from replayer.traces.sources import stem
     from replayer.workload.fit import POOR_FIT
 
-    out = out or Path(f"{Path(trace).stem}.yaml")
-    clients, display = replayer.fit(trace, out=out, **options), Display()
+    out = out or Path(f"{stem(trace[0])}.yaml")
+    display = Display()
+    clients = replayer.fit(trace, out=out, listener=display, **options)
     chosen = [(client, key, choice) for client in clients for key, choice in client.choices.items()]
     if as_json:
         print(json.dumps({"format": FORMAT, "kind": "fit", "clients": list(map(asdict, clients))}, indent=2))

@@ -10,7 +10,12 @@ import typer
 
 from replayer.core.errors import InputError
 
-Workload = Annotated[str, typer.Argument(help="A trace file, a scenario file or the name of a built-in scenario.")]
+_TRACE = "A trace: files, a folder, an https address, or - for standard input."
+Traces = Annotated[list[str], typer.Argument(help=_TRACE, metavar="TRACE...")]
+Workload = Annotated[
+    list[str],
+    typer.Argument(help=f"{_TRACE} Or a scenario file, or a built-in scenario's name.", metavar="WORKLOAD..."),
+]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where the result goes. Default: a new folder in results/.")
 ]
@@ -34,7 +39,16 @@ SLO = (
         "Such as ttft:p99=800ms (or itl, tpot, e2e, queue) or errors=1%; add @NAME for one tenant. Repeatable.",
     ),
 )
-READING = (flag("time_unit", str, "s|ms|us|ns", "The unit of a trace's times, where the file cannot tell."),)
+READING = (
+    flag("column", list[str], "ROLE=NAME", "The column for time, input_tokens, output_tokens, tenant... Repeatable."),
+    flag("time_unit", str, "s|ms|us|ns", "The unit of a trace's times, where the file cannot tell."),
+    flag("date_order", str, "dmy|mdy", "Whether the day or the month comes first, where the file cannot tell."),
+    flag("sheet", str, "NAME", "The sheet of a workbook, where several could be meant."),
+    flag("skip_bad_rows", bool, None, "Leave out rows that cannot be read, and name them."),
+    flag(
+        "tokenizer", str, "NAME", "A hub name or a folder. It counts a trace's text, and prompts in the server's place."
+    ),
+)
 LOAD = (
     flag("rate", float, "R", "Scale time to a mean of R requests/s."),
     flag("time_scale", float, "S", "Multiply every interval: 0.5 is twice as fast."),
@@ -73,7 +87,6 @@ SIMULATOR = (
 TARGET = (
     flag("url", list[str], "URL", "The server; repeat it to take replicas in turn. Default: a simulated replica."),
     flag("model", str, "NAME", "Default: the server's only model."),
-    flag("tokenizer", str, "NAME", "A hub name or a folder. Default: ask the server to count."),
     flag("api", str, "chat|completions|generate", "Default: chat. generate is TGI's own route."),
     flag("timeout", str, "DURATION", "For each request, from when it is due. Default: 10m."),
     flag("wait", str, "DURATION", "How long to wait for the server to be ready."),

@@ -1,20 +1,99 @@
 """What every container hands over: the wanted columns as they were stored, and where each row came from."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, NoReturn, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from replayer.core.errors import InputError
 from replayer.core.tables import Flags, Ints
+from replayer.traces.sources import Source
+
+DELIMITERS = ",;\t|"
+HEADER_WITHIN_LINES = 100
+_NAMED_ROWS = 10
+
+
+class UnclearError(InputError):
+    """The file reads two ways, and a flag would settle it."""
+
+
+class BadRows(InputError):
+    """Some rows have one kind of fault. The message is about the first."""
+
+    def __init__(self, message: str, column: "Column", positions: Ints) -> None:
+        super().__init__(message)
+        self.column_name, self.counted_in, self.positions = column.name, column.origin.counted_in, positions
+
+
+@dataclass
+class Skipped:
+    """The bad rows of a file. Their places reach reports; their content, which may be a prompt, does not."""
+
+    allowed: bool = False
+    count: int = 0
+    places: list[str] = field(default_factory=list)
+    first: str = ""
+
+    def add(self, source: Source, place: str, problem: str) -> None:
+        self._add(f"{source}, {place}{problem}", [place], 1)
+
+    def add_rows(self, bad: BadRows) -> None:
+        places = [f"{bad.counted_in} {at} ({shown(bad.column_name)})" for at in bad.positions[:_NAMED_ROWS]]
+        self._add(str(bad), places, len(bad.positions))
+
+    def _add(self, message: str, places: list[str], count: int) -> None:
+        if not self.allowed:
+            raise InputError(f"{message} To leave out such rows, add --skip-bad-rows.") from None
+        self.first, self.count, self.places = (
+            self.first or message,
+            self.count + count,
+            (self.places + places)[:_NAMED_ROWS],
+        )
+
+    def require_few(self, good_rows: int) -> None:
+        if self.count > good_rows:
+            raise InputError(f"{self.first} Most rows are bad ({self.count:,}), which is too many to skip.")
+
+    def notes(self, source: Source) -> list[str]:
+        more = f" and {self.count - len(self.places):,} more" if self.count > len(self.places) else ""
+        rows = "row" if self.count == 1 else "rows"
+        return [f"Skipped {self.count:,} bad {rows} of {source}: {', '.join(self.places)}{more}."] * bool(self.count)
+
+
+class Slot(NamedTuple):
+    """What a column is wanted for."""
+
+    role: str
+    rank: int = 0  # among the columns that could fill the role
+    form: str = "value"  # or `label` (few distinct texts), `ids` (lists), or `object` (anything, as JSON or text)
+    inside: str = ""  # a path within an object
+
+
+class Header(NamedTuple):
+    names: list[str]
+    delimiter: str
+    line: int
+
+
+class Picker(Protocol):
+    """Says which columns of a container to read."""
+
+    @property
+    def late(self) -> Mapping[Slot, str]:
+        """Keys that are wanted even if a file's first records lack them."""
+
+    def fits(self, names: Iterable[str]) -> bool: ...
+    def header(self, lines: Iterable[str]) -> Header: ...
+    def pick(self, names: Sequence[str], source: Source) -> dict[Slot, str]: ...
 
 
 @dataclass(frozen=True)
 class Origin:
-    path: Path
+    source: Source
     positions: Ints  # each row's line in the file, or for Parquet its row, counted from 1
     counted_in: str = "line"
     delimiter: str | None = None
@@ -26,7 +105,14 @@ class Column:
     cells: pa.ChunkedArray
     origin: Origin
 
-    def refuse(self, row: int, problem: str) -> NoReturn:
+    def keep(self, rows: Flags) -> "Column":
+        return Column(self.name, self.cells.filter(rows), replace(self.origin, positions=self.origin.positions[rows]))
+
+    def refuse(self, row: int, problem: str, kind: type[InputError] = InputError) -> NoReturn:
+        """For a doubt about the whole column, which leaving out rows would only hide."""
+        raise kind(self._message(row, problem))
+
+    def _message(self, row: int, problem: str) -> str:
         value = self.cells[row].as_py() if not pa.types.is_temporal(self.cells.type) else self._time_text(row)
         if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
             value = int(value)
@@ -35,11 +121,11 @@ class Column:
         else:
             what = f"{shown(value)} {problem}"
         place = f"{self.origin.counted_in} {self.origin.positions[row]}"
-        raise InputError(f"{self.origin.path}, {place}, column {shown(self.name)}: {what}")
+        return f"{self.origin.source}, {place}, column {shown(self.name)}: {what}"
 
     def require(self, good: Flags, problem: str) -> None:
         if not good.all():
-            self.refuse(int(good.argmin()), problem)
+            raise BadRows(self._message(int(good.argmin()), problem), self, self.origin.positions[~good])
 
     def _time_text(self, row: int) -> object:
         # Python's datetime cannot hold every time that Arrow can.
@@ -49,7 +135,7 @@ class Column:
 @dataclass(frozen=True)
 class Table:
     names: Sequence[str]  # every column of the file
-    columns: dict[str, Column]  # the wanted ones, by their role
+    columns: dict[Slot, Column]  # the wanted ones
     notes: tuple[str, ...] = ()
 
 
@@ -62,6 +148,16 @@ def by_value(cells: pa.ChunkedArray, convert: Callable[[pa.Array], pa.Array]) ->
 
 def as_flags(mask: pa.ChunkedArray) -> Flags:
     return np.asarray(mask.fill_null(False))
+
+
+def as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    return cells.cast(pa.string())
+
+
+def blank(cells: pa.ChunkedArray) -> Flags:
+    if is_text(cells) or pa.types.is_dictionary(cells.type):
+        return as_flags(pc.equal(pc.utf8_trim_whitespace(as_text(cells).fill_null("")), ""))
+    return as_flags(cells.is_null(nan_is_null=True))
 
 
 def is_text(cells: pa.ChunkedArray) -> bool:

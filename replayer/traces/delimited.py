@@ -2,72 +2,50 @@
 
 import csv
 import io
-from contextlib import suppress
-from itertools import chain
-from pathlib import Path
-from typing import NamedTuple, TextIO
+from collections.abc import Iterator
+from itertools import islice
+from typing import TextIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from replayer.core.errors import InputError
 from replayer.core.tables import Ints
-from replayer.traces.cells import Column, Origin, Table, shown
-from replayer.traces.layouts import OPTIONAL, nearest_layout, wanted_columns
+from replayer.traces.cells import HEADER_WITHIN_LINES, Column, Header, Origin, Picker, Skipped, Table, shown
+from replayer.traces.sources import Source
 from replayer.traces.text import BLOCK_CHARS, blocks, count_line_ends
 
-_DELIMITERS = ",;\t|"
-_HEADER_WITHIN_LINES = 100
 _CODED_TEXT = pa.dictionary(pa.int32(), pa.string())
 
 
-class _Header(NamedTuple):
-    names: list[str]
-    delimiter: str
-    line: int
-
-
-def read_delimited(file: TextIO, path: Path) -> Table:
-    header = _find_header(file)
-    wanted = wanted_columns(header.names, path)
-    # Columns go by position, since the names of those we ignore may repeat. The time comes first.
-    places = {role: str(header.names.index(name)) for role, name in wanted.items()}
-    schema = pa.schema({place: _CODED_TEXT if role in OPTIONAL else pa.string() for role, place in places.items()})
+def read_delimited(file: TextIO, source: Source, picker: Picker, skipped: Skipped) -> Table:
+    header = picker.header(islice(iter(lambda: file.readline(BLOCK_CHARS), ""), HEADER_WITHIN_LINES))
+    wanted = picker.pick(header.names, source)
+    file.seek(0)
+    for _ in range(header.line):
+        file.readline(BLOCK_CHARS)
+    # Columns go by position, since the names of those we ignore may repeat.
+    places = {slot: str(header.names.index(name)) for slot, name in wanted.items()}
+    plain = {place for slot, place in places.items() if slot.form != "label"}
+    schema = pa.schema({place: pa.string() if place in plain else _CODED_TEXT for place in places.values()})
     parts, positions, lines_read = [schema.empty_table()], [np.empty(0, np.int64)], header.line
     for block in blocks(file):
         part = _parse_tidy(block, header, schema)
         if part is None:
-            part, lines, lines_read = _parse_untidy(block, file, header, schema, lines_read, path)
+            part, lines, lines_read = _parse_untidy(block, file, header, schema, lines_read, source, skipped)
         else:
             lines = np.arange(len(part)) + lines_read + 1
             lines_read += len(part)
         parts.append(part)
         positions.append(lines)
     table = pa.concat_tables(parts)
-    origin = Origin(path, np.concatenate(positions), delimiter=header.delimiter)
+    origin = Origin(source, np.concatenate(positions), delimiter=header.delimiter)
     notes = (f"The header is on line {header.line}; what is above it was skipped.",) if header.line > 1 else ()
-    return Table(header.names, {role: Column(wanted[role], table[at], origin) for role, at in places.items()}, notes)
+    return Table(header.names, {slot: Column(wanted[slot], table[at], origin) for slot, at in places.items()}, notes)
 
 
-def _find_header(file: TextIO) -> _Header:
-    """Reads up to the first line that names a layout's columns. Failing that, gives the nearest miss."""
-    best, best_score = _Header([], ",", 0), (-4, False)
-    for number in range(1, _HEADER_WITHIN_LINES + 1):
-        line = file.readline(BLOCK_CHARS)
-        for delimiter in _DELIMITERS if line.strip() else "":
-            with suppress(csv.Error):
-                names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                missing = nearest_layout(names)[1]
-                if not missing:
-                    return _Header(names, delimiter, number)
-                if (score := (-len(missing), len(names) > 1)) > best_score:
-                    best, best_score = _Header(names, delimiter, number), score
-    return best
-
-
-def _parse_tidy(block: str, header: _Header, schema: pa.Schema) -> pa.Table | None:
+def _parse_tidy(block: str, header: Header, schema: pa.Schema) -> pa.Table | None:
     """The block's rows, if each line is exactly one row."""
     data = block.encode() if block[-1] in "\r\n" else f"{block}\n".encode()
     if b'"' in data and f'{header.delimiter} "'.encode() in data:
@@ -86,29 +64,40 @@ def _parse_tidy(block: str, header: _Header, schema: pa.Schema) -> pa.Table | No
     table = table.slice(0, max(len(table) - 1, 0))
     if len(table) != count_line_ends(data):
         return None
-    times = table.column(0)
+    times = table.column(0).cast(pa.string())
     may_be_blank = pc.min(pc.binary_length(times)).as_py() == 0 or pc.any(pc.utf8_is_space(times)).as_py()
     return None if may_be_blank else table
 
 
 def _parse_untidy(
-    block: str, rest: TextIO, header: _Header, schema: pa.Schema, lines_before: int, path: Path
+    block: str, rest: TextIO, header: Header, schema: pa.Schema, lines_before: int, source: Source, skipped: Skipped
 ) -> tuple[pa.Table, Ints, int]:
     """The block's rows, their lines, and the last line read: a quoted cell may run on into `rest`."""
     csv.field_size_limit(max(csv.field_size_limit(), BLOCK_CHARS))  # an ignored column may hold whole prompts
     lines = io.StringIO(block, newline="").readlines()
-    reader = csv.reader(chain(lines, rest), delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    rows, positions = [], []
-    while reader.line_num < len(lines):
-        start = reader.line_num
+    rows, positions, read = [], [], 0
+
+    def feed() -> Iterator[str]:
+        nonlocal read
+        while read < len(lines) or (line := rest.readline()):
+            if read == len(lines):
+                lines.append(line)
+            read += 1
+            yield lines[read - 1]
+
+    def new_reader() -> Iterator[list[str]]:
+        return csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=True, strict=True)
+
+    reader = new_reader()
+    while (start := read) < len(lines):
         number = lines_before + start + 1
         try:
             row = next(reader)
         except csv.Error:
-            raise InputError(
-                f"{path}, line {number}: a quote is not closed where its cell ends, in {shown(lines[start].strip())}. "
-                "Close it, and double any quote inside a cell."
-            ) from None
+            problem = f"a quote is not closed where its cell ends, in {shown(lines[start].strip())}"
+            skipped.add(source, f"line {number}", f": {problem}. Close it, and double any quote inside a cell.")
+            read, reader = start + 1, new_reader()  # the lines that it swallowed are rows of their own
+            continue
         if not "".join(row).strip():
             continue
         if len(row) != len(header.names):
@@ -117,11 +106,10 @@ def _parse_untidy(
                 if len(row) < len(header.names)
                 else f"Put quotes around any cell that holds {header.delimiter!r}."
             )
-            raise InputError(
-                f"{path}, line {number}: the header has {len(header.names)} columns, but this row has {len(row)}: "
-                f"{shown(lines[start].strip())}. {fault}"
-            )
+            problem = f"the header has {len(header.names)} columns, but this row has {len(row)}"
+            skipped.add(source, f"line {number}", f": {problem}: {shown(lines[start].strip())}. {fault}")
+            continue
         rows.append(row)
         positions.append(number)
     table = pa.table({str(place): [row[place] for row in rows] for place in map(int, schema.names)}, schema)
-    return table, np.array(positions, np.int64), lines_before + reader.line_num
+    return table, np.array(positions, np.int64), lines_before + read

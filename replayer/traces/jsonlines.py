@@ -2,26 +2,25 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, islice
-from pathlib import Path
 from typing import TextIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from replayer.core.errors import InputError
 from replayer.core.tables import Ints
-from replayer.traces.cells import Column, Origin, Table, shown
-from replayer.traces.layouts import OPTIONAL, key, wanted_columns
+from replayer.traces.cells import Column, Origin, Picker, Skipped, Slot, Table, shown
+from replayer.traces.roles import key
 from replayer.traces.sharing import BLOCKS_TYPE, NOT_IDS, as_ids
+from replayer.traces.sources import Source
 from replayer.traces.text import blocks, count_line_ends
 
 _SAMPLE_RECORDS = 100
 # JSON at the very start, or a record further down: a broken first line should be reported as broken JSON.
-_OPENING = re.compile(r'\A\s*(\{|\[\s*[{\]])|^[ \t]*\{"[^",\n]+":', re.MULTILINE)
+_OPENING = re.compile(r'\A\s*(\{|\[\s*([{\[\]]|-?[\d.]+\s*[,\]]|null))|^[ \t]*\{"[^",\n]+":', re.MULTILINE)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -38,55 +37,57 @@ def looks_like_json(head: str) -> bool:
     return bool(_OPENING.search(head))
 
 
-def read_json_lines(file: TextIO, path: Path) -> Table:
+def read_json_lines(file: TextIO, source: Source, picker: Picker, skipped: Skipped) -> Table:
     texts = (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text for text in blocks(file))
     first = next(texts)
     spellings: dict[str, str] = {}
     examples: dict[str, object] = {}
-    for _, pairs in islice(_records(first, 0, path), _SAMPLE_RECORDS):
+    for _, pairs in islice(_records(first, 0, source, Skipped(skipped.allowed)), _SAMPLE_RECORDS):
         for name, value in pairs:
             spellings.setdefault(key(name), name)
             if value is not None:
                 examples.setdefault(key(name), value)
     names = list(spellings.values())
+    wanted = picker.pick(names, source)
     # An optional key may first appear on any line.
-    wanted = {role: choices[0] for role, choices in OPTIONAL.items()} | wanted_columns(names, path)
-    schema = pa.schema({name: _likely_type(role, examples.get(key(name))) for role, name in wanted.items()})
+    taken = {slot.role for slot in wanted} | set(map(key, wanted.values()))
+    wanted |= {slot: name for slot, name in picker.late.items() if taken.isdisjoint((slot.role, key(name)))}
+    schema = pa.schema({name: _likely_type(slot, examples.get(key(name))) for slot, name in wanted.items()})
 
-    chunks: dict[str, list[pa.Array]] = {role: [] for role in wanted}
+    chunks: dict[Slot, list[pa.Array]] = {slot: [] for slot in wanted}
     positions, lines_read = [], 0
     for block in chain([first], texts):
         line_count = count_line_ends(block.encode()) + (block[-1] != "\n")
         part, lines = _parse_tidy(block, line_count, schema), np.arange(line_count) + lines_read + 1
         if part is None:
-            part, lines = _parse_untidy(block, schema, lines_read, path)
-        for role, name in wanted.items():
-            cells = part[name].cast(pa.string()).dictionary_encode() if role in OPTIONAL else part[name]
-            chunks[role] += cells.chunks
+            part, lines = _parse_untidy(block, wanted, lines_read, source, skipped)
+        for slot, name in wanted.items():
+            cells = part[name].cast(pa.string()) if slot.form in ("label", "object") else part[name]
+            chunks[slot] += (cells.dictionary_encode() if slot.form == "label" else cells).chunks
         positions.append(lines)
         lines_read += line_count
 
-    origin = Origin(path, np.concatenate(positions))
+    origin = Origin(source, np.concatenate(positions))
     columns = {
-        role: Column(name, _joined(chunks[role]), origin)
-        for role, name in wanted.items()
-        if name in names or any(chunk.null_count < len(chunk) for chunk in chunks[role])
+        slot: Column(name, _joined(chunks[slot]), origin)
+        for slot, name in wanted.items()
+        if name in names or any(chunk.null_count < len(chunk) for chunk in chunks[slot])
     }
     return Table(names, columns)
 
 
-def _likely_type(role: str, example: object) -> pa.DataType:
-    if role == "blocks":
+def _likely_type(slot: Slot, example: object) -> pa.DataType:
+    if slot.form == "ids":
         return BLOCKS_TYPE
     if isinstance(example, _Number):
-        return pa.int64() if role in OPTIONAL else pa.float64()
-    return pa.bool_() if role == "stream" and not isinstance(example, str) else pa.string()
+        return pa.int64() if slot.form == "label" else pa.float64()
+    return pa.bool_() if slot.role == "stream" and not isinstance(example, str) else pa.string()
 
 
 def _joined(chunks: list[pa.Array]) -> pa.ChunkedArray:
     if len({chunk.type for chunk in chunks}) > 1:
         chunks = [chunk.cast(pa.string()) for chunk in chunks]
-    return pa.chunked_array(chunks)
+    return pa.chunked_array(chunks, None if chunks else pa.string())
 
 
 def _parse_tidy(block: str, line_count: int, schema: pa.Schema) -> pa.Table | None:
@@ -113,38 +114,70 @@ def _parse_tidy(block: str, line_count: int, schema: pa.Schema) -> pa.Table | No
     return table if len(table) == line_count else None
 
 
-def _parse_untidy(block: str, schema: pa.Schema, lines_before: int, path: Path) -> tuple[pa.Table, Ints]:
+def _parse_untidy(
+    block: str, wanted: Mapping[Slot, str], lines_before: int, source: Source, skipped: Skipped
+) -> tuple[pa.Table, Ints]:
     """The block's rows with every value as text, and their lines."""
-    keys = {key(name): name for name in schema.names}
-    types = {field.name: BLOCKS_TYPE if field.type == BLOCKS_TYPE else pa.string() for field in schema}
-    rows, positions = [], []
-    for number, pairs in _records(block, lines_before, path):
+    rows, positions, as_row = [], [], row_maker(wanted, source, skipped)
+    for number, pairs in _records(block, lines_before, source, skipped):
+        if (row := as_row(pairs, f"line {number}")) is not None:
+            rows.append(row)
+            positions.append(number)
+    return pa.Table.from_pylist(rows, text_types(wanted)), np.array(positions, np.int64)
+
+
+def text_types(wanted: Mapping[Slot, str]) -> pa.Schema:
+    return pa.schema({name: BLOCKS_TYPE if slot.form == "ids" else pa.string() for slot, name in wanted.items()})
+
+
+def row_maker(
+    wanted: Mapping[Slot, str], source: Source, skipped: Skipped
+) -> Callable[[Iterable[tuple[str, object]], str], dict[str, object] | None]:
+    """A function from a record and its place to its wanted cells, or None if it is skipped."""
+    keys = {key(name): (name, slot.form) for slot, name in wanted.items()}
+
+    def as_row(pairs: Iterable[tuple[str, object]], place: str) -> dict[str, object] | None:
         row: dict[str, object] = {}
         for spelling, value in pairs:
-            if (name := keys.get(key(spelling))) is None:
+            if (found := keys.get(key(spelling))) is None:
                 continue
-            if name in row:
-                problem = "the key is a duplicate. Remove one of the two."
-            elif types[name] == BLOCKS_TYPE and value is not None:
-                with suppress(ValueError):
-                    if isinstance(value, list):
-                        row[name] = as_ids(value)
-                        continue
-                problem = f"{shown(value)} {NOT_IDS}"
-            elif isinstance(value, list | tuple):
-                problem = f"{shown(value if isinstance(value, list) else dict(value))} is not a single value."
-            elif isinstance(value, str) and _SURROGATE.search(value):
-                problem = f"{shown(value)} holds half of a Unicode character."
-            else:
-                row[name] = None if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
-                continue
-            raise InputError(f"{path}, line {number}, column {shown(spelling)}: {problem}")
-        rows.append(row)
-        positions.append(number)
-    return pa.Table.from_pylist(rows, pa.schema(types)), np.array(positions, np.int64)
+            name, form = found
+            try:
+                if name in row:
+                    raise ValueError("the key is a duplicate. Remove one of the two.")
+                row[name] = None if value is None else _cell(value, form)
+            except (ValueError, RecursionError) as error:
+                skipped.add(source, place, f", column {shown(spelling)}: {error}")
+                return None
+        return row
+
+    return as_row
 
 
-def _records(block: str, lines_before: int, path: Path) -> Iterator[tuple[int, _Pairs]]:
+def _cell(value: object, form: str) -> object:
+    if form == "ids":
+        with suppress(ValueError):
+            if isinstance(value, list):
+                return as_ids(value)
+        raise ValueError(f"{shown(value)} {NOT_IDS}")
+    if isinstance(value, list | tuple | dict):
+        if form == "object":
+            return json.dumps(_plain(value), default=str)
+        raise ValueError(f"{shown(_plain(value))} is not a single value.")
+    if isinstance(value, str) and _SURROGATE.search(value):
+        if form == "object":
+            return _SURROGATE.sub("?", value)
+        raise ValueError(f"{shown(value)} holds half of a Unicode character.")
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, tuple):
+        return {name: _plain(item) for name, item in value}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def _records(block: str, lines_before: int, source: Source, skipped: Skipped) -> Iterator[tuple[int, _Pairs]]:
     for number, line in enumerate(block.split("\n"), lines_before + 1):
         # Files joined end to end keep each one's byte-order mark.
         if not (line := line.lstrip("\ufeff").strip()):
@@ -156,7 +189,7 @@ def _records(block: str, lines_before: int, path: Path) -> Iterator[tuple[int, _
             record, problem = None, f"is not valid JSON ({error.msg.removesuffix(' at')} at character {error.colno})"
         except RecursionError:
             record, problem = None, "is nested too deeply"
-        if not isinstance(record, tuple):
-            way_out = " To convert a JSON array: jq -c '.[]' FILE" if line[0] == "[" else ""
-            raise InputError(f"{path}, line {number}: {shown(line)} {problem}. Write one whole object a line.{way_out}")
-        yield number, record
+        if isinstance(record, tuple):
+            yield number, record
+        else:
+            skipped.add(source, f"line {number}", f": {shown(line)} {problem}. Write one whole object a line.")

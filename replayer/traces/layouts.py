@@ -1,77 +1,116 @@
-"""The known layouts: which columns hold what. Any layout may come in any container."""
+"""The known layouts: which columns hold what. Any layout may come in any container.
 
-import unicodedata
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
-from pathlib import Path
+A name with dots is a column of that name, or else a path into a column that holds objects.
+"""
+
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
-from replayer.core.errors import InputError
-from replayer.core.tables import LABELS
-from replayer.traces.cells import shown
+Names = Mapping[str, str]  # for each role, the columns that may fill it: the best first, with spaces between
+COUNTS = ("input_tokens", "output_tokens")
+REQUIRED = ("time", *COUNTS)
+TEXT_OF = {"input_tokens": "input_text", "output_tokens": "output_text"}
 
 
 class Layout(NamedTuple):
     name: str
-    time: str
-    input_tokens: str
-    output_tokens: str
+    required: str  # its own names for REQUIRED, with bars between the names that one of them has had
+    marks: str = ""  # columns of which it has at least one, where another layout has the same three
     unit: str | None = None  # of numeric times, where the layout fixes it
-    whole_unit: str | None = None  # where it does not: what its writers mean by whole numbers
+    others: Names = MappingProxyType({})
+    gateway: bool = False  # it logs other things besides calls of a model, and leaves fields empty
 
     @property
-    def required(self) -> dict[str, str]:
-        return {"time": self.time, "input_tokens": self.input_tokens, "output_tokens": self.output_tokens}
+    def names(self) -> Names:
+        own = {role: names.replace("|", " ") for role, names in zip(REQUIRED, self.required.split(), strict=True)}
+        return {**USUAL, **own, **self.others}
 
+
+USUAL: Names = {
+    "time": "timestamp_ms arrival_time arrival_s arrival_ms arrival arrived_at start_time start_time_ms start_ms "
+    "start_s started_at start_timestamp request_start_time request_created_at request_timestamp received_at "
+    "timestamp_start_unix_ms start_time_unix_nano timestamp timestamp_s timestamp_sec timestamp_us timestamp_ns "
+    "timestamp_utc time_ms time_s time_sec time_seconds time_us time_ns time_utc ts ts_ms unix_time unix_ms epoch "
+    "epoch_ms offset_s offset_ms due_s created_at created datetime event_time request_time start time t date",
+    "input_tokens": "input_tokens prompt_tokens input_length prompt_length input_len prompt_len context_tokens "
+    "request_tokens num_prefill_tokens prefill_tokens tokens_in in_tokens input_token_count prompt_token_count "
+    "num_input_tokens num_prompt_tokens input_sequence_length isl in "
+    "usage.prompt_tokens usage.input_tokens response.usage.prompt_tokens",
+    "output_tokens": "output_tokens completion_tokens output_length completion_length response_length output_len "
+    "completion_len generated_tokens response_tokens num_decode_tokens decode_tokens tokens_out out_tokens "
+    "output_token_count completion_token_count candidates_token_count num_output_tokens num_completion_tokens "
+    "num_generated_tokens output_sequence_length osl out "
+    "usage.completion_tokens usage.output_tokens response.usage.completion_tokens",
+    "input_text": "messages prompt text_input input_text prompt_text text texts input question payload request",
+    "output_text": "completion output_text response_text completion_text generated_text response output answer",
+    "stream": "stream is_stream is_streaming streaming",
+    "tenant": "tenant tenant_id tenant_name customer customer_id team team_id organization organization_id org org_id "
+    "client client_id account_id user_id request_user_id",
+    "scenario": "scenario use_case",
+    "model": "model model_name request_model model_id",
+    "priority": "priority",
+    "region": "region",
+    "session": "session session_id conversation_id provided_session_id",
+    "turn_id": "chat_id",
+    "parent_id": "parent_chat_id",
+    "think_s": "think_s",
+    "blocks": "hash_ids total_hashes",
+}
+_GEN_AI = {
+    "model": "gen_ai.request.model gen_ai.response.model",
+    "stream": "gen_ai.request.stream",
+    "session": "gen_ai.conversation.id session.id",
+    "tenant": "tenant tenant.id x-tenant-id user.id enduser.id",
+    "region": "region cloud.region",
+    "kind": "gen_ai.operation.name",
+}
+_GEN_AI_COUNTS = (
+    "gen_ai.usage.input_tokens|gen_ai.usage.prompt_tokens gen_ai.usage.output_tokens|gen_ai.usage.completion_tokens"
+)
+_LITELLM = {
+    # Never `api_key` or its hash: a label reaches every report.
+    "tenant": "tenant team_id metadata.user_api_key_team_alias metadata.user_api_key_team_id organization_id "
+    "metadata.user_api_key_org_id user metadata.user_api_key_user_id end_user metadata.user_api_key_alias",
+    "model": "model model_group",
+    "kind": "call_type",
+    "cached": "cache_hit",
+}
+_LANGFUSE = {
+    "kind": "type",
+    "model": "provided_model_name model",
+    "tenant": "tenant user_id",
+    "trace_id": "trace_id",
+    "usage": "usage_details",
+}
+_WEKA = {"session": "id session", "scope": "hash_scope id", "think_s": "think_time", "kind": "type"}
+_MOONCAKE = "timestamp input_length output_length"
 
 LAYOUTS = (
-    Layout("footprint", "timestamp_ms", "input_tokens", "output_tokens", unit="ms"),
-    Layout("azure", "TIMESTAMP", "ContextTokens", "GeneratedTokens"),
-    Layout("mooncake", "timestamp", "input_length", "output_length", whole_unit="ms"),
-    Layout("vidur", "arrived_at", "num_prefill_tokens", "num_decode_tokens", unit="s"),
-    Layout("weka", "t", "in", "out", unit="s"),
+    Layout("footprint", "timestamp_ms input_tokens output_tokens", unit="ms"),
+    Layout("azure", "TIMESTAMP ContextTokens GeneratedTokens"),
+    Layout("burstgpt", "Timestamp Request_tokens Response_tokens", unit="s", others={"scenario": "scenario log_type"}),
+    Layout("bailian", _MOONCAKE, "chat_id", "s", {"scenario": "scenario type"}),
+    Layout("aiperf", _MOONCAKE, "delay text_input payload", "ms", {"delay_ms": "delay"}),
+    Layout("mooncake", _MOONCAKE),  # also GuideLLM's and vLLM's, in seconds
+    Layout("vidur", "arrived_at num_prefill_tokens num_decode_tokens", unit="s"),
+    Layout("weka", "t in out", unit="s", others=_WEKA),
+    Layout(
+        "litellm",
+        "startTime prompt_tokens completion_tokens",
+        "call_type spend response_cost completionStartTime custom_llm_provider",
+        others=_LITELLM,
+        gateway=True,
+    ),
+    Layout(
+        "otel",
+        f"startTimeUnixNano|start_time {_GEN_AI_COUNTS}",
+        "span_id startTimeUnixNano",
+        others=_GEN_AI | {"tenant": f"{_GEN_AI['tenant']} service.name"},
+        gateway=True,
+    ),
+    Layout("envoy", f"start_time {_GEN_AI_COUNTS}", others=_GEN_AI, gateway=True),
+    Layout("langfuse", "start_time usage_details.input usage_details.output", others=_LANGFUSE, gateway=True),
+    Layout("aiperf", "timestamp text_input|text|texts|messages|payload output_length", unit="ms"),
 )
-# The optional roles that hold text, and the columns that fill them.
-OPTIONAL = {
-    **{name: (name,) for name in ("stream", *LABELS, "region")},
-    "session": ("session", "session_id"),
-    "turn_id": ("chat_id",),
-    "parent_id": ("parent_chat_id",),
-    "think_s": ("think_s",),
-}
-BLOCKS = "hash_ids"
-
-
-@lru_cache(maxsize=1024)
-def key(name: str) -> str:
-    """What two spellings of one column name share: `Input Tokens` is `input_tokens`."""
-    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
-
-
-def nearest_layout(names: Iterable[str]) -> tuple[Layout, list[str]]:
-    """The layout that lacks the fewest required columns, and those it lacks."""
-    keys = set(map(key, names))
-    lacking = [(layout, [name for name in layout.required.values() if key(name) not in keys]) for layout in LAYOUTS]
-    return min(lacking, key=lambda pair: len(pair[1]))
-
-
-def wanted_columns(names: Sequence[str], path: Path) -> dict[str, str]:
-    """For each role that the file fills, the name of its column."""
-    layout, missing = nearest_layout(names)
-    if missing:
-        found = ", ".join(map(shown, names[:12])) + (", ..." if len(names) > 12 else "")
-        known = "; ".join(f"{', '.join(each.required.values())} ({each.name})" for each in LAYOUTS)
-        lack = "has none of a trace's columns" if len(missing) == 3 else f"has no column {' or '.join(missing)}"
-        raise InputError(f"{path} {lack}. It has {found or 'no columns'}. A trace needs one of these sets: {known}.")
-    wanted = {}
-    present = set(map(key, names))
-    optional = {role: next((n for n in choices if key(n) in present), "") for role, choices in OPTIONAL.items()}
-    for role, expected in (layout.required | optional | {"blocks": BLOCKS}).items():
-        matches = [name for name in names if expected and key(name) == key(expected)]
-        if len(matches) > 1:
-            raise InputError(
-                f"{path} has a duplicate column: {shown(matches[0])} and {shown(matches[1])}. Remove or rename one."
-            )
-        if matches:
-            wanted[role] = matches[0]
-    return wanted
+TABLE = Layout("table", " ".join(USUAL[role].replace(" ", "|") for role in REQUIRED))

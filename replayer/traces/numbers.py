@@ -61,7 +61,8 @@ def _from_text(column: Column, whole: bool) -> Floats:
         has_point = as_flags(pc.match_substring(cells, "."))
         # 1.000 among counts that have no decimals is more likely a thousand than one.
         if not point_is_usual or (whole and has_point.any() and not has_point.all()):
-            column.require(same, "is ambiguous: the mark may be for decimals or for thousands. Save plain numbers.")
+            for row in np.flatnonzero(~same)[:1]:
+                column.refuse(row, "is ambiguous: the mark may be for decimals or for thousands. Save plain numbers.")
         return by_point
     if point_is_usual and not pc.any(pc.match_substring(cells, ",")).as_py():
         return by_point

@@ -1,57 +1,66 @@
 """Parquet. Only the wanted columns are read."""
 
-import gzip
 import io
+import json
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from replayer.core.errors import InputError
-from replayer.traces.cells import Column, Origin, Table, shown
-from replayer.traces.layouts import OPTIONAL, wanted_columns
+from replayer.traces.cells import Column, Origin, Picker, Skipped, Slot, Table, shown
+from replayer.traces.documents import read_values
 from replayer.traces.sharing import BLOCKS_TYPE
+from replayer.traces.sources import Source
 
-MAGIC = b"PAR1"
 
-
-def read_parquet(file: io.BufferedIOBase, path: Path) -> Table:
+def read_parquet(file: io.BufferedIOBase, source: Source, picker: Picker, skipped: Skipped) -> Table:
     file.seek(0)
-    # Parquet is read from its end, and gzip cannot jump there.
-    with pa.BufferReader(file.read()) if isinstance(file, gzip.GzipFile) else pa.OSFile(bytes(path)) as source:
+    # Parquet is read from its end, and a compressed stream cannot jump there.
+    is_plain = isinstance(getattr(file, "raw", None), io.FileIO)
+    with pa.OSFile(bytes(source.path)) if is_plain else pa.BufferReader(file.read()) as data:
         try:
-            schema = pq.ParquetFile(source).schema_arrow
+            schema = pq.ParquetFile(data).schema_arrow
             names = schema.names
-            wanted = wanted_columns(names, path)
-            labels = [name for role, name in wanted.items() if role in OPTIONAL]
+            if not picker.fits(names) and not {"requests", "turns", "spans", "attributes"}.isdisjoint(names):
+                records = pq.ParquetFile(data).read().to_pylist()
+                return read_values(records, source, picker, skipped)
+            wanted = picker.pick(names, source)
+            labels = [name for slot, name in wanted.items() if slot.form == "label"]
             coded = [name for name in labels if not pa.types.is_nested(schema.field(name).type)]
-            table = pq.ParquetFile(source, read_dictionary=coded).read(list(wanted.values()))
+            table = pq.ParquetFile(data, read_dictionary=coded).read(list(dict.fromkeys(wanted.values())))
             table.validate(full=True)
         except (pa.ArrowException, OSError, UnicodeDecodeError, KeyError) as error:
             raise InputError(
-                f"{path} is a Parquet file that is damaged or cut short ({shown(str(error))}). Copy or export it again."
+                f"{source} is a Parquet file that is damaged or cut short ({shown(str(error))}). Copy it again."
             ) from None
-    origin = Origin(path, np.arange(1, len(table) + 1), counted_in="row")
-    return Table(names, {role: _column(name, table[name], role, origin) for role, name in wanted.items()})
+    origin = Origin(source, np.arange(1, len(table) + 1), counted_in="row")
+    return Table(names, {slot: _column(name, table[name], slot, origin) for slot, name in wanted.items()})
 
 
-def _column(name: str, cells: pa.ChunkedArray, role: str, origin: Origin) -> Column:
+def _column(name: str, cells: pa.ChunkedArray, slot: Slot, origin: Origin) -> Column:
     """The column as numbers, times or plain text, which is all that later steps know."""
     kind = cells.type
-    if role == "blocks":
+    if slot.form == "object" and pa.types.is_nested(kind):
+        values = (dict(each) if each and pa.types.is_map(kind) else each for each in cells.to_pylist())
+        cells = pa.chunked_array(
+            [[None if each is None else json.dumps(each, default=str) for each in values]], pa.string()
+        )
+    if slot.form == "object":
+        keep = False
+    elif slot.form == "ids":
         with suppress(pa.ArrowException):
             cells = cells if pa.types.is_string(kind) else cells.cast(BLOCKS_TYPE)
         keep = True
-    elif role in OPTIONAL:
+    elif slot.form == "label":
         keep = pa.types.is_dictionary(kind) and kind.value_type == pa.string()
     else:
         keep = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-        keep |= role == "time" and (pa.types.is_timestamp(kind) or pa.types.is_duration(kind))
+        keep |= slot.role == "time" and (pa.types.is_timestamp(kind) or pa.types.is_duration(kind))
     try:
         return Column(name, cells if keep else cells.cast(pa.string()), origin)
     except pa.ArrowException:
         raise InputError(
-            f"{origin.path}, column {shown(name)}: its type {shown(str(kind))} holds neither numbers nor text."
+            f"{origin.source}, column {shown(name)}: its type {shown(str(kind))} holds neither numbers nor text."
         ) from None

@@ -1,98 +1,182 @@
-"""From a file to a Trace: find the container, read its columns, and put the rows in order."""
+"""From files to a Trace: read each, put them on one clock, and put the rows in order."""
 
-import io
-from pathlib import Path
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import union_categoricals
 
-from replayer.core.errors import InputError, suggest
-from replayer.core.tables import LABELS, Trace
-from replayer.traces.cells import Table
-from replayer.traces.delimited import read_delimited
-from replayer.traces.jsonlines import looks_like_json, read_json_lines
-from replayer.traces.labels import lookalike_notes, read_flags, read_labels
-from replayer.traces.layouts import nearest_layout
-from replayer.traces.numbers import read_counts, read_pauses
-from replayer.traces.parquet import MAGIC, read_parquet
-from replayer.traces.sharing import linked_sessions, read_prefixes
-from replayer.traces.text import as_text, open_bytes, read_text
-from replayer.traces.times import PER_SECOND, read_arrivals
-from replayer.traces.weka import looks_like_weka, read_weka
+from replayer.core.errors import InputError
+from replayer.core.tables import Ints, Trace
+from replayer.core.units import format_duration
+from replayer.traces.cells import Skipped, UnclearError
+from replayer.traces.containers import read_table
+from replayer.traces.langfuse import add_identities, split_export
+from replayer.traces.layouts import COUNTS
+from replayer.traces.numbers import read_counts
+from replayer.traces.parts import NoRowsError, Part, read_part
+from replayer.traces.reading import Reading
+from replayer.traces.roles import TraceColumns
+from replayer.traces.settle import settle
+from replayer.traces.sharing import linked_sessions, prefix_tree
+from replayer.traces.sources import Source, Sources, find_sources, listed, public_name
+from replayer.traces.times import MAX_DURATION_S
+from replayer.traces.tokens import count_texts
+
+_MAX_NOTES = 20
 
 
-def read_trace(path: str | Path, time_unit: str | None = None) -> Trace:
-    """The requests in a CSV, JSON Lines or Parquet file. `time_unit` (s, ms, us, ns) is that of numeric times."""
-    if time_unit is not None and time_unit not in PER_SECOND:
-        raise InputError(f"Unknown time unit {time_unit!r}. {suggest(time_unit, PER_SECOND)}")
-    table = _read_table(Path(path))
-    # Each column is dropped once it is converted, since its text is the larger part of the memory used.
-    columns = table.columns
-    if not len(columns["time"].cells):
-        raise InputError(f"{path} has column names but no rows. Check the export.")
-    arrival_s, start_unix_s, time_note = read_arrivals(columns.pop("time"), table.names, time_unit)
-    notes = [time_note, *table.notes]
-    values: dict[str, Any] = {"arrival_s": arrival_s}
-    for role in ("input_tokens", "output_tokens"):
-        values[role] = read_counts(columns.pop(role))
-    if "stream" in columns:
-        values["stream"] = read_flags(columns.pop("stream"))
-    blocks, thinking = columns.pop("blocks", None), columns.pop("think_s", None)
-    labels = {role: read_labels(column) for role, column in columns.items()}
-    turns, parents, scopes = (labels.pop(role, None) for role in ("turn_id", "parent_id", "scope"))
-    if turns is not None and parents is not None:
-        labels.setdefault("session", linked_sessions(turns, parents))
-    notes += [note for role in LABELS if role in labels for note in lookalike_notes(columns[role].name, labels[role])]
-    values |= labels
-    if thinking:
-        values["think_s"] = read_pauses(thinking)
+def read_trace(sources: Sources, reading: Reading | None = None) -> Trace:
+    """The requests in a file, a folder, standard input (`-`), an address, or several of those."""
+    reading = reading or Reading()
+    parts, identities, notes = _read_parts(sources, reading)
+    first, follow_on = parts[0], _follow_on(parts)
+    notes = list(dict.fromkeys([*notes, *(note for part in parts for note in part.notes)]))
+    if len(notes) > _MAX_NOTES:
+        notes[_MAX_NOTES:] = [f"There are {len(notes) - _MAX_NOTES:,} more notes on single files."]
+    if count := sum(part.skipped for part in parts) * (len(parts) > 1):
+        notes.insert(0, f"Skipped {count:,} bad rows in all.")
+    if len(parts) > 1:
+        clock = "by their dates" if first.times.dated else "taking their times to count from the same start"
+        notes.insert(0, f"Joined {len(parts):,} files, {clock}.")
+
+    times_us = _joined([part.times.us for part in parts])
+    start_us = times_us.min()
+    values: dict[str, Any] = {"arrival_s": (times_us - start_us) / 1e6}
+    if (duration_s := float(values["arrival_s"].max())) > MAX_DURATION_S:
+        raise InputError(f"{first.source} and the other files span over five years. Name only those of one period.")
+    said = "; ".join(dict.fromkeys(part.times.said for part in parts))
+    notes.insert(0, f"{said}, so the trace lasts {format_duration(duration_s)}.")
+
     prefixes = None
-    if blocks:
-        within = np.zeros(len(arrival_s), np.int64) if scopes is None else scopes.codes.astype(np.int64)
-        prefixes, nodes, note = read_prefixes(blocks, values["input_tokens"], within)
-        values |= {"prefix": nodes} if prefixes else {}
+    if any(part.blocks for part in parts):
+        blocks = [part.blocks or len(part.times.us) for part in parts]
+        prefixes, nodes, note = prefix_tree(blocks, _scopes(parts, follow_on))
         notes.append(note)
+        if len(parts) > 1 and not follow_on and not any("scope" in part.values for part in parts):
+            notes.append("The files overlap in time, so their block ids are taken to be unrelated.")
+    if not follow_on:
+        for number, part in enumerate(parts, 1):
+            for role in part.values.keys() & {"turn_id", "parent_id"}:
+                part.values[role] = part.values[role].rename_categories(f"{number}:{{}}".format)
+    for role in dict.fromkeys(role for part in parts for role in part.values if role != "scope"):
+        values[role] = _joined([_column(part, role) for part in parts])
+    turns, parents, trace_ids = (values.pop(role, None) for role in ("turn_id", "parent_id", "trace_id"))
+    if turns is not None and parents is not None:
+        values.setdefault("session", linked_sessions(turns, parents))
+    if trace_ids is not None and identities:
+        values = add_identities(values, trace_ids, identities, reading)
+    if prefixes:
+        values["prefix"] = nodes
 
-    rows = pd.DataFrame(values, copy=False)
-    if not rows["arrival_s"].is_monotonic_increasing:
-        rows = rows.take(np.argsort(arrival_s, kind="stable")).reset_index(drop=True)
-    return Trace(rows, str(path), nearest_layout(table.names)[0].name, tuple(notes), prefixes, start_unix_s)
-
-
-def read_lengths(path: str | Path) -> Trace:
-    """The pairs of lengths in a trace, or in a CSV file that has a layout's two counts and no time."""
-    try:
-        rows = read_trace(path).rows
-    except InputError as error:
-        rows = _timeless(Path(path), error)
-    rows = rows.loc[rows["output_tokens"] > 0, ["input_tokens", "output_tokens"]]
-    if not len(rows):
-        raise InputError(f"{path} has no row with output tokens.")
-    return Trace(rows.assign(arrival_s=0.0), str(path), "lengths")
-
-
-def _timeless(path: Path, as_trace: InputError) -> pd.DataFrame:
-    head, _, body = read_text(path).partition("\n")
-    layout, missing = nearest_layout(head.split(","))
-    if missing != [layout.time]:
-        raise as_trace from None
-    timed = f"{layout.time},{head}\n" + "".join(f"0,{line}\n" if line.strip() else "\n" for line in body.split("\n"))
-    columns = read_delimited(io.StringIO(timed), path).columns
-    return pd.DataFrame({side: read_counts(columns[side]) for side in ("input_tokens", "output_tokens")})
+    layout = "+".join(dict.fromkeys(part.layout.name for part in parts))
+    start_unix_s = float(start_us) / 1e6 if first.times.dated else None
+    del parts, first, times_us
+    if (np.diff(values["arrival_s"]) < 0).any():
+        order = np.argsort(values["arrival_s"], kind="stable")
+        for role in values:
+            values[role] = values[role][order]
+    name = ", ".join(map(public_name, listed(sources)))
+    return Trace(pd.DataFrame(values, copy=False), name, layout, tuple(notes), prefixes, start_unix_s)
 
 
-def _read_table(path: Path) -> Table:
-    with open_bytes(path) as file:
-        if not path.is_file():
-            raise InputError(f"{path} is a pipe or a device. Save the trace to a file first.")
-        if file.read(len(MAGIC)) == MAGIC:
-            return read_parquet(file, path)
-        with as_text(file, path) as text:
-            head = text.read(65536)
-            if not head.strip():
-                raise InputError(f"{path} is empty. Check the export.")
-            text.seek(0)
-            if looks_like_weka(head):
-                return read_weka(text, path)
-            return read_json_lines(text, path) if looks_like_json(head) else read_delimited(text, path)
+def read_lengths(sources: Sources, reading: Reading | None = None) -> Trace:
+    """The pairs of lengths in a trace, or in a table that has the two counts and no time."""
+    reading = reading or Reading()
+    picker, frames = replace(TraceColumns.of(reading), timed=False), []
+    for source in find_sources(sources)[0]:
+        table = read_table(source, picker, Skipped(), reading.sheet)
+        columns, _ = settle(table, picker.layout(table.names))
+        count_texts(columns, reading.tokenizer)
+        frames.append(pd.DataFrame({role: read_counts(columns[role]) for role in COUNTS}))
+    rows, name = pd.concat(frames), ", ".join(map(public_name, listed(sources)))
+    if not len(rows := rows[rows["output_tokens"] > 0]):
+        raise InputError(f"{name} has no row with output tokens.")
+    return Trace(rows.assign(arrival_s=0.0), name, "lengths")
+
+
+def _read_parts(sources: Sources, reading: Reading) -> tuple[list[Part], list[Source], list[str]]:
+    found, notes = find_sources(sources)
+    files, identities = split_export(found)
+    parts: dict[Source, Part] = {}
+    unclear: dict[Source, InputError] = {}
+    for source in files:
+        try:
+            parts[source] = read_part(source, reading)
+        except UnclearError as error:
+            unclear[source] = error
+        except NoRowsError:
+            if source == files[-1] and not parts and not unclear:
+                raise
+            notes.append(f"{source} has no rows.")
+    # A file that cannot tell its unit, or its day from its month, goes by the others if they agree.
+    units = {part.times.unit for part in parts.values() if not part.times.dated}
+    orders = {part.times.order for part in parts.values()} - {None}
+    agreed = replace(
+        reading,
+        time_unit=reading.time_unit or (next(iter(units)) if len(units) == 1 else None),
+        date_order=reading.date_order or (next(iter(orders)) if len(orders) == 1 else None),
+    )
+    for source, problem in unclear.items():
+        part = read_part(source, agreed)
+        if part.layout not in [other.layout for other in parts.values()]:
+            raise problem
+        parts[source] = replace(part, times=part.times._replace(said=part.times.said.replace("asked", "in the others")))
+    ordered = [parts[source] for source in files if source in parts]
+    _require_one_clock(ordered)
+    return ordered, identities, notes
+
+
+def _require_one_clock(parts: list[Part]) -> None:
+    alike: dict[str, Part] = {}
+    for part in parts:
+        if part.times.dated != parts[0].times.dated:
+            raise InputError(
+                f"Only one of {parts[0].source} and {part.source} has dates, so they share no clock. "
+                "Make each a client of a scenario."
+            )
+        other = alike.setdefault(part.layout.name, part)
+        if not part.times.dated and part.times.unit != other.times.unit:
+            raise InputError(
+                f"{other.source} seems to count in {other.times.unit} and {part.source} in {part.times.unit}. "
+                "Say which with --time-unit, or make each a client of a scenario."
+            )
+
+
+def _follow_on(parts: list[Part]) -> bool:
+    """Whether the files are pieces of one recording, whose ids then hold across them."""
+    if len(parts) == 1 or parts[0].times.dated:
+        return True
+    spans = sorted((part.times.us.min(), part.times.us.max()) for part in parts)
+    return all(one[1] <= other[0] and one != other for one, other in pairwise(spans))
+
+
+def _scopes(parts: list[Part], follow_on: bool) -> Ints:
+    """A number for each set of rows within which a block id means one thing."""
+    scopes, used = [], 2
+    for part in parts:
+        if (labels := part.values.get("scope")) is None:
+            scopes.append(np.full(len(part.times.us), 0 if follow_on else used))
+        else:
+            scopes.append(np.where(labels == "global", 1, labels.codes.astype(np.int64) + 1 + used))
+        used = max(used, int(scopes[-1].max())) + 1
+    return np.concatenate(scopes)
+
+
+def _column(part: Part, role: str) -> Any:
+    if role in part.values:
+        return part.values.pop(role)
+    count = len(part.times.us)
+    if role in ("stream", "think_s"):
+        return np.full(count, True if role == "stream" else np.nan)
+    return pd.Categorical.from_codes(np.full(count, -1), pd.Index([], dtype=str))
+
+
+def _joined(pieces: list[Any]) -> Any:
+    if len(pieces) == 1:
+        return pieces[0]
+    if isinstance(pieces[0], pd.Categorical):
+        return union_categoricals(pieces, sort_categories=True)
+    return np.concatenate(pieces)

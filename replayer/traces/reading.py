@@ -1,14 +1,12 @@
 """What the user may say about a file, where the file cannot tell."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from replayer.core.errors import InputError, suggest
 
 PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 DATE_ORDERS = ("dmy", "mdy")
-Prompt = str | list[dict[str, Any]]  # text, or a chat's messages
 
 
 @dataclass(frozen=True)
@@ -18,8 +16,7 @@ class Reading:
     columns: Mapping[str, str] = field(default_factory=dict)  # the column for a role
     sheet: str | None = None
     skip_bad_rows: bool = False
-    # The tokens of each text. The flag says that they are prompts, to which a tokenizer adds tokens of its own.
-    count_tokens: Callable[[Sequence[Prompt], bool], list[int]] | None = None
+    tokenizer: str | None = None  # counts the rows that have text and no counts
 
     def __post_init__(self) -> None:
         if self.time_unit is not None and self.time_unit not in PER_SECOND:

@@ -1,25 +1,220 @@
-"""One numeric column of any table."""
+"""One numeric column of any table, with its times if it has any."""
 
-import io
+import csv
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from replayer.core.errors import InputError
 from replayer.core.history import Series
-from replayer.traces.reading import Reading
-from replayer.traces.sources import Sources, find_sources
-from replayer.traces.text import read_text
+from replayer.core.tables import Floats
+from replayer.traces.cells import BadRows, Column, Header, Skipped, Slot, as_flags, as_text, blank, shown
+from replayer.traces.containers import read_table
+from replayer.traces.dates import read_dates_us
+from replayer.traces.layouts import USUAL
+from replayer.traces.numbers import read_numbers
+from replayer.traces.reading import PER_SECOND, Reading
+from replayer.traces.roles import key, listing, spelled
+from replayer.traces.settle import with_date
+from replayer.traces.sources import Source, Sources, find_sources
+from replayer.traces.times import epoch_unit, require_precision
+
+_CYCLES = ("month", "quarter", "week", "day", "hour", "minute")  # as numbers they start over, so give no order
+_TIMES = tuple(map(key, (*USUAL["time"].split(), "ds", "period", "year", *_CYCLES, "index", "step", "Unnamed: 0", "")))
+_NUMBER = r"^\s*[+-]?[.,]?\d[\d.,' _" + "\u00a0\u2009\u202f\u2019" + r"]*([eE][+-]?\d+)?\s*$"
+_GAP = r"(?i)^\s*(|nan|na|n/a|#n/a|null|none|-)\s*$"
+_DAY = r"\d[-/.]\d\d?[-/.]\d|\d[ -][A-Za-z]{3,9}[ -]\d\d|[A-Za-z]{3} \d\d?, \d{4}"
+_MONTH = r"^\s*(\d{4})[-/](\d\d)\s*$"
+
+
+@dataclass(frozen=True)
+class _SeriesColumns:
+    value: str | None
+    time: str | None
+    late: dict[Slot, str] = field(default_factory=dict)
+
+    def fits(self, names: Iterable[str]) -> bool:
+        keys = set(map(key, names))
+        return key(self.value) in keys if self.value else bool(keys)
+
+    def header(self, lines: Iterable[str]) -> Header:
+        """The last line of words before the numbers begin. With none, columns go by their place, from 1."""
+        head = list(lines)
+        delimiter, rows = _split(head, ",")
+        for mark in "|;\t":
+            if _width(_split(head, mark)[1]) > 1:
+                delimiter, rows = _split(head, mark)
+        words = [row for row in rows if any(row) and not _has_number(row)]
+        # Below one name, a comma can only be part of a number.
+        whole_lines = all(re.match(_NUMBER, line) for line, row in zip(head, rows, strict=True) if len(row) > 1)
+        if delimiter == "," and words and _width(rows) > max(map(len, words)) == 1 and whole_lines:
+            delimiter, rows = _split(head, ";")
+        width = _width(rows)
+        full = [number for number, row in enumerate(rows, 1) if len(row) == width and any(row)]
+        named = [n for n in full if self.value and not self.value.isdecimal() and self.fits(rows[n - 1])]
+        data = [n for n in full if _has_number(rows[n - 1])]
+        if not data and not named:
+            return Header([], delimiter, 0)
+        above = named[:1] or [n for n in full if n < data[0] and not re.search(_DAY, rows[n - 1][0])]
+        if above:
+            return Header(rows[above[-1] - 1], delimiter, above[-1])
+        return Header([str(place + 1) for place in range(width)], delimiter, full[0] - 1)
+
+    def pick(self, names: Sequence[str], source: Source) -> dict[Slot, str]:
+        for name, flag in ((self.value, "--value"), (self.time, "--column time=")):
+            if name and key(name) not in map(key, names):
+                raise InputError(f"{source} has no column {shown(name)} for {flag}. It has {listing(names)}.")
+        if not names:
+            raise InputError(f"{source} has no column of numbers. Check that it is the right file.")
+        asked = {key(name) for name in (self.value, self.time) if name}
+        for name in names if not self.value else ():
+            if key(name):
+                spelled(key(name), [other for other in names if other == name], source)
+        kept = [name for name in names if not self.value or name == names[0] or key(name) in {*asked, *_TIMES}]
+        return {Slot("column", place, "object"): name for place, name in enumerate(dict.fromkeys(kept))}
+
+
+def _split(lines: list[str], delimiter: str) -> tuple[str, list[list[str]]]:
+    rows: list[list[str]] = [[] for _ in lines]
+    for place, line in enumerate(lines):
+        with suppress(csv.Error):
+            rows[place] = next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter, skipinitialspace=True), [])
+    return delimiter, rows
+
+
+def _has_number(row: list[str]) -> bool:
+    return any(re.match(_NUMBER, cell) for cell in row)
+
+
+def _width(rows: list[list[str]]) -> int:
+    widths = [len(row) for row in rows if _has_number(row)]
+    return max(widths, key=lambda width: (widths.count(width), width), default=0)
 
 
 def read_series(sources: Sources, value: str | None, reading: Reading) -> Series:
-    text = read_text(find_sources(sources)[0][0].path)
-    table = pd.read_csv(io.StringIO(text), header=None if text[:1].isdigit() else 0).rename(columns=str)
-    time = next((name for name in table if str(name).lower() in ("timestamp", "time", "date", "month", "year")), None)
-    numeric = [str(name) for name in table.select_dtypes("number") if name != time and value in (None, name)]
-    if len(numeric) != 1:
-        raise InputError(f"Name one of {', '.join(map(str, table))} with --value.")
-    labels, unix_s = () if time is None else tuple(map(str, table[time])), None
-    if labels and len(labels[0]) >= 10 and "-" in labels[0]:
-        unix_s = np.array([pd.Timestamp(label).timestamp() for label in labels])
-    return Series(numeric[0], table[numeric[0]].to_numpy(np.float64), unix_s, labels)
+    found, notes = find_sources(sources)
+    parts = [_read_one(source, value, reading) for source in found]
+    first = parts[0][0]
+    for source, (part, _) in zip(found, parts, strict=True):
+        if (key(part.name), part.unix_s is None, not part.labels) != (
+            key(first.name),
+            first.unix_s is None,
+            not first.labels,
+        ):
+            raise InputError(f"{found[0]} and {source} differ in their columns, so they are not one series. Name one.")
+        notes += part.notes
+    values = np.concatenate([part.values for part, _ in parts])
+    labels = [label for part, _ in parts for label in part.labels]
+    places = np.concatenate([np.full(len(part.values), np.nan) if at is None else at for part, at in parts])
+    order, repeats = np.argsort(places, kind="stable"), len(places) - len(np.unique(places, equal_nan=False))
+    if first.unix_s is None and (repeats or np.isnan(places).any()):
+        order = np.arange(len(values))
+    elif repeats:
+        notes.append(f"{repeats:,} rows have the time of another row. If the table holds several series, split it.")
+    if (np.diff(order) < 0).any():
+        notes.append("The rows were put in order of time.")
+        labels = [labels[place] for place in order]
+    unix_s = None if first.unix_s is None else places[order]
+    return Series(first.name, values[order], unix_s, tuple(labels), tuple(dict.fromkeys(notes)))
+
+
+def _read_one(source: Source, value: str | None, reading: Reading) -> tuple[Series, Floats | None]:
+    """The file's series, and numbers that give its rows' order."""
+    stated = {key(role): name for role, name in reading.columns.items()}
+    value, stated_time, skipped = value or stated.get("value"), stated.get("time"), Skipped(reading.skip_bad_rows)
+    table = read_table(source, _SeriesColumns(value, stated_time), skipped, reading.sheet)
+    columns = {column.name: replace(column, cells=as_text(column.cells)) for column in table.columns.values()}
+    if not len(next(iter(columns.values())).cells):
+        raise InputError(f"{source} has column names but no rows. Check the export.")
+    if value:
+        value = value if table.names.count(value) == 1 else spelled(key(value), table.names, source)
+    others = {name: column for name, column in columns.items() if name != value}
+    time = others.get(spelled(key(stated_time), table.names, source)) if stated_time else _time(others, value is None)
+    if not value:
+        numeric = [name for name, column in columns.items() if _mostly(column, _NUMBER)]
+        numeric = [name for name in numeric if not time or name != time.name]
+        numeric = [name for name in numeric if key(name) not in _TIMES] or numeric
+        if len(numeric) != 1:
+            problem = f"{len(numeric)} columns of numbers" if numeric else "no column of numbers"
+            raise InputError(f"{source} has {problem} among {listing(table.names)}. Name one with --value.")
+        value = numeric[0]
+    column = columns[value]
+    while True:
+        skipped.require_few(len(column.cells))
+        try:
+            values = _with_gaps(column)
+            places, said = _places(time, reading) if time else (None, None)
+            break
+        except BadRows as bad:
+            skipped.add_rows(bad)
+            kept = ~np.isin(column.origin.positions, bad.positions)
+            column, time = column.keep(kept), time and time.keep(kept)
+    if np.isnan(values).all():
+        raise InputError(f"{source}: column {shown(value)} has no number. Name another with --value.")
+    labels = tuple(pc.utf8_trim_whitespace(time.cells.fill_null("")).to_pylist()) if time else ()
+    notes = (*([said] if said else []), *skipped.notes(source), *table.notes)
+    return Series(value, values, places if said else None, labels, notes), places
+
+
+def _mostly(column: Column, pattern: str) -> bool:
+    sample = column.cells.take(np.arange(0, len(column.cells), len(column.cells) // 1000 + 1)).fill_null("")
+    filled = ~as_flags(pc.match_substring_regex(sample, _GAP))
+    return bool(2 * as_flags(pc.match_substring_regex(sample, pattern)).sum() > filled.sum())
+
+
+def _time(columns: dict[str, Column], needs_value: bool) -> Column | None:
+    """Dates come first, whatever their column is called; then what is named like a time."""
+    by_key = {key(name): column for name, column in columns.items()}
+    if (
+        "date" in by_key
+        and "time" in by_key
+        and (both := with_date(by_key["time"], by_key["date"])) is not by_key["time"]
+    ):
+        return both
+    named = [by_key[name] for name in _TIMES if name in by_key and not blank(by_key[name].cells).all()]
+    for column in (*named, *columns.values()):
+        if _mostly(column, _DAY) and not _mostly(column, r"^\s*\d{1,3}(\.\d{3})+(,\d+)?\s*$"):
+            return column
+    numeric = [column for column in columns.values() if _mostly(column, _NUMBER)]
+    for column in (*named, *list(columns.values())[:1]):
+        if needs_value and len(numeric) == 1 and column is numeric[0]:
+            continue
+        if any(column is each for each in named) or _mostly(column, rf"{_MONTH}|^1\d{{9}}(\d{{3}})*(\.\d+)?$"):
+            return column
+    return None
+
+
+def _with_gaps(column: Column) -> Floats:
+    filled = ~as_flags(pc.match_substring_regex(column.cells.fill_null(""), _GAP))
+    values = np.full(len(filled), np.nan)
+    if filled.any():
+        values[filled] = read_numbers(column.keep(filled))
+    return values
+
+
+def _places(time: Column, reading: Reading) -> tuple[Floats | None, str | None]:
+    """Numbers that put the rows in order; and if they are Unix seconds, a note that says how they were read."""
+    said = f"Column {shown(time.name)} was read as"
+    if _mostly(time, r"^(19|20)\d\d[01]\d[0-3]\d$"):
+        time = replace(time, cells=pc.replace_substring_regex(time.cells, r"^(\d{4})(\d\d)", r"\1-\2-"))
+    if _mostly(time, _MONTH):
+        with suppress(pa.ArrowInvalid):
+            return np.asarray(pc.replace_substring_regex(time.cells, _MONTH, r"\1\2").cast(pa.float64())), None
+    elif _mostly(time, _DAY):
+        times_us, order = read_dates_us(time, reading.date_order, coarse=True)
+        return times_us / 1e6, f"{said} dates{f' ({order})' if order else ''}."
+    elif _mostly(time, _NUMBER):
+        numbers = _with_gaps(time.keep(as_flags(pc.match_substring_regex(time.cells, _NUMBER))))
+        if unit := epoch_unit(numbers):
+            numbers, unit = read_numbers(time), reading.time_unit or unit
+            require_precision(time, numbers)
+            time.require(np.abs(numbers / np.median(numbers) - 1) < 0.5, "is decades away from other rows. Correct it.")
+            return numbers / PER_SECOND[unit], f"{said} Unix time in {unit}."
+        if len(numbers) == len(time.cells) and key(time.name) not in (*_CYCLES, "", "index", "unnamed0"):
+            return numbers, None
+    return None, None

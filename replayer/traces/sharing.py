@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from replayer.core.prefixes import Prefixes, from_blocks
 from replayer.core.tables import Ints
@@ -24,8 +26,15 @@ def as_ids(values: Iterable[object]) -> list[int]:
     return [each % 2**64 for each in ids]
 
 
-def read_prefixes(column: Column, input_tokens: Ints, scopes: Ints) -> tuple[Prefixes | None, Ints, str]:
-    """The tree, each row's node and a note. Publishers differ in block size, so it is found from the counts."""
+class Blocks(NamedTuple):
+    name: str  # of the column
+    ids: NDArray[np.uint64]  # of every row, end to end
+    counts: Ints
+    size: int
+
+
+def read_blocks(column: Column, input_tokens: Ints) -> tuple[Blocks | None, list[str]]:
+    """Publishers differ in block size, so it is found from the counts."""
     lists = _lists(column).combine_chunks()
     sizes = np.asarray(lists.value_lengths().fill_null(0), np.int64)
     tokens, blocks = input_tokens[sizes > 0], sizes[sizes > 0]
@@ -35,25 +44,37 @@ def read_prefixes(column: Column, input_tokens: Ints, scopes: Ints) -> tuple[Pre
     }
     size = max(fits, key=fits.__getitem__)
     if fits[size] < 0.9:
-        return None, sizes, f"Column {shown(column.name)} is ignored: no block size fits its counts of ids."
-    ids = np.asarray(lists.flatten().fill_null(0), np.uint64)
-    tree, nodes = from_blocks(ids, np.append(0, np.cumsum(sizes)), np.full(len(sizes), size), scopes)
+        return None, [f"Column {shown(column.name)} is ignored: no block size fits its counts of ids."]
+    return Blocks(column.name, np.asarray(lists.flatten().fill_null(0), np.uint64), sizes, size), []
+
+
+def prefix_tree(files: list[Blocks | int], scopes: Ints) -> tuple[Prefixes | None, Ints, str]:
+    """The tree, each row's node and a note. A file with no ids is given as its count of rows."""
+    given = [each for each in files if isinstance(each, Blocks)]
+    counts = np.concatenate([each.counts if isinstance(each, Blocks) else np.zeros(each, np.int64) for each in files])
+    sizes = [
+        np.full(len(each.counts), each.size) if isinstance(each, Blocks) else np.ones(each, np.int64) for each in files
+    ]
+    ids = np.concatenate([each.ids for each in given])
+    tree, nodes = from_blocks(ids, np.append(0, np.cumsum(counts)), np.concatenate(sizes), scopes)
+    name, size = shown(given[0].name), " and ".join(dict.fromkeys(str(each.size) for each in given))
     if not len(tree):
-        return None, nodes, f"By column {shown(column.name)}, no two prompts share a block."
-    return tree, nodes, f"Prompts share the prefixes that column {shown(column.name)} gives, in blocks of {size}."
+        return None, nodes, f"By column {name}, no two prompts share a block."
+    return tree, nodes, f"Prompts share the prefixes that column {name} gives, in blocks of {size}."
 
 
 def _lists(column: Column) -> pa.ChunkedArray:
     if column.cells.type == BLOCKS_TYPE:
         return column.cells
-    lists = []
+    lists, good = [], np.ones(len(column.cells), bool)
     for row, cell in enumerate(column.cells.to_pylist()):
         try:
             if isinstance(cell, str):
                 cell = json.loads(cell) if "," in cell else cell.strip("[] ").split()
             lists.append(as_ids(cell or ()))
         except (ValueError, TypeError, RecursionError):
-            column.refuse(row, NOT_IDS)
+            good[row] = False
+    column.require(good, NOT_IDS)
     return pa.chunked_array([pa.array(lists, BLOCKS_TYPE)])
 
 

@@ -1,6 +1,7 @@
 """From what the user named (files, folders, `-`, addresses) to files that can be read more than once."""
 
 import atexit
+import hashlib
 import os
 import shutil
 import sys
@@ -20,6 +21,7 @@ Sources = str | Path | Sequence[str | Path]
 MAX_SPOOL_BYTES = 16 * 2**30
 _TABLES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".pq", ".xlsx", ".log"}
 _PACKINGS = (".gz", ".zst", ".zstd")
+_ADDRESSES: dict[str, str] = {}
 _STANDARD_INPUT: "WeakKeyDictionary[object, Path]" = WeakKeyDictionary()
 
 
@@ -47,6 +49,15 @@ def public_name(source: str | Path) -> str:
     scheme, _, rest = str(source).partition("://")
     host, slash, path = rest.split("#")[0].split("?")[0].partition("/")
     return printable(f"{scheme}://{host.rpartition('@')[2]}{slash}{path}")
+
+
+def without_key(source: str) -> str:
+    """What a scenario may store in an address's place, and still be read by in this process."""
+    if not is_address(source) or (name := public_name(source)) == source:
+        return source
+    name += f"#{hashlib.sha256(source.encode(errors='replace')).hexdigest()[:8]}"
+    _ADDRESSES[name] = source
+    return name
 
 
 def stem(source: str | Path) -> str:
@@ -78,7 +89,7 @@ def local(given: str | Path) -> Source:
     """Standard input, a pipe or a download is copied once, to a file that lasts as long as the process."""
     name = public_name(given)
     if is_address(given):
-        return Source(_download(str(given)), name)
+        return Source(_download(_ADDRESSES.get(str(given), str(given))), name)
     if str(given) == "-":
         if sys.stdin is None or sys.stdin.isatty():
             raise InputError("- stands for standard input, but nothing is piped in. Pipe a file in, or name one.")

@@ -8,11 +8,13 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
+import pyarrow as pa
 
 from replayer.core.errors import InputError
+from replayer.traces.sources import Source
 
 MAX_TEXT_BYTES = 16 * 2**20
 BLOCK_CHARS = 4 * 2**20
@@ -27,8 +29,7 @@ _MARKS = {
 }
 _PACKED = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook. Save it as xlsx or CSV",
     b"\xfd7zXZ": "compressed with xz. Unpack it first",
 }
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
@@ -37,6 +38,39 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _NOT_WESTERN = re.compile(
     rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[a-z][\x82-\x8c\x8e\xa1-\xac\xaf-\xb3\xb8-\xde][a-z]"
 )
+
+
+_ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd opens with a frame to skip
+
+
+class _Zstd(io.RawIOBase):
+    """Arrow unpacks only forwards, so going back starts over."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.at = path, 0
+        self.stream = pa.CompressedInputStream(pa.OSFile(bytes(path)), "zstd")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count: int = self.stream.readinto(buffer)
+        except OSError:
+            raise EOFError from None
+        self.at += count
+        return count
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        goal = offset + self.at * (whence == io.SEEK_CUR)
+        if goal < self.at:
+            self.stream, self.at = pa.CompressedInputStream(pa.OSFile(bytes(self.path)), "zstd"), 0
+        while self.at < goal and self.read(min(goal - self.at, BLOCK_CHARS)):
+            pass
+        return self.at
 
 
 def read_text(path: str | Path) -> str:
@@ -50,24 +84,30 @@ def read_text(path: str | Path) -> str:
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
-    """The file's content, unpacked if it is gzip. A failure to read or decode it becomes an InputError."""
+def open_bytes(source: Path | Source) -> Iterator[io.BufferedIOBase]:
+    """The file's content, unpacked if it is gzip or zstd. A failure to read or decode it becomes an InputError."""
+    path, packing = str(source), "gzip"
+    place = source.path if isinstance(source, Source) else source
     try:
-        if path.is_dir():
+        if place.is_dir():
             raise InputError(f"{path} is a folder. Name one file in it.")
-        with path.open("rb") as file:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        with place.open("rb") as file:
+            if file.peek(4).startswith(_ZSTD):
+                packing = "zstd"
+                yield io.BufferedReader(_Zstd(place), 2**16)
+            else:
+                yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise InputError(f"{path} is a gzip file that is damaged or cut short. Copy it again.") from None
+        raise InputError(f"{path} is a {packing} file that is damaged or cut short. Copy it again.") from None
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not valid {error.encoding} ({error.reason}). Save it again as UTF-8.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
 
 
-def as_text(file: io.BufferedIOBase, path: Path, newline: str | None = "") -> io.TextIOWrapper:
+def as_text(file: io.BufferedIOBase, path: Path | Source, newline: str | None = "") -> io.TextIOWrapper:
     file.seek(0)
     encoding = _evident_encoding(file.read(4096), path)
     if not encoding:
@@ -92,7 +132,7 @@ def count_line_ends(data: bytes) -> int:
     return int(np.count_nonzero(ends))
 
 
-def _evident_encoding(head: bytes, path: Path) -> str | None:
+def _evident_encoding(head: bytes, path: Path | Source) -> str | None:
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
@@ -108,7 +148,7 @@ def _evident_encoding(head: bytes, path: Path) -> str | None:
     return None
 
 
-def _utf8_or_cp1252(file: io.BufferedIOBase, path: Path) -> str:
+def _utf8_or_cp1252(file: io.BufferedIOBase, path: Path | Source) -> str:
     """Looks at the whole file, since its only accent may be in the last row."""
     found = None
     offset = 0

@@ -1,57 +1,68 @@
 """The time column: what it holds, in which unit, and whether the result can be believed."""
 
 import re
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from replayer.core.errors import InputError
 from replayer.core.tables import Floats
 from replayer.core.units import format_duration
-from replayer.traces.cells import Column, as_flags, is_text, shown
+from replayer.traces.cells import Column, UnclearError, as_flags, is_text, shown
 from replayer.traces.dates import read_dates_us
-from replayer.traces.layouts import key, nearest_layout
+from replayer.traces.layouts import Layout
 from replayer.traces.numbers import read_numbers
+from replayer.traces.reading import PER_SECOND, Reading
 
-PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _WORDS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _EPOCH_S = (1e9, 4.1e9)  # the years 2001 to 2099
-_MAX_DURATION_S = 5 * 365 * 86400
+MAX_DURATION_S = 5 * 365 * 86400
 _DATE_LIKE = re.compile(r"\d[:/]\d|\d-\d")
+_ORDERS = {"dmy": ", day first", "mdy": ", month first", None: ""}
+_SUFFIXES = {
+    "s": "s|secs?|seconds",
+    "ms": "ms|msec|millis|milliseconds",
+    "us": "us|µs|micros|microseconds",
+    "ns": "ns|nanos?|nanoseconds",
+}
 
 
-def read_arrivals(column: Column, names: Sequence[str], time_unit: str | None) -> tuple[Floats, float | None, str]:
-    """Seconds from the first arrival, to the microsecond and in file order, and a note on how they were read."""
-    cells = column.cells
+class Times(NamedTuple):
+    us: Floats  # whole microseconds, in the file's order
+    dated: bool  # they count from 1970
+    unit: str | None  # if they were numbers
+    order: str | None  # of day and month, if it mattered
+    said: str  # how they were read
+
+
+def read_times(column: Column, layout: Layout, reading: Reading, has_blocks: bool = False) -> Times:
+    cells, unit, order = column.cells, None, None
     if pa.types.is_temporal(cells.type):
         column.require(as_flags(cells.is_valid()), "is missing.")
         times_us = _to_us(np.asarray(cells.cast(pa.int64()), np.float64), cells.type.unit)
-        reading = "dates and times" if pa.types.is_timestamp(cells.type) else _WORDS[cells.type.unit]
+        dated = pa.types.is_timestamp(cells.type)
+        how = "dates and times" if dated else _WORDS[cells.type.unit]
     elif is_text(cells) and _holds_dates(cells):
-        times_us, reading = read_dates_us(column).astype(np.float64), "dates and times"
+        whole_us, order = read_dates_us(column, reading.date_order)
+        times_us, dated, how = whole_us.astype(np.float64), True, f"dates and times{_ORDERS[order]}"
     else:
         values = read_numbers(column)
         column.require(values >= 0, "is negative, which a time cannot be. Correct or remove the row.")
         column.require(values < 2.0**63, "is too large for a time. Correct or remove the row.")
-        _require_precision(column, values)
-        unit, reason = (time_unit, "as asked") if time_unit else _infer_unit(column, values, names)
-        times_us, reading = _to_us(values, unit), f"{_WORDS[unit]} ({reason})"
-
-    arrival_s = (times_us - times_us.min()) / 1e6
-    if arrival_s.max() > _MAX_DURATION_S:
-        column.refuse(
-            int(np.abs(arrival_s - np.median(arrival_s)).argmax()),
-            f"is years away from other rows, read as {reading}. Correct the row, or the unit with --time-unit.",
+        require_precision(column, values)
+        unit, reason = (
+            (reading.time_unit, "as asked") if reading.time_unit else _infer_unit(column, values, layout, has_blocks)
         )
-    duration = format_duration(float(arrival_s.max()))
-    dated = reading == "dates and times" or _epoch_unit(times_us) == "us"
-    return (
-        arrival_s,
-        float(times_us.min()) / 1e6 if dated else None,
-        f"Column {shown(column.name)} was read as {reading}, so the trace lasts {duration}.",
-    )
+        times_us, how = _to_us(values, unit), f"{_WORDS[unit]} ({reason})"
+        dated = epoch_unit(values) == unit
+
+    if np.ptp(times_us) > MAX_DURATION_S * 1e6:
+        column.require(
+            np.abs(times_us - np.sort(times_us)[len(times_us) // 2]) <= MAX_DURATION_S * 1e6 / 2,
+            f"is years away from other rows, read as {how}. Correct the row, or the unit with --time-unit.",
+        )
+    return Times(times_us, dated, unit, order, f"Column {shown(column.name)} was read as {how}")
 
 
 def _to_us(values: Floats, unit: str) -> Floats:
@@ -65,7 +76,7 @@ def _holds_dates(cells: pa.ChunkedArray) -> bool:
     return 2 * sum(bool(_DATE_LIKE.search(text)) for text in sample) > len(sample)
 
 
-def _require_precision(column: Column, values: Floats) -> None:
+def require_precision(column: Column, values: Floats) -> None:
     """Rounded epoch times still parse, but put thousands of requests on one instant."""
     cells = column.cells
     if cells.type == pa.float32():
@@ -76,42 +87,50 @@ def _require_precision(column: Column, values: Floats) -> None:
             column.refuse(0, "has lost its last digits, as when a spreadsheet saves it. Export the times in full.")
 
 
-def _infer_unit(column: Column, values: Floats, names: Sequence[str]) -> tuple[str, str]:
+def _named_unit(name: str) -> str | None:
+    """As in `time_ms`, `timeMs` or `Time (ms)`."""
+    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return next((unit for unit, suffix in _SUFFIXES.items() if words and re.fullmatch(suffix, words[-1])), None)
+
+
+def _infer_unit(column: Column, values: Floats, layout: Layout, has_blocks: bool) -> tuple[str, str]:
     """The unit and the evidence for it."""
-    layout, _ = nearest_layout(names)
-    epoch_unit = _epoch_unit(values)
+    by_size, by_name = epoch_unit(values), _named_unit(column.name)
     span = float(np.ptp(values))
     mean_gap = span / max(len(values) - 1, 1)
-    if layout.unit:
-        if epoch_unit in (None, layout.unit):
-            return layout.unit, "by its name"
-        doubt = f"its name says {_WORDS[layout.unit]}, but its values look like Unix time in {_WORDS[epoch_unit]}"
-    elif epoch_unit:
-        return epoch_unit, "Unix time, by its size"
-    elif not layout.whole_unit:
+    if stated := by_name or (layout.unit if layout.name == "footprint" else None):
+        if by_size in (None, stated):
+            return stated, "by its name"
+        doubt = f"its name says {_WORDS[stated]}, but its values look like Unix time in {_WORDS[by_size]}"
+    elif by_size:
+        return by_size, "Unix time, by its size"
+    elif layout.unit:
+        return layout.unit, f"as in the {layout.name} layout"
+    elif not span:
+        return "ms", "all are equal"
+    elif layout.name == "azure" or layout.gateway or (30_000 < values.min() < values.max() < 60_000 and span < 400):
         doubt = "it holds numbers where dates are usual (if they are a spreadsheet's days, save them as dates)"
-    elif "chatid" in map(key, names):
-        return "s", "the file has chat_id, like Bailian's"
     elif (values != np.floor(values)).any():
         if mean_gap <= 60:
             return "s", "it has fractions"
         doubt = "fractions suggest seconds, but that would mean under one request a minute"
+    elif layout.name != "mooncake":
+        doubt = "neither its name nor its size says"
     else:
-        # Whole seconds that are taken for milliseconds show as a brief and very dense trace.
-        span_s, gap_s = span / PER_SECOND[layout.whole_unit], mean_gap / PER_SECOND[layout.whole_unit]
-        brief = (gap_s < 0.01 and span_s < 600) or (span_s < 1 and len(values) >= 10)
-        # With Mooncake's block ids it takes more to doubt its unit: a load test can well run at 1,000 requests/s.
-        if not span or not (brief and (gap_s < 0.0004 or "hashids" not in map(key, names))):
-            return layout.whole_unit, f"whole numbers in the {layout.name} layout"
-        doubt = f"whole numbers suggest {_WORDS[layout.whole_unit]}, but the trace would be implausibly brief"
-    raise InputError(
-        f"{column.origin.path}, column {shown(column.name)}: the unit is unclear: {doubt}. "
+        # Whole seconds that are taken for milliseconds show as a brief and very dense trace. With Mooncake's block
+        # ids it takes more to doubt its unit: a load test can well run at 1,000 requests/s.
+        brief = (mean_gap <= 60 and span < 600_000) or span < 1000
+        if not brief or (has_blocks and (mean_gap >= 10 or (mean_gap >= 0.4 and span >= 1000))):
+            return "ms", "whole numbers in the mooncake layout"
+        doubt = "whole numbers are milliseconds to Mooncake but seconds to GuideLLM, and both are plausible"
+    raise UnclearError(
+        f"{column.origin.source}, column {shown(column.name)}: the unit is unclear: {doubt}. "
         f"Its {len(values):,} requests take {format_duration(span)} if it is seconds, "
         f"and {format_duration(span / 1000)} if milliseconds. Say which with --time-unit s, ms, us or ns."
     )
 
 
-def _epoch_unit(values: Floats) -> str | None:
+def epoch_unit(values: Floats) -> str | None:
     """Epoch times huddle around a date, where offsets spread out from zero. Medians ignore a stray row."""
     sample = values[:: len(values) // 1000 + 1]
     middle = np.median(sample)

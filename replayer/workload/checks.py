@@ -15,7 +15,7 @@ Naming = Callable[[str], str]
 
 _LENGTHS = ("input_tokens", "output_tokens")
 _GENERATED = ("rate", "arrivals", "cv", "curve", "lengths_from", "prompts", "session")
-_OF_TRACES = ("time_unit", "only", "wait_for_answers", "max_gap", "spread", "loop")
+_OF_TRACES = ("time_unit", "date_order", "skip_bad_rows", "only", "wait_for_answers", "max_gap", "spread", "loop")
 _EXCLUSIVE = (
     ("trace", "servegen"),
     ("hit_rate", "system_prompt_tokens"),
@@ -99,7 +99,7 @@ def _check_client(client: Client, path: str) -> None:
     needed = ("rate", *(() if client.lengths_from or client.prompts else _LENGTHS))
     if missing := [key for key in needed if not given(key)]:
         raise InputError(f"{path}: {client.name!r} needs either a trace, or {' and '.join(missing)} to be generated.")
-    for key in filter(given, _OF_TRACES):
+    for key in filter(given, (*_OF_TRACES, *(() if client.lengths_from else ("columns", "sheet", "tokenizer")))):
         raise InputError(f"{path}.{key}: only a client with a trace has one. Remove it.")
     if (client.arrivals in ("gamma", "weibull")) != (client.cv is not None):
         raise InputError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,11 @@ from replayer.core.errors import InputError, suggest
 from replayer.core.prefixes import ENDLESS, Prefixes
 from replayer.core.tables import Flags, Trace
 from replayer.core.units import format_duration, parse_duration
-from replayer.traces import read_lengths, read_trace
+from replayer.traces import Reading, read_lengths, read_trace
 from replayer.workload import retime, servegen
 from replayer.workload.columns import Requests, from_trace, random_stream, scaled
 from replayer.workload.generate import generate
-from replayer.workload.scenario import Client, Only, Scenario
+from replayer.workload.scenario import READING_KEYS, Client, Only, Scenario
 from replayer.workload.texts import Prompt, Texts, read_texts
 from replayer.workload.window import Span, busiest, cut, parse_window
 
@@ -38,14 +38,17 @@ class Source:
 def read_files(scenario: Scenario) -> Files:
     """A trace that clients share is read once."""
     files: dict[str, Any] = {}
-    read = cache(read_trace)
+    traces: dict[str, Trace] = {}
     for client in scenario.clients:
+        reading = Reading(**{key: value for key in READING_KEYS if (value := getattr(client, key))})
         if client.trace:
-            files[client.name] = read(client.trace, client.time_unit)
+            if (same := repr((client.trace, reading))) not in traces:
+                traces[same] = read_trace(client.trace, reading)
+            files[client.name] = traces[same]
         elif client.servegen:
             files[client.name] = servegen.read_chunks(Path(client.servegen))
         elif client.lengths_from:
-            files[client.name] = read_lengths(client.lengths_from)
+            files[client.name] = read_lengths(client.lengths_from, reading)
         elif client.prompts:
             files[client.name] = read_texts(Path(client.prompts))
     return files

@@ -11,18 +11,25 @@ from msgspec.structs import replace
 
 from replayer.core.errors import InputError, suggest
 from replayer.traces import read_text
+from replayer.traces.sources import Sources, is_stream, listed, stem, without_key
 from replayer.workload import servegen
 from replayer.workload.document import parse_document
-from replayer.workload.scenario import Client, Scenario, Shaping
+from replayer.workload.scenario import READING_KEYS, Client, Scenario, Shaping
 from replayer.workload.validate import check_version, validate
 
 MAX_SCENARIO_BYTES = 2_000_000
-_OVERRIDES = (*Scenario.__struct_fields__, "time_unit")
+_OVERRIDES = (*Scenario.__struct_fields__, *READING_KEYS)
 _FILE_KEYS = ("trace", "servegen", "lengths_from", "prompts")
 
 
-def load_scenario(workload: str | Path, **overrides: Any) -> Scenario:
-    """The scenario for a trace file, a scenario file or a built-in name. An override of None is not given."""
+def load_scenario(sources: Sources, **overrides: Any) -> Scenario:
+    """The scenario for the files of a trace, a scenario file or a built-in name. An override of None is not given."""
+    workload, *others = names = listed(sources)
+    if others or is_stream(workload):
+        for file in names:
+            if not is_stream(file) and _is_scenario(_locate(file)):
+                raise InputError(f"{file} is a scenario, which cannot be joined with other files. Name it alone.")
+        return _override(_of_trace([without_key(str(file)) for file in names]), overrides)
     if servegen.holds_clients(Path(workload)):
         # Its files span weeks, so the window has to be chosen before any request is drawn.
         client = Client(name="servegen", servegen=str(workload), window=overrides.pop("window", None))
@@ -30,8 +37,12 @@ def load_scenario(workload: str | Path, **overrides: Any) -> Scenario:
     path = _locate(workload)
     if _is_scenario(path):
         return _override(_read_scenario(path), overrides)
-    name = Path(path.name.removesuffix(".gz")).stem or path.name
-    return _override(Scenario(name=name, clients=(Client(name=name, trace=str(path)),)), overrides)
+    return _override(_of_trace([str(path)]), overrides)
+
+
+def _of_trace(files: list[str]) -> Scenario:
+    name = stem(files[0])
+    return Scenario(name=name, clients=(Client(name=name, trace=tuple(files) if files[1:] else files[0]),))
 
 
 def read_settings(path: str | Path, section: str) -> dict[str, Any]:
@@ -63,7 +74,7 @@ def _locate(workload: str | Path) -> Path:
     if str(workload) in builtin:
         return builtin[str(workload)]
     if is_folder:
-        raise InputError(f"{workload} is a folder. Name a trace file or a scenario file.")
+        return Path(workload)
     raise InputError(f"{workload}: no such file, nor a built-in scenario. {suggest(Path(workload).stem, builtin)}")
 
 
@@ -92,9 +103,17 @@ def _read_scenario(path: Path) -> Scenario:
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
+    def placed(file: str) -> str:
+        return without_key(file) if is_stream(file) else str(path.parent / os.path.expanduser(file))  # noqa: PTH111
+
     def beside(client: Client) -> Client:
-        files = {key: os.path.expanduser(file) for key in _FILE_KEYS if (file := getattr(client, key))}  # noqa: PTH111
-        return replace(client, **{key: str(path.parent / file) for key, file in files.items()})
+        files = {key: file for key in _FILE_KEYS if (file := getattr(client, key))}
+        if client.tokenizer and os.path.isdir(placed(client.tokenizer)):  # noqa: PTH112
+            files["tokenizer"] = client.tokenizer
+        found: dict[str, Any] = {
+            key: placed(file) if isinstance(file, str) else tuple(map(placed, file)) for key, file in files.items()
+        }
+        return replace(client, **found)
 
     if os.path.exists(config := path.parent / scenario.simulator.model):  # noqa: PTH110
         scenario = replace(scenario, simulator=replace(scenario.simulator, model=str(config)))
@@ -117,13 +136,14 @@ def _override(scenario: Scenario, overrides: dict[str, Any]) -> Scenario:
     for key in flags.keys() & Shaping.__struct_fields__:
         for client in data["clients"]:
             client.pop(key, None)
-    if "time_unit" in flags:
+    for key in filter(flags.__contains__, READING_KEYS):
+        value = flags.pop(key)
         recorded = [client for client in data["clients"] if "trace" in client]
-        if not recorded:
-            raise InputError("--time-unit is for traces, and this scenario has none. Leave it out.")
+        if not recorded and key != "tokenizer":  # which is the target's too
+            flag = "--column" if key == "columns" else _flag_name(key)
+            raise InputError(f"{flag} is for traces, and this scenario has none. Leave it out.")
         for client in recorded:
-            client["time_unit"] = flags["time_unit"]
-        del flags["time_unit"]
+            client[key] = (client.get(key) or {}) | value if key == "columns" else value
     # The file has passed by itself, so whatever fails now is a flag.
     return validate(data | flags, _flag_name)
 

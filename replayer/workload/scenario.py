@@ -15,6 +15,7 @@ Text = Annotated[str, Meta(min_length=1)]
 Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Rank = Annotated[int, Meta(ge=-1_000_000, le=1_000_000)]
+READING_KEYS = ("time_unit", "date_order", "columns", "sheet", "skip_bad_rows", "tokenizer")
 TooLong = Literal["skip", "clip", "send", "error"]
 
 
@@ -140,8 +141,16 @@ class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
     """A source of requests: recorded if it has `trace` or `servegen`, and otherwise generated at `rate`."""
 
     name: Annotated[Text, Meta(description="Its tenant, unless the trace names one. Also seeds its random draws.")]
-    trace: Annotated[Text | None, Meta(description="A trace file, relative to the scenario file.")] = None
+    trace: Annotated[
+        Text | Annotated[tuple[Text, ...], Meta(min_length=1)] | None,
+        Meta(description="A file or folder relative to the scenario file, an https address, `-`, or a list of them."),
+    ] = None
     time_unit: Annotated[Literal["s", "ms", "us", "ns"] | None, Meta(description="Of the trace's times.")] = None
+    date_order: Annotated[Literal["dmy", "mdy"] | None, Meta(description="Of dates such as 01/02/2024.")] = None
+    columns: Annotated[dict[str, Text] | None, Meta(description="The trace's column for each role.")] = None
+    sheet: Annotated[Text | None, Meta(description="Of a workbook.")] = None
+    skip_bad_rows: Annotated[bool, Meta(description="Leaves out the trace's bad rows, and names them.")] = False
+    tokenizer: Annotated[Text | None, Meta(description="Counts the rows that have text and no counts.")] = None
     only: Only | None = None
     wait_for_answers: Annotated[bool, Meta(description="A trace's turns wait for their session's last answer.")] = False
     servegen: Annotated[Text | None, Meta(description="A ServeGen chunk-N-trace.csv, or a folder of them.")] = None

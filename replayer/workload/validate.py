@@ -74,6 +74,8 @@ def _interpret(value: Any, kind: inspect.Type, path: str, naming: Naming) -> obj
             return {key: _interpret(item, kinds[0].value_type, f"{path}.{key}", naming) for key, item in value.items()}
         structs = [each for each in kinds if isinstance(each, inspect.StructType)]
         return _interpret_keys(value, structs, path, naming) if structs else value
+    if isinstance(value, list | tuple):
+        kinds = [each for each in kinds if isinstance(each, inspect.VarTupleType)] or kinds
     if isinstance(kinds[0], inspect.VarTupleType) and isinstance(value, str | list | tuple):
         items = [value] if isinstance(value, str) else value
         return [_interpret(item, kinds[0].item_type, f"{path}[{i}]", naming) for i, item in enumerate(items)]

@@ -1,17 +1,17 @@
 import pytest
 
 from replayer.core.errors import InputError
-from replayer.traces import read_trace
+from replayer.traces import Reading, read_trace
 
 
 @pytest.fixture
 def read(tmp_path):
     """Reads text or bytes as a trace, under a name that gives no hint of the format."""
 
-    def read(content, time_unit=None):
+    def read(content, time_unit=None, **options):
         path = tmp_path / "sample.dat"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_trace(path, time_unit)
+        return read_trace(path, Reading(time_unit, **options))
 
     return read
 
@@ -20,9 +20,9 @@ def read(tmp_path):
 def refusal(read):
     """The message with which the content is refused."""
 
-    def refusal(content, time_unit=None):
+    def refusal(content, time_unit=None, **options):
         with pytest.raises(InputError, match=r"sample\.dat") as caught:
-            read(content, time_unit)
+            read(content, time_unit, **options)
         return str(caught.value)
 
     return refusal

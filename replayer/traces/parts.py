@@ -1,0 +1,94 @@
+"""One file of a trace, with its columns converted."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from replayer.core.errors import InputError
+from replayer.core.tables import LABELS
+from replayer.traces.cells import BadRows, Skipped, blank
+from replayer.traces.containers import read_table
+from replayer.traces.labels import lookalike_notes, read_flags, read_labels
+from replayer.traces.layouts import COUNTS, Layout
+from replayer.traces.numbers import read_counts, read_pauses
+from replayer.traces.reading import Reading
+from replayer.traces.roles import TraceColumns
+from replayer.traces.settle import Columns, settle
+from replayer.traces.sharing import Blocks, read_blocks
+from replayer.traces.sources import Source
+from replayer.traces.times import Times, read_times
+from replayer.traces.tokens import count_texts
+
+
+class NoRowsError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Part:
+    source: Source
+    layout: Layout
+    times: Times
+    values: dict[str, Any]  # by role, in the file's order
+    blocks: Blocks | None
+    notes: list[str]
+    skipped: int = 0
+
+
+def read_part(source: Source, reading: Reading) -> Part:
+    picker, skipped = TraceColumns.of(reading), Skipped(reading.skip_bad_rows)
+    table = read_table(source, picker, skipped, reading.sheet)
+    layout = picker.layout(table.names)
+    columns, notes = settle(table, layout)
+    notes += count_texts(columns, reading.tokenizer)
+    while True:
+        if not (rows := len(columns["time"].cells)) and not skipped.count:
+            raise NoRowsError(f"{source} has column names but no rows. Check the export.")
+        skipped.require_few(rows)
+        try:
+            # Conversion uses its columns up, since their text is the larger part of the memory used.
+            part = _convert(dict(columns) if skipped.allowed else columns, source, layout, reading)
+            return replace(
+                part, notes=[*skipped.notes(source), *table.notes, *notes, *part.notes], skipped=skipped.count
+            )
+        except BadRows as bad:
+            skipped.add_rows(bad)
+            kept = ~np.isin(columns["time"].origin.positions, bad.positions)
+            columns = {role: column.keep(kept) for role, column in columns.items()}
+
+
+def _convert(columns: Columns, source: Source, layout: Layout, reading: Reading) -> Part:
+    values: dict[str, Any] = {}
+    if "delay_ms" in columns:
+        values["think_s"] = read_pauses(columns.pop("delay_ms")) / 1000
+        times = _with_delays(columns, values["think_s"], layout, reading)
+    else:
+        times = read_times(columns.pop("time"), layout, reading, has_blocks="blocks" in columns)
+    values |= {role: read_counts(columns.pop(role)) for role in COUNTS}
+    if "stream" in columns:
+        values["stream"] = read_flags(columns.pop("stream"))
+    if "think_s" in columns:
+        values["think_s"] = read_pauses(columns.pop("think_s"))
+    blocks, notes = read_blocks(columns.pop("blocks"), values["input_tokens"]) if "blocks" in columns else (None, [])
+    values |= {role: read_labels(column) for role, column in columns.items()}
+    notes += [note for role in LABELS if role in columns for note in lookalike_notes(columns[role].name, values[role])]
+    return Part(source, layout, times, values, blocks, notes)
+
+
+def _with_delays(columns: Columns, delay_s: Any, layout: Layout, reading: Reading) -> Times:
+    """In AIPerf's files, a later turn has no time, but a delay after the last answer of its session."""
+    column = columns.pop("time")
+    timed = ~blank(column.cells)
+    column.require(timed | (timed.any() and "session" in columns), "is missing.")
+    times = read_times(column.keep(timed), layout, reading)
+    if timed.all():
+        return times
+    sessions = read_labels(columns["session"]).codes
+    stated_us = np.full(len(timed), np.nan)
+    stated_us[timed] = times.us
+    waited_us = pd.Series(np.where(timed, 0, np.nan_to_num(delay_s) * 1e6)).groupby(sessions).cumsum()
+    us = ((stated_us - waited_us).groupby(sessions).ffill() + waited_us).to_numpy()
+    column.require(timed | (~np.isnan(us) & (sessions >= 0)), "is missing.")
+    return times._replace(us=np.rint(us), said=f"{times.said}, and a turn without one follows the last by its delay")

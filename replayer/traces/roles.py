@@ -1,0 +1,156 @@
+"""From a file's column names to the role of each."""
+
+import csv
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from replayer.core.errors import InputError, suggest
+from replayer.core.tables import LABELS
+from replayer.traces.cells import DELIMITERS, Header, Slot, shown
+from replayer.traces.layouts import COUNTS, LAYOUTS, REQUIRED, TABLE, TEXT_OF, USUAL, Layout
+from replayer.traces.reading import Reading
+from replayer.traces.sources import Source
+
+_CODED = ("stream", *LABELS, "region", "session", "turn_id", "parent_id", "think_s")
+_ROLES = (*REQUIRED, *TEXT_OF.values(), "stream", *LABELS, "region", "session", "think_s", "blocks")
+_ALSO = {"input": "input_tokens", "output": "output_tokens", "prompt": "input_text", "completion": "output_text"}
+_NONE = "-"
+
+
+@lru_cache(maxsize=4096)
+def key(name: str) -> str:
+    """What two spellings of one column name share: `Input Tokens` is `input_tokens`."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
+
+
+def listing(names: Sequence[str]) -> str:
+    return ", ".join(map(shown, names[:20])) + (", ..." if len(names) > 20 else "") or "no columns"
+
+
+def locate(name: str, keys: set[str]) -> tuple[str, str] | None:
+    """The key of the column that holds it, and the path within that column's objects."""
+    parts = name.split(".")
+    heads = ((key(".".join(parts[:cut])), ".".join(parts[cut:])) for cut in range(len(parts), 0, -1))
+    return next((found for found in heads if found[0] in keys), None)
+
+
+def spelled(column_key: str, names: Sequence[str], source: Source) -> str:
+    first, *twins = (name for name in names if key(name) == column_key)
+    if twins:
+        raise InputError(
+            f"{source} has a duplicate column: {shown(first)} and {shown(twins[0])}. Remove or rename one."
+        )
+    return first
+
+
+def _role(word: str) -> str:
+    roles = {key(name): role for role in _ROLES for name in USUAL[role].split()} | _ALSO
+    if role := (roles | {key(role): role for role in _ROLES}).get(key(word)):
+        return role
+    raise InputError(f"--column: unknown role {word!r}. {suggest(word, _ROLES)}")
+
+
+@dataclass(frozen=True)
+class TraceColumns:
+    """Picks the columns of a trace."""
+
+    stated: Mapping[str, str]
+    counts_text: bool = False
+    timed: bool = True
+
+    @staticmethod
+    def of(reading: Reading) -> "TraceColumns":
+        stated = {_role(role): name for role, name in reading.columns.items()}
+        return TraceColumns(stated, reading.tokenizer is not None)
+
+    @property
+    def late(self) -> dict[Slot, str]:
+        return {Slot(role, form="label"): USUAL[role].split()[0] for role in _CODED if role not in self.stated}
+
+    def layout(self, names: Iterable[str]) -> Layout:
+        keys = set(map(key, names))
+        for layout in LAYOUTS:
+            own = zip(REQUIRED, layout.required.split(), strict=True)
+            needs = [choices.split("|") for role, choices in own if role not in self.stated]
+            marked = not layout.marks or not keys.isdisjoint(map(key, layout.marks.split()))
+            # A layout speaks for the unit of its own time column only.
+            timed = key(self.stated.get("time", "")) in ("", *map(key, layout.names["time"].split()))
+            if len(needs) > 1 and marked and timed and all(any(locate(n, keys) for n in need) for need in needs):
+                return layout
+        return TABLE
+
+    def fits(self, names: Iterable[str]) -> bool:
+        return not self._lacking(list(names))
+
+    def header(self, lines: Iterable[str]) -> Header:
+        """The first line that names a trace's columns. Failing that, the nearest miss."""
+        best, best_score = Header([], ",", 0), (-4, False)
+        for number, line in enumerate(lines, 1):
+            for delimiter in DELIMITERS if line.strip() else "":
+                try:
+                    names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                except csv.Error:
+                    continue
+                if not (lacking := self._lacking(names)):
+                    return Header(names, delimiter, number)
+                if (score := (-len(lacking), len(names) > 1)) > best_score:
+                    best, best_score = Header(names, delimiter, number), score
+        return best
+
+    def pick(self, names: Sequence[str], source: Source) -> dict[Slot, str]:
+        keys, layout = set(map(key, names)), self.layout(names)
+        for role, name in self.stated.items():
+            if name != _NONE and not locate(name, keys):
+                raise InputError(f"{source} has no column {shown(name)} for {role}. It has {listing(names)}.")
+        if lacking := self._lacking(names):
+            lack = "has none of a trace's columns" if len(lacking) == 3 else f"has no column {' or '.join(lacking)}"
+            flags = " ".join(f"--column {role}=NAME" for role in lacking)
+            raise InputError(f"{source} {lack}. It has {listing(names)}. Say which is which with {flags}.")
+        found = self._found(layout, keys)
+        for count, text in TEXT_OF.items():
+            # Prompts are most of a file, so they are read only if they may be needed.
+            counted = layout.gateway or any(not inside for _, inside in found.get(count, ()))
+            if counted and (layout.gateway or not (self.counts_text or layout.name == "aiperf")):
+                found.pop(text, None)
+        if found.get("time") == [("time", "")] and "date" in keys:
+            found["date"] = [("date", "")]
+        slots = {}
+        for role, places in found.items():
+            for rank, (column, inside) in enumerate(places):
+                exact = self.stated.get(role, "")
+                name = exact if names.count(exact) == 1 else spelled(column, names, source)
+                if inside or role in (*TEXT_OF.values(), "usage"):
+                    slots[Slot(role, rank, "object", inside)] = name
+                else:
+                    form = "ids" if role == "blocks" else "value" if role in (*REQUIRED, "date") else "label"
+                    slots[Slot(role, rank, form)] = name
+        return slots
+
+    def _lacking(self, names: Sequence[str]) -> list[str]:
+        found = self._found(self.layout(names), set(map(key, names)), (*REQUIRED, *TEXT_OF.values()))
+        return [
+            role
+            for role in (REQUIRED if self.timed else COUNTS)
+            if role not in found and TEXT_OF.get(role) not in found
+        ]
+
+    def _found(self, layout: Layout, keys: set[str], roles: Sequence[str] = ()) -> dict[str, list[tuple[str, str]]]:
+        choices = {role: names.split() for role, names in layout.names.items()}
+        if layout.name == "aiperf":
+            choices |= {"input_tokens": ["input_length"], "delay_ms": ["delay"]}
+        choices |= {role: [] if name == _NONE else [name] for role, name in self.stated.items()}
+        for count in COUNTS:
+            if TEXT_OF[count] in self.stated and count not in self.stated:
+                choices[count] = []
+        if self.stated.keys() & COUNTS:
+            choices.pop("usage", None)
+        found = {}
+        for role in roles or choices:
+            places = [place for name in choices[role] if (place := locate(name, keys))]
+            if not layout.gateway and role != "input_text":
+                places = [place for place in places if not place[1]][:1] or places
+            if places:
+                found[role] = places
+        return found

@@ -1,0 +1,145 @@
+"""From the columns that a file offers for each role, to the one column that fills it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from replayer.core.errors import InputError
+from replayer.core.tables import Flags
+from replayer.traces.cells import Column, Table, as_flags, as_text, blank, shown
+from replayer.traces.layouts import COUNTS, REQUIRED, TEXT_OF, Layout
+from replayer.traces.roles import key
+
+Columns = dict[str, Column]
+# What gateways call a request for generated text. LiteLLM puts an "a" before the asynchronous ones.
+_GENERATIONS = {
+    *("", "generation", "chat", "generatecontent", "generatecontentstream", "anthropicmessages", "messages"),
+    *("completion", "completions", "textcompletion", "chatcompletion", "chatcompletions", "responses"),
+}
+
+
+def settle(table: Table, layout: Layout) -> tuple[Columns, list[str]]:
+    """Takes the table's columns. The notes say which were chosen, and which rows are not requests."""
+    offers: dict[str, list[Column]] = {}
+    objects: dict[str, list[Any]] = {}
+    for slot in sorted(table.columns):
+        column = table.columns.pop(slot)
+        if slot.inside or slot.role == "usage":
+            if column.name not in objects:
+                objects[column.name] = [parsed(text) for text in column.cells.to_pylist()]
+            cells = _text_cells(_dig(each, slot.inside) for each in objects[column.name])
+            column = Column(f"{column.name}.{slot.inside}".rstrip("."), cells, column.origin)
+        elif slot.form == "value" and pa.types.is_dictionary(column.cells.type):
+            column = replace(column, cells=as_text(column.cells))
+        offers.setdefault(slot.role, []).append(column)
+    columns = {role: _first(role, each) for role, each in offers.items()}
+    if (usage := columns.pop("usage", None)) is not None:
+        for role in COUNTS:
+            sums = (_all_kinds(each, role.removesuffix("_tokens")) for each in objects[usage.name])
+            columns[role] = replace(columns[role], cells=_text_cells(sums))
+    if (date := columns.pop("date", None)) is not None:
+        columns["time"] = with_date(columns["time"], date)
+    notes = []
+    if layout.name == "table":
+        counts = (columns.get(role) or columns[TEXT_OF[role]] for role in COUNTS)
+        notes.append("Input is column {} and output is column {}.".format(*(shown(each.name) for each in counts)))
+    if layout.gateway:
+        columns = _requests_only(columns, notes)
+        columns = {role: each for role, each in columns.items() if role in REQUIRED or not blank(each.cells).all()}
+    if "tenant" in columns and key(columns["tenant"].name) != "tenant":
+        notes.append(f"Tenants are column {shown(columns['tenant'].name)}; --column tenant=NAME takes another.")
+    if (kind := columns.pop("kind", None)) is not None and layout.name == "weka":
+        columns.setdefault("stream", replace(kind, cells=pc.not_equal(as_text(kind.cells), "n").cast(pa.string())))
+    return columns, notes
+
+
+def with_date(time: Column, date: Column) -> Column:
+    """Some tables have the day in one column and the time of day in another."""
+    clock = as_text(time.cells)
+    if as_flags(pc.match_substring_regex(clock.slice(0, 25), r"^\s*\d\d?:\d\d")).sum() * 2 <= min(len(clock), 25):
+        return time
+    days = pc.replace_substring_regex(as_text(date.cells), r"[ T]00:00:00(\.0*)?$", "")
+    return replace(time, cells=pc.binary_join_element_wise(days, clock, " "))
+
+
+def parsed(text: str | None) -> Any:
+    """The object or list in a cell, or else its text. Exports may encode it twice."""
+    value: Any = text
+    for _ in range(2):
+        if isinstance(value, str) and value.lstrip().startswith(("{", "[", '"{', '"[')):
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value)
+    return value
+
+
+def _dig(value: Any, path: str) -> Any:
+    if not path or not isinstance(value, dict):
+        return None
+    if path in value:
+        return value[path]
+    head, _, rest = path.partition(".")
+    inner = value.get(head)
+    return _dig(parsed(inner) if isinstance(inner, str) else inner, rest)
+
+
+def _all_kinds(usage: Any, side: str) -> Any:
+    """Langfuse keeps cached and reasoning tokens apart from `input` and `output`, unless the total says otherwise."""
+    if not isinstance(usage, dict):
+        return None
+    try:
+        counts = {name: float(count) for name, count in usage.items() if count is not None}
+    except (TypeError, ValueError, OverflowError):
+        return usage.get(side)
+    if counts.get("total") == counts.get("input", 0) + counts.get("output", 0):
+        return counts.get(side, 0) if counts["total"] else counts.get(side)
+    parts = [count for name, count in counts.items() if side in name]
+    return sum(parts) if parts else None
+
+
+def _text_cells(values: Iterator[Any]) -> pa.ChunkedArray:
+    texts = (None if value is None else str(value).encode(errors="replace") for value in values)
+    return pa.chunked_array([pa.array(texts, pa.string())])
+
+
+def _first(role: str, offers: list[Column]) -> Column:
+    """Counts and texts may come from another column in each row. Labels may not: a team is not a user."""
+    if len(offers) == 1:
+        return offers[0]
+    offers = [column for column in offers if not blank(column.cells).all()] or offers
+    best = offers[0]
+    for other in offers[1:] if role in (*COUNTS, *TEXT_OF.values()) else ():
+        best = replace(best, cells=pc.if_else(blank(best.cells), as_text(other.cells), as_text(best.cells)))
+    return best
+
+
+def _requests_only(columns: Columns, notes: list[str]) -> Columns:
+    """A gateway's log also has tools, agents, embeddings and calls that never reached a model."""
+
+    def among(role: str, words: set[str]) -> Flags:
+        cells = as_text(columns[role].cells).fill_null("")
+        chosen = [text for text in cells.unique().to_pylist() if {key(text), key(text).removeprefix("a")} & words]
+        return as_flags(pc.is_in(cells, pa.array(chosen, pa.string())))
+
+    reasons = {}
+    if "kind" in columns:
+        reasons["are not calls that generate text"] = ~among("kind", _GENERATIONS)
+    if "cached" in columns:
+        reasons["were answered from the gateway's cache"] = among("cached", {"true", "t", "1"})
+        del columns["cached"]
+    inputs, outputs = (blank(columns[role].cells) for role in COUNTS)
+    reasons["have no token counts, as with failed calls and tools"] = inputs & outputs
+    reasons["count only one side, as with embeddings and broken streams"] = inputs | outputs
+    kept = np.ones(len(inputs), bool)
+    for reason, rows in reasons.items():
+        if count := int((rows & kept).sum()):
+            notes.append(f"Left out {count:,} of {len(kept):,} rows, which {reason}.")
+            kept &= ~rows
+    if len(kept) and not kept.any():
+        raise InputError(f"{columns['input_tokens'].origin.source} has no request with token counts. {' '.join(notes)}")
+    return {role: column.keep(kept) for role, column in columns.items()}
