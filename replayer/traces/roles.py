@@ -119,8 +119,8 @@ class TraceColumns:
         slots = {}
         for role, places in found.items():
             for rank, (column, inside) in enumerate(places):
-                exact = self.stated.get(role, "")
-                name = exact if names.count(exact) == 1 else spelled(column, names, source)
+                exact = self.stated.get(role)
+                name = exact if exact and names.count(exact) == 1 else spelled(column, names, source)
                 if inside or role in (*TEXT_OF.values(), "usage"):
                     slots[Slot(role, rank, "object", inside)] = name
                 else:

@@ -28,7 +28,7 @@ def settle(table: Table, layout: Layout) -> tuple[Columns, list[str]]:
     """Takes the table's columns. The notes say which were chosen, and which rows are not requests."""
     offers: dict[str, list[Column]] = {}
     objects: dict[str, list[Any]] = {}
-    for slot in sorted(table.columns):
+    for slot in list(table.columns):
         column = table.columns.pop(slot)
         if slot.inside or slot.role == "usage":
             if column.name not in objects:

@@ -31,7 +31,7 @@ def read_workbook(
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which do not matter here
             sheets = {each.title: each for each in openpyxl.load_workbook(data, read_only=True, data_only=True)}
             for each in sheets.values():
-                each.reset_dimensions()  # type: ignore[attr-defined]  # some writers state a wrong size
+                each.reset_dimensions()  # some writers state a wrong size
             name = _choose(sheets, sheet, source, picker)
             text = _as_csv(sheets[name].values)
     except InputError:

@@ -103,7 +103,7 @@ def test_bad_parquet_row(refusal, counts, expected):
         ("a,b\n1,2\n", "none of a trace's columns. It has 'a', 'b'"),
         ("Title\ntimestamp_ms;input_tokens\n1;2\n", "no column output_tokens"),
         ("Input Tokens," + HEADER, "duplicate column: 'Input Tokens' and 'input_tokens'"),
-        (f"[{RECORD}]", "JSON array"),
+        (f"[{RECORD},", "line 2: not valid JSON"),
         (random.Random(0).randbytes(2000), "binary data"),
         (bytes(2000), "binary data"),
         (b"PK\x03\x04", "Excel"),

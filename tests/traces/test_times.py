@@ -23,7 +23,7 @@ def table(header, times):
         (["31/01/2024 23:59:59", "01/02/2024 00:00:01"], 2),
         (["1/31/2024 11:59:59 PM", "2/1/2024 12:00:01 AM"], 2),
         (["01.02.2024 00:00:00", "2 Feb 2024 00:00:00"], 86400),
-        (["01/02/2024 10:00:00", "01/02/2024 10:00:03"], 3),
+        (["02/02/2024 10:00:00", "02/02/2024 10:00:03"], 3),
     ],
 )
 def test_dates(read, times, duration_s):
@@ -44,6 +44,8 @@ def test_dates(read, times, duration_s):
         (AZURE, [1730000000000001000, 1730000000000004000], None, 3e-6, "as nanoseconds"),
         (MOONCAKE, [0, 3], "s", 3, "as seconds (as asked)"),
         (FOOTPRINT, [1730000000, 1730000002], "s", 2, "as seconds (as asked)"),
+        ("Time (ms),prompt_tokens,completion_tokens", [0, 2.5], None, 0.0025, "milliseconds (by its name)"),
+        ("Timestamp,Request tokens,Response tokens", [5, 45], None, 40, "seconds (as in the burstgpt"),
         (FOOTPRINT, [0, 0.5], None, 0.0005, "as milliseconds"),
     ],
 )
@@ -56,6 +58,11 @@ def test_units(read, header, times, unit, duration_s, note):
 @pytest.mark.parametrize(
     ("header", "times", "expected"),
     [
+        (AZURE, ["01/02/2024 10:00:00", "01/02/2024 10:00:03"], "--date-order"),
+        (AZURE, ["01/02/24 10:00:00"], "--date-order"),
+        (AZURE, ["13/02/2024 10:00:00", "02/13/2024 10:00:00"], "another order"),
+        (MOONCAKE, [0, 30, 75], "--time-unit"),
+        ("time,prompt_tokens,completion_tokens", [0, 3000], "--time-unit"),
         (MOONCAKE, range(100), "--time-unit"),
         (MOONCAKE, range(0, 600, 30), "--time-unit"),
         (MOONCAKE, [0, 310.5, 720.25], "--time-unit"),
@@ -75,6 +82,20 @@ def test_units(read, header, times, unit, duration_s, note):
 )
 def test_doubtful_times(refusal, header, times, expected):
     assert expected in refusal(table(header, times))
+
+
+@pytest.mark.parametrize(
+    ("time", "order", "start_unix_s"),
+    [
+        ("01/02/2024 00:00:00", "dmy", 1706745600),
+        ("01/02/24 00:00:00", "mdy", 1704153600),
+        ("2024-02-01T01:00:00.5+01:00", None, 1706745600.5),
+        (1706745600250, None, 1706745600.25),
+    ],
+)
+def test_the_start_is_kept(read, time, order, start_unix_s):
+    assert read(table(AZURE, [time]), date_order=order).start_unix_s == start_unix_s
+    assert read(table(FOOTPRINT, [5000])).start_unix_s is None
 
 
 def test_epoch_times_in_32_bits(refusal):

@@ -51,8 +51,7 @@ def test_builtins_compose(name, tmp_path, monkeypatch):
 def test_a_missing_workload_suggests_a_builtin(tmp_path):
     with pytest.raises(InputError, match=r"no such file.*Did you mean 'quickstart'"):
         load_scenario("quikstart")
-    with pytest.raises(InputError, match="is a folder"):
-        load_scenario(tmp_path)
+    assert load_scenario(tmp_path).clients[0].trace == str(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["monday.jsonl", "monday.json"])
