@@ -1,0 +1,185 @@
+"""A profile, as it is stored. Times count from the trace's first arrival; what is unknown is None."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Values = list[float | None]
+Peaks = dict[str, float | None]  # requests/s, by the window's length
+LeftOut = dict[str, str]  # the reason, by the figure's name
+
+
+class Spread(Struct, frozen=True):
+    p50: float | None = None
+    p95: float | None = None
+    p99: float | None = None
+    mean: float | None = None
+    max: float | None = None
+
+
+class Window(Struct, frozen=True):
+    start_s: float
+    length_s: float
+    requests: int
+    tokens: int | None  # input and output
+    rate_rps: float | None  # None if the window outlasts the trace
+
+
+class Group(Struct, frozen=True):
+    name: str
+    requests: int
+    request_share: float
+    rate_rps: float | None
+    input_token_share: float | None = None
+    output_token_share: float | None = None
+    token_share: float | None = None
+    mean_input_tokens: float | None = None
+    mean_output_tokens: float | None = None
+    members: int = 1  # how many values of the label it stands for
+    peak_rps: Peaks | None = None  # for regions
+
+
+class Histogram(Struct, frozen=True):
+    up_to_tokens: Values  # None for no limit
+    shares: list[float]
+
+
+class RateSeries(Struct, frozen=True):
+    """Whole windows from `start_s` on. None is a gap."""
+
+    start_s: float
+    step_s: float
+    rate_rps: Values
+    input_tokens_per_s: Values | None
+    output_tokens_per_s: Values | None
+    forecast_rps: Values | None
+    forecast_high_rps: Values | None
+
+
+class Days(Struct, frozen=True, kw_only=True):
+    peak_multiplier: float | None = None
+    peak_over_valley: float | None = None
+    hour_of_day_rps: Values | None = None
+    hour_of_week_rps: list[Values] | None = None  # from Monday, or from the first day of a trace with no dates
+
+
+class Scale(Struct, frozen=True):
+    window_s: float
+    index: float
+
+
+class Lag(Struct, frozen=True):
+    lag_s: float
+    window_s: float
+    correlation: float
+
+
+class Doublings(Struct, frozen=True):
+    count: int
+    pairs: int
+    largest_ratio: float | None
+
+
+class Burstiness(Struct, frozen=True):
+    per_second_cv: float | None
+    poisson_per_second_cv: float | None
+    doublings: Doublings | None
+    dispersion: list[Scale]
+    autocorrelation: list[Lag]
+    hurst: float | None
+    hurst_windows_s: tuple[float, float] | None
+
+
+class Cause(Struct, frozen=True):
+    name: str
+    share: float  # of the requests above the usual
+
+
+class RecurringPeak(Struct, frozen=True):
+    days: str
+    from_time: str
+    to_time: str
+    rate_rps: float
+    multiplier: float  # over the mean rate
+    causes: list[Cause]
+
+
+class Burst(Struct, frozen=True):
+    start_s: float
+    length_s: float
+    rate_rps: float  # in the window that is furthest above its forecast
+    forecast_rps: float
+    extra_requests: int
+    causes: list[Cause]
+
+
+class Seasons(Struct, frozen=True):
+    cycle: str
+    window_s: float
+    peaks: list[RecurringPeak]
+    burst_count: int
+    bursts: list[Burst]  # the largest
+
+
+class Reach(Struct, frozen=True):
+    """What an event did in one region."""
+
+    name: str
+    share: float  # of the extra requests
+    multiplier: float | None
+    delay_s: float | None  # after the first region to be half-way up
+
+
+class Event(Struct, frozen=True):
+    name: str
+    start_s: float
+    end_s: float
+    window_s: float
+    before_rps: float | None
+    peak_rps: float | None
+    multiplier: float | None
+    ramp_s: float | None  # from 10% to 90% of the rise
+    ramp_rps_per_min: float | None
+    regions: list[Reach]
+    causes: list[Cause]
+    scenario: str | None = None
+
+
+class Profile(Days, frozen=True, kw_only=True):
+    format: int = 1
+    kind: Literal["profile"] = "profile"
+    simulated: bool = False
+    answer: str = ""
+    next_command: str | None = None
+    source: str
+    start_unix_s: float | None
+    time_zone: str | None  # None without dates
+    requests: int
+    duration_s: float
+    rate_rps: float | None
+    input_tokens_per_s: float | None
+    output_tokens_per_s: float | None
+    missing_share: float | None = None  # of a history's time
+    input_tokens: Spread
+    output_tokens: Spread
+    gap_ms: Spread = Spread()
+    gap_cv: float | None = None
+    busiest: Window | None
+    busiest_by_tokens: Window | None
+    peak_rps: Peaks
+    baseline_rps: float | None
+    baseline_window_s: float | None
+    groups: dict[str, list[Group]]  # by label
+    streaming_share: float | None = None
+    token_buckets: list[Group] = []
+    long_prompts: Group | None = None
+    prefix_hit_rate: float | None = None
+    burstiness: Burstiness
+    causes_by: str | None  # the label that causes are values of
+    seasons: Seasons | None
+    events: list[Event]
+    histograms: dict[str, Histogram]
+    series: RateSeries | None
+    left_out: LeftOut
+    notes: list[str]
+    manifest: dict[str, object] = {}
