@@ -17,6 +17,7 @@ import replayer
 from replayer.api.history import load_history
 from replayer.core.errors import InputError
 from replayer.traffic.synthesis import synthesised_scenario
+from tests.helpers import command
 
 pytestmark = pytest.mark.real
 
@@ -211,3 +212,23 @@ def test_the_recording_rules_pass_promtool():
     for words in "check rules rules.yml", "test rules rules.test.yml":
         done = subprocess.run(["promtool", *words.split()], cwd=RULES, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_profile_reads_prometheus_and_its_scenario_runs(prometheus, tmp_path, charts):
+    flags = "--prometheus", prometheus, "--counters", "vllm", "--by", "model_name"
+    done = command("profile", *flags, "--out", tmp_path / "profile", "--json")
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    seen_rps = (wave(END) - wave(HOLE[1]) + wave(HOLE[0])) / (2 * DAY - HOLE[1] + HOLE[0]) + 1
+    assert result["rate_rps"] == pytest.approx(seen_rps, rel=0.003)  # zeros for the gap would take 4% off
+    assert result["gap_cv"] is None and (tmp_path / "profile" / "report.html").exists()
+    run = replayer.run(tmp_path / "profile" / "scenario.yaml", window="0..2m", virtual=True, out=tmp_path / "run")
+    assert run.offered_rps == pytest.approx(7, rel=0.12)
+
+
+def test_drift_finds_the_shift_in_prometheus(prometheus, tmp_path):
+    done = command("drift", "--prometheus", prometheus, "--counters", "tgi", "--step", "1h", "--json", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    (change,) = json.loads(done.stdout)["changes"]
+    assert change["index"] == (SHIFT - START) // HOUR
+    assert (change["before"], change["after"]) == pytest.approx((2, 3), rel=0.01)
