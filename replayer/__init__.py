@@ -13,8 +13,10 @@ from replayer.core.version import __version__ as __version__
 # Each is imported on first use, so that a command waits only for the libraries that it needs.
 _HOMES = {
     "analysis.calibration": "Calibration",
+    "analysis.gate.result": "GateResult",
     "analysis.results": "CapacityResult RunResult StressResult",
     "api.drift": "drift",
+    "api.gate": "assert_gate gate",
     "api.measure": "calibrate capacity compose fit report run serve stress",
     "api.profile": "profile",
     "core.tables": "Plan",
@@ -24,12 +26,14 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from replayer.analysis.calibration import Calibration as Calibration
+    from replayer.analysis.gate.result import GateResult as GateResult
     from replayer.analysis.results import (
         CapacityResult as CapacityResult,
         RunResult as RunResult,
         StressResult as StressResult,
     )
     from replayer.api.drift import drift as drift
+    from replayer.api.gate import assert_gate as assert_gate, gate as gate
     from replayer.api.measure import (
         calibrate as calibrate,
         capacity as capacity,

@@ -67,7 +67,7 @@ def adjusted_share(manifest: Manifest) -> float:
     return (skipped + adjusted.get("clipped_too_long", 0)) / (manifest.workload.requests + skipped)
 
 
-def differences(results: Sequence[Result]) -> dict[str, list[str]]:
+def differences(manifests: Sequence[Manifest]) -> dict[str, list[str]]:
     """For each fact that is not the same in all, each result's value."""
 
     def facts(manifest: Manifest) -> dict[str, Any]:
@@ -88,4 +88,4 @@ def differences(results: Sequence[Result]) -> dict[str, list[str]]:
         kept = ("api", "transport", "timeout_s", "tokenizer", "pins_output_length", "extra_body") if client else ()
         return named | {key: getattr(client, key) for key in kept}
 
-    return _differing([facts(result.manifest) for result in results])
+    return _differing([facts(manifest) for manifest in manifests])

@@ -250,7 +250,7 @@ def rank(entries: Sequence[Entry]) -> CompareResult:
         tightening=_tightening(entries, ranked, basis) if first.kind == "capacity" else [],
         differences={
             key: dict(zip((entry.name for entry in entries), values, strict=True))
-            for key, values in differences(results).items()
+            for key, values in differences([result.manifest for result in results]).items()
         },
         warnings=warnings,
     )

@@ -161,8 +161,12 @@ def find_result(path: str | Path) -> tuple[Path, Manifest]:
     return folder, _read(folder / _MANIFEST, Manifest)
 
 
+def step_folder(folder: Path, number: int) -> Path:
+    return folder / "steps" / f"{number:02d}"
+
+
 def begin_step(folder: Path, facts: StepFacts) -> Path:
-    place = folder / "steps" / f"{facts.number:02d}"
+    place = step_folder(folder, facts.number)
     _write_new(place / _STEP, facts)
     return place
 

@@ -122,6 +122,9 @@ class Steps:
             warm_up_s=self.warm_up_s(warm=warm),
         )
 
+    def snap(self, level: float) -> float:
+        return max(1.0, round(level)) if self._name == "concurrency" else float(f"{level:.4g}")
+
     def warm_up_s(self, *, warm: bool) -> float | None:
         asked = self._settings.warm_up
         return parse_duration(asked) or None if asked else None if warm else 0.0

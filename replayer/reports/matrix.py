@@ -17,6 +17,11 @@ CASES = {
     "long-tail": "The mean rate, with 5% of requests at four times the p95 prompt and twice the p95 answer.",
     "mixed": "The workload's busiest part as it is, with every client at its own times.",
     "soak": "The mean rate, for a long time.",
+    "usual": "In a gate: the load at which latencies are compared.",
+    "knee": "In a gate: just under the baseline's knee.",
+    "under": "In a gate: just under the baseline's capacity.",
+    "over": "In a gate: just over it.",
+    "overload": "In a gate: well past what the baseline can complete.",
 }
 
 

@@ -1,6 +1,7 @@
 """Find a series' daily or weekly cycle, and take it out so that like is compared with like."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -20,7 +21,7 @@ class Cycle:
 
     def removed(self, values: Floats, places: Ints) -> Floats:
         own: Floats = self.shape[places % len(self.shape)]
-        return values / own if self.multiplies else values - own
+        return cast(Floats, values / own if self.multiplies else values - own)
 
 
 def _phase_means(values: Floats, phases: Ints, period: int) -> Floats:

@@ -1,0 +1,134 @@
+"""May this release go out?"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+from msgspec.structs import replace
+
+from replayer.analysis.alike import adjusted_share, other_slo, other_workload
+from replayer.analysis.gate import figures
+from replayer.analysis.gate.checks import Checks, Side
+from replayer.analysis.gate.figures import Played
+from replayer.analysis.gate.result import GateResult, gate_result
+from replayer.analysis.gate.rules import Rules, parse_rules
+from replayer.analysis.results import Result
+from replayer.api.options import CapacityOptions, given_options, settings, several
+from replayer.core.errors import InputError
+from replayer.core.slo import parse_slos
+from replayer.core.store import load_run
+from replayer.experiments.bench import Listener
+from replayer.experiments.duel import run_duel
+from replayer.experiments.folder import choose_folder, find_result, step_folder
+from replayer.experiments.reread import reread, trials_of
+from replayer.reports.files import result_json, write_files
+from replayer.reports.gate import gate_junit, gate_markdown, gate_page, gate_tables
+
+_NOISE = 0.01
+
+
+def gate(
+    baseline: str | Path,
+    candidate: str | Path,
+    *,
+    workload: str | Path | None = None,
+    candidate_model: str | None = None,
+    tolerance: Mapping[str, str | float] | Sequence[str] | str | None = None,
+    require: Sequence[str] | str | None = None,
+    skip: Sequence[str] | str | None = None,
+    noise: float | None = None,
+    out: str | Path | None = None,
+    listener: Listener | None = None,
+    **options: Unpack[CapacityOptions],
+) -> GateResult:
+    """Two saved results or, with `workload`, two URLs at which the same plans are played."""
+    listener, given = listener or Listener(), given_options(options, CapacityOptions)
+    if noise is not None and not 0 <= noise < 1:
+        raise InputError("--noise is a share below 1, such as 0.02.")
+    tolerances = tolerance if isinstance(tolerance, Mapping) else several(tolerance)
+    rules = parse_rules(tolerances, several(require), several(skip), _NOISE if noise is None else noise)
+    allowed = (
+        {"slo"}
+        if workload is None
+        else given.keys() - {"url", "virtual", "simulator", "metrics_url", "dcgm", "effort", "rates"}
+    )
+    if unused := [name for name, value in given.items() if value and name not in allowed]:
+        raise InputError(
+            f"--{unused[0].replace('_', '-')} has no part in a gate {'with' if workload else 'without'} --workload."
+        )
+    folder = choose_folder(out, "gate", Path(workload or candidate).stem)
+    if workload is None:
+        result = _of_results((baseline, candidate), several(given.get("slo")), rules, noise)
+    else:
+        scenario, target = settings(workload, given, CapacityOptions)
+        targets = (
+            replace(target, urls=(str(baseline),)),
+            replace(target, urls=(str(candidate),), model=candidate_model or target.model),
+        )
+        result = run_duel(scenario, targets, rules, folder, listener)
+    makers: dict[str, Any] = {
+        "result.json": result_json,
+        "junit.xml": gate_junit,
+        "gate.md": gate_markdown,
+        "report.html": gate_page,
+    }
+    for problem in write_files({name: partial(make, result) for name, make in makers.items()}, folder):
+        listener.note(problem)
+    listener.saved(folder)
+    return result
+
+
+def assert_gate(baseline: str | Path, candidate: str | Path, **options: Any) -> GateResult:
+    """For a test: as `gate`, but anything other than a pass raises an AssertionError that lists the checks."""
+    __tracebackhide__ = True
+    result = gate(baseline, candidate, **options)
+    if result.verdict != "pass":
+        rows = (row for table in gate_tables(result)[:2] for row in (table.columns, *table.rows) if any(row))
+        raise AssertionError("\n".join([result.answer, *(" | ".join(row) for row in rows)]))
+    return result
+
+
+def _of_results(paths: Sequence[str | Path], slo: Sequence[str], rules: Rules, noise: float | None) -> GateResult:
+    if any("://" in str(path) for path in paths):
+        raise InputError("To gate two servers, add --workload. Without it, name two saved results.")
+    results, sides = [], []
+    for name, path in zip(("baseline", "candidate"), paths, strict=True):
+        folder, manifest = find_result(path)
+        slos = parse_slos(slo or manifest.slo)
+        results.append(result := reread(folder, manifest, slos))
+        if why := _unsound(result):
+            raise InputError(f"The {name}, {path}, is {why} Run it again.")
+        steps = [trials_of(folder, manifest, slos)[0].step] if result.kind == "run" else result.steps
+        sound = (
+            s for s in steps if s.role != "warm-up" and s.verdict != "invalid" and s.ending in ("complete", "gave_up")
+        )
+        played = [Played(s, load_run(folder if result.kind == "run" else step_folder(folder, s.number))) for s in sound]
+        sides.append(Side(manifest, played, result if result.kind == "capacity" else None))
+    shares = [adjusted_share(result.manifest) for result in results]
+    why = other_workload(*results) or other_slo(*results)
+    if results[0].simulated != results[1].simulated:
+        why = "one is simulated and the other measured"
+    elif not why and abs(shares[0] - shares[1]) > 0.002:
+        why = f"{shares[0]:.1%} against {shares[1]:.1%} was too long for the context. Give both one --context-tokens"
+    if why:
+        raise InputError(f"{paths[0]} and {paths[1]} cannot be compared: {why}.")
+    if noise is None and all(side.manifest.server.mode == "virtual" for side in sides):
+        rules = dataclasses.replace(rules, noise=0)
+    checks = Checks(sides, slos, rules, figures.strain(slos)).all()
+    warnings = []
+    if results[0].manifest.seed != results[1].manifest.seed and any(check.more for check in checks):
+        warnings.append("The seeds differ. With one seed both sides play the same requests, and far fewer decide.")
+    return gate_result(sides, list(map(str, paths)), checks, results[0].slo, warnings)
+
+
+def _unsound(result: Result) -> str | None:
+    if result.partial:
+        return f"partial: {result.warnings[0] if result.warnings else result.answer}"
+    spoiled = (
+        result.finding in ("generator_limit", "unfinished")
+        if result.kind == "capacity"
+        else result.verdict == "invalid"
+    )
+    return f"invalid: {result.reasons[0] if result.kind == 'run' else result.answer}" if spoiled else None

@@ -1,0 +1,49 @@
+from typing import Annotated, Any
+
+import typer
+
+import replayer
+from replayer.cli.capacity import SEARCH
+from replayer.cli.options import LOAD, SLO, TARGET, AsJson, Out, decoded, flag, with_flags
+
+_GATE = (
+    flag("tolerance", list[str], "CHECK=SHARE", "Such as capacity=5%, ttft=10% or latency=20%. Repeatable."),
+    flag("require", list[str], "CHECK", "Do not skip it where neither side measured it. Repeatable."),
+    flag("skip", list[str], "CHECK", "Leave it out. Repeatable."),
+    flag("noise", float, "SHARE", "How much a server's speed varies from run to run, at least. Default: 0.01."),
+    flag("workload", str, "WORKLOAD", "Play this at two URLs in turn. With --rate, only at that load."),
+    flag("candidate_model", str, "NAME", "With --workload: the candidate's, if it is not --model."),
+)
+_UNUSED = ("url", "virtual", "simulator", "metrics_url", "dcgm", "effort", "rates")
+_PLAYING = tuple(each for each in (*LOAD, *TARGET, *SEARCH) if each.name not in _UNUSED)
+_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
+
+
+@with_flags(_GATE, SLO, _PLAYING)
+def gate(
+    baseline: Annotated[str, typer.Argument(help="A saved result; with --workload, a URL.")],
+    candidate: Annotated[str, typer.Argument(help="Likewise.")],
+    out: Out = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """May this release go out?
+
+    Exits with 0 if it passes, 1 if it fails and 3 if the gate cannot tell.
+
+    Example: replayer gate http://old:8000 http://new:8000 --workload trace.csv --budget 30m
+    """
+    from replayer.cli.display import Display
+    from replayer.reports.gate import gate_tables
+    from replayer.reports.terminal import print_answer
+
+    display = Display()
+    result = replayer.gate(baseline, candidate, out=out, listener=display, **decoded(options))
+
+    def show() -> None:
+        print_answer(
+            gate_tables(result), result.warnings, result.answer, simulated=result.simulated, outcome=result.verdict
+        )
+
+    display.conclude(result, show, as_json=as_json, remarks=[*result.warnings, result.answer])
+    raise typer.Exit(_CODES[result.verdict])
