@@ -64,7 +64,7 @@ def profile_trace(trace: Trace, asked: Asked) -> Profile:
     if at_us[-1] > at_us[0]:
         figures["gap_ms"], figures["gap_cv"] = mix.gaps(at_us)
     else:
-        left_out["Gaps"] = "the requests have no times, or all have the same one"
+        left_out["Gaps"] = "needs requests at two different times"
     if "stream" in rows:
         figures["streaming_share"] = float(rows["stream"].mean())
     if absent := [label for label in ("tenant", "region", "model") if label not in labels]:
@@ -110,7 +110,7 @@ def profile_history(history: History, asked: Asked, *, dated: bool = True) -> Pr
                 *history.lengths[side], figures[side].mean
             )
         else:
-            left_out[f"Percentiles of {side.replace('_', ' ')}"] = "the source has no histogram of them"
+            left_out[f"Percentiles of {side.replace('_', ' ')}"] = "needs a histogram of them"
     if figures["histograms"]:
         notes.append("Percentiles of lengths are interpolated within the buckets of the whole history's histograms.")
     sums = {}
@@ -162,6 +162,7 @@ def _profile(
                 regions[group.name] = flow.only(label, members)
                 group = msgspec.structs.replace(group, peak_rps=levels.peaks(regions[group.name], {}))
             groups[label].append(group)
+    timeless = left_out | {"Rates and burstiness": "needs requests at two different times"}
     causes_by = next((label for label, totals in sums.items() if np.count_nonzero(totals.requests) > 1), None)
     length_s = asked.window.length_s if isinstance(asked.window, Busiest) else fitted(flow, _BUSIEST_S)
     if (busiest := flow.busiest(length_s)) is None:
@@ -190,7 +191,7 @@ def _profile(
         seasons=seasonal,
         events=events,
         series=levels.series(flow, forecast),
-        left_out=left_out,
+        left_out=left_out if duration_s else timeless,
         **msgspec.structs.asdict(days),
         **figures,
     )
