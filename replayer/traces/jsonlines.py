@@ -20,6 +20,7 @@ from replayer.traces.text import blocks, count_line_ends
 
 _SAMPLE_RECORDS = 100
 # JSON at the very start, or a record further down: a broken first line should be reported as broken JSON.
+_REMARK_FIRST = re.compile(r"\s*(```|//|#).*\s+[\[{]\s*[{\"]")
 _OPENING = re.compile(r'\A\s*(\{|\[\s*([{\[\]]|-?[\d.]+\s*[,\]]|null))|^[ \t]*\{"[^",\n]+":', re.MULTILINE)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -34,7 +35,7 @@ _Pairs = tuple[tuple[str, object], ...]
 
 
 def looks_like_json(head: str) -> bool:
-    return bool(_OPENING.search(head))
+    return bool(_OPENING.search(head) or _REMARK_FIRST.match(head))
 
 
 def read_json_lines(file: TextIO, source: Source, picker: Picker, skipped: Skipped) -> Table:

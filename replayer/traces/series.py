@@ -22,7 +22,7 @@ from replayer.traces.reading import PER_SECOND, Reading
 from replayer.traces.roles import key, listing, spelled
 from replayer.traces.settle import with_date
 from replayer.traces.sources import Source, Sources, find_sources
-from replayer.traces.times import epoch_unit, require_precision
+from replayer.traces.times import epoch_unit, like_serial_days, require_precision
 
 _CYCLES = ("month", "quarter", "week", "day", "hour", "minute")  # as numbers they start over, so give no order
 _TIMES = tuple(map(key, (*USUAL["time"].split(), "ds", "period", "year", *_CYCLES, "index", "step", "Unnamed: 0", "")))
@@ -30,6 +30,8 @@ _NUMBER = r"^\s*[+-]?[.,]?\d[\d.,' _" + "\u00a0\u2009\u202f\u2019" + r"]*([eE][+
 _GAP = r"(?i)^\s*(|nan|na|n/a|#n/a|null|none|-)\s*$"
 _DAY = r"\d[-/.]\d\d?[-/.]\d|\d[ -][A-Za-z]{3,9}[ -]\d\d|[A-Za-z]{3} \d\d?, \d{4}"
 _MONTH = r"^\s*(\d{4})[-/](\d\d)\s*$"
+_TOTAL = r"(?i)^\s*(grand )?(total|sum|average):?\s*$"
+_NOT_A_NAME = rf"(?i){_DAY}|{_MONTH}|^\s*(nan|n/?a|#n/a|null|none|-)\s*$"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,11 @@ class _SeriesColumns:
         data = [n for n in full if _has_number(rows[n - 1])]
         if not data and not named:
             return Header([], delimiter, 0)
-        above = named[:1] or [n for n in full if n < data[0] and not re.search(_DAY, rows[n - 1][0])]
+        worded = [n for n in full if n not in data and not any(re.search(_NOT_A_NAME, cell) for cell in rows[n - 1])]
+        # A line that names a time is the header, even below a title with numbers or above a row of units.
+        timed = [n for n in worded if all(rows[n - 1][1:]) and any(key(c) in _TIMES for c in rows[n - 1] if key(c))]
+        named = [n for n in named if n in timed] or named
+        above = named[:1] or timed[-1:] or [n for n in worded if n < data[0]]
         if above:
             return Header(rows[above[-1] - 1], delimiter, above[-1])
         return Header([str(place + 1) for place in range(width)], delimiter, full[0] - 1)
@@ -143,17 +149,18 @@ def _read_one(source: Source, value: str | None, reading: Reading) -> tuple[Seri
             problem = f"{len(numeric)} columns of numbers" if numeric else "no column of numbers"
             raise InputError(f"{source} has {problem} among {listing(table.names)}. Name one with --value.")
         value = numeric[0]
-    column = columns[value]
+    column, first = columns[value], next(iter(columns.values()))
     while True:
         skipped.require_few(len(column.cells))
         try:
+            first.require(~as_flags(pc.match_substring_regex(first.cells, _TOTAL)), "sums up other rows. Remove it.")
             values = _with_gaps(column)
             places, said = _places(time, reading) if time else (None, None)
             break
         except BadRows as bad:
             skipped.add_rows(bad)
             kept = ~np.isin(column.origin.positions, bad.positions)
-            column, time = column.keep(kept), time and time.keep(kept)
+            column, first, time = column.keep(kept), first.keep(kept), time and time.keep(kept)
     if np.isnan(values).all():
         raise InputError(f"{source}: column {shown(value)} has no number. Name another with --value.")
     labels = tuple(pc.utf8_trim_whitespace(time.cells.fill_null("")).to_pylist()) if time else ()
@@ -180,9 +187,8 @@ def _time(columns: dict[str, Column], needs_value: bool) -> Column | None:
     for column in (*named, *columns.values()):
         if _mostly(column, _DAY) and not _mostly(column, r"^\s*\d{1,3}(\.\d{3})+(,\d+)?\s*$"):
             return column
-    numeric = [column for column in columns.values() if _mostly(column, _NUMBER)]
     for column in (*named, *list(columns.values())[:1]):
-        if needs_value and len(numeric) == 1 and column is numeric[0]:
+        if needs_value and len(columns) == 1 and key(column.name) != "year":
             continue
         if any(column is each for each in named) or _mostly(column, rf"{_MONTH}|^1\d{{9}}(\d{{3}})*(\.\d+)?$"):
             return column
@@ -203,18 +209,20 @@ def _places(time: Column, reading: Reading) -> tuple[Floats | None, str | None]:
     if _mostly(time, r"^(19|20)\d\d[01]\d[0-3]\d$"):
         time = replace(time, cells=pc.replace_substring_regex(time.cells, r"^(\d{4})(\d\d)", r"\1-\2-"))
     if _mostly(time, _MONTH):
-        with suppress(pa.ArrowInvalid):
-            return np.asarray(pc.replace_substring_regex(time.cells, _MONTH, r"\1\2").cast(pa.float64())), None
-    elif _mostly(time, _DAY):
+        time.require(as_flags(pc.match_substring_regex(time.cells, _MONTH)), "is not a month, as other rows are.")
+        return np.asarray(pc.replace_substring_regex(time.cells, _MONTH, r"\1\2").cast(pa.float64())), None
+    if _mostly(time, _DAY):
         times_us, order = read_dates_us(time, reading.date_order, coarse=True)
         return times_us / 1e6, f"{said} dates{f' ({order})' if order else ''}."
-    elif _mostly(time, _NUMBER):
-        numbers = _with_gaps(time.keep(as_flags(pc.match_substring_regex(time.cells, _NUMBER))))
+    if _mostly(time, _NUMBER):
+        numbers = read_numbers(time)
         if unit := epoch_unit(numbers):
-            numbers, unit = read_numbers(time), reading.time_unit or unit
+            unit = reading.time_unit or unit
             require_precision(time, numbers)
             time.require(np.abs(numbers / np.median(numbers) - 1) < 0.5, "is decades away from other rows. Correct it.")
             return numbers / PER_SECOND[unit], f"{said} Unix time in {unit}."
-        if len(numbers) == len(time.cells) and key(time.name) not in (*_CYCLES, "", "index", "unnamed0"):
+        if key(time.name) in ("date", "datetime", "timestamp") and like_serial_days(numbers) and not reading.time_unit:
+            time.refuse(0, "looks like a spreadsheet's count of days. Save it as dates, or else give --time-unit.")
+        if key(time.name) not in (*_CYCLES, "", "index", "unnamed0"):
             return numbers, None
     return None, None

@@ -20,7 +20,7 @@ NOT_IDS = "is not a list of whole numbers of up to 64 bits."
 
 def as_ids(values: Iterable[object]) -> list[int]:
     """Signed hashes are taken as their unsigned twins. Raises ValueError."""
-    ids = [int(str(value)) for value in values]
+    ids = [int(str(value).removesuffix(".0")) for value in values]
     if any(not -(2**63) <= each < 2**64 for each in ids):
         raise ValueError
     return [each % 2**64 for each in ids]

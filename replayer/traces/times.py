@@ -108,7 +108,7 @@ def _infer_unit(column: Column, values: Floats, layout: Layout, has_blocks: bool
         return layout.unit, f"as in the {layout.name} layout"
     elif not span:
         return "ms", "all are equal"
-    elif layout.name == "azure" or layout.gateway or (30_000 < values.min() < values.max() < 60_000 and span < 400):
+    elif layout.name == "azure" or layout.gateway or (span < 400 and like_serial_days(values)):
         doubt = "it holds numbers where dates are usual (if they are a spreadsheet's days, save them as dates)"
     elif (values != np.floor(values)).any():
         if mean_gap <= 60:
@@ -128,6 +128,11 @@ def _infer_unit(column: Column, values: Floats, layout: Layout, has_blocks: bool
         f"Its {len(values):,} requests take {format_duration(span)} if it is seconds, "
         f"and {format_duration(span / 1000)} if milliseconds. Say which with --time-unit s, ms, us or ns."
     )
+
+
+def like_serial_days(values: Floats) -> bool:
+    """Spreadsheets count days from 1900."""
+    return bool(values.min() > 36_000 and values.max() < 55_000)
 
 
 def epoch_unit(values: Floats) -> str | None:

@@ -38,7 +38,7 @@ _POSITIVE_DURATIONS = (
     "decode",
     "network",
 )
-_DURATIONS = (*_POSITIVE_DURATIONS, "offset", "start", "ramp", "decay", "think_time", "backoff", "peak_at", "warm_up")
+DURATIONS = (*_POSITIVE_DURATIONS, "offset", "start", "ramp", "decay", "think_time", "backoff", "peak_at", "warm_up")
 
 
 def check_scenario(scenario: Scenario, naming: Naming) -> None:
@@ -77,7 +77,7 @@ def _check_parts(part: Settings, path: str, naming: Naming) -> None:
             parse_window(value, naming(place))
         elif key == "min" and value > (most := getattr(part, "max")):  # noqa: B009 (only some structs have it)
             raise InputError(f"{path}: min {value} is above max {most}.")
-        elif key in _DURATIONS and isinstance(value, str) and (key, value) != ("spread", "auto"):
+        elif key in DURATIONS and isinstance(value, str) and (key, value) != ("spread", "auto"):
             seconds = parse_duration(value, naming(place))
             if not seconds and key in _POSITIVE_DURATIONS:
                 raise InputError(f"{naming(place)}: must be above zero.")

@@ -14,12 +14,11 @@ from replayer.traces import read_text
 from replayer.traces.sources import Sources, is_stream, listed, stem, without_key
 from replayer.workload import servegen
 from replayer.workload.document import parse_document
-from replayer.workload.scenario import READING_KEYS, Client, Scenario, Shaping
+from replayer.workload.scenario import FILE_KEYS, READING_KEYS, Client, Scenario, Shaping
 from replayer.workload.validate import check_version, validate
 
 MAX_SCENARIO_BYTES = 2_000_000
 _OVERRIDES = (*Scenario.__struct_fields__, *READING_KEYS)
-_FILE_KEYS = ("trace", "servegen", "lengths_from", "prompts")
 
 
 def load_scenario(sources: Sources, **overrides: Any) -> Scenario:
@@ -89,8 +88,8 @@ def _is_scenario(path: Path) -> bool:
     except InputError:
         return False
     # Traces come as JSON too. A misspelt "clients" counts, so that the error is about the spelling.
-    lists = set(re.findall(r'"(\w+)"\s*:\s*\[\s*[{\]]', text))
-    return bool(difflib.get_close_matches("clients", lists, cutoff=0.8) or re.search(r"(?m)^clients:", text))
+    lists = set(re.findall(r'"(\w+)"\s*:\s*\[\s*[{\]]', text.lower()))
+    return bool(difflib.get_close_matches("clients", lists, cutoff=0.8) or re.search(r"(?mi)^clients:", text))
 
 
 def _read_scenario(path: Path) -> Scenario:
@@ -107,7 +106,7 @@ def _read_scenario(path: Path) -> Scenario:
         return without_key(file) if is_stream(file) else str(path.parent / os.path.expanduser(file))  # noqa: PTH111
 
     def beside(client: Client) -> Client:
-        files = {key: file for key in _FILE_KEYS if (file := getattr(client, key))}
+        files = {key: file for key in FILE_KEYS if (file := getattr(client, key))}
         if client.tokenizer and os.path.isdir(placed(client.tokenizer)):  # noqa: PTH112
             files["tokenizer"] = client.tokenizer
         found: dict[str, Any] = {

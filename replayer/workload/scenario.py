@@ -15,6 +15,7 @@ Text = Annotated[str, Meta(min_length=1)]
 Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Rank = Annotated[int, Meta(ge=-1_000_000, le=1_000_000)]
+FILE_KEYS = ("trace", "servegen", "lengths_from", "prompts")
 READING_KEYS = ("time_unit", "date_order", "columns", "sheet", "skip_bad_rows", "tokenizer")
 TooLong = Literal["skip", "clip", "send", "error"]
 

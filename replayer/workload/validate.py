@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -9,8 +10,9 @@ import msgspec
 from msgspec import inspect
 
 from replayer.core.errors import InputError, suggest
-from replayer.workload.checks import Naming, check_scenario
-from replayer.workload.scenario import FORMAT, Scenario
+from replayer.traces.roles import key as spelling
+from replayer.workload.checks import DURATIONS, Naming, check_scenario
+from replayer.workload.scenario import FILE_KEYS, FORMAT, Scenario
 
 T = TypeVar("T")
 
@@ -88,6 +90,7 @@ def _interpret_keys(
     data: dict[str, object], structs: Sequence[inspect.StructType], path: str, naming: Naming
 ) -> dict[str, object]:
     struct, result = structs[0], dict[str, object]()
+    data = _respelled(data, structs, path, naming)
     if tag_key := struct.tag_field:
         by_tag = {str(each.tag): each for each in structs}
         if tag_key not in data:
@@ -104,6 +107,19 @@ def _interpret_keys(
     return result
 
 
+def _respelled(
+    data: dict[str, object], structs: Sequence[inspect.StructType], path: str, naming: Naming
+) -> dict[str, object]:
+    """`Input Tokens` is `input_tokens`, as in a trace."""
+    names = [structs[0].tag_field or "", *(field.name for each in structs for field in each.fields)]
+    known, result = {spelling(name): name for name in names if name}, dict[str, object]()
+    for written, value in data.items():
+        if (name := known.get(spelling(str(written)), written)) in result:
+            raise InputError(f"{naming(f'{path}.{name}'.lstrip('.'))}: the key appears twice. Keep one.")
+        result[name] = value
+    return result
+
+
 def _refuse_unknown(data: dict[str, object], known: Sequence[str], path: str, naming: Naming) -> None:
     for key in data:
         if key not in known:
@@ -113,15 +129,20 @@ def _refuse_unknown(data: dict[str, object], known: Sequence[str], path: str, na
 
 def _interpret_scalar(text: str, kinds: Sequence[inspect.Type], place: str) -> object:
     types, word = {type(kind) for kind in kinds}, text.strip().lower()
+    name = re.sub(r"\[\d+\]$", "", place).rpartition(".")[2].lstrip("-").replace("-", "_")
     if inspect.StrType in types:
-        return text
+        if name in DURATIONS:
+            return re.sub(r"(?<=\d),(?=\d\d?(?!\d))", ".", text)
+        # Labels must match a trace's, whose accents are normalised. A file's name must stay as it is.
+        return text if name in FILE_KEYS else unicodedata.normalize("NFC", text)
     if isinstance(kinds[0], inspect.LiteralType):
         choices = {str(value): value for value in kinds[0].values}
-        return choices[_choose(text, list(choices), place)]
+        return choices[_choose(re.sub(r"^(\d+)\.0$", r"\1", text), list(choices), place)]
     if inspect.BoolType in types and word in _BOOLEANS:
         return _BOOLEANS[word]
     if not types & {inspect.IntType, inspect.FloatType}:
         return text
+    word = _plain_number(word, inspect.FloatType not in types or name in ("median", "mean"), place)
     if inspect.FloatType in types and word.endswith(("%", "x")) and _NUMBER.fullmatch(word[:-1].strip()):
         word = str(float(word[:-1]) / (100 if word.endswith("%") else 1))
     if not _NUMBER.fullmatch(word):
@@ -132,6 +153,17 @@ def _interpret_scalar(text: str, kinds: Sequence[inspect.Type], place: str) -> o
         # A float would lose the last digits of a long seed.
         return int(word) if word.isdecimal() else int(number)
     return number
+
+
+def _plain_number(word: str, counts: bool, place: str) -> str:
+    """Without thousands separators or a decimal comma. Three decimals are unlikely only in what `counts` things."""
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", word):
+        if counts == ("." in word):
+            raise InputError(f"{place}: {word!r} is ambiguous. Write digits alone, such as 1500 or 1.5.")
+        return word.replace(",", "")
+    if grouped := re.fullmatch(r"([1-9]\d{0,2}([ ,.'\u00a0\u2009\u202f\u2019])\d{3}(?:\2\d{3})*)((?!\2)[.,]\d+)?", word):
+        return grouped[1].replace(grouped[2], "") + (grouped[3] or "").replace(",", ".")
+    return word.replace(",", ".")
 
 
 def _choose(text: str, choices: Sequence[str], place: str) -> str:

@@ -42,3 +42,17 @@ def test_reference_figures(public_traces, name):
 def test_bailian_shares_mooncakes_names_but_counts_in_seconds(public_traces):
     trace = read_trace(public_traces / "qwen-bailian/qwen_traceA_blksz_16_light_stratified.head24.jsonl")
     assert (len(trace.rows), trace.duration_s) == (24, 28.019)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("burstgpt/burstgpt3_slice.head58.csv", ("burstgpt", 57, 14736)),
+        ("burstgpt/burstgpt_slice.head103.csv", ("burstgpt", 102, 28824)),
+        ("weka-agentic/trace_0014.json", ("weka", 121, 17671)),
+        ("weka-agentic", ("weka", 33 + 14 + 121 + 48 + 66, 17671)),
+    ],
+)
+def test_rows_and_duration(public_traces, name, expected):
+    trace = read_trace(public_traces / name)
+    assert (trace.format, len(trace.rows), trace.duration_s) == expected

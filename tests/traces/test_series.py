@@ -27,7 +27,7 @@ def load(tmp_path):
         ("year,v\n1873,3\n1872,\n1871,1.5\n", None, "1871"),
         ("Report;\n\nmonth;v\n1987-01;1,5\n1987-02;\n1987-03;3\n", None, "1987-01"),
         ("v,host,when\n3,a,2024-05-12\n1.5,a,2024-05-10\n,a,2024-05-11\n", DAYS, "2024-05-10"),
-        ("2024-05-10 00:00,1.5\n2024-05-11 02:00+02:00,\n2024-05-12 00:00Z,3\n".replace("00,1", "00Z,1"), DAYS, "2024"),
+        ("2024-05-10 00:00Z,1.5\n2024-05-11 02:00+02:00,\n2024-05-12 00:00Z,3\n", DAYS, "2024"),
         (f"{DAYS[0]}000,1.5\n{DAYS[1]}000,\n{DAYS[2]}000,3\n", DAYS, str(DAY)),
         ("day,v\n20240510,1.5\n20240511,\n20240512,3\n", DAYS, "20240510"),
         (pd.DataFrame({"t": pd.to_datetime(DAYS, unit="s"), "v": [1.5, None, 3]}).to_parquet(), DAYS, "2024-05-10"),
@@ -49,6 +49,10 @@ def test_forms(load, content, unix_s, first_label):
         ("year,a,b\n1,2,3\n", None, "'year', 'a', 'b'. Name one with --value"),
         ("year,a\n1,2\n", "b", "no column 'b'"),
         ("a\n1\n2\nx\n", None, "line 4, column 'a': 'x' is not a number"),
+        ("year,a\n1871,1\n1872,1\nTotal,2\n", None, "line 4, column 'year': 'Total'"),
+        ("year,a\n,m3\n1871,1\n1872,1\n", None, "line 2"),
+        ("year,a\n1871,\n1872,\n", None, "no column of numbers"),
+        ("date,a\n45000,1\n45001,1\n", None, "spreadsheet"),
         ("a,b\nx,y\n", None, "no column of numbers"),
         ("date,a\n01/02/2024,1\n01/03/2024,1\n", None, "--date-order"),
     ],
@@ -61,6 +65,10 @@ def test_refusals(load, content, value, expected):
 def test_a_named_column_with_a_bad_row(load):
     series = load("year,a,Rate\n1,0,5\n2,0,x\n3,0,7\n", "rate", skip_bad_rows=True)
     assert (series.name, series.values.tolist(), series.labels) == ("Rate", [5, 7], ("1", "3"))
+
+
+def test_a_gap_in_the_first_row_keeps_its_place(load):
+    np.testing.assert_array_equal(load("m,v\n1987-01,\n1987-02,2\n").values, [np.nan, 2])
 
 
 def test_published_series(public_traces):

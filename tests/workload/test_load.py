@@ -174,3 +174,12 @@ BAD_FILES = {
 def test_bad_files(load, message):
     with pytest.raises(InputError, match=r"mix\.yaml: .*" + re.escape(message)):
         load(BAD_FILES[message])
+
+
+def test_untidy_numbers_and_keys_give_the_clean_scenario(load):
+    text = "Duration: {}\nCLIENTS:\n- name: a\n  Rate: {}\n  Input Tokens: {}\n  output_tokens: {}\n"
+    clean = load(text.lower().replace("input t", "input_t").format("1.5s", 0.25, 12000, 1500))
+    assert load(text.format("1,5s", "0,25", "12 000", "1,500")) == clean
+    for rate, tokens in (("1,500", 1), (1, "1.000")):
+        with pytest.raises(InputError, match="ambiguous"):
+            load(text.format("1s", rate, tokens, 1))
