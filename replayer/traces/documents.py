@@ -30,7 +30,7 @@ def is_document(file: TextIO, picker: Picker) -> bool:
         record = json.loads(first)
     except (ValueError, RecursionError):
         return first == "{" or (first.startswith("{") and next(lines, "{").startswith(('"', "]", "}")))
-    return isinstance(record, dict) and _rows_within(record, picker) is not None
+    return isinstance(record, dict) and (_is_span(record) or _rows_within(record, picker) is not None)
 
 
 def read_document(file: TextIO, source: Source, picker: Picker, skipped: Skipped) -> Table:
@@ -133,7 +133,9 @@ def _rows_within(record: Record, picker: Picker) -> list[Record] | None:
 
 def _is_span(record: Record) -> bool:
     timed = not {"starttime", "starttimeunixnano"}.isdisjoint(map(key, record))
-    return timed and isinstance(record.get("attributes"), list | dict)
+    spanned = not {"spanid", "traceid", "context", "starttimeunixnano"}.isdisjoint(map(key, record))
+    attributes = record.get("attributes")
+    return timed and isinstance(attributes, list | dict) and (spanned or "gen_ai." in str(attributes))
 
 
 def _spans_of(resource: Record) -> Iterator[Record]:

@@ -20,7 +20,7 @@ def split_export(sources: list[Source]) -> tuple[list[Source], list[Source]]:
     def within(*folders: str) -> list[Source]:
         return [source for source in sources if source.path.parent.name in folders]
 
-    if len(within("observations_v2", "observations", "traces", "scores")) == len(sources):
+    if len(within("observations_v2", "observations", "traces", "scores", "manifests")) == len(sources):
         if newer := within("observations_v2"):
             return newer, []
         if older := within("observations"):

@@ -98,7 +98,7 @@ LAYOUTS = (
     Layout(
         "litellm",
         "startTime prompt_tokens completion_tokens",
-        "call_type spend response_cost completionStartTime custom_llm_provider",
+        "call_type spend response_cost completionStartTime custom_llm_provider model_group end_user",
         others=_LITELLM,
         gateway=True,
     ),

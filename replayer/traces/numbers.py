@@ -16,6 +16,13 @@ _SPACERS = "[ '_\u00a0\u2009\u202f\u2019]"  # between thousands, and never a dec
 
 
 def read_counts(column: Column) -> Ints:
+    cells = column.cells
+    # Tidy counts skip the copies that floats would take.
+    if pa.types.is_integer(cells.type) or (is_text(cells) and pc.all(pc.ascii_is_decimal(cells)).as_py()):
+        with suppress(pa.ArrowInvalid):
+            counts: Ints = np.require(cells.cast(pa.int64()), requirements="W")
+            if not cells.null_count and len(counts) and counts.min() >= 0 and counts.max() <= MAX_TOKENS:
+                return counts
     values = read_numbers(column, whole=True)
     column.require(values >= 0, "is negative, which a token count cannot be. Correct or remove the row.")
     column.require(values <= MAX_TOKENS, f"is over {MAX_TOKENS:,}, too large for a token count. Correct the row.")

@@ -72,6 +72,8 @@ def _convert(columns: Columns, source: Source, layout: Layout, reading: Reading)
     if "think_s" in columns:
         values["think_s"] = read_pauses(columns.pop("think_s"))
     blocks, notes = read_blocks(columns.pop("blocks"), values["input_tokens"]) if "blocks" in columns else (None, [])
+    if layout.name == "aiperf" and "session" in columns:
+        notes.append("A turn's input is taken as its whole prompt, whereas AIPerf may add the session's history.")
     values |= {role: read_labels(column) for role, column in columns.items()}
     notes += [note for role in LABELS if role in columns for note in lookalike_notes(columns[role].name, values[role])]
     return Part(source, layout, times, values, blocks, notes)

@@ -44,7 +44,8 @@ def read_trace(sources: Sources, reading: Reading | None = None) -> Trace:
 
     times_us = _joined([part.times.us for part in parts])
     start_us = times_us.min()
-    values: dict[str, Any] = {"arrival_s": (times_us - start_us) / 1e6}
+    values: dict[str, Any] = {"arrival_s": times_us - start_us}
+    values["arrival_s"] /= 1e6
     if (duration_s := float(values["arrival_s"].max())) > MAX_DURATION_S:
         raise InputError(f"{first.source} and the other files span over five years. Name only those of one period.")
     said = "; ".join(dict.fromkeys(part.times.said for part in parts))
@@ -74,7 +75,7 @@ def read_trace(sources: Sources, reading: Reading | None = None) -> Trace:
     layout = "+".join(dict.fromkeys(part.layout.name for part in parts))
     start_unix_s = float(start_us) / 1e6 if first.times.dated else None
     del parts, first, times_us
-    if (np.diff(values["arrival_s"]) < 0).any():
+    if (values["arrival_s"][1:] < values["arrival_s"][:-1]).any():
         order = np.argsort(values["arrival_s"], kind="stable")
         for role in values:
             values[role] = values[role][order]

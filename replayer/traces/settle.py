@@ -132,7 +132,9 @@ def _requests_only(columns: Columns, notes: list[str]) -> Columns:
     if "cached" in columns:
         reasons["were answered from the gateway's cache"] = among("cached", {"true", "t", "1"})
         del columns["cached"]
-    inputs, outputs = (blank(columns[role].cells) for role in COUNTS)
+    # Envoy writes a dash for a value that it does not have.
+    dashed = {role: as_flags(pc.equal(as_text(columns[role].cells), "-")) for role in COUNTS}
+    inputs, outputs = (blank(columns[role].cells) | dashed[role] for role in COUNTS)
     reasons["have no token counts, as with failed calls and tools"] = inputs & outputs
     reasons["count only one side, as with embeddings and broken streams"] = inputs | outputs
     kept = np.ones(len(inputs), bool)

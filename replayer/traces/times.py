@@ -67,7 +67,8 @@ def read_times(column: Column, layout: Layout, reading: Reading, has_blocks: boo
 
 def _to_us(values: Floats, unit: str) -> Floats:
     """A float64 holds an epoch time to a quarter of a microsecond, so rounding recovers it exactly."""
-    return np.rint(values / 1000 if unit == "ns" else values * (1e6 / PER_SECOND[unit]))
+    times_us = values / 1000 if unit == "ns" else values * (1e6 / PER_SECOND[unit])
+    return np.rint(times_us, out=times_us)
 
 
 def _holds_dates(cells: pa.ChunkedArray) -> bool:

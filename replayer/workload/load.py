@@ -138,7 +138,7 @@ def _override(scenario: Scenario, overrides: dict[str, Any]) -> Scenario:
     for key in filter(flags.__contains__, READING_KEYS):
         value = flags.pop(key)
         recorded = [client for client in data["clients"] if "trace" in client]
-        if not recorded and key != "tokenizer":  # which is the target's too
+        if not recorded and value and key != "tokenizer":  # which is the target's too
             flag = "--column" if key == "columns" else _flag_name(key)
             raise InputError(f"{flag} is for traces, and this scenario has none. Leave it out.")
         for client in recorded:

@@ -161,7 +161,9 @@ def _plain_number(word: str, counts: bool, place: str) -> str:
         if counts == ("." in word):
             raise InputError(f"{place}: {word!r} is ambiguous. Write digits alone, such as 1500 or 1.5.")
         return word.replace(",", "")
-    if grouped := re.fullmatch(r"([1-9]\d{0,2}([ ,.'\u00a0\u2009\u202f\u2019])\d{3}(?:\2\d{3})*)((?!\2)[.,]\d+)?", word):
+    if grouped := re.fullmatch(
+        r"([1-9]\d{0,2}([ ,.'\u00a0\u2009\u202f\u2019])\d{3}(?:\2\d{3})*)((?!\2)[.,]\d+)?", word
+    ):
         return grouped[1].replace(grouped[2], "") + (grouped[3] or "").replace(",", ".")
     return word.replace(",", ".")
 

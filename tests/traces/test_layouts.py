@@ -105,6 +105,7 @@ def test_spans(read):
     for content in (lines(exports), json.dumps(whole, indent=2)):
         trace = read(content)
         assert (trace.format, core(trace), trace.rows["tenant"].tolist()) == ("otel", EXPECTED, ["bot", "bot"])
+    assert core(read(lines(spans))) == EXPECTED
     flattened = [
         {"start_time": t, "attributes": {"gen_ai.usage.input_tokens": i, "gen_ai.usage.output_tokens": o}}
         for t, i, o, _ in CALLS

@@ -146,7 +146,7 @@ BAD_FILES = {
     "min 3 is above max 2": GOOD + "    input_tokens: {distribution: uniform, min: 3, max: 2}",
     "median 9 must lie": GOOD + "    input_tokens: {distribution: lognormal, median: 9, sigma: 1, max: 5}",
     "expected a whole number or a distribution": GOOD + "    input_tokens: 1.5",
-    "'1,500' is not a number": GOOD + "    input_tokens: 1,500",
+    "'1.500' is ambiguous": GOOD + "    input_tokens: 1.500",
     "needs either a trace, or input_tokens": GOOD,
     "clients[0].stream: expected a number <= 1": WHOLE + "    stream: 80",
     "'cv' go together": WHOLE + "    cv: 2",
