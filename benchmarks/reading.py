@@ -1,4 +1,4 @@
-"""How long a large trace takes to read, in each container. Give a smaller count of rows to try it without publishing."""
+"""How long a large trace takes to read. Give a smaller count of rows to try it without publishing."""
 
 import resource
 import sys

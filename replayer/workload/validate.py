@@ -142,7 +142,7 @@ def _interpret_scalar(text: str, kinds: Sequence[inspect.Type], place: str) -> o
         return _BOOLEANS[word]
     if not types & {inspect.IntType, inspect.FloatType}:
         return text
-    word = _plain_number(word, inspect.FloatType not in types or name in ("median", "mean"), place)
+    word = _plain_number(word, inspect.FloatType not in types, name in ("median", "mean"), place)
     if inspect.FloatType in types and word.endswith(("%", "x")) and _NUMBER.fullmatch(word[:-1].strip()):
         word = str(float(word[:-1]) / (100 if word.endswith("%") else 1))
     if not _NUMBER.fullmatch(word):
@@ -155,10 +155,11 @@ def _interpret_scalar(text: str, kinds: Sequence[inspect.Type], place: str) -> o
     return number
 
 
-def _plain_number(word: str, counts: bool, place: str) -> str:
-    """Without thousands separators or a decimal comma. Three decimals are unlikely only in what `counts` things."""
+def _plain_number(word: str, is_whole: bool, is_length: bool, place: str) -> str:
+    """Without thousands separators or a decimal comma."""
     if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", word):
-        if counts == ("." in word):
+        # A point is for decimals wherever they are allowed. A comma is for thousands only among tokens and counts.
+        if is_whole if "." in word else not (is_whole or is_length):
             raise InputError(f"{place}: {word!r} is ambiguous. Write digits alone, such as 1500 or 1.5.")
         return word.replace(",", "")
     if grouped := re.fullmatch(
