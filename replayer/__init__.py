@@ -17,8 +17,9 @@ _HOMES = {
     "analysis.results": "CapacityResult RunResult StressResult",
     "api.drift": "drift",
     "api.gate": "assert_gate gate",
-    "api.measure": "calibrate capacity compose fit report run serve stress",
+    "api.measure": "calibrate capacity compose fit run serve stress",
     "api.profile": "profile",
+    "api.report": "report",
     "core.tables": "Plan",
     "experiments.bench": "Listener",
     "traffic.drift": "DriftResult",
@@ -39,12 +40,12 @@ if TYPE_CHECKING:
         capacity as capacity,
         compose as compose,
         fit as fit,
-        report as report,
         run as run,
         serve as serve,
         stress as stress,
     )
     from replayer.api.profile import profile as profile  # type: ignore[import-untyped, import-not-found, unused-ignore]
+    from replayer.api.report import report as report
     from replayer.core.tables import Plan as Plan
     from replayer.experiments.bench import Listener as Listener
     from replayer.traffic.drift import DriftResult as DriftResult
