@@ -9,8 +9,8 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2
 
-# Needs micromamba, chromium and a way to huggingface.co: see docs/development.md.
-test-real: .venv/installed-dev .cache/llama/bin/llama-server .cache/tiny.gguf
+# Needs micromamba, chromium, Prometheus and a way to huggingface.co: see docs/development.md.
+test-real: .venv/installed-dev .cache/llama/bin/llama-server .cache/tiny.gguf .cache/lint/bin/actionlint
 	$(BIN)/pytest -q -m real
 
 lint: .venv/installed-dev
@@ -33,6 +33,9 @@ $(BIN)/python:
 
 .cache/llama/bin/llama-server:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.cache/llama --channel conda-forge 'llama.cpp=*=cpu*'
+
+.cache/lint/bin/actionlint:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.cache/lint --channel conda-forge actionlint
 
 .cache/tiny.gguf: | .venv/installed-dev
 	mkdir -p .cache

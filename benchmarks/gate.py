@@ -40,7 +40,7 @@ CLIENTS = [client("chat", 300, 60, 7), client("documents", 2000, 40, 1)]
 _CONFIG = configure(Replica(gpu="a100"))
 _COSTS = ("overhead_s", "weights_s", "token_s", "sample_s", "pair_s", "kv_read_s")
 # Every step takes this much longer, which costs 10% of the capacity: `true_loss` checks it.
-SLOWER = 1.083
+SLOWER = 1.055
 
 
 def noisy_run(plan: Plan, slowness: float, random: np.random.Generator) -> Run:

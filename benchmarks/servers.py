@@ -51,6 +51,6 @@ def transformers_server(folder: Path) -> AbstractContextManager[str]:
     return serving([program, "serve", TOKENIZER, "--device", "cpu"], folder)
 
 
-def llama_server(folder: Path, slots: int = 4) -> AbstractContextManager[str]:
+def llama_server(folder: Path, *flags: object) -> AbstractContextManager[str]:
     model = ["-m", CACHE / "tiny.gguf", "--alias", "tiny", "--threads", 1, "--metrics"]
-    return serving([CACHE / "llama/bin/llama-server", *model, "--parallel", slots, "-c", 2048 * slots], folder)
+    return serving([CACHE / "llama/bin/llama-server", *model, "--parallel", 4, "-c", 8192, *flags], folder)

@@ -1,19 +1,20 @@
 """python -m benchmarks.sockets [CASE...]: searches over real sockets, each beside an independent figure.
 
-Rewrites docs/capacity.md. Needs two idle cores and, for `llama`, what `make test-real` installs.
+Rewrites docs/capacity.md and gate.md. Needs two idle cores and, for `llama`, what `make test-real` installs.
 """
 
 import json
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import replayer
 from benchmarks.calibration import Case, true_rps
 from benchmarks.metronome import metronome
-from benchmarks.publish import publish
+from benchmarks.publish import publish, table
 from benchmarks.queues import equal_servers
 from benchmarks.servers import llama_server
 from replayer.core.units import format_duration, format_number as number
@@ -55,9 +56,29 @@ def llama(folder: Path) -> str:
     return f"{result.answer} {replayer.calibrate(folder / 'out').answer}"
 
 
-CASES: dict[str, Callable[[Path], str]] = {case.__name__: case for case in (slots, http, llama)}
+def gates(folder: Path) -> str:
+    rows: list[list[str]] = []
+
+    def add(name: str, servers: list[AbstractContextManager[str]], **options: Any) -> None:
+        with servers[0] as baseline, servers[1] as candidate:
+            result = replayer.gate(baseline, candidate, out=folder / str(len(rows)), **options)
+        rows.append([name, result.answer])
+
+    places = [Path(tempfile.mkdtemp(dir=folder)) for _ in range(2)]
+    scenario = _scenario(folder, rate=400, input_tokens=20, output_tokens=3)
+    timing: dict[str, Any] = {"slo": "ttft:p99=100ms", "step_duration": "3s", "budget": "5m"}
+    for name, seats in ("The metronome with 30 slots, against itself", 30), ("Against 27 slots", 27):
+        add(name, [metronome(places[0], 20, 10, 30), metronome(places[1], 20, 10, seats)], workload=scenario, **timing)
+    scenario = _scenario(folder, rate=8, arrivals="constant", input_tokens=60, output_tokens=3)
+    timing = {"slo": "ttft:p90=2s", "step_duration": "13s", "rate": 8, "budget": "3m", "workload": scenario}
+    for name, flags in ("`llama-server` against itself", []), ("Against `--ubatch-size 8`", ["--ubatch-size", 8]):
+        add(name, [llama_server(places[0]), llama_server(places[1], *flags)], **timing)
+    return table(["Servers", "Answer"], rows).replace("--:", "---")
+
+
+CASES: dict[str, Callable[[Path], str]] = {case.__name__: case for case in (slots, http, llama, gates)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
         with tempfile.TemporaryDirectory(prefix="sockets-") as scratch:
-            publish("capacity.md", name, CASES[name](Path(scratch)))
+            publish("gate.md" if name == "gates" else "capacity.md", name, CASES[name](Path(scratch)))

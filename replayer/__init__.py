@@ -14,25 +14,31 @@ from replayer.core.version import __version__ as __version__
 _HOMES = {
     "analysis.calibration": "Calibration",
     "analysis.gate.result": "GateResult",
+    "analysis.ranking": "CompareResult",
     "analysis.results": "CapacityResult RunResult StressResult",
+    "api.compare": "compare",
     "api.drift": "drift",
     "api.gate": "assert_gate gate",
     "api.measure": "calibrate capacity compose fit run serve stress",
     "api.profile": "profile",
+    "api.reading": "load_trace",
     "api.report": "report",
     "core.tables": "Plan",
     "experiments.bench": "Listener",
     "traffic.drift": "DriftResult",
+    "traffic.profile.result": "Profile",
 }
 
 if TYPE_CHECKING:
     from replayer.analysis.calibration import Calibration as Calibration
     from replayer.analysis.gate.result import GateResult as GateResult
+    from replayer.analysis.ranking import CompareResult as CompareResult
     from replayer.analysis.results import (
         CapacityResult as CapacityResult,
         RunResult as RunResult,
         StressResult as StressResult,
     )
+    from replayer.api.compare import compare as compare
     from replayer.api.drift import drift as drift
     from replayer.api.gate import assert_gate as assert_gate, gate as gate
     from replayer.api.measure import (
@@ -44,11 +50,13 @@ if TYPE_CHECKING:
         serve as serve,
         stress as stress,
     )
-    from replayer.api.profile import profile as profile  # type: ignore[import-untyped, import-not-found, unused-ignore]
+    from replayer.api.profile import profile as profile
+    from replayer.api.reading import load_trace as load_trace
     from replayer.api.report import report as report
     from replayer.core.tables import Plan as Plan
     from replayer.experiments.bench import Listener as Listener
     from replayer.traffic.drift import DriftResult as DriftResult
+    from replayer.traffic.profile.result import Profile as Profile
 else:
     __all__ = ["InputError", "NoAnswerError", "ReplayerError", "__version__", *" ".join(_HOMES.values()).split()]
 

@@ -21,7 +21,7 @@ from replayer.reports.files import result_json, write_files
 from replayer.traffic import watch as watching
 from replayer.traffic.binned import VALUES, Binned, bin_history, bin_trace
 from replayer.traffic.changes import Method, find_changes, step_of
-from replayer.traffic.drift import DriftResult, Watched, changes_answer, since_answer, watch_answer
+from replayer.traffic.drift import DriftResult, Watched, caveat, changes_answer, since_answer, watch_answer
 from replayer.traffic.since import Fleet, before_and_after
 
 _HEADROOM = 1.2
@@ -93,6 +93,7 @@ def drift(
         assert method != "online" and method != "window"
         found = find_changes(series, confidence, method, ranks=ranks, seed=seed)
         answer, compared = changes_answer(series.name, found.changes, confidence), None
+        answer += caveat(len(series.values) * (found.step_s or 0)) * bool(found.changes)
         if since and binned:
             rate = (
                 found if value in (None, "rate") else find_changes(binned.series("rate"), confidence, method, seed=seed)

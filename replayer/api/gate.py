@@ -52,7 +52,7 @@ def gate(
     allowed = (
         {"slo"}
         if workload is None
-        else given.keys() - {"url", "virtual", "simulator", "metrics_url", "dcgm", "effort", "rates"}
+        else given.keys() - {"url", "virtual", "simulator", "metrics_url", "dcgm", "effort", "rates", "label"}
     )
     if unused := [name for name, value in given.items() if value and name not in allowed]:
         raise InputError(

@@ -1,7 +1,5 @@
-"""The commands that make, play and read back load."""
+"""The commands that make and play load."""
 
-import hashlib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -15,12 +13,10 @@ from replayer.api.options import (
     StressOptions,
     replica_keys,
     settings,
-    several,
 )
 from replayer.api.reading import ReadOptions, Sources, load_trace
 from replayer.core.errors import InputError
 from replayer.core.settings import Replica
-from replayer.core.slo import parse_slos
 from replayer.core.store import refuse_to_overwrite
 from replayer.core.tables import Plan
 from replayer.experiments import calibrate as calibrator
@@ -28,7 +24,6 @@ from replayer.experiments.bench import Listener
 from replayer.experiments.capacity import find_capacity
 from replayer.experiments.folder import choose_folder, find_result
 from replayer.experiments.replay import replay
-from replayer.experiments.reread import reread
 from replayer.experiments.stress import run_matrix
 from replayer.reports.files import write_reports
 from replayer.traces import write_footprints
@@ -121,24 +116,6 @@ def fit(
     clients = fit_clients(recorded)
     Path(out).write_text(scenario_text(Path(out).stem, clients, recorded.duration_s), "utf-8")
     return clients
-
-
-def report(
-    result: str | Path,
-    *,
-    slo: Sequence[str] | str | None = None,
-    out: str | Path | None = None,
-    listener: Listener | None = None,
-) -> Result:
-    """Rebuild every report from a result's saved rows. Those for another `slo` go beside the originals."""
-    folder, manifest = find_result(result)
-    rebuilt = reread(folder, manifest, parse_slos(several(slo) or manifest.slo))
-    if out is not None:
-        folder = choose_folder(out, "report", "")
-    elif set(rebuilt.slo) != set(manifest.slo):
-        folder /= f"slo-{hashlib.sha256(str(sorted(rebuilt.slo)).encode()).hexdigest()[:8]}"
-    _write(rebuilt, folder, listener or Listener())
-    return rebuilt
 
 
 def serve(

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict
 import msgspec
 
 from replayer.core.errors import InputError, suggest
+from replayer.core.labels import Labels, parse_labels
 from replayer.core.settings import Search, Stress, Target
 from replayer.traces.reading import column_pairs
 from replayer.traces.sources import Sources
@@ -69,6 +70,7 @@ class RunOptions(LoadOptions, total=False):
     metrics_url: Sequence[str] | str | None
     dcgm: Sequence[str] | str | None
     simulator: Simulator
+    label: Labels
 
 
 class StepOptions(RunOptions, total=False):
@@ -120,7 +122,7 @@ def settings(workload: Sources, options: Mapping[str, Any], known: type) -> tupl
     def taken(kind: type[msgspec.Struct]) -> dict[str, Any]:
         return {name: given.pop(name) for name in kind.__struct_fields__ if name in given}
 
-    target = converted(taken(Target), Target)
+    target = converted(taken(Target) | {"labels": parse_labels(given.pop("label", None))}, Target)
     given |= {"tokenizer": target.tokenizer, "columns": column_pairs(given.pop("column", None)) or None}
     sections = {
         "search": taken(Search),

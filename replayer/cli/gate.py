@@ -14,7 +14,7 @@ _GATE = (
     flag("workload", str, "WORKLOAD", "Play this at two URLs in turn. With --rate, only at that load."),
     flag("candidate_model", str, "NAME", "With --workload: the candidate's, if it is not --model."),
 )
-_UNUSED = ("url", "virtual", "simulator", "metrics_url", "dcgm", "effort", "rates")
+_UNUSED = ("url", "virtual", "simulator", "metrics_url", "dcgm", "effort", "rates", "label")
 _PLAYING = tuple(each for each in (*LOAD, *TARGET, *SEARCH) if each.name not in _UNUSED)
 _CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 

@@ -104,6 +104,7 @@ TARGET = (
     flag("dcgm", list[str], "URL", "A DCGM exporter, for the GPUs' power and activity. Repeatable."),
     flag("virtual", bool, None, "Drive the simulated replica in virtual time."),
     *SIMULATOR,
+    flag("label", list[str], "KEY=VALUE", "For compare: name, hardware, gpus, price (an hour), watts. Repeatable."),
 )
 
 

@@ -1,10 +1,7 @@
 """A tokenizer from a model hub or a folder, through transformers."""
 
-import os
-from typing import Any
 
-from replayer.core.errors import InputError
-from replayer.core.text import printable
+from replayer.traces.tokens import load_tokenizer
 from replayer.workload.prompts import Wording
 from replayer.workload.words import WORDS
 
@@ -12,7 +9,7 @@ FEWEST_WORDS = 24
 
 
 def local_wording(name: str, api: str) -> Wording:
-    tokenizer = _load(name)
+    tokenizer = load_tokenizer(name)
 
     def counts(texts: list[str], *, special: bool = False) -> list[int]:
         return [len(ids) for ids in tokenizer(texts, add_special_tokens=special)["input_ids"]]
@@ -30,23 +27,3 @@ def local_wording(name: str, api: str) -> Wording:
     else:
         one_word = counts([words[0]], special=True)[0]
     return Wording(words, one_word - tokens_per_word, tokens_per_word, "tokenizer")
-
-
-def _load(name: str) -> Any:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it reports the absence of torch
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    from transformers import AutoTokenizer
-
-    # The cache comes first: asking the hub whether it is current is slow, and slower with no network.
-    for cached in (True, False):
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=cached, trust_remote_code=False)
-        except Exception as error:  # transformers has no error type of its own
-            cause = printable(str(error), 200)
-        else:
-            if tokenizer.vocab_size > 100:  # with its files missing, a tokenizer may load empty
-                return tokenizer
-            cause = "it has no vocabulary"
-    raise InputError(
-        f"Cannot load the tokenizer {name!r}: {cause} Without --tokenizer, the server's own counts are used."
-    )

@@ -1,14 +1,12 @@
 """Find a series' daily or weekly cycle, and take it out so that like is compared with like."""
 
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 
 from replayer.core.tables import Floats, Ints
 
 _DAY_S = 86_400
-_FEWEST_CYCLES = 3
 _DAYS = (24, 48, 96, 144, 288, 1440)  # the points in a day at the usual steps
 
 
@@ -20,13 +18,14 @@ class Cycle:
     multiplies: bool
 
     def removed(self, values: Floats, places: Ints) -> Floats:
-        own: Floats = self.shape[places % len(self.shape)]
-        return cast(Floats, values / own if self.multiplies else values - own)
+        own = self.shape[places % len(self.shape)]
+        return values / own if self.multiplies else values - own
 
 
 def _phase_means(values: Floats, phases: Ints, period: int) -> Floats:
     counts = np.bincount(phases, minlength=period)
-    return np.where(counts > 0, np.bincount(phases, values, period) / counts.clip(min=1), values.mean())
+    means: Floats = np.where(counts > 0, np.bincount(phases, values, period) / counts.clip(min=1), values.mean())
+    return means
 
 
 def fit_cycle(values: Floats, places: Ints, period: int, level: Floats | None = None) -> Cycle:
@@ -57,7 +56,7 @@ def _surprise(values: Floats, places: Ints, period: int) -> float:
 
 
 def find_period(values: Floats, places: Ints, step_s: float | None) -> int:
-    """In steps; 1 if there is no cycle. It takes three whole cycles to tell one from a change."""
+    """In steps; 1 if there is none. It takes two cycles to tell a day from a change, and three for any other."""
     span = int(places[-1] - places[0]) + 1
     if step_s and step_s <= _DAY_S:
         candidates = [day := round(_DAY_S / step_s), 7 * day]
@@ -65,7 +64,8 @@ def find_period(values: Floats, places: Ints, step_s: float | None) -> int:
         power = np.abs(np.fft.rfft(np.diff(values) - np.diff(values).mean(), 8 * len(values)))
         peak = round(8 * len(values) / max(int(power.argmax()), 1))
         day, candidates = 0, [peak, 7, 12, 52, *_DAYS, *(7 * each for each in _DAYS)]
-    scores = {n: _surprise(values, places, n) for n in candidates if 1 < n <= min(span, len(values)) / _FEWEST_CYCLES}
+    size = min(span, len(values))
+    scores = {n: _surprise(values, places, n) for n in candidates if 1 < n <= size / (1.9 if n == day else 3)}
     found = sorted(period for period, score in scores.items() if score > (7 if day else 11))
     if not found:
         return 1

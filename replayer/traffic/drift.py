@@ -59,6 +59,13 @@ def changes_answer(name: str, changes: list[Change], confidence: float) -> str:
     )
 
 
+def caveat(span_s: float) -> str:
+    """For changes in a series too short to show the cycles that traffic has."""
+    if 3 * 3600 <= span_s < 1.9 * 86_400:
+        return " With under two days of data, that may be only the daily cycle."
+    return " With under three weeks of data, that may be only the weekly cycle." * (86_400 < span_s < 21 * 86_400)
+
+
 def watch_answer(name: str, watched: Watched, step_s: float | None, points_between: float) -> str:
     if watched.began:
         apart = format_duration(points_between * step_s) if step_s else f"{points_between:,.0f} points"

@@ -51,6 +51,8 @@ def check_scenario(scenario: Scenario, naming: Naming) -> None:
     name, count = Counter(client.name for client in scenario.clients).most_common(1)[0]
     if count > 1:
         raise InputError(f"clients: {count} clients are named {name!r}. Give each its own name.")
+    if len({candidate.name for candidate in scenario.candidates}) < len(scenario.candidates):
+        raise InputError("candidates: two have the same name. Give each its own.")
     recorded = [client.recorded for client in scenario.clients]
     if scenario.duration is None and not any(recorded):
         raise InputError("generated clients need a length of time. Add one, such as 'duration: 10m'.")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from replayer.core.settings import LatencyBudget, Positive, Replica, Search, Settings, Stress
+from replayer.core.settings import Candidate, LatencyBudget, Positive, Replica, Search, Settings, Stress
 
 FORMAT = 1
 MAX_TOKENS = 10_000_000
@@ -220,6 +220,7 @@ class Scenario(Shaping, frozen=True, kw_only=True):
     simulator: Replica = Replica()
     search: Search = Search()
     stress: Stress = Stress()
+    candidates: Annotated[tuple[Candidate, ...], Meta(description="For `replayer compare`.")] = ()
     latency_budget: LatencyBudget | None = None
     clients: Annotated[tuple[Client, ...], Meta(min_length=1)]
 

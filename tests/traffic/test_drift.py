@@ -125,3 +125,10 @@ def test_the_page_for_a_new_tenant_says_resize_or_hold(onboarding, tmp_path, cha
 def test_a_mistake_names_its_cause(onboarding, options, cause):
     with pytest.raises(replayer.InputError, match=cause):
         replayer.drift(onboarding, **options)
+
+
+def test_two_days_are_enough_to_see_the_daily_cycle():
+    hours = np.arange(0, 48, 0.25)
+    values = 100 + 40 * np.sin(2 * np.pi * hours / 24) + np.random.default_rng(0).normal(0, 1, len(hours))
+    found = find_changes(Series("x", values, 3600 * hours))
+    assert (found.changes, len(found.cycle.shape)) == ([], 96)

@@ -119,11 +119,14 @@ class Checks:
             yield missing("knee", "Knee", rules, (False, False), why)
             return
         yield self._capacity(baseline, candidate, limit)
-        if not (knee := baseline.levels["knee"]) or not baseline.knee_metric:
+        if not (knee := baseline.levels["knee"]):
             yield missing("knee", "Knee", rules, (False, False), "The baseline's p99 shows no knee.")
             return
         level = min(knee, limit)
-        shift = self._load_shift(P99_MS[baseline.knee_metric], level, self._pairs_between(level / 1.6, level * 1.3))
+        pairs = self._pairs_between(level / 1.6, level * 1.3)
+        shifts = (self._load_shift(P99_MS[metric], level, pairs) for metric in ("ttft", "e2e"))
+        # The knee is the lower of those two metrics', and the candidate may bend first in the other.
+        shift = min(filter(None, shifts), key=lambda each: each.change, default=None)
         if not shift:
             yield missing("knee", "Knee", rules, (True, False))
             return
@@ -210,12 +213,15 @@ class Checks:
 
     def _squeeze(self) -> GateCheck:
         title = "Short requests behind long ones"
-        waits_s = np.concatenate(
-            [p.columns.measured("ttft")[figures.lengths(p.columns)[1] & p.columns.ok] for p in self._usual[0]]
-        )
-        if np.isnan(waits_s).all():
+        long_s = [
+            np.concatenate(
+                [[], *(p.columns.measured("ttft")[figures.lengths(p.columns)[1] & p.columns.ok] for p in side)]
+            )
+            for side in self._usual
+        ]
+        if any(np.isnan(waits_s).all() for waits_s in long_s):
             return missing("squeeze", title, self._rules, (False, False), "No streamed prompt is twice the median.")
-        figure = figures.squeeze(float(np.nanmedian(waits_s)))
+        figure = figures.squeeze(max(float(np.nanmedian(waits_s)) for waits_s in long_s))
         if not (shift := self._shift(figure, Scale(0))):
             return missing(
                 "squeeze", title, self._rules, (False, False), "Too few short requests came just after a long one."

@@ -1,0 +1,139 @@
+"""Which accelerator or configuration gives the most per dollar?"""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any, Unpack
+
+import msgspec
+
+from replayer.analysis.alike import other_slo, other_workload
+from replayer.analysis.ranking import CompareResult, Entry, rank
+from replayer.api.measure import capacity
+from replayer.api.options import CapacityOptions, LoadOptions, given_options, replica_keys, settings, several
+from replayer.core.errors import InputError, NoAnswerError, suggest
+from replayer.core.labels import parse_labels
+from replayer.core.settings import Candidate, Replica
+from replayer.core.slo import parse_slos
+from replayer.experiments.bench import Listener
+from replayer.experiments.folder import choose_folder, find_result, free_name, is_result
+from replayer.experiments.reread import reread, trials_of
+from replayer.reports.compare import compare_page
+from replayer.reports.files import result_json, write_files
+
+_MOST_CANDIDATES = 64
+
+
+def compare(
+    *results: str | Path,
+    vary: Mapping[str, Sequence[Any]] | Sequence[str] | str | None = None,
+    out: str | Path | None = None,
+    listener: Listener | None = None,
+    **options: Unpack[CapacityOptions],
+) -> CompareResult:
+    """Ranks saved results. Given one workload, it first finds the capacity of each of its `candidates` and `vary` values."""
+    listener, given = listener or Listener(), given_options(options, CapacityOptions)
+    searching = len(results) == 1 and not is_result(results[0])
+    if not searching and (
+        unused := [name for name, value in (given | {"vary": vary}).items() if value and name != "slo"]
+    ):
+        raise InputError(f"--{unused[0].replace('_', '-')} is for a workload. Saved results take only --slo.")
+    if not results:
+        raise InputError("Name the results to compare, or a scenario that lists candidates.")
+    folder, failures = choose_folder(out, "compare", Path(results[0]).stem), list[str]()
+    if searching:
+        results, failures = _search_each(results[0], _varied(vary), given, folder, listener)
+    entries = _entries(results, () if searching else several(given.get("slo")))
+    ranking = rank(entries)
+    ranking = msgspec.structs.replace(ranking, warnings=failures + ranking.warnings)
+    makers = {"result.json": lambda: result_json(ranking), "report.html": lambda: compare_page(ranking)}
+    for problem in write_files(makers, folder):
+        listener.note(problem)
+    listener.saved(folder)
+    return ranking
+
+
+def _entries(paths: Sequence[str | Path], slo: Sequence[str]) -> list[Entry]:
+    entries, seen = list[Entry](), Counter[str]()
+    for folder, manifest in map(find_result, paths):
+        slos = parse_slos(slo or manifest.slo)
+        result, name = reread(folder, manifest, slos), manifest.labels.get("name") or folder.resolve().name
+        if result.kind == "stress":
+            raise InputError(f"{folder} is a stress matrix, which has no one figure to rank. Use `replayer gate`.")
+        if entries:
+            first = entries[0].result
+            varied = manifest.labels.get("varied") and manifest.labels["varied"] == first.manifest.labels.get("varied")
+            if why := (None if varied else other_workload(first, result)) or other_slo(first, result):
+                raise InputError(f"{paths[0]} and {folder} cannot be compared: {why}.")
+        seen[name] += 1
+        entries.append(
+            Entry(f"{name} ({seen[name]})" if seen[name] > 1 else name, result, trials_of(folder, manifest, slos))
+        )
+    return entries
+
+
+def _varied(vary: Mapping[str, Sequence[Any]] | Sequence[str] | str | None) -> dict[str, Sequence[Any]]:
+    if not isinstance(vary, Mapping):
+        vary = {key: values.split(",") for key, _, values in (text.partition("=") for text in several(vary))}
+    varied = {key.strip().replace("-", "_"): values for key, values in vary.items()}
+    known = [*LoadOptions.__annotations__, *Replica.__struct_fields__]
+    for key, values in varied.items():
+        if key not in known:
+            raise InputError(f"--vary {key}: there is no such flag of the load or the simulator. {suggest(key, known)}")
+        if len(values) < 2:
+            raise InputError(f"--vary {key} needs two values or more, as in --vary hit_rate=60%,30%.")
+    return varied
+
+
+def _search_each(
+    workload: str | Path, varied: dict[str, Sequence[Any]], given: dict[str, Any], folder: Path, listener: Listener
+) -> tuple[tuple[Path, ...], list[str]]:
+    """The folders of the searches, and the reasons of those that could not begin."""
+    listed = settings(workload, given, CapacityOptions)[0].candidates
+    if not listed and not varied:
+        raise InputError(
+            f"{workload} is no result, and lists no 'candidates'. Add them, or --vary, as in gpu=a100,h100."
+        )
+    jobs = {}
+    for candidate, values in product(listed or [Candidate(name="")], product(*varied.values())):
+        changes = dict(zip(varied, values, strict=True))
+        name = " ".join([candidate.name, *(f"{key}={value}" for key, value in changes.items())]).strip()
+        jobs[name] = _options(candidate, changes, name, given)
+        if len(jobs) > _MOST_CANDIDATES:
+            raise InputError(f"That makes over {_MOST_CANDIDATES} searches. Vary fewer values.")
+        settings(workload, jobs[name], CapacityOptions)  # so that a mistake shows before hours are spent
+    places, failures = [], []
+    for name, options in jobs.items():
+        place = free_name(folder / "candidates", re.sub(r"[^\w.=-]+", "-", name).strip("-.")[:60] or "candidate")
+        listener.note(f"Candidate {name}:")
+        try:
+            result = capacity(workload, out=place, listener=listener, **options)
+        except (InputError, NoAnswerError) as error:
+            failures.append(f"{name} is not ranked. {error}")
+            continue
+        if result.partial and (not result.steps or result.steps[-1].ending != "server_lost"):
+            listener.note(f"The finished searches are in {place.parent}, and `replayer compare` takes them.")
+            raise KeyboardInterrupt
+        places.append(place)
+    if not places:
+        raise InputError(" ".join(failures))
+    return tuple(places), failures
+
+
+def _options(candidate: Candidate, changes: dict[str, Any], name: str, given: dict[str, Any]) -> dict[str, Any]:
+    own = {
+        key: value for key in ("url", "model", "tokenizer", "api_key_env", "dcgm") if (value := getattr(candidate, key))
+    }
+    of_replica = {key: value for key, value in changes.items() if key not in LoadOptions.__annotations__}
+    of_load = {key: value for key, value in changes.items() if key not in of_replica}
+    remote = bool(own.get("url") or (given.get("url") and not candidate.simulator))
+    if remote and (of_replica or candidate.simulator):
+        raise InputError(f"{name}: settings of the simulator cannot change a server at a URL. Leave one out.")
+    labels = (
+        parse_labels(given.get("label")) | parse_labels(candidate.labels) | {"name": name, "varied": ", ".join(of_load)}
+    )
+    simulator = replica_keys(given.get("simulator")) | candidate.simulator | of_replica
+    target = {"virtual": None} if remote else {"virtual": True, "url": None}
+    return given | own | of_load | target | {"simulator": simulator, "label": labels}

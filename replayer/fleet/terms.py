@@ -1,0 +1,64 @@
+"""What a fleet plan starts from: the demand, and what one replica can do."""
+
+from replayer.analysis.results import Range, Record
+
+
+class Tenant(Record, frozen=True, kw_only=True):
+    name: str
+    request_share: float
+    token_share: float | None
+
+
+class Demand(Record, frozen=True, kw_only=True):
+    """From plain numbers, only the peak is known."""
+
+    source: str
+    peak_rps: float
+    window_s: float | None = None  # that the peaks are means over
+    mean_rps: float | None = None
+    burst_rps: float | None = None
+    duration_s: float | None = None
+    start_unix_s: float | None = None
+    step_s: float | None = None
+    rates_rps: tuple[float | None, ...] = ()  # the mean of each step; None is a gap
+    region_peaks_rps: dict[str, float] | None = None
+    tenants: tuple[Tenant, ...] = ()
+    input_tokens: float | None = None  # a mean, as is the next
+    output_tokens: float | None = None
+    input_tokens_p95: float | None = None
+    output_tokens_p95: float | None = None
+    prefill_tokens_per_s: float | None = None  # the p95 over time, as is the next
+    decode_tokens_per_s: float | None = None
+    hit_rate: float | None = None  # with an unlimited cache
+
+
+class Supply(Record, frozen=True, kw_only=True):
+    """One replica. From plain numbers, only its capacity is known."""
+
+    source: str
+    simulated: bool = False
+    capacity_rps: float
+    interval_rps: Range | None = None
+    utilization: float  # capacity times this is the load to run at
+    window_s: float | None = None  # the length of the steps that confirmed the capacity
+    slo: tuple[str, ...] = ()
+    model: str | None = None  # as the server names it
+    dialect: str | None = None
+    # At the load to run at:
+    latency_s: float | None = None  # the mean E2E
+    ongoing: float | None = None  # requests in flight, on average
+    waiting: float | None = None  # likewise, of those that the server has queued
+    kv_usage: float | None = None
+    input_tokens: float | None = None  # a mean, as is the next
+    output_tokens: float | None = None
+    hit_rate: float | None = None
+    attempts_per_success: float = 1
+    kv_tokens: float | None = None  # what its cache holds
+    cold_start_s: float | None = None
+    gpus: float | None = None
+    price: float | None = None  # for an hour
+    watts: float | None = None
+
+    @property
+    def watermark_rps(self) -> float:
+        return self.capacity_rps * self.utilization

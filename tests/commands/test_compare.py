@@ -1,0 +1,80 @@
+import json
+
+import pytest
+
+import replayer
+from tests.helpers import command, write_trace
+
+SEARCH = {"virtual": True, "slo": "ttft:p99=200ms"}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Equal requests at equal gaps, so that each capacity is known to 2%."""
+    folder = tmp_path_factory.mktemp("compare")
+    trace = write_trace(folder / "t.jsonl", [(100 * i, 90, 10) for i in range(400)])
+    for name, seats, labels in ("one", 1, ["price=1", "gpus=1/7"]), ("two", 2, ["price=3.6"]), ("twin", 1, []):
+        simulator = {"max_num_seqs": seats}
+        replayer.capacity(trace, simulator=simulator, label=labels, rate=5 + len(name), out=folder / name, **SEARCH)
+    return folder
+
+
+def test_costs_follow_from_capacity_and_price(saved, tmp_path, charts):
+    result = json.loads(command("compare", saved / "two", saved / "one", "--out", tmp_path / "o", "--json").stdout)
+    one, two = result["candidates"]
+    rate = json.loads((saved / "two" / "result.json").read_text())["capacity_rps"]
+    assert (result["winner"], result["basis"], one["name"], two["capacity_rps"]) == ("one", "price", "one", rate)
+    assert rate > 1.7 * one["capacity_rps"] and one["capacity_per_gpu_rps"] == pytest.approx(7 * one["capacity_rps"])
+    # 3.6 an hour is a thousandth a second, and a request has 100 tokens.
+    assert (two["cost_per_million_tokens"], two["cost_per_million_output_tokens"]) == pytest.approx(
+        (10 / rate, 100 / rate)
+    )
+    assert two["cost_per_thousand_good_requests"] == pytest.approx(1 / rate, rel=0.011)
+    assert (two["tokens_per_joule"], two["energy"]) == (pytest.approx(100 * rate / 700), "estimated")
+    assert result["differences"]["simulator.max_num_seqs"] == {"two": "2", "one": "1"}
+    assert (tmp_path / "o" / "report.html").read_text().count("<svg") == 4
+
+
+def test_labels_can_come_afterwards_and_equals_are_too_close_to_call(saved, tmp_path):
+    unpriced = replayer.compare(saved / "two", saved / "twin", out=tmp_path / "a")
+    assert (unpriced.basis, unpriced.winner) == ("gpu", "two") and "none for twin" in unpriced.warnings[0]
+    replayer.report(saved / "twin", label=["price=1.001", "name==1+1"])
+    result = replayer.compare(*(saved / name for name in ("one", "two", "twin")), out=tmp_path / "b")
+    assert result.winner is None and set(result.too_close_to_call) == {"one", "=1+1"} and "too close" in result.answer
+
+
+def test_other_workloads_and_slos_are_refused(saved, tmp_path):
+    replayer.capacity(saved / "t.jsonl", input_scale=2, out=tmp_path / "long", max_rate=12, **SEARCH)
+    replayer.capacity(saved / "t.jsonl", virtual=True, slo="ttft:p99=1s", out=tmp_path / "loose", max_rate=12)
+    for name, cause in ("long", "input_scale is none against 2.0"), ("loose", "SLOs differ"):
+        with pytest.raises(replayer.InputError, match=cause):
+            replayer.compare(saved / "one", tmp_path / name, out=tmp_path / "out")
+    result = replayer.compare(saved / "one", tmp_path / "loose", slo="ttft:p99=200ms", out=tmp_path / "out")
+    assert "loose is not ranked" in result.warnings[0]
+
+
+@pytest.mark.parametrize("label", ["price=free", "price=-1", "watts=nan", "prices=2", "gpus"])
+def test_a_bad_label_is_refused(saved, label):
+    with pytest.raises(replayer.InputError, match="label"):
+        replayer.report(saved / "one", label=label)
+
+
+def test_the_cheap_candidate_loses_when_the_slo_tightens(tmp_path):
+    write_trace(tmp_path / "t.jsonl", [(100 * i, 2000, 2) for i in range(300)])
+    candidates = [
+        {"name": "slow", "simulator": {"gpu": "a100"}, "labels": {"price": 1}},
+        {"name": "fast", "simulator": {"gpu": "h100"}, "labels": {"price": 5}},
+        {"name": "too small", "simulator": {"gpu": "l4", "model": "llama-3.3-70b"}, "labels": {"price": 1}},
+    ]
+    keys = {"clients": [{"name": "a", "trace": "t.jsonl"}], "slo": "ttft:p99=400ms", "candidates": candidates}
+    (tmp_path / "s.yaml").write_text(json.dumps(keys))
+    result = replayer.compare(tmp_path / "s.yaml", out=tmp_path / "out")
+    assert [result.tightening[i].winners for i in (0, 3)] == [["slow"], ["fast"]] and "not fit" in result.warnings[0]
+    best = {each.name: [spot for spot in each.curve if spot.on_frontier] for each in result.candidates}
+    assert max(s.cost for s in best["slow"]) < min(s.cost for s in best["fast"])
+
+
+def test_hit_rates_compare_in_one_command(tmp_path):
+    trace = write_trace(tmp_path / "t.jsonl", [(100 * i, 2000, 1) for i in range(600)])
+    high, low = replayer.compare(trace, vary="hit_rate=30%,60%", slo="ttft:p99=200ms", out=tmp_path / "out").candidates
+    assert high.name == "hit_rate=60%" and high.capacity_rps / low.capacity_rps == pytest.approx(0.7 / 0.4, rel=0.07)
