@@ -30,6 +30,7 @@ class Request:
     order: int = -1  # of arrival
     waits: bool = False
     refused: bool = False  # as too long; it never reaches the engine
+    loaded: bool = False  # another replica has computed its keys and values, and sent them
     rejected: bool = False  # as the queue was full
     cached_tokens: int = 0
     held: int = 0  # its leading blocks that the cache knows
@@ -53,10 +54,10 @@ class Span(NamedTuple):
 
 
 class Engine:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, first_step: int = 0) -> None:
         self.config = config
         self.now_s = -math.inf  # the end of the last step
-        self.steps = 0
+        self.steps = first_step
         self.preemptions = 0
         self.free_blocks = config.kv_blocks
         self.waiting = 0
@@ -64,6 +65,7 @@ class Engine:
         self.cache_queries = self.cache_hits = 0  # in tokens
         self._queue: list[tuple[int, int, Request]] = []  # a heap; an aborted request stays until it is at the top
         self._arrivals = 0
+        self._blocked = False  # the last step admitted nobody, and no room has been made since
         self._cache = PrefixCache()
         self.decoding: dict[int, Request] = {}  # in order of admission
         self.prefilling: Request | None = None
@@ -86,12 +88,27 @@ class Engine:
     def running(self) -> int:
         return len(self.decoding) + (self.prefilling is not None)
 
+    def quiet_until_s(self) -> float:
+        """Left alone, it need not be stepped before this: no request ends earlier. `step` must then be given it."""
+        decodes = len(self.decoding)
+        if self.incoming or self.prefilling or not decodes or (self.waiting and not self._blocked):
+            return self.next_step_s
+        roofline = self.config.roofline
+        growth_s = roofline.kv_read_s * decodes
+        first_s = roofline.batch_s(decodes, decodes) + roofline.kv_read_s * (self._offsets + decodes * (self.steps + 1))
+        steps = self._endings[0][0] - self.steps
+        if (steps // BLOCK_TOKENS + 1) * decodes > self.free_blocks:
+            steps = self._steps_alike(self.now_s, math.inf, first_s, growth_s, self.free_blocks)
+        # The middle of the last of those steps, which no rounding can move into another.
+        return self.now_s + (steps - 0.5) * (first_s + growth_s * (steps - 1.5) / 2) if steps > 0 else self.now_s
+
     def add(self, request: Request) -> None:
         """Queue a request that `config.refusal` accepts. Add them in order of arrival, as far ahead as you like."""
         self.incoming.append(request)
 
     def abort(self, request: Request) -> None:
         """Drop a request and free its blocks, unless it has finished. Call this once a request at most."""
+        self._blocked = False
         if request.ticket in self.decoding:
             self._stop_decoding(request)
         elif request is self.prefilling:
@@ -140,7 +157,8 @@ class Engine:
         first_s = roofline.batch_s(tokens, requests) + attention_s
         growth_s = roofline.kv_read_s * decodes
         steps = 1
-        if requests == decodes and not preempted and start_s + first_s < until_s:
+        self._blocked = requests == decodes and not preempted
+        if self._blocked and start_s + first_s < until_s:
             steps = self._steps_alike(start_s, until_s, first_s, growth_s, spare_blocks)
             self.free_blocks = spare_blocks - self._blocks_opened(steps)
         self.steps += steps
@@ -151,7 +169,7 @@ class Engine:
         while self._endings and self._endings[0][0] <= self.steps:
             if request := decoding.get(heappop(self._endings)[1]):
                 self._stop_decoding(request)
-                request.end_s = self.now_s
+                request.end_s, self._blocked = self.now_s, False
                 self.finished.append(request)
         return Span(start_s, steps, first_s, growth_s)
 
@@ -206,6 +224,9 @@ class Engine:
         if hit:
             self.free_blocks -= self._cache.move(head.path, 0, hit)
             head.held, self._prefilled = hit, hit * BLOCK_TOKENS
+        elif head.loaded:
+            head.loaded, self._prefilled = False, known - 1
+            self.free_blocks -= _blocks(known - 1)
         if head.scheduled_s == math.inf:
             head.scheduled_s, head.cached_tokens = now_s, self._prefilled
             self.cache_queries, self.cache_hits = self.cache_queries + known, self.cache_hits + self._prefilled

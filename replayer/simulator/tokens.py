@@ -1,12 +1,11 @@
 """When each token of a simulated run came."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
 from replayer.core.tables import Floats, Gaps, Ints
-from replayer.simulator.engine import Request
 
 _BATCH_GAPS = 1_000_000
 
@@ -14,15 +13,16 @@ _BATCH_GAPS = 1_000_000
 class TokenTimes:
     """When every token came, without a number for each: the engine's spans, and the steps that each request was in."""
 
-    def __init__(self, spans: Floats, requests: Sequence[Request]) -> None:
+    def __init__(self, spans: Floats, stints: Ints, stint_counts: Ints, owners: Ints) -> None:
+        """`stints` has two columns. Its first `stint_counts[0]` rows are those of request `owners[0]`, and so on."""
         self._start_s, steps, self._first_s, self._growth_s = spans.T
         self._span_steps = steps.astype(np.int64)
         self._span_offsets = _offsets(self._span_steps)
-        self._stint_counts = np.array([len(request.stints) // 2 for request in requests], np.int64)
+        order = np.argsort(owners)
+        self._stint_counts = stint_counts[order]
         self._stint_offsets = _offsets(self._stint_counts)
-        stints = np.fromiter(chain.from_iterable(request.stints for request in requests), np.int64)
-        self._begins, self._ends = stints[::2], stints[1::2]
-        self.counts: Ints = np.array([request.generated for request in requests], np.int64)
+        self._begins, self._ends = stints[_ranges(_offsets(stint_counts)[order], self._stint_counts)].T
+        self.counts: Ints = np.diff(_offsets(self._ends - self._begins)[self._stint_offsets])
 
     def last_s(self) -> Floats:
         """Each request's last token; NaN if it got none."""
