@@ -23,8 +23,10 @@ _HOMES = {
     "api.profile": "profile",
     "api.reading": "load_trace",
     "api.report": "report",
+    "api.size": "check_plan size",
     "core.tables": "Plan",
     "experiments.bench": "Listener",
+    "fleet.plan": "PlanCheck SizeResult",
     "traffic.drift": "DriftResult",
     "traffic.profile.result": "Profile",
 }
@@ -53,8 +55,10 @@ if TYPE_CHECKING:
     from replayer.api.profile import profile as profile
     from replayer.api.reading import load_trace as load_trace
     from replayer.api.report import report as report
+    from replayer.api.size import check_plan as check_plan, size as size
     from replayer.core.tables import Plan as Plan
     from replayer.experiments.bench import Listener as Listener
+    from replayer.fleet.plan import PlanCheck as PlanCheck, SizeResult as SizeResult
     from replayer.traffic.drift import DriftResult as DriftResult
     from replayer.traffic.profile.result import Profile as Profile
 else:

@@ -82,6 +82,7 @@ class CompareResult(Record, frozen=True, kw_only=True):
     tightening: list[Tightening]
     differences: dict[str, dict[str, str]]
     warnings: list[str]
+    assumptions: list[str]
 
 
 def _replicas(entry: Entry) -> int:
@@ -253,6 +254,7 @@ def rank(entries: Sequence[Entry]) -> CompareResult:
             for key, values in differences([result.manifest for result in results]).items()
         },
         warnings=warnings,
+        assumptions=list(first.manifest.scenario.get("assumptions", ())),
     )
 
 
@@ -270,5 +272,5 @@ def _answer(ranked: Sequence[Candidate], leaders: Sequence[str], basis: Basis) -
     if len(leaders) > 1:
         named = [f"{each.name} ({told(each)})" for each in ranked if each.name in leaders]
         return f"It is too close to call between {', '.join(named[:-1])} and {named[-1]}."
-    next_best = f", against {told(ranked[1])} for {ranked[1].name}" if len(ranked) > 1 else ""
+    next_best = f"; next is {ranked[1].name}, at {told(ranked[1])}" if len(ranked) > 1 else ""
     return f"The best is {ranked[0].name}, at {told(ranked[0])}{next_best}."

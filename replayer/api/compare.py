@@ -33,7 +33,7 @@ def compare(
     listener: Listener | None = None,
     **options: Unpack[CapacityOptions],
 ) -> CompareResult:
-    """Ranks saved results. Given one workload, it first finds the capacity of each of its `candidates` and `vary` values."""
+    """Ranks saved results. For a workload, it first finds the capacity of each of its candidates and `vary` values."""
     listener, given = listener or Listener(), given_options(options, CapacityOptions)
     searching = len(results) == 1 and not is_result(results[0])
     if not searching and (

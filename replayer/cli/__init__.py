@@ -13,7 +13,7 @@ from replayer.core.text import printable
 from replayer.core.version import __version__
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, add_completion=False)
-_COMMANDS = "capacity run stress compose profile drift gate compare fit report calibrate serve"
+_COMMANDS = "capacity run stress compose profile drift gate compare size fit report calibrate serve"
 for name in _COMMANDS.split():
     if find_spec(f"{__name__}.{name}"):
         app.command(name)(getattr(import_module(f"{__name__}.{name}"), name))

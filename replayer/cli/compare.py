@@ -28,7 +28,8 @@ def compare(
     result = replayer.compare(*results, out=out, listener=display, **decoded(options))
 
     def show() -> None:
-        print_answer(compare_tables(result), result.warnings, result.answer, simulated=result.simulated)
+        remarks = [*(f"Assumed: {text}" for text in result.assumptions), *result.warnings]
+        print_answer(compare_tables(result), remarks, result.answer, simulated=result.simulated)
 
     display.conclude(result, show, as_json=as_json, remarks=[*result.warnings, result.answer])
     raise typer.Exit(0 if result.winner or result.too_close_to_call else 3)

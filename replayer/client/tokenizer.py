@@ -1,6 +1,5 @@
 """A tokenizer from a model hub or a folder, through transformers."""
 
-
 from replayer.traces.tokens import load_tokenizer
 from replayer.workload.prompts import Wording
 from replayer.workload.words import WORDS

@@ -54,6 +54,7 @@ class Supply(Record, frozen=True, kw_only=True):
     hit_rate: float | None = None
     attempts_per_success: float = 1
     kv_tokens: float | None = None  # what its cache holds
+    seats: int | None = None  # the most requests that it serves at once
     cold_start_s: float | None = None
     gpus: float | None = None
     price: float | None = None  # for an hour

@@ -1,0 +1,118 @@
+"""How many replicas, at what cost, scaled how?"""
+
+from collections.abc import Mapping
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from replayer.analysis.conclude import labelled
+from replayer.api.options import LoadOptions
+from replayer.api.size_inputs import load_demand, load_supply, saved
+from replayer.core.errors import InputError, suggest
+from replayer.experiments.bench import Listener
+from replayer.experiments.folder import choose_folder
+from replayer.fleet import sizing
+from replayer.fleet.assumptions import Assumption, assumptions, tested
+from replayer.fleet.cost import cost
+from replayer.fleet.plan import PlanCheck, SizeResult, check_answer, plan_answer
+from replayer.fleet.settings import SizeSettings
+from replayer.fleet.terms import Demand, Supply
+from replayer.reports.files import result_json, write_files
+from replayer.reports.size import size_page
+from replayer.simulator.models import find_model
+from replayer.traces.sources import Sources
+from replayer.workload.validate import convert
+
+
+class _SavedPlan(msgspec.Struct):
+    simulated: bool
+    replicas: int
+    spare: int
+    assumptions: list[Assumption]
+    demand: Demand
+    supply: Supply
+
+
+def _flag(path: str) -> str:
+    return f"--{path.partition('[')[0].replace('_', '-')}"
+
+
+def _sorted_out(options: Mapping[str, Any], *kinds: type[msgspec.Struct]) -> list[dict[str, Any]]:
+    """The given options of each kind, and last those of the load."""
+    groups = [*(kind.__struct_fields__ for kind in kinds), tuple(LoadOptions.__annotations__)]
+    known = [name for group in groups for name in group]
+    for name in options.keys() - set(known):
+        raise InputError(f"Unknown option {name!r}. {suggest(name, known)}")
+    return [{name: options[name] for name in group if options.get(name) not in (None, [], ())} for group in groups]
+
+
+def size(
+    result: str | Path | None = None,
+    *,
+    demand: Sources | None = None,
+    out: str | Path | None = None,
+    listener: Listener | None = None,
+    **options: Any,
+) -> SizeResult:
+    """From a capacity `result` or `capacity_rps`, and a `demand` or `peak_rps`. The options are the command's flags."""
+    listener = listener or Listener()
+    own, load = _sorted_out(options, SizeSettings)
+    settings = convert(own, SizeSettings, _flag)
+    supply = load_supply(result, settings)
+    wanted, plan = load_demand(demand, supply.window_s, settings, load)
+    if settings.revenue and not (wanted.input_tokens or supply.input_tokens or settings.revenue_per_request):
+        raise InputError("--revenue is for a million tokens, so it needs --input-tokens and --output-tokens.")
+    folder, kv_bytes = choose_folder(out, "size", Path(wanted.source).stem), None
+    if settings.model_config:
+        kv_bytes = find_model(settings.model_config)[1].kv_bytes_per_token(
+            1, 1 if settings.kv_cache_dtype == "fp8" else 2
+        )
+    sized = sizing.size(wanted, supply, settings, kv_bytes, today := date.today())
+    bill = cost(wanted, supply, settings, sized.planned.replicas, sized.planned.rate_rps / wanted.peak_rps)
+    notes = list(plan.notes if plan else ())
+    for note in notes:
+        listener.note(note)
+    found = SizeResult(
+        simulated=supply.simulated,
+        answer=labelled(supply.simulated, plan_answer(sized, settings.spare, bill)),
+        created=today.isoformat(),
+        replicas=sized.planned.replicas,
+        spare=settings.spare,
+        sizing=sized,
+        cost=bill,
+        assumptions=assumptions(wanted, supply, sized.planned.working),
+        warnings=list(sizing.doubts(wanted, supply)),
+        notes=notes,
+        demand=wanted,
+        supply=supply,
+    )
+    makers = {"result.json": lambda: result_json(found), "report.html": lambda: size_page(found)}
+    for problem in write_files(makers, folder):
+        listener.note(problem)
+    listener.saved(folder)
+    return found
+
+
+def check_plan(plan: str | Path, traffic: Sources, *, attempts: float | None = None, **options: Any) -> PlanCheck:
+    """Whether a saved plan's assumptions hold for a fresh trace or profile. Traffic does not show its `attempts`."""
+    if not (kept := saved(plan, "size", _SavedPlan)):
+        raise InputError(f"{plan} is not a plan. Name a folder that `replayer size` wrote.")
+    settings, (load,) = convert({"attempts": attempts}, SizeSettings, _flag), _sorted_out(options)
+    fresh, requests = load_demand(traffic, kept.demand.window_s or kept.supply.window_s, settings, load)
+    checks = tested(kept.assumptions, fresh, settings.attempts)
+    stale, needed = (
+        any(each.verdict == "fail" for each in checks),
+        sizing.need("", fresh.peak_rps, kept.supply, kept.spare),
+    )
+    return PlanCheck(
+        simulated=kept.simulated,
+        answer=labelled(kept.simulated, check_answer(checks, kept.replicas, needed.replicas)),
+        verdict="fail" if stale else "pass",
+        stale=stale,
+        replicas=kept.replicas,
+        replicas_needed=needed.replicas,
+        checks=checks,
+        notes=list(requests.notes if requests else ()),
+    )

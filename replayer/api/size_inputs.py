@@ -1,0 +1,128 @@
+"""The demand, the replica and the saved plan that `size` is given."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from replayer.api.options import LoadOptions, settings
+from replayer.core.errors import InputError
+from replayer.core.store import check_format
+from replayer.core.tables import Plan, Trace
+from replayer.core.units import parse_duration
+from replayer.experiments.reread import saved_capacity
+from replayer.fleet import demand as demands
+from replayer.fleet.settings import SizeSettings
+from replayer.fleet.supply import of_search
+from replayer.fleet.terms import Demand, Supply
+from replayer.traces.sources import Sources
+from replayer.traffic.profile.result import Profile
+from replayer.workload.clients import read_files
+from replayer.workload.compose import compose
+
+T = TypeVar("T")
+
+_PLAIN = "plain numbers"
+_USUAL_UTILIZATION = 0.8
+_MOST_RESULT_BYTES = 50_000_000
+
+
+class _Stamp(msgspec.Struct):
+    format: int
+    kind: str
+
+
+def saved(path: Sources, kind: str, shape: type[T]) -> T | None:
+    """The result of that kind in a folder or a result.json; None if it is something else altogether."""
+    if not isinstance(path, str | Path):
+        return saved(path[0], kind, shape) if len(path) == 1 else None
+    file = Path(path, "result.json") if os.path.isdir(path) else Path(path)  # noqa: PTH112 (a name may be an address)
+    if file.suffix != ".json" or not os.path.isfile(file) or file.stat().st_size > _MOST_RESULT_BYTES:  # noqa: PTH113
+        return None
+    try:
+        stamp = msgspec.json.decode(text := file.read_bytes(), type=_Stamp)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+    check_format(stamp.format, file)
+    if stamp.kind != kind:
+        raise InputError(f"{path} is a result of {stamp.kind}, and one of {kind} is needed here.")
+    try:
+        return msgspec.json.decode(text, type=shape)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{file} is damaged: {error}") from None
+
+
+def _positive(text: str | None, flag: str) -> float | None:
+    if text is not None and not parse_duration(text, flag):
+        raise InputError(f"{flag} must be above zero.")
+    return None if text is None else parse_duration(text)
+
+
+def load_supply(result: str | Path | None, given: SizeSettings) -> Supply:
+    if (result is None) == (given.capacity_rps is None):
+        raise InputError("Give either a result of `replayer capacity` or --capacity-rps, what one replica can take.")
+    if result is not None:
+        supply = of_search(saved_capacity(result), str(result), given.utilization)
+    else:
+        supply = Supply(
+            source=_PLAIN, capacity_rps=given.capacity_rps or 0, utilization=given.utilization or _USUAL_UTILIZATION
+        )
+    stated: dict[str, Any] = {
+        "price": given.price,
+        "watts": given.watts,
+        "seats": given.seats,
+        "attempts_per_success": given.attempts,
+    }
+    if latency_s := _positive(given.latency, "--latency"):
+        stated |= {"latency_s": latency_s, "ongoing": latency_s * supply.watermark_rps}
+    supply = replace(supply, **{name: value for name, value in stated.items() if value})
+    for name in "price_reserved", "price_spot", "revenue", "revenue_per_request":
+        if getattr(given, name) and not supply.price:
+            raise InputError(f"--{name.replace('_', '-')} needs --price, that of one replica for an hour on demand.")
+    if given.power_kw and not supply.watts:
+        raise InputError("--power-kw needs --watts, what one replica draws.")
+    if given.kv_memory_gib and not given.model_config:
+        raise InputError("--kv-memory-gib needs --model-config, for the bytes that a token takes.")
+    return supply
+
+
+def load_demand(
+    source: Sources | None, window_s: float | None, given: SizeSettings, load: Mapping[str, Any]
+) -> tuple[Demand, Plan | None]:
+    """Also gives the requests, where there are any to replay."""
+    plan, window_s = None, _positive(given.peak_window, "--peak-window") or window_s
+    if bool(source) == (given.peak_rps is not None):
+        raise InputError("Give the demand as either --demand (a trace, a scenario or a profile) or --peak-rps.")
+    profile = saved(source, "profile", Profile) if source else None
+    if load and (profile or not source):
+        raise InputError(f"--{next(iter(load)).replace('_', '-')} is for a --demand that is a trace or a scenario.")
+    if profile:
+        demand = demands.of_profile(profile, window_s)
+    elif source:
+        scenario, target = settings(source, load, LoadOptions)
+        if scenario.concurrency:
+            raise InputError("A closed loop has no arrival times, so it is no demand. Leave out concurrency.")
+        files = read_files(scenario)
+        plan, file = compose(scenario, files, target.context_tokens), next(iter(files.values()), None)
+        as_recorded = (
+            isinstance(file, Trace) and len(scenario.clients) == 1 and not (scenario.peak or scenario.clients[0].only)
+        )
+        recorded = (
+            file
+            if isinstance(file, Trace)
+            and as_recorded
+            and plan.duration_s > 0.99 * file.duration_s
+            and plan.speedup == 1
+            else None
+        )
+        demand = demands.of_plan(plan, scenario.name, window_s, recorded)
+    else:
+        demand = Demand(source=_PLAIN, peak_rps=given.peak_rps or 0)
+    stated = {name: getattr(given, name) for name in ("mean_rps", "burst_rps", "input_tokens", "output_tokens")}
+    demand = replace(demand, **{name: value for name, value in stated.items() if value})
+    if (given.mean_rps or 0) > demand.peak_rps or (given.burst_rps or demand.peak_rps) < demand.peak_rps:
+        raise InputError("The peak must lie between --mean-rps and --burst-rps.")
+    return demand, plan

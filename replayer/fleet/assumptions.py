@@ -1,0 +1,65 @@
+"""What a plan takes for granted, and whether fresh traffic bears it out."""
+
+from typing import Literal
+
+from msgspec.structs import replace
+
+from replayer.analysis.results import Record
+from replayer.analysis.samples import tidy
+from replayer.fleet.terms import Demand, Supply
+
+_TITLES = {
+    "peak_rps": "Peak, requests/s",
+    "peak_multiplier": "Peak over mean",
+    "input_tokens": "Mean prompt, tokens",
+    "output_tokens": "Mean answer, tokens",
+    "input_tokens_p95": "p95 prompt, tokens",
+    "output_tokens_p95": "p95 answer, tokens",
+    "hit_rate": "Prefix hit rate",
+    "attempts_per_success": "Attempts for a success",
+}
+
+
+class Assumption(Record, frozen=True, kw_only=True):
+    name: str
+    title: str
+    value: float
+    least: float | None = None  # a measurement outside these invalidates the plan
+    most: float | None = None
+    measured: float | None = None
+    verdict: Literal["pass", "fail", "not measured"] | None = None
+
+
+def _figures(demand: Demand) -> dict[str, float | None]:
+    named = {name: getattr(demand, name, None) for name in _TITLES}
+    return named | {"peak_multiplier": demand.peak_rps / demand.mean_rps if demand.mean_rps else None}
+
+
+def assumptions(demand: Demand, supply: Supply, working: int) -> list[Assumption]:
+    values = _figures(demand) | {"attempts_per_success": supply.attempts_per_success}
+    # The capacity holds for the traffic that it was measured on.
+    values |= {name: getattr(supply, name) for name in ("input_tokens", "output_tokens") if not values[name]}
+    values["hit_rate"] = demand.hit_rate if supply.hit_rate is None else supply.hit_rate
+    found = []
+    for name, value in ((name, value) for name, value in values.items() if value is not None):
+        least, most = {
+            "peak_rps": (None, working * supply.watermark_rps),
+            "input_tokens": (value / 1.15, value * 1.15),
+            "output_tokens": (value / 1.15, value * 1.15),
+            "hit_rate": (max(value - 0.05, 0), None),
+            "attempts_per_success": (None, value + 0.1),
+        }.get(name, (None, value * 1.25))
+        least, most = (each and tidy(each) for each in (least, most))
+        found.append(Assumption(name=name, title=_TITLES[name], value=tidy(value) or 0, least=least, most=most))
+    return found
+
+
+def tested(assumed: list[Assumption], fresh: Demand, attempts: float | None) -> list[Assumption]:
+    figures, found = _figures(fresh) | {"attempts_per_success": attempts}, []
+    for each in assumed:
+        if (measured := figures.get(each.name)) is None:
+            found.append(replace(each, verdict="not measured"))
+        else:
+            holds = (each.least or 0) <= (measured := float(f"{measured:.9g}")) <= (each.most or measured)
+            found.append(replace(each, measured=measured, verdict="pass" if holds else "fail"))
+    return found

@@ -1,0 +1,102 @@
+"""The bill: what a request costs, how to buy the replicas, and who pays."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from replayer.analysis.results import Record
+from replayer.analysis.samples import tidy
+from replayer.fleet.settings import SizeSettings
+from replayer.fleet.terms import Demand, Supply, Tenant
+
+MONTH_H = 730
+
+
+class Split(Record, frozen=True, kw_only=True):
+    """The cheapest way to have, at each moment, only the replicas that its load needs and the spare."""
+
+    reserved: int
+    on_demand_mean: float
+    spot_mean: float
+    per_month: float
+    all_on_demand_per_month: float
+
+
+class Charge(Record, frozen=True, kw_only=True):
+    tenant: str
+    share: float
+    cents: int  # of a month's bill
+
+
+class Cost(Record, frozen=True, kw_only=True):
+    per_hour: float
+    per_month: float
+    rate_rps: float  # the mean at which the figures are taken; the peak if no mean is known
+    utilization: float  # of all the replicas' capacity, the spare's too
+    attempts_per_success: float
+    per_successful_request: float
+    per_million_tokens: float | None
+    break_even_utilization: float | None
+    split: Split | None
+    chargeback: list[Charge]
+
+
+def cost(demand: Demand, supply: Supply, settings: SizeSettings, replicas: int, grown: float) -> Cost | None:
+    """`grown` is how many times today's demand the fleet is planned for. Every request counts as one attempt."""
+    if not supply.price:
+        return None
+    per_hour, rate_rps = replicas * supply.price, grown * (demand.mean_rps or demand.peak_rps)
+    tokens = (demand.input_tokens or supply.input_tokens or 0) + (demand.output_tokens or supply.output_tokens or 0)
+    per_request = per_hour / (3600 * rate_rps / supply.attempts_per_success)
+    earned = settings.revenue_per_request or (settings.revenue or 0) * tokens / 1e6
+    utilization, cents = rate_rps / (replicas * supply.capacity_rps), round(100 * per_hour * MONTH_H)
+    return Cost(
+        per_hour=round(per_hour, 9),
+        per_month=cents / 100,
+        rate_rps=rate_rps,
+        utilization=round(utilization, 9),
+        attempts_per_success=supply.attempts_per_success,
+        per_successful_request=tidy(per_request) or 0,
+        per_million_tokens=tidy(per_request / tokens * 1e6) if tokens else None,
+        break_even_utilization=tidy(utilization * per_request / earned) if earned else None,
+        split=_split(demand, supply, settings, replicas, grown),
+        chargeback=charges(demand.tenants, cents),
+    )
+
+
+def _split(demand: Demand, supply: Supply, settings: SizeSettings, replicas: int, grown: float) -> Split | None:
+    if not (supply.price and (settings.price_reserved or settings.price_spot)):
+        return None
+    rates = np.array([rate for rate in demand.rates_rps if rate is not None] or [demand.peak_rps]) * grown
+    needed = np.minimum(np.ceil((rates / supply.watermark_rps).round(9)).clip(min=1) + settings.spare, replicas)
+    spot_price = min(settings.price_spot or math.inf, supply.price)
+    most_spot = np.floor(settings.spot_share * needed + 1e-9) * (spot_price < supply.price)
+    # The bill is straight between the points at which some moment's on-demand or spot replicas run out.
+    reserved = np.unique([0, *needed, *(needed - most_spot)]) if settings.price_reserved else np.zeros(1)
+    rest = (needed - reserved[:, None]).clip(min=0)
+    spot = np.minimum(rest, most_spot).mean(axis=1)
+    on_demand = rest.mean(axis=1) - spot
+    hourly = reserved * (settings.price_reserved or 0) + on_demand * supply.price + spot * spot_price
+    best = int(hourly.round(9).argmin())
+    return Split(
+        reserved=int(reserved[best]),
+        on_demand_mean=round(float(on_demand[best]), 4),
+        spot_mean=round(float(spot[best]), 4),
+        per_month=round(float(hourly[best]) * MONTH_H, 2),
+        all_on_demand_per_month=round(float(needed.mean()) * supply.price * MONTH_H, 2),
+    )
+
+
+def charges(tenants: Sequence[Tenant], cents: int) -> list[Charge]:
+    """By tokens, or else by requests. The cents that rounding leaves go to the largest remainders."""
+    by_tokens = all(tenant.token_share is not None for tenant in tenants)
+    weights = [round(1e12 * ((tenant.token_share or 0) if by_tokens else tenant.request_share)) for tenant in tenants]
+    if not (total := sum(weights)):
+        return []
+    parts = [divmod(cents * weight, total) for weight in weights]
+    extra = sorted(range(len(parts)), key=lambda i: -parts[i][1])[: cents - sum(part[0] for part in parts)]
+    return [
+        Charge(tenant=tenant.name, share=round(weights[i] / total, 9), cents=parts[i][0] + (i in extra))
+        for i, tenant in enumerate(tenants)
+    ]

@@ -1,0 +1,144 @@
+import json
+from datetime import date, timedelta
+from itertools import product
+
+import numpy as np
+import pytest
+
+import replayer
+from replayer.fleet.cost import charges
+from replayer.fleet.terms import Tenant
+from tests.helpers import command, write_trace
+
+
+@pytest.fixture
+def size(tmp_path):
+    return lambda *result, **options: replayer.size(
+        *result, out=tmp_path / f"plan-{len(list(tmp_path.iterdir()))}", **options
+    )
+
+
+def day(path, scale=1, inputs=100):
+    """Ten minutes at 4 requests/s from the east, and in minutes 6 and 7 16 more from the west."""
+    east = [(250 * i / scale, inputs, 10, {"tenant": "a", "region": "east"}) for i in range(2400 * scale + 1)]
+    west = [(360_000 + 62.5 * i, inputs, 10, {"tenant": "=1+1", "region": "west"}) for i in range(1920)]
+    return write_trace(path, east + west)
+
+
+@pytest.mark.parametrize(
+    ("peak", "capacity", "utilization", "spare", "replicas"),
+    [(2097.22, 500, 0.5, 0, 9), (20, 3, 1, 1, 8), (2.1, 1, "70%", 0, 3), (0.3, 0.1, 1, 2, 5)],
+)
+def test_the_formula(size, peak, capacity, utilization, spare, replicas):
+    assert size(peak_rps=peak, capacity_rps=capacity, utilization=utilization, spare=spare).replicas == replicas
+
+
+def test_the_command_shows_its_arithmetic(tmp_path):
+    flags = "--peak-rps 20 --capacity-rps 3 --utilization 1 --spare 1 --latency 30s"
+    done = command("size", *flags.split(), "--out", tmp_path)
+    text = " ".join(done.stdout.split())
+    assert done.returncode == 0 and json.loads((tmp_path / "result.json").read_text())["replicas"] == 8
+    assert "ceil(20 / (3 x 1)) + 1 = 8" in text and "600 in flight, about 86 on each of 7" in text
+
+
+def test_the_check_that_binds_is_named(size):
+    plain = {"peak_rps": 20, "capacity_rps": 3, "utilization": 1, "latency": "30s", "watts": 700}
+    assert size(**plain, seats=100, power_kw=5.6).sizing.binding == "the request rate"
+    assert "Little's law asks for 13" in size(**plain, seats=50).answer
+    assert "power allows only 7" in size(**plain, power_kw=5.5).answer
+    memory = size(**plain, model_config="llama-3.3-70b", kv_memory_gib=40, input_tokens=1900, output_tokens=296).sizing
+    # 600 requests of 2,048 tokens at 320 KiB are 375 GiB, and 85% of 40 is 34.
+    assert (memory.kv_bytes_per_token, memory.binding, memory.cross_checks[1].replicas) == (327_680, "KV memory", 12)
+
+
+def test_growth_compounds_and_the_headroom_has_a_date(size):
+    plan = size(peak_rps=100, capacity_rps=80, utilization=1, spare=0, growth="100%", lead_time="30d")
+    assert [(case.rate_rps, case.replicas) for case in plan.sizing.cases] == [(100, 2), (200, 3)]
+    assert (
+        plan.sizing.headroom_ends == (date.fromisoformat(plan.created) + timedelta(days=37)).isoformat()
+    )  # 30 log2(2.4)
+    assert plan.sizing.one_more_at_rps[3] == 240
+
+
+def test_costs_include_the_reserve_and_the_retries(size):
+    plain = {"peak_rps": 20, "mean_rps": 10, "capacity_rps": 5, "utilization": 1, "price": 7.2, "revenue": 4}
+    once, retried = (size(**plain, input_tokens=900, output_tokens=100, attempts=n).cost for n in (1, 1.3))
+    # Five replicas cost a cent a second, for ten requests; at capacity they would serve 25 and earn ten cents.
+    assert (once.per_successful_request, once.per_million_tokens, once.utilization) == pytest.approx((0.001, 1, 0.4))
+    assert (once.break_even_utilization, retried.per_million_tokens) == pytest.approx((0.1, 1.3))
+
+
+@pytest.mark.parametrize(("reserved", "spot"), list(product([0.1, 0.6, 1.1], [None, 0.3, 2])))
+def test_the_split_is_the_cheapest_of_all(size, tmp_path, reserved, spot):
+    options = {"capacity_rps": 2, "utilization": 1, "spare": 0, "price": 1, "peak_window": "1m", "spot_share": 0.5}
+    split = size(demand=day(tmp_path / "t.jsonl"), price_reserved=reserved, price_spot=spot, **options).cost.split
+
+    def hourly(kept, needed):
+        rest = max(needed - kept, 0)
+        return min(kept * reserved + n * (spot or 1) + rest - n for n in range(min(rest, needed // 2) + 1))
+
+    assert split.per_month == pytest.approx(730 * min(0.8 * hourly(n, 2) + 0.2 * hourly(n, 10) for n in range(11)))
+
+
+def test_charges_sum_to_the_bill_exactly():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        shares, cents = random.dirichlet(np.ones(random.integers(1, 30))), int(random.integers(10**10))
+        found = charges([Tenant(name="t", request_share=0, token_share=share) for share in shares], cents)
+        assert sum(each.cents for each in found) == cents
+        assert np.abs([each.cents for each in found] - shares * cents).max() < 1.1
+
+
+def test_a_trace_and_its_profile_give_one_plan_with_each_region(size, tmp_path, charts):
+    replayer.profile(trace := day(tmp_path / "t.jsonl"), out=tmp_path / "profile")
+    options = {"capacity_rps": 3, "utilization": 1, "price": 1, "peak_window": "1m"}
+    for plan in size(demand=trace, **options), size(demand=tmp_path / "profile", **options):
+        assert (plan.demand.peak_rps, plan.replicas) == (20, 8)
+        assert {region.name: region.replicas for region in plan.sizing.regions} == {"east": 3, "west": 7}
+        assert sum(each.cents for each in plan.cost.chargeback) == 8 * 73_000
+    assert "=1+1" in next(tmp_path.glob("plan-*/report.html")).read_text()
+
+
+def test_a_measured_capacity_sets_the_window_and_warns_of_another_mix(size, tmp_path):
+    steady = write_trace(tmp_path / "steady.jsonl", [(100 * i, 100, 10) for i in range(600)])
+    found = replayer.capacity(steady, virtual=True, simulator={"max_num_seqs": 1}, label="price=2", out=tmp_path / "c")
+    plan = size(tmp_path / "c", demand=day(tmp_path / "t.jsonl"), amplify=5)
+    assert plan.demand.window_s == pytest.approx(600 / found.capacity_rps, rel=0.01) and plan.simulated
+    assert plan.replicas == np.ceil(plan.demand.peak_rps / found.watermark_rps) + 1 and not plan.warnings
+    assert plan.demand.peak_rps == pytest.approx(100, rel=0.02) and plan.cost.per_hour == 2 * plan.replicas
+    longer = size(tmp_path / "c", demand=day(tmp_path / "long.jsonl", inputs=300), amplify=5)
+    assert "token mix" in longer.warnings[0] and longer.sizing.binding == "the token formula"
+
+
+def test_a_plan_goes_stale_when_its_assumptions_fail(tmp_path):
+    replayer.size(demand=day(tmp_path / "t.jsonl"), capacity_rps=3, utilization=1, peak_window="1m", out=tmp_path / "p")
+
+    def broken(trace, **options):
+        return [
+            each.name for each in replayer.check_plan(tmp_path / "p", trace, **options).checks if each.verdict == "fail"
+        ]
+
+    assert broken(tmp_path / "t.jsonl") == [] and broken(tmp_path / "t.jsonl", attempts=1.3) == ["attempts_per_success"]
+    assert broken(day(tmp_path / "long.jsonl", inputs=200)) == ["input_tokens", "input_tokens_p95"]
+    done = command("size", tmp_path / "p" / "result.json", "--check", day(tmp_path / "more.jsonl", scale=2), "--json")
+    assert (done.returncode, json.loads(done.stdout)["replicas_needed"]) == (1, 9) and "stale" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"peak_rps": 0}, "--peak-rps"),
+        ({"capacity_rps": -1}, "--capacity-rps"),
+        ({"capacity_rps": float("nan")}, "finite"),
+        ({"capacity_rps": None}, "--capacity-rps"),
+        ({"peak_rps": None}, "--demand"),
+        ({"utilization": 50}, "--utilization"),
+        ({"spare": -1}, "--spare"),
+        ({"price_spot": 1}, "needs --price"),
+        ({"mean_rps": 30}, "between"),
+        ({"capacity_rps": 1e-8}, "over 1,000,000"),
+    ],
+)
+def test_a_bad_input_is_named(size, options, cause):
+    with pytest.raises(replayer.InputError, match=cause):
+        size(**{"peak_rps": 20, "capacity_rps": 3} | options)
