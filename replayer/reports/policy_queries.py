@@ -68,7 +68,8 @@ def scaling_query(policy: Policy, signal: Signal) -> str:
 
 def _prewarm_query(policy: Policy) -> str:
     floors = [
-        f"(vector({peak.replicas}) and vector((time() - {peak.start_s}) % {peak.period_s}) < {peak.duration_s})"
+        f"(vector({peak.replicas}) and "
+        f"vector((time() + {peak.period_s - peak.start_s}) % {peak.period_s}) < {peak.duration_s})"
         for peak in sorted(policy.prewarm, key=lambda peak: -peak.replicas)  # `or` keeps the first that holds
     ]
     return " or ".join([*floors, "vector(0)"])
