@@ -22,7 +22,7 @@ from replayer.core.tables import Trace
 from replayer.core.version import __version__
 from replayer.experiments.bench import Listener
 from replayer.experiments.folder import choose_folder, free_name
-from replayer.reports.files import result_json, write_files
+from replayer.reports.files import prepare_charts, result_json, write_files
 from replayer.traces.read import read_lengths
 from replayer.traces.reading import column_pairs
 from replayer.traces.sources import public_name
@@ -67,6 +67,7 @@ def profile(
     )
     sources = [trace] if isinstance(trace, str | Path) else list(trace or ())
     folder = choose_folder(out, "profile", Path(public_name(sources[0])).stem if sources else "prometheus")
+    prepare_charts()
     traffic = _load(sources, given)
     data = traffic.data
     if isinstance(data, Trace):

@@ -3,7 +3,10 @@
 import csv
 import io
 import os
+import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import msgspec
@@ -47,6 +50,17 @@ def report_html(result: Result) -> bytes:
     from replayer.reports.page import page
 
     return page(result).encode()
+
+
+def prepare_charts() -> None:
+    """Start the chart libraries on another core, for a command that has seconds of other work to do first."""
+
+    def start() -> None:
+        with suppress(Exception):  # it will fail again when a chart is drawn, and be reported then
+            import_module("replayer.reports.charts.drawing").svg({"mark": "point", "data": {"values": []}})
+
+    if not os.environ.get("REPLAYER_NO_CHARTS"):
+        threading.Thread(target=start).start()
 
 
 def write_reports(result: Result, folder: Path) -> list[str]:

@@ -1,6 +1,7 @@
 """What the requests are made of: their lengths, and who sends them."""
 
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,13 +114,18 @@ def lengths(tokens: Ints) -> tuple[Spread, Histogram, Ints]:
 
 
 def bucketed_lengths(edges: Floats, counts: Floats, mean: float | None) -> tuple[Spread, Histogram]:
-    """Interpolated within a bucket, as Prometheus does. A percentile in the open last bucket is unknown."""
+    """Interpolated within a bucket as if lengths were log-normal. A percentile in the open last bucket is unknown."""
     below, bounds = np.append(0, np.cumsum(counts)) / counts.sum(), np.append(0, edges)
 
     def quantile(share: float) -> float | None:
         top = int(np.searchsorted(below, share))
         pair = slice(top - 1, top + 1)
-        return float(np.interp(share, below[pair], bounds[pair])) if np.isfinite(bounds[top]) else None
+        if not np.isfinite(bounds[top]):
+            return None
+        if below[top - 1] <= 0 or below[top] >= 1 or not bounds[top - 1]:  # an end bucket shows no such shape
+            return float(np.interp(share, below[pair], bounds[pair]))
+        low, wanted, high = map(NormalDist().inv_cdf, (below[top - 1], share, below[top]))
+        return float(np.exp(np.interp(wanted, [low, high], np.log(bounds[pair]))))
 
     p50, p95, p99 = (quantile(percentile / 100) for percentile in _PERCENTILES)
     limits = [edge if np.isfinite(edge) else None for edge in edges.tolist()]
