@@ -15,9 +15,11 @@ _HOMES = {
     "analysis.calibration": "Calibration",
     "analysis.gate.result": "GateResult",
     "analysis.ranking": "CompareResult",
+    "analysis.restate": "Restated",
     "analysis.results": "CapacityResult RunResult StressResult",
     "api.compare": "compare",
     "api.drift": "drift",
+    "api.exchange": "export import_result",
     "api.gate": "assert_gate gate",
     "api.measure": "calibrate capacity compose fit run serve stress",
     "api.profile": "profile",
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from replayer.analysis.calibration import Calibration as Calibration
     from replayer.analysis.gate.result import GateResult as GateResult
     from replayer.analysis.ranking import CompareResult as CompareResult
+    from replayer.analysis.restate import Restated as Restated
     from replayer.analysis.results import (
         CapacityResult as CapacityResult,
         RunResult as RunResult,
@@ -42,6 +45,7 @@ if TYPE_CHECKING:
     )
     from replayer.api.compare import compare as compare
     from replayer.api.drift import drift as drift
+    from replayer.api.exchange import export as export, import_result as import_result
     from replayer.api.gate import assert_gate as assert_gate, gate as gate
     from replayer.api.measure import (
         calibrate as calibrate,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from replayer.analysis.results import Manifest, Result
+from replayer.analysis.results import Manifest, Result, RunResult
 from replayer.core.units import format_number
 
 # A scenario's keys that do not change what is asked of the server, and those that only set the pace.
@@ -11,6 +11,7 @@ NOT_TRAFFIC = (
     *("format", "name", "description", "assumptions", "seed", "slo", "latency_budget", "too_long", "models"),
     *("simulator", "search", "stress", "candidates", "rate", "time_scale"),
 )
+_MEAN_RATIO, _TAIL_RATIO = 1.05, 1.1
 
 
 def _flat(value: Any, path: str = "") -> dict[str, Any]:
@@ -33,6 +34,8 @@ def other_workload(one: Result, other: Result) -> str | None:
     manifests = one.manifest, other.manifest
     if one.kind != other.kind:
         return f"one is a result of {one.kind} and the other of {other.kind}"
+    if one.kind == "run" and other.kind == "run" and any(each.server.mode == "imported" for each in manifests):
+        return _other_load(one, other)
     if manifests[0].workload.traffic != manifests[1].workload.traffic:
         stated = [_flat({k: v for k, v in each.scenario.items() if k not in NOT_TRAFFIC}) for each in manifests]
         found = [f"{key} is {' against '.join(values)}" for key, values in _differing(stated).items()]
@@ -47,6 +50,27 @@ def other_workload(one: Result, other: Result) -> str | None:
     if one.kind == "capacity" and other.kind == "capacity" and _whole(manifests[0]) != _whole(manifests[1]):
         return "one search replayed the whole workload and the other stretches of it (--whole)"
     return None
+
+
+def _other_load(one: RunResult, other: RunResult) -> str | None:
+    """An imported run has no scenario, so it is known by the load that it held."""
+    if one.concurrency != other.concurrency:
+        loops = (f"a closed loop of {r.concurrency:,}" if r.concurrency else "an open loop" for r in (one, other))
+        return f"their loads differ: {' against '.join(loops)}"
+    figures = [] if one.concurrency else [("requests/s", one.offered_rps, other.offered_rps, _MEAN_RATIO)]
+    for side in "input", "output":
+        # As planned, since a server that writes less than it is asked for is the gate's to judge.
+        means = [getattr(r.lengths.mean, side) / (getattr(r.lengths.ratio, side) or 1) for r in (one, other)]
+        tails = [getattr(r.lengths.p95, side, None) for r in (one, other)]
+        figures.append((f"mean {side} tokens", means[0], means[1], _MEAN_RATIO))
+        figures.append((f"p95 {side} tokens", tails[0], tails[1], _TAIL_RATIO))
+    found = [
+        f"{format_number(a)} against {format_number(b)} {name}"
+        for name, a, b, ratio in figures
+        if a and b and max(a, b) > ratio * min(a, b)
+    ]
+    advice = "For the same load, run the imported result's trace.jsonl"
+    return f"their loads differ: {'; '.join(found)}. {advice}" if found else None
 
 
 def _whole(manifest: Manifest) -> bool:
@@ -80,7 +104,8 @@ def differences(manifests: Sequence[Manifest]) -> dict[str, list[str]]:
             "slots": server.slots,
             "replicas": len(server.urls) or 1,
             "too long for the context": f"{adjusted_share(manifest):.2%}",
-            "seed": manifest.seed,
+            "measured by": manifest.scenario.get("imported", {}).get("peer", "replayer"),
+            "seed": None if server.mode == "imported" else manifest.seed,
             "replayer": manifest.versions.get("replayer"),
             **_flat({"simulator": server.simulator or {}, "search": manifest.scenario.get("search", {})}),
             **{key: value for key, value in manifest.labels.items() if key not in ("name", "price", "varied")},

@@ -62,6 +62,7 @@ class Lengths(Record, frozen=True, kw_only=True):
     exact_share: Tokens
     ratio: Tokens  # counted over planned, in total
     mean: Tokens  # the server's, or else the plan's
+    p95: Tokens | None = None  # the plan's
 
 
 class Timeline(Record, frozen=True, kw_only=True):
@@ -236,7 +237,7 @@ class Allowance(Record, frozen=True, kw_only=True):
 
 
 class ServerFacts(Record, frozen=True, kw_only=True):
-    mode: Literal["remote", "embedded", "virtual"]
+    mode: Literal["remote", "embedded", "virtual", "imported"]
     model: str
     context_tokens: int | None
     urls: list[str] = []

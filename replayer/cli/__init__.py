@@ -13,10 +13,11 @@ from replayer.core.text import printable
 from replayer.core.version import __version__
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, add_completion=False)
-_COMMANDS = "capacity run stress compose profile drift gate compare size fit report calibrate serve"
+# `import` is a keyword, so its module has a longer name.
+_COMMANDS = "capacity run stress compose profile drift gate compare size fit report import_result export calibrate serve"
 for name in _COMMANDS.split():
     if find_spec(f"{__name__}.{name}"):
-        app.command(name)(getattr(import_module(f"{__name__}.{name}"), name))
+        app.command(name.removesuffix("_result"))(getattr(import_module(f"{__name__}.{name}"), name))
 
 
 def _print_version(asked: bool) -> None:

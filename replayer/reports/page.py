@@ -23,6 +23,7 @@ _MODES = {
     "remote": "over HTTP",
     "embedded": "the simulated replica, over HTTP",
     "virtual": "the simulated replica, in virtual time",
+    "imported": "by another tool, whose result was imported",
 }
 
 
@@ -169,7 +170,7 @@ def _facts(manifest: Manifest) -> dict[str, dict[str, str]]:
             "Mean rate": workload.rate_rps and f"{format_number(workload.rate_rps)} requests/s",
             "Speed": workload.speedup and f"{format_number(workload.speedup)} times the recorded speed",
             "Adjusted rows": {reason: count for reason, count in workload.adjusted.items() if count},
-            "Seed": manifest.seed,
+            "Seed": None if server.mode == "imported" else manifest.seed,
             "Fingerprint": workload.fingerprint,
         },
         "Server": {

@@ -41,4 +41,4 @@ def subject(manifest: Manifest) -> str:
         where = f"simulated {server.model} on {server.simulator['gpus']} x {server.simulator['gpu']}"
     elif manifest.simulated:
         where = f"simulated {server.model}"
-    return f"{manifest.workload.name}, sent to {where}"
+    return f"{manifest.workload.name}{' (imported)' * (server.mode == 'imported')}, sent to {where}"

@@ -1,0 +1,104 @@
+"""A result as Prometheus text, for a Pushgateway or node_exporter's textfile collector."""
+
+import re
+from collections.abc import Iterator
+from typing import get_args
+
+from msgspec.structs import asdict
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.registry import Collector
+
+from replayer.analysis.results import Result, Summary, Verdict
+from replayer.analysis.samples import tidy
+
+_HELP = {
+    "verdict": "1 for the verdict that was given.",
+    "finding": "1 for how the search ended.",
+    "partial": "1 if it ended early.",
+    "requests": "Measured requests, by how they ended.",
+    "duration_seconds": "The time over which requests were offered.",
+    "offered_requests_per_second": "The load.",
+    "throughput_requests_per_second": "Successes.",
+    "goodput_requests_per_second": "Successes within every bound of the SLO.",
+    "attainment_ratio": "The share of requests within every bound of the SLO.",
+    "tokens_per_second": "By the server's counts.",
+    "ttft_seconds": "From due to the first token, of successes.",
+    "itl_seconds": "Each gap between chunks.",
+    "tpot_seconds": "A success's mean time for each token after its first.",
+    "e2e_seconds": "From due to the last token, of successes.",
+    "queue_seconds": "The server's own figure.",
+    "send_lag_seconds": "From due to sent.",
+    "slo_met": "1 if this SLO passed.",
+    "capacity_requests_per_second": "The highest rate that met the SLO.",
+    "capacity_bound_requests_per_second": "The ends of the capacity's interval.",
+    "knee_requests_per_second": "Where p99 starts to climb.",
+    "saturation_requests_per_second": "The most that the server completes.",
+    "watermark_requests_per_second": "The rate to run at.",
+}
+
+Sample = tuple[str, dict[str, str], float | None]
+
+
+class _Fixed(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+def prometheus_text(result: Result) -> bytes:
+    """What was not measured has no series."""
+    manifest = result.manifest
+    common = {"workload": manifest.workload.name, "model": manifest.server.model}
+    common["simulated"] = str(result.simulated).lower()
+    for key, text in manifest.labels.items():
+        name = "label_" + re.sub(r"[^a-z0-9_]", "_", key)
+        while name in common:
+            name += "_"
+        common[name] = text
+    families = {name: Metric(f"replayer_{name}", text, "gauge") for name, text in _HELP.items()}
+    for name, labels, value in _samples(result):
+        if value is not None:
+            families[name].add_sample(families[name].name, common | labels, float(value))
+    registry = CollectorRegistry()
+    registry.register(_Fixed([family for family in families.values() if family.samples]))
+    return generate_latest(registry)
+
+
+def _samples(result: Result) -> Iterator[Sample]:
+    if result.kind == "run":
+        yield from _of_run(result)
+        return
+    yield "partial", {}, result.partial
+    if result.kind == "stress":
+        yield from _verdict(result.verdict)
+    else:
+        yield "finding", {"finding": result.finding}, 1
+        for mark in "capacity", "knee", "saturation", "watermark":
+            yield f"{mark}_requests_per_second", {}, getattr(result, f"{mark}_rps")
+        for bound, rate in zip(("low", "high"), result.capacity_interval_rps or (), strict=False):
+            yield "capacity_bound_requests_per_second", {"bound": bound}, rate
+    for step in result.steps:
+        place = {"step": str(step.number), "role": step.role} | ({"case": step.case} if step.case else {})
+        if step.role != "warm-up":
+            yield from ((name, place | labels, value) for name, labels, value in _of_run(step))
+
+
+def _verdict(verdict: Verdict) -> Iterator[Sample]:
+    return (("verdict", {"verdict": each}, each == verdict) for each in get_args(Verdict))
+
+
+def _of_run(run: Summary) -> Iterator[Sample]:
+    yield from _verdict(run.verdict)
+    yield "partial", {}, run.partial
+    yield from (("requests", {"outcome": key}, n) for key, n in asdict(run.requests).items() if key != "planned")
+    yield "duration_seconds", {}, run.duration_s
+    for rate in "offered", "throughput", "goodput":
+        yield f"{rate}_requests_per_second", {}, getattr(run, f"{rate}_rps")
+    yield "attainment_ratio", {}, run.attainment
+    yield from (("tokens_per_second", {"side": side}, rate) for side, rate in asdict(run.tokens_per_s).items())
+    for metric in "ttft", "itl", "tpot", "e2e", "queue", "send_lag":
+        for statistic, ms in asdict(getattr(run, f"{metric}_ms")).items():
+            yield f"{metric}_seconds", {"statistic": statistic}, ms and tidy(ms / 1000)
+    yield from (("slo_met", {"slo": check.slo}, check.verdict == "pass") for check in run.checks)
