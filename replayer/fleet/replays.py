@@ -1,0 +1,129 @@
+"""One replay of the demand against one fleet, judged; and the search for the smallest fleet that passes."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from replayer.analysis.groups import MOST_GROUPS, OTHERS
+from replayer.analysis.judge import judge
+from replayer.analysis.results import Check, Record, Verdict
+from replayer.analysis.samples import Columns, count_gaps, distribution, tidy
+from replayer.core.slo import Slo
+from replayer.core.tables import Flags, Ints, Outcome, Plan
+from replayer.fleet.layout import Fleet
+from replayer.fleet.simulate import simulate
+from replayer.simulator.hardware import EngineConfig
+
+_STRIDE = 0.15  # of the first step away from a guess
+
+
+class TenantFigures(Record, frozen=True, kw_only=True):
+    name: str
+    requests: int
+    refused: int
+    attainment: float | None
+
+
+class Replay(Record, frozen=True, kw_only=True):
+    replicas: int
+    pools: tuple[int, ...]
+    verdict: Verdict
+    reasons: list[str]
+    checks: list[Check]
+    attainment: float | None  # the share of requests that met every bound
+    peak_attainment: float | None  # likewise, of those due in the peak
+    peak_open: float  # requests in flight during the peak, on average
+    ttft_p99_ms: float | None  # of successes, as are the next two
+    tpot_p99_ms: float | None
+    e2e_p99_ms: float | None
+    failed: int
+    refused: int  # of those, by admission control
+    interrupted: int  # open on a replica when it was lost
+    failure: str | None  # the commonest
+    hit_rate: float | None
+    tenants: list[TenantFigures]
+
+
+def replay(plan: Plan, config: EngineConfig, fleet: Fleet, slos: Sequence[Slo], peak_s: tuple[float, float]) -> Replay:
+    simulation = simulate(plan, config, fleet)
+    run, itl_bounds_s = simulation.run, [slo.bound_s for slo in slos if slo.metric == "itl"]
+    # Going through every gap is most of the time that judging takes.
+    columns = Columns(run if itl_bounds_s else replace(run, gaps=tuple), run.rows["measured"].to_numpy(bool))
+    judgement = judge(columns, count_gaps(columns, itl_bounds_s), slos)
+    ok, refused = columns.ok, columns.ended_as(Outcome.REJECTED)
+
+    def attainment(chosen: Flags) -> float | None:
+        counted = chosen & ~columns.cancelled
+        return tidy(judgement.good[counted].mean()) if counted.any() else None
+
+    def tenant(name: str, its: Flags) -> TenantFigures:
+        return TenantFigures(
+            name=name, requests=int(its.sum()), refused=int(refused[its].sum()), attainment=attainment(its)
+        )
+
+    codes, names = largest(columns.rows["tenant"], MOST_GROUPS)
+    ttft, tpot, e2e = (distribution(columns.measured(metric)[ok]).p99 for metric in ("ttft", "tpot", "e2e"))
+    open_s = columns["end_s"].clip(*peak_s) - columns.due_s.clip(*peak_s)
+    shares = ok.any() and "shared_tokens" in columns.rows
+    return Replay(
+        replicas=sum(fleet.replicas),
+        pools=fleet.replicas,
+        verdict=judgement.verdict,
+        reasons=judgement.reasons,
+        checks=judgement.checks,
+        attainment=attainment(np.ones_like(ok)),
+        peak_attainment=attainment((columns.due_s >= peak_s[0]) & (columns.due_s <= peak_s[1])),
+        peak_open=round(float(open_s.sum() / (peak_s[1] - peak_s[0])), 3),
+        ttft_p99_ms=ttft,
+        tpot_p99_ms=tpot,
+        e2e_p99_ms=e2e,
+        failed=int(columns.failed.sum()),
+        refused=int(refused.sum()),
+        interrupted=simulation.interrupted,
+        failure=next(iter(columns.rows["error"].mode()), None),
+        hit_rate=tidy(columns["cached_tokens"][ok].sum() / columns["input_tokens"][ok].sum()) if shares else None,
+        tenants=[tenant(name, codes == code) for code, name in enumerate(names)],
+    )
+
+
+def largest(labels: "pd.Series[str]", most: int) -> tuple[Ints, list[str]]:
+    """Each row's group, and the groups' names from the largest. Past `most`, the smallest are taken together."""
+    values = pd.Categorical(labels)
+    sizes = np.bincount(values.codes, minlength=len(values.categories))
+    order = np.argsort(-sizes, kind="stable")
+    names = [str(values.categories[code]) for code in order[: min(np.count_nonzero(sizes), most + 1)]]
+    if len(names) > most:
+        names[most - 1 :] = [OTHERS]
+    return np.argsort(order).clip(max=most - 1)[values.codes], names
+
+
+def smallest(passes: Callable[[int], bool], guess: int, least: int, most: int) -> int | None:
+    """The least count that passes where the one below it fails, in few calls. None if `most` fails."""
+    failed, passed = least - 1, None
+    count, stride = min(max(guess, least), most), _STRIDE
+    for tries in range(1, 2 * most.bit_length() + 8):
+        if passes(count):
+            passed = count
+        else:
+            failed = count
+        if failed >= (most if passed is None else passed - 1):
+            break
+        step = max(1, round(count * stride))
+        if passed is None:
+            count = min(count + step if tries == 1 else 2 * count if tries == 2 else most, most)
+        elif failed < least:
+            count, stride = max(count - step, least), min(2 * stride, 0.5)
+        else:
+            count = min(max(round(math.sqrt(failed * passed)), failed + 1), passed - 1)
+    return passed
+
+
+def split(total: int, weights: Mapping[str, float]) -> tuple[int, ...]:
+    """One for each pool, and each further replica to the pool with the most work for each that it has."""
+    work, counts = list(weights.values()), [1] * len(weights)
+    for _ in range(total - len(counts)):
+        counts[max(range(len(counts)), key=lambda i: work[i] / counts[i])] += 1
+    return tuple(counts)
