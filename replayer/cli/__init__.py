@@ -14,7 +14,9 @@ from replayer.core.version import __version__
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, add_completion=False)
 # `import` is a keyword, so its module has a longer name.
-_COMMANDS = "capacity run stress compose profile drift gate compare size fit report import_result export calibrate serve"
+_COMMANDS = (
+    "capacity run stress compose profile drift gate compare size fit report import_result export calibrate serve"
+)
 for name in _COMMANDS.split():
     if find_spec(f"{__name__}.{name}"):
         app.command(name.removesuffix("_result"))(getattr(import_module(f"{__name__}.{name}"), name))

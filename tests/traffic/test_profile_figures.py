@@ -206,7 +206,10 @@ def test_gaps_in_a_history_are_not_zeros():
     assert (found.seasons.bursts, found.burstiness.doublings.count, found.gap_cv) == ([], 0, None)
     assert [(g.rate_rps, g.peak_rps["1h"]) for g in found.groups["region"]] == [approx((8, 8)), approx((2, 2))]
     assert found.peak_rps["1m"] is None and found.output_tokens_per_s is None
-    assert (found.input_tokens.p50, found.input_tokens.p99) == (approx(100 + 100 * 25 / 72), None)
+    assert (found.input_tokens.p50, found.input_tokens.p99) == (
+        approx(100 * 2 ** (0.6745 / (0.6745 + 1.8808)), rel=1e-4),
+        None,
+    )
 
 
 def test_the_quick_searches_agree_with_plain_ones():
