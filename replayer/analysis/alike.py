@@ -105,7 +105,7 @@ def differences(manifests: Sequence[Manifest]) -> dict[str, list[str]]:
             "replicas": len(server.urls) or 1,
             "too long for the context": f"{adjusted_share(manifest):.2%}",
             "measured by": manifest.scenario.get("imported", {}).get("peer", "replayer"),
-            "seed": None if server.mode == "imported" else manifest.seed,
+            "seed": manifest.seed,
             "replayer": manifest.versions.get("replayer"),
             **_flat({"simulator": server.simulator or {}, "search": manifest.scenario.get("search", {})}),
             **{key: value for key, value in manifest.labels.items() if key not in ("name", "price", "varied")},
@@ -113,4 +113,8 @@ def differences(manifests: Sequence[Manifest]) -> dict[str, list[str]]:
         kept = ("api", "transport", "timeout_s", "tokenizer", "pins_output_length", "extra_body") if client else ()
         return named | {key: getattr(client, key) for key in kept}
 
-    return _differing([facts(manifest) for manifest in manifests])
+    found = _differing([facts(manifest) for manifest in manifests])
+    if any(manifest.server.mode == "imported" for manifest in manifests):  # what its file does not say may not differ
+        known = {"simulated", "model", "measured by", *(key for manifest in manifests for key in manifest.labels)}
+        return {key: values for key, values in found.items() if key in known or len({*values} - {"none"}) > 1}
+    return found

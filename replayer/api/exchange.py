@@ -47,7 +47,8 @@ def import_result(
     read = read_benchmark(path, benchmark)
     result = save_imported(read, path.resolve().stem, folder, several(slo), labels, from_sent=from_sent)
     loop = f" --concurrency {result.concurrency}" * bool(result.concurrency)
-    replay = f"To replay this load: replayer run {shlex.quote(str(folder / TRACE))}{loop} --url URL"
+    slos = "".join(f" --slo {shlex.quote(text)}" for text in result.slo)
+    replay = f"To replay this load: replayer run {shlex.quote(str(folder / TRACE))}{loop}{slos} --url URL"
     for note in (*result.manifest.notes, replay, *write_reports(result, folder)):
         listener.note(note)
     listener.saved(folder)

@@ -41,6 +41,8 @@ def save_imported(
     notes = [*_notes(benchmark, told, scheduled=scheduled), *benchmark.notes]
     plan = _plan(told, benchmark)
     slos = slos_for(slo, plan.rows)
+    if any(each.metric == "itl" for each in slos) and not told["gaps_s"].map(len).any():
+        raise InputError("This file has no gaps between tokens, so an SLO on itl cannot be judged. Set one on tpot.")
     started_s = None if benchmark.unix_s is None else benchmark.unix_s + zero_s
     digest = hashlib.sha256(plan.rows[["due_s", "input_tokens", "output_tokens"]].to_numpy(float).tobytes()).hexdigest()
     window_s = benchmark.window_s and [moment_s - zero_s for moment_s in benchmark.window_s]
@@ -131,7 +133,7 @@ def _notes(benchmark: Benchmark, told: pd.DataFrame, *, scheduled: bool) -> Iter
     else:
         yield "No due times are used: due_s is when a request was sent, and sent_s and the send lag are null."
     if not told["gaps_s"].map(len).any():
-        yield "The file has no gaps between tokens, so ITL is null and no SLO on it can be judged. See TPOT."
+        yield "The file has no gaps between tokens, so ITL is null. See TPOT."
     yield (
         f"Planned lengths are those that {peer} counted, so they match by construction. "
         "A request with no count is given the mean."
@@ -142,5 +144,5 @@ def _notes(benchmark: Benchmark, told: pd.DataFrame, *, scheduled: bool) -> Iter
             "Their end_s is their start, and no refusal among them is told from an http_error."
         )
     if cancelled := int((told["outcome"] == Outcome.CANCELLED).sum()):
-        yield f"{peer} hung up on {cancelled:,} requests, which count neither as successes nor as failures."
+        yield f"Requests that {peer} hung up on, which are neither successes nor failures: {cancelled:,}."
     yield "The generator's stalls, the server's metrics, tenants, sessions and shared prefixes are not imported."

@@ -72,6 +72,11 @@ def test_due_times_that_cannot_be_right_are_not_used(tmp_path):
     assert result.ttft_ms.max < 1000
 
 
+def test_a_file_with_no_gaps_takes_no_slo_on_them(tmp_path):
+    with pytest.raises(replayer.InputError, match="tpot"):
+        replayer.import_result(FILES / "guidellm-closed.json", out=tmp_path, slo="itl:p80=50ms")
+
+
 def test_an_older_vllm_file_has_no_start_times(tmp_path):
     older = {"start_times": None, "latencies": None, "queue_times": None}
     result = replayer.import_result(changed(tmp_path, "vllm.json", **older), out=tmp_path / "open")
