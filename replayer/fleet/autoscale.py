@@ -147,8 +147,11 @@ def derive_policy(demand: Demand, supply: Supply, replicas: int, spare: int, set
             f"{', up to the most replicas' * (warm_pool == most)}: the p99 rise in a lead time"
             f"{', beyond what is pre-warmed' * bool(prewarm)} (the steepest was {format_number(rises.max())})"
         )
+        if demand.step_s and demand.step_s > lead_s:
+            how["warm_pool"] += f", taking each step of {format_duration(demand.step_s)} to rise evenly"
     else:
-        left_out["Warm pool"] = "the demand has no history to show how fast it rises; --warm-pool sets one"
+        history = "too short a" if demand.rates_rps else "no"
+        left_out["Warm pool"] = f"the demand has {history} history to show how fast it rises; --warm-pool sets one"
 
     least = settings.min_replicas or min(1 + spare + (warm_pool or 0), most)
     how["min_replicas"] = f"1 + {spare} spare + {warm_pool or 0} warm{', up to the most' * (least == most)}"

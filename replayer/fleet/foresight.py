@@ -35,10 +35,10 @@ def replicas_for(rate_rps: float, watermark_rps: float) -> int:
     return math.ceil(round(rate_rps / watermark_rps, 9))
 
 
-def _means(demand: Demand) -> tuple[Floats, Floats]:
+def _means(demand: Demand, longest_s: float) -> tuple[Floats, Floats]:
     """The middle of each window, from the demand's start, and the mean rate over it."""
     step_s = demand.step_s or 1.0
-    steps = max(1, min(round((demand.window_s or 60) / step_s), len(demand.rates_rps) // 4))
+    steps = max(1, round(min(demand.window_s or 60, longest_s) / step_s))
     rates = pd.Series(np.array(demand.rates_rps, float)).rolling(steps).mean().to_numpy()
     return (np.arange(len(rates)) + 1 - steps / 2) * step_s, rates
 
@@ -55,7 +55,7 @@ def why_no_prewarm(demand: Demand) -> str | None:
 
 def prewarms(demand: Demand, watermark_rps: float, lead_s: float, spare: int, most: int) -> tuple[Prewarm, ...]:
     """An hour's usual load is the median, over the days or weeks, of its busiest window. So one burst is no peak."""
-    times_s, rates = _means(demand)
+    times_s, rates = _means(demand, HOUR_S)
     period_s = WEEK_S if times_s[-1] > (_FEWEST_CYCLES - 0.05) * WEEK_S else DAY_S
     hours = period_s // HOUR_S
     busiest = pd.Series(rates).groupby((times_s + (demand.start_unix_s or 0)) // HOUR_S).max().dropna()
@@ -95,8 +95,8 @@ def rises_rps(demand: Demand, lead_s: float, foreseen: Sequence[Prewarm]) -> Flo
     """How far the load rose over each lead time, beyond what was pre-warmed. Within one step it rises evenly."""
     if not demand.rates_rps or not demand.step_s:
         return np.empty(0)
-    times_s, rates = _means(demand)
-    lag = max(1, min(math.ceil(lead_s / demand.step_s), len(rates) // 2))
+    times_s, rates = _means(demand, lead_s)  # a longer window would flatten a step
+    lag = math.ceil(lead_s / demand.step_s)
     ready_rps = np.zeros(len(rates))
     for peak in foreseen:
         held = peak.holds(times_s + (demand.start_unix_s or 0))

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from replayer.cli.size_policy import AUTOSCALE
 from replayer.core.errors import InputError
@@ -46,6 +47,11 @@ def test_the_warm_pool_holds_a_ramps_rise_over_the_lead_time(step_s):
     ramp = history((0.09 * np.arange(0, 7200, step_s)).tolist(), step_s)
     policy = policy_for(ramp, replicas=66, cold_start="225s")
     assert (policy.lead_s, policy.warm_pool, policy.min_replicas) == (300, 3, 5)
+
+
+def test_a_long_window_does_not_flatten_a_step():
+    step = replace(history([10.0] * 60 + [40.0] * 60), window_s=1800)
+    assert policy_for(step).warm_pool == 3
 
 
 def test_a_gap_in_the_history_is_no_rise():

@@ -15,12 +15,12 @@ from tests.policies import history, office, policy_for
 
 def replayed(rates_rps, service_s, **settings):
     """A rate for each minute, evenly spaced. A replica runs at half of what it can do."""
-    costs = dict.fromkeys(Timing.__struct_fields__, 1e-6) | {"overhead_ms": 10 * service_s}
+    costs = dict.fromkeys(Timing.__struct_fields__, 1e-6) | {"overhead_ms": 20 * service_s}
     config = configure(Replica(timing=Timing(**costs), max_num_seqs=1))
     counts = np.append(0, np.cumsum(rates_rps) * 60)
     due_s = np.interp(np.arange(round(counts[-1])) + 0.4, counts, 60 * np.arange(len(counts)))
     labels = pd.Categorical(["a"] * len(due_s))
-    rows = pd.DataFrame({"due_s": due_s, "input_tokens": 8, "output_tokens": 100, "stream": True})
+    rows = pd.DataFrame({"due_s": due_s, "input_tokens": 8, "output_tokens": 50, "stream": True})
     plan = Plan(rows.assign(client=labels, tenant=labels), 60 * len(rates_rps))
     supply = {"capacity_rps": 1 / service_s, "utilization": 0.5, "latency_s": service_s, "gpus": 2}
     policy = policy_for(history(rates_rps), supply, replicas=8, spare=0, cool_down="10m", **settings)
