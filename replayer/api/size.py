@@ -1,26 +1,33 @@
 """How many replicas, at what cost, scaled how?"""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from replayer.analysis.conclude import labelled
-from replayer.api.options import LoadOptions
-from replayer.api.size_inputs import load_demand, load_supply, saved
+from replayer.api.options import LoadOptions, Simulator, several
+from replayer.api.size_inputs import load_demand, load_replica, load_supply, saved
 from replayer.core.errors import InputError, suggest
 from replayer.experiments.bench import Listener
+from replayer.experiments.capacity import DEFAULT_SLOS
 from replayer.experiments.folder import choose_folder
+from replayer.experiments.replay import slos_for
 from replayer.fleet import sizing
 from replayer.fleet.assumptions import Assumption, assumptions, tested
+from replayer.fleet.autoscale import AutoscaleSettings, derive_policy
+from replayer.fleet.autoscale_replay import replay_policy
 from replayer.fleet.cost import cost
 from replayer.fleet.plan import PlanCheck, SizeResult, check_answer, plan_answer
 from replayer.fleet.settings import SizeSettings
 from replayer.fleet.terms import Demand, Supply
+from replayer.fleet.verify import VerifySettings, verify as replay_fleet
 from replayer.reports.files import result_json, write_files
 from replayer.reports.size import size_page
+from replayer.reports.size_policy import policy_files
 from replayer.simulator.models import find_model
 from replayer.traces.sources import Sources
 from replayer.workload.validate import convert
@@ -52,14 +59,22 @@ def size(
     result: str | Path | None = None,
     *,
     demand: Sources | None = None,
+    verify: bool = False,
+    autoscale: bool = False,
+    simulator: Simulator = None,
+    slo: Sequence[str] | str | None = None,
     out: str | Path | None = None,
     listener: Listener | None = None,
     **options: Any,
 ) -> SizeResult:
     """From a capacity `result` or `capacity_rps`, and a `demand` or `peak_rps`. The options are the command's flags."""
     listener = listener or Listener()
-    own, load = _sorted_out(options, SizeSettings)
-    settings = convert(own, SizeSettings, _flag)
+    own, replaying, scaling, load = _sorted_out(options, SizeSettings, VerifySettings, AutoscaleSettings)
+    settings, verifying = convert(own, SizeSettings, _flag), convert(replaying, VerifySettings, _flag)
+    if replaying and not verify:
+        raise InputError(f"{_flag(next(iter(replaying)))} is for --verify. Add that.")
+    if (simulator or slo) and not (verify or autoscale):
+        raise InputError("--simulator and --slo are for the replays of --verify and --autoscale.")
     supply = load_supply(result, settings)
     wanted, plan = load_demand(demand, supply.window_s, settings, load)
     if settings.revenue and not (wanted.input_tokens or supply.input_tokens or settings.revenue_per_request):
@@ -74,21 +89,49 @@ def size(
     notes = list(plan.notes if plan else ())
     for note in notes:
         listener.note(note)
+    policy = derive_policy(
+        wanted, supply, sized.planned.replicas, settings.spare, convert(scaling, AutoscaleSettings, _flag)
+    )
+    answer, verified, replayed = plan_answer(sized, settings.spare, bill), None, None
+    if verify or autoscale:
+        if plan is None:
+            raise InputError("A replay needs requests, so --demand must be a trace or a scenario.")
+        config, said = load_replica(result, simulator, listener)
+        notes += said
+        plan = (
+            load_demand(demand, None, settings, {"context_tokens": config.context_tokens, **load})[1]
+            if (plan.rows["input_tokens"] + plan.rows["output_tokens"]).max() > config.context_tokens
+            else plan
+        )
+        assert plan
+        slos = slos_for(several(slo) or supply.slo or DEFAULT_SLOS, plan.rows)
+        if verify:
+            verified = replay_fleet(plan, config, slos, sized.cases[0].working, verifying, listener.note)
+            answer += f" {verified.answer}"
+        if autoscale:
+            replayed = replay_policy(policy, plan, config, slos, listener.note)
     found = SizeResult(
         simulated=supply.simulated,
-        answer=labelled(supply.simulated, plan_answer(sized, settings.spare, bill)),
+        answer=labelled(supply.simulated, answer),
         created=today.isoformat(),
         replicas=sized.planned.replicas,
         spare=settings.spare,
         sizing=sized,
         cost=bill,
+        verification=verified,
+        policy=policy,
+        policy_replay=replayed,
         assumptions=assumptions(wanted, supply, sized.planned.working),
         warnings=list(sizing.doubts(wanted, supply)),
         notes=notes,
         demand=wanted,
         supply=supply,
     )
-    makers = {"result.json": lambda: result_json(found), "report.html": lambda: size_page(found)}
+    makers: dict[str, Callable[[], bytes]] = {
+        "result.json": lambda: result_json(found),
+        "report.html": lambda: size_page(found),
+    }
+    makers |= {name: partial(bytes, text) for name, text in policy_files(policy).items()}
     for problem in write_files(makers, folder):
         listener.note(problem)
     listener.saved(folder)

@@ -8,20 +8,26 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from replayer.api.options import LoadOptions, settings
+from replayer.api.options import LoadOptions, Simulator, replica_keys, settings
 from replayer.core.errors import InputError
+from replayer.core.settings import Replica
 from replayer.core.store import check_format
 from replayer.core.tables import Plan, Trace
 from replayer.core.units import parse_duration
+from replayer.experiments.bench import Listener
+from replayer.experiments.calibrate import calibrate
+from replayer.experiments.folder import find_result
 from replayer.experiments.reread import saved_capacity
 from replayer.fleet import demand as demands
 from replayer.fleet.settings import SizeSettings
 from replayer.fleet.supply import of_search
 from replayer.fleet.terms import Demand, Supply
+from replayer.simulator.hardware import EngineConfig, configure
 from replayer.traces.sources import Sources
 from replayer.traffic.profile.result import Profile
 from replayer.workload.clients import read_files
 from replayer.workload.compose import compose
+from replayer.workload.validate import convert
 
 T = TypeVar("T")
 
@@ -126,3 +132,19 @@ def load_demand(
     if (given.mean_rps or 0) > demand.peak_rps or (given.burst_rps or demand.peak_rps) < demand.peak_rps:
         raise InputError("The peak must lie between --mean-rps and --burst-rps.")
     return demand, plan
+
+
+def load_replica(result: str | Path | None, simulator: Simulator, listener: Listener) -> tuple[EngineConfig, list[str]]:
+    """The simulated replica that stands in for the measured one, and what to say of it."""
+    keys = replica_keys(simulator)
+    if result is None and not keys:
+        raise InputError("A replay needs a replica: give a capacity result, or --simulator such as gpu=h100.")
+    if result is not None:
+        folder, manifest = find_result(result)
+        if manifest.server.simulator:
+            keys = manifest.scenario["simulator"] | keys
+        elif not keys.keys() & {"timing", "gpu"}:
+            listener.note("Fitting the simulator to the measured replica.")
+            found = calibrate(folder, manifest, keys)
+            return configure(found.simulator), [f"The replays are simulated. {found.answer}"]
+    return configure(convert(keys, Replica)), []

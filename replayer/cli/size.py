@@ -4,7 +4,9 @@ from typing import Annotated, Any
 import typer
 
 import replayer
-from replayer.cli.options import LOAD, AsJson, Out, decoded, flag, with_flags
+from replayer.cli.options import LOAD, SIMULATOR, SLO, AsJson, Out, decoded, flag, with_flags
+from replayer.cli.size_policy import AUTOSCALE
+from replayer.cli.size_verify import VERIFY
 from replayer.core.errors import InputError
 
 _DEMAND = (
@@ -47,7 +49,15 @@ _COST = (
 )
 
 
-@with_flags(_DEMAND, _REPLICA, _COST, LOAD)
+_REPLAYS = (
+    flag("verify", bool, None, "Replay the demand on a simulated fleet, and find the fewest replicas that hold."),
+    flag("autoscale", bool, None, "Replay the scaling policy on a simulated fleet, beside a fixed one."),
+    *SLO,
+    *SIMULATOR,
+)
+
+
+@with_flags(_DEMAND, _REPLICA, _COST, _REPLAYS, VERIFY, AUTOSCALE, LOAD)
 def size(
     result: Annotated[Path | None, typer.Argument(help="A result of capacity; with --check, a plan.")] = None,
     out: Out = None,
@@ -60,6 +70,7 @@ def size(
     """
     from replayer.cli.display import Display
     from replayer.reports.size import assumptions_table, size_tables
+    from replayer.reports.size_policy import policy_tables
     from replayer.reports.terminal import print_answer
 
     display, given = Display(), {name: value for name, value in decoded(options).items() if value is not None}
@@ -78,10 +89,13 @@ def size(
         )
         raise typer.Exit(int(checked.stale))
     plan = replayer.size(result, out=out, listener=display, **given)
+    # The policy is long, so the terminal has it only when asked.
+    shown = size_tables(plan) + (policy_tables(plan.policy, plan.policy_replay) if plan.policy_replay else [])
     warnings = [f"Warning: {text}" for text in plan.warnings]
     display.conclude(
         plan,
-        lambda: print_answer(size_tables(plan), warnings, plan.answer, simulated=plan.simulated),
+        lambda: print_answer(shown, warnings, plan.answer, simulated=plan.simulated),
         as_json=as_json,
         remarks=[*warnings, plan.answer],
     )
+    raise typer.Exit(1 if plan.verification and plan.verification.replicas is None else 0)

@@ -5,9 +5,12 @@ from typing import Literal
 from replayer.analysis.results import Record
 from replayer.core.units import format_number
 from replayer.fleet.assumptions import Assumption
+from replayer.fleet.autoscale import Policy
+from replayer.fleet.autoscale_result import PolicyReplay
 from replayer.fleet.cost import Cost
 from replayer.fleet.sizing import Sizing
 from replayer.fleet.terms import Demand, Supply
+from replayer.fleet.verify import Verification
 
 
 class SizeResult(Record, frozen=True, kw_only=True):
@@ -20,6 +23,9 @@ class SizeResult(Record, frozen=True, kw_only=True):
     spare: int
     sizing: Sizing
     cost: Cost | None
+    verification: Verification | None
+    policy: Policy
+    policy_replay: PolicyReplay | None
     assumptions: list[Assumption]
     warnings: list[str]
     notes: list[str]

@@ -10,6 +10,8 @@ from replayer.fleet.cost import MONTH_H
 from replayer.fleet.plan import SizeResult
 from replayer.fleet.sizing import Need
 from replayer.reports.html import Figure, render
+from replayer.reports.size_policy import policy_charts, policy_tables
+from replayer.reports.size_verify import verification_tables
 from replayer.reports.tables import Table
 from replayer.reports.wording import percent
 
@@ -120,7 +122,8 @@ def assumptions_table(assumptions: Sequence[Assumption]) -> Table:
 
 
 def size_tables(plan: SizeResult) -> list[Table]:
-    return [*sizing_tables(plan), *cost_tables(plan), assumptions_table(plan.assumptions)]
+    verified = verification_tables(plan.verification) if plan.verification else []
+    return [*sizing_tables(plan), *verified, *cost_tables(plan), assumptions_table(plan.assumptions)]
 
 
 def size_page(plan: SizeResult) -> bytes:
@@ -146,6 +149,8 @@ def size_page(plan: SizeResult) -> bytes:
         figures=figures,
         demand_chart=_demand_charts(plan),
         tables=size_tables(plan),
+        policy_tables=policy_tables(plan.policy, plan.policy_replay),
+        policy_chart=policy_charts(plan.policy_replay),
     ).encode()
 
 
