@@ -10,7 +10,7 @@ import msgspec
 
 from replayer.analysis.conclude import labelled
 from replayer.api.options import LoadOptions, Simulator, several
-from replayer.api.size_inputs import load_demand, load_replica, load_supply, saved
+from replayer.api.size_inputs import load_demand, load_replica, load_supply, requests_for, saved
 from replayer.core.errors import InputError, suggest
 from replayer.experiments.bench import Listener
 from replayer.experiments.capacity import DEFAULT_SLOS
@@ -73,6 +73,8 @@ def size(
     settings, verifying = convert(own, SizeSettings, _flag), convert(replaying, VerifySettings, _flag)
     if replaying and not verify:
         raise InputError(f"{_flag(next(iter(replaying)))} is for --verify. Add that.")
+    if (verify or autoscale) and not demand:
+        raise InputError("A replay needs requests, so give --demand a trace or a scenario.")
     if (simulator or slo) and not (verify or autoscale):
         raise InputError("--simulator and --slo are for the replays of --verify and --autoscale.")
     supply = load_supply(result, settings)
@@ -94,16 +96,9 @@ def size(
     )
     answer, verified, replayed = plan_answer(sized, settings.spare, bill), None, None
     if verify or autoscale:
-        if plan is None:
-            raise InputError("A replay needs requests, so --demand must be a trace or a scenario.")
         config, said = load_replica(result, simulator, listener)
-        notes += said
-        plan = (
-            load_demand(demand, None, settings, {"context_tokens": config.context_tokens, **load})[1]
-            if (plan.rows["input_tokens"] + plan.rows["output_tokens"]).max() > config.context_tokens
-            else plan
-        )
-        assert plan
+        plan = requests_for(config, plan, demand, load)
+        notes = [*plan.notes, *said]
         slos = slos_for(several(slo) or supply.slo or DEFAULT_SLOS, plan.rows)
         if verify:
             verified = replay_fleet(plan, config, slos, sized.cases[0].working, verifying, listener.note)

@@ -148,3 +148,13 @@ def load_replica(result: str | Path | None, simulator: Simulator, listener: List
             found = calibrate(folder, manifest, keys)
             return configure(found.simulator), [f"The replays are simulated. {found.answer}"]
     return configure(convert(keys, Replica)), []
+
+
+def requests_for(config: EngineConfig, plan: Plan | None, source: Sources | None, load: Mapping[str, Any]) -> Plan:
+    """The demand's requests, with those that the replica cannot hold under the scenario's policy."""
+    if plan is None or not source:
+        raise InputError("A replay needs requests, so --demand must be a trace or a scenario.")
+    if (plan.rows["input_tokens"] + plan.rows["output_tokens"]).max() <= config.context_tokens:
+        return plan
+    scenario = settings(source, load, LoadOptions)[0]
+    return compose(scenario, read_files(scenario), config.context_tokens)

@@ -30,7 +30,7 @@ def span(low: float | None, high: float | None) -> str:
 
 def labelled(title: str, *, simulated: bool) -> str:
     """Tables and pictures get copied out of their report, so each must carry the label itself."""
-    return f"{title} (simulated)" if simulated else title
+    return f"{title} (simulated)" if simulated and not title.endswith("(simulated)") else title
 
 
 def subject(manifest: Manifest) -> str:

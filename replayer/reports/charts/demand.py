@@ -2,8 +2,9 @@
 
 import altair as alt
 
+from replayer.core.units import format_duration
 from replayer.fleet.plan import SizeResult
-from replayer.reports.charts.drawing import BLUE, INK, chart, drawn, layered
+from replayer.reports.charts.drawing import BLUE, INK, chart, drawn, layered, lines
 from replayer.reports.wording import labelled
 
 
@@ -25,6 +26,6 @@ def demand_chart(plan: SizeResult, width_px: int) -> alt.VConcatChart:
             text=f"What {working} can hold, with no spare", align="left", x=8, dy=-8, fontSize=11.5, color=INK
         ),
     ]
-    return alt.VConcatChart(
-        vconcat=[layered(layers, width_px, 190)], title=labelled("Today's demand", simulated=plan.simulated)
-    )
+    told = f"Means over {format_duration(step_s)}. The line is for a mean over {format_duration(demand.window_s or 0)}."
+    title = alt.TitleParams(labelled("Today's demand", simulated=plan.simulated), subtitle=lines(told, width_px, 12))
+    return alt.VConcatChart(vconcat=[layered(layers, width_px, 190)], title=title)
