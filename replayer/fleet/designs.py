@@ -10,6 +10,7 @@ import numpy as np
 
 from replayer.core.errors import InputError, suggest
 from replayer.core.settings import Count, Settings
+from replayer.core.slo import Slo
 from replayer.core.tables import Floats, Ints, Plan
 from replayer.core.units import format_duration, format_number, parse_duration
 from replayer.fleet.layout import Admission, Fleet, Router, Transfer
@@ -48,6 +49,7 @@ class Design:
     fleet: Fleet
     work: dict[str, float]  # each pool's name, and a first guess at its share of the replicas
     spills: bool = False
+    slos: tuple[Slo, ...] = ()  # that it must meet besides the user's
 
 
 def designs(plan: Plan, config: EngineConfig, settings: VerifySettings) -> tuple[list[Design], list[str]]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from replayer.analysis.flow import backlog_growing
 from replayer.analysis.groups import MOST_GROUPS, OTHERS
 from replayer.analysis.judge import judge
 from replayer.analysis.results import Check, Record, Verdict
@@ -17,6 +18,7 @@ from replayer.fleet.layout import Fleet
 from replayer.fleet.simulate import simulate
 from replayer.simulator.hardware import EngineConfig
 
+BEHIND = "the backlog kept growing."
 _STRIDE = 0.15  # of the first step away from a guess
 
 
@@ -53,6 +55,8 @@ def replay(plan: Plan, config: EngineConfig, fleet: Fleet, slos: Sequence[Slo], 
     # Going through every gap is most of the time that judging takes.
     columns = Columns(run if itl_bounds_s else replace(run, gaps=tuple), run.rows["measured"].to_numpy(bool))
     judgement = judge(columns, count_gaps(columns, itl_bounds_s), slos)
+    # A fleet that is falling behind passes only because the demand ends, or because no SLO looks at the wait.
+    behind = judgement.verdict == "pass" and backlog_growing(columns)
     ok, refused = columns.ok, columns.ended_as(Outcome.REJECTED)
 
     def attainment(chosen: Flags) -> float | None:
@@ -71,8 +75,8 @@ def replay(plan: Plan, config: EngineConfig, fleet: Fleet, slos: Sequence[Slo], 
     return Replay(
         replicas=sum(fleet.replicas),
         pools=fleet.replicas,
-        verdict=judgement.verdict,
-        reasons=judgement.reasons,
+        verdict="fail" if behind else judgement.verdict,
+        reasons=[BEHIND] if behind else judgement.reasons,
         checks=judgement.checks,
         attainment=attainment(np.ones_like(ok)),
         peak_attainment=attainment((columns.due_s >= peak_s[0]) & (columns.due_s <= peak_s[1])),

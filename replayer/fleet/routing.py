@@ -64,6 +64,12 @@ class Pool:
         idlest = self.ready[loads.index(least)]
         return self._by_prefix(request, idlest) if request.path and self._router == "prefix-aware" else idlest
 
+    def waiting_at(self, member: Member | None) -> float:
+        """Those ahead of a new request: at its replica, or for each replica if the router must hold it."""
+        if member:
+            return member.engine.waiting + len(member.engine.incoming)
+        return len(self.queue) / max(len(self.ready), 1)
+
     def _by_prefix(self, request: Request, idlest: Member) -> Member:
         """The replica that was last sent the longest part of this prompt, unless it is too busy."""
         homes = self._homes

@@ -151,9 +151,7 @@ class _Play:
         member = None if pool.queue else pool.choose(request)
         if member:
             self._catch_up(member)
-        if queue_limit is not None and (
-            member.engine.waiting >= queue_limit if member else len(pool.queue) >= queue_limit * len(pool.ready)
-        ):
+        if queue_limit is not None and pool.waiting_at(member) >= queue_limit:
             self._answers.pop(request, None)
             self.clients.fail(request, self._now_s, Outcome.REJECTED, QUEUE_FULL)
         elif member:

@@ -19,6 +19,7 @@ from replayer.simulator.hardware import EngineConfig
 __all__ = ["Alternative", "LostReplica", "Verification", "VerifySettings", "verify"]
 
 _PEAK_S = 60
+_E2E_MARGIN = 1.25
 
 
 class LostReplica(Record, frozen=True, kw_only=True):
@@ -90,7 +91,8 @@ def verify(
             tried=search.tried(design),
         )
     if others and all(each.verdict != "inconclusive" for each in tried):
-        usual = found or tried[0]
+        usual = found or min(tried, key=lambda each: abs(each.replicas - formula_replicas))
+        others = [_guarded(design, slos, usual, notes) for design in others]
         limits = found is not None and any(design.kind == "admission" for design in others)
         alternatives = [
             search.alternative(design, usual, short=limits and (design is base or design.kind == "admission"))
@@ -120,12 +122,12 @@ class _Search:
     ) -> None:
         self.peak_s = _peak_s(plan)
         self.replays: dict[tuple[str, tuple[int, ...]], Replay] = {}
-        self._replay = partial(replay, plan, config, slos=slos, peak_s=self.peak_s)
-        self._most, self._note = most, note
+        self._replay = partial(replay, plan, config, peak_s=self.peak_s)
+        self._slos, self._most, self._note = slos, most, note
 
     def play(self, design: Design, pools: tuple[int, ...]) -> Replay:
         if (key := (design.name, pools)) not in self.replays:
-            self.replays[key] = seen = self._replay(replace(design.fleet, replicas=pools))
+            self.replays[key] = seen = self._replay(replace(design.fleet, replicas=pools), (*self._slos, *design.slos))
             self._note(f"Replayed on {' + '.join(map(str, pools))} ({design.name}): {seen.verdict}")
         return self.replays[key]
 
@@ -177,6 +179,19 @@ class _Search:
 
 class _UnjudgedError(Exception):
     """The demand has too few samples for the SLO, which no other size of fleet would change."""
+
+
+def _guarded(design: Design, slos: Sequence[Slo], usual: Replay, notes: list[str]) -> Design:
+    """The wait for a decode replica comes after the first token, so TTFT alone would let that pool starve."""
+    seen = any(slo.metric in ("tpot", "e2e") and not slo.scope for slo in slos)
+    if not design.fleet.transfer or seen or usual.e2e_p99_ms is None:
+        return design
+    guard = Slo("e2e", 0.01, round(_E2E_MARGIN * usual.e2e_p99_ms) / 1000)
+    notes.append(
+        f"The SLO cannot see a wait for the decode pool, so that design is also held to {guard}, "
+        f"{_E2E_MARGIN:g} times the shared fleet's."
+    )
+    return replace(design, slos=(guard,))
 
 
 def _peak_s(plan: Plan) -> tuple[float, float]:

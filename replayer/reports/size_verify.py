@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from replayer.core.units import format_duration
-from replayer.fleet.replays import Replay
+from replayer.fleet.replays import BEHIND, Replay
 from replayer.fleet.verify import Alternative, LostReplica, Verification
 from replayer.reports.tables import Table
 from replayer.reports.wording import labelled, latency, percent
@@ -24,6 +24,10 @@ def _table(title: str, columns: Sequence[str], rows: list[list[str]], note: str,
     return Table(labelled(title, simulated=True), columns, rows, words, note)
 
 
+def _verdict(replay: Replay) -> str:
+    return "fail (backlog)" if BEHIND in replay.reasons else replay.verdict
+
+
 def _figures(replay: Replay) -> list[str]:
     p99s_ms = replay.ttft_p99_ms, replay.tpot_p99_ms, replay.e2e_p99_ms
     return [percent(replay.attainment), percent(replay.peak_attainment), *map(latency, p99s_ms), f"{replay.failed:,}"]
@@ -40,7 +44,7 @@ def _sizes(found: Verification) -> Table:
         f"them by {', '.join(found.slo)}. Met is the share within every bound. The peak is the busiest "
         f"{format_duration(end_s - start_s)}, {format_duration(start_s)} in. Latencies are of successes."
     )
-    rows = [[name(each.replicas), each.verdict, *_figures(each)] for each in found.tried]
+    rows = [[name(each.replicas), _verdict(each), *_figures(each)] for each in found.tried]
     return _table(
         "Verified by replay", ["Replicas", "Verdict", *_FIGURES], rows, " ".join([note, *found.notes]), (0, 1)
     )
@@ -55,7 +59,7 @@ def _loss(lost: LostReplica) -> Table:
     )
     if lost.replicas is None and not lost.retried:
         note += " Try --lost-requests retry."
-    rows = [[f"{each.replicas:,} - 1", each.verdict, *_figures(each)] for each in lost.tried]
+    rows = [[f"{each.replicas:,} - 1", _verdict(each), *_figures(each)] for each in lost.tried]
     return _table("One replica lost at the peak", ["Replicas", "Verdict", *_FIGURES], rows, note, (0, 1))
 
 
