@@ -77,6 +77,7 @@ class Policy(Record, frozen=True, kw_only=True):
     min_replicas: int
     max_replicas: int
     fixed_replicas: int
+    needed_replicas: int  # of those, for the peak before any growth, with the spare
     spare: int
     warm_pool: int | None  # None where the demand cannot tell
     cold_start_s: float
@@ -164,6 +165,7 @@ def derive_policy(demand: Demand, supply: Supply, replicas: int, spare: int, set
         min_replicas=least,
         max_replicas=most,
         fixed_replicas=replicas,
+        needed_replicas=replicas_for(demand.peak_rps, supply.watermark_rps) + spare,
         spare=spare,
         warm_pool=warm_pool,
         cold_start_s=cold_start_s,
@@ -250,7 +252,7 @@ def _thresholds(
     elif supply.latency_s:
         add("ongoing", supply.watermark_rps * supply.latency_s, f"{load} x {format_duration(supply.latency_s)} each")
     else:
-        left_out["Ongoing requests, and Ray Serve's file"] = "they need a capacity result's latency"
+        left_out["Ongoing requests, and Ray Serve's file"] = "they need a capacity result or --latency"
         if names.finished:
             product = f"{format_number(supply.capacity_rps)} requests/s x {format_number(supply.utilization)}"
             add("rate", supply.watermark_rps, f"{product} utilisation")

@@ -49,6 +49,11 @@ def replay_policy(
     notes = []
     if autoscaled.verdict == "fail" and fixed.verdict != "fail":
         notes.append("Raise --warm-pool or --min-replicas, or shorten the cold start.")
+    if policy.needed_replicas < policy.fixed_replicas:
+        notes.append(
+            f"A fixed fleet of {policy.needed_replicas:,} would hold this demand's peak, so some of the saving "
+            "is only capacity that is not needed yet."
+        )
     if duration_s < 3 * (policy.cool_down_s + policy.lead_s):
         notes.append(
             f"The demand lasts {format_duration(duration_s)}, which shows little of a policy whose cool-down "

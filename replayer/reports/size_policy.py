@@ -54,7 +54,8 @@ def _thresholds(policy: Policy) -> Table:
             rows.append([name, shown, policy.arithmetic[field]])
     reserve = f" + {policy.reserve} in reserve" if policy.reserve else ""
     rule = f"Replicas = ceil(the fleet's total / threshold){reserve}, by the signal that asks for most."
-    return Table("Scaling policy", ["", "Value", "From"], rows, words=(0, 2), note=" ".join([rule, *policy.notes]))
+    note = " ".join([rule, *policy.notes, f"The plan's folder has it as {', '.join(policy_files(policy))}."])
+    return Table("Scaling policy", ["", "Value", "From"], rows, words=(0, 2), note=note)
 
 
 def _prewarm(policy: Policy) -> Table:

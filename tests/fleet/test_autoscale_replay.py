@@ -33,6 +33,7 @@ def test_steady_load_keeps_the_replicas_that_it_needs():
     assert (found.autoscaled.replica_hours, found.autoscaled.gpu_hours, found.fixed.gpu_hours) == (4, 8, 16)
     assert (found.autoscaled.attainment, found.cold_starts) == (1, 0)
     assert "meets the SLO (100% of requests within it) on 8 GPU-hours, 50% fewer" in found.answer
+    assert "A fixed fleet of 4 would hold" in found.notes[0]
 
 
 def test_a_step_down_is_followed_after_the_cool_down():
