@@ -68,7 +68,7 @@ class _Scene:
             return bool(failed & {"ttft", "queue"})
         columns = self.columns
         wait_s, whole_s = (self.served_s(columns) - columns.due_s)[self.missed], columns.measured("e2e")[self.missed]
-        return bool(wait_s.sum() > 0.3 * whole_s.sum())
+        return bool(np.nansum(wait_s) > 0.3 * np.nansum(whole_s))
 
     @staticmethod
     def served_s(columns: Columns) -> Floats:
@@ -78,7 +78,8 @@ class _Scene:
     @cached_property
     def spans_s(self) -> tuple[Floats, Floats]:
         """For each request, the time in which it could have lost its SLO."""
-        return self.columns.due_s, self.served_s(self.columns) if self.waited else self.columns["end_s"]
+        due_s = self.columns.due_s
+        return due_s, np.fmax(due_s, self.served_s(self.columns) if self.waited else self.columns["end_s"])
 
     def worst(self, name: str) -> float | None:
         """A gauge's highest sample in or next to the span of each request that missed: the median of those."""

@@ -48,7 +48,7 @@ def window_s(columns: Columns) -> tuple[float, float]:
     if not sent.any():
         return 0.0, 0.0
     last_s = columns.due_s if info.measured_s else columns["end_s"]
-    return float(columns.due_s[sent].min()), float(last_s[sent].max())
+    return float(columns.due_s[sent].min()), float(np.nanmax(last_s[sent]))
 
 
 def recovery(columns: Columns) -> Recovery | None:
@@ -100,7 +100,7 @@ def throughput_rps(everything: Columns, offered_s: tuple[float, float], *, overl
 
 def timeline(everything: Columns) -> Timeline:
     played = ~everything.not_sent
-    due_s, ends_s = everything.due_s[played], everything["end_s"][played]
+    due_s, ends_s = everything.due_s[played], np.fmax(everything["end_s"], everything.due_s)[played]
     ok, failed = everything.ok[played], everything.failed[played]
     slices = int(np.clip(len(due_s) // 8, 1, _SLICES))
     edges = np.linspace(0, max(ends_s.max(initial=0), 1e-3), slices + 1)

@@ -104,12 +104,12 @@ def occupancy(columns: Columns, everything: Columns, start_s: float, end_s: floa
     sent, measured = ~everything.not_sent, ~columns.not_sent
     if end_s <= start_s or not measured.any():
         return None
-    due_s, ends_s = everything.due_s[sent], everything["end_s"][sent]
+    due_s, ends_s = everything.due_s[sent], np.fmax(everything["end_s"], everything.due_s)[sent]
     open_then = np.arange(1, len(due_s) + 1) - np.searchsorted(np.sort(ends_s), due_s, "right")
     return Occupancy(
         mean=round(float((ends_s.clip(start_s, end_s) - due_s.clip(start_s, end_s)).sum() / (end_s - start_s)), 4),
         peak=int(open_then[(due_s >= start_s) & (due_s <= end_s)].max(initial=0)),
-        littles_law=round(float(columns.measured("e2e")[measured].sum() / (end_s - start_s)), 4),
+        littles_law=round(float(np.nansum(columns.measured("e2e")[measured]) / (end_s - start_s)), 4),
     )
 
 

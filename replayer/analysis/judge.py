@@ -89,7 +89,7 @@ def _check(slo: Slo, counts: _Counts, columns: Columns, samples: Samples) -> Che
     allowed = slo.allowed_misses(count + int(to_come[pending].sum()))
     # Failures alone say nothing of a metric that the successes did not give.
     unmeasured = columns.ok.any() and slo.metric != "errors" and not counts.samples[columns.ok].any()
-    if unmeasured and misses <= slo.allowed_misses(columns.size):
+    if unmeasured and np.count_nonzero(counts.misses) <= slo.allowed_misses(columns.size):
         count = misses = 0
     verdict: Verdict = "pass"
     if misses > allowed:

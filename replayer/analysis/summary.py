@@ -145,7 +145,8 @@ def _lengths(columns: Columns) -> Lengths:
         exact[side] = tidy((counted == planned).mean()) if len(counted) else None
         ratio[side] = tidy(counted.sum() / planned.sum()) if planned.sum() else None
         mean[side] = tidy(columns[f"{side}_tokens"].mean() * (ratio[side] or 1))
-    return Lengths(exact_share=Tokens(**exact), ratio=Tokens(**ratio), mean=Tokens(**mean))
+    tail = {side: tidy(np.percentile(columns[f"{side}_tokens"], 95)) if columns.size else None for side in _COUNTS}
+    return Lengths(exact_share=Tokens(**exact), ratio=Tokens(**ratio), mean=Tokens(**mean), p95=Tokens(**tail))
 
 
 def _token_rates(columns: Columns, done_rps: float | None) -> Tokens:

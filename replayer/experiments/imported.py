@@ -104,11 +104,6 @@ def _plan(told: pd.DataFrame, benchmark: Benchmark) -> Plan:
 
 def _rows(plan: Plan, told: pd.DataFrame) -> pd.DataFrame:
     told = told.assign(outcome=told["outcome"].map(str), error=told["error"].astype("str"))
-    # Timelines need an end for every request; but with no time of its own, none may pass for a quick refusal.
-    untimed = told["end_s"].isna()
-    told.loc[untimed, "end_s"] = np.fmax(told["due_s"], told["sent_s"])
-    told.loc[untimed, "status"] = np.nan
-    told.loc[untimed & (told["outcome"] == Outcome.REJECTED), "outcome"] = Outcome.HTTP_ERROR.value
     # Peers start their clocks before they connect, so none of their lag is a wait for a connection.
     told["connect_s"] = told["sent_s"] * 0
     rows = run_rows(planned_rows(plan), {name: told[name] for name in told.columns})
@@ -139,10 +134,7 @@ def _notes(benchmark: Benchmark, told: pd.DataFrame, *, scheduled: bool) -> Iter
         "A request with no count is given the mean."
     )
     if untimed := int(told["end_s"].isna().sum()):
-        yield (
-            f"The file does not say when {untimed:,} failed requests ended. "
-            "Their end_s is their start, and no refusal among them is told from an http_error."
-        )
+        yield f"The file does not say when {untimed:,} failed requests ended, so their end_s is null."
     if cancelled := int((told["outcome"] == Outcome.CANCELLED).sum()):
         yield f"Requests that {peer} hung up on, which are neither successes nor failures: {cancelled:,}."
     yield "The generator's stalls, the server's metrics, tenants, sessions and shared prefixes are not imported."

@@ -75,6 +75,16 @@ def test_due_times_that_cannot_be_right_are_not_used(tmp_path):
 def test_a_file_with_no_gaps_takes_no_slo_on_them(tmp_path):
     with pytest.raises(replayer.InputError, match="tpot"):
         replayer.import_result(FILES / "guidellm-closed.json", out=tmp_path, slo="itl:p80=50ms")
+    replayer.import_result(FILES / "guidellm-closed.json", out=tmp_path)
+    assert replayer.report(tmp_path, slo="itl:p80=50ms").verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("name", ["vllm.json", "vllm-closed.json"])
+def test_a_failure_with_no_time_has_none(tmp_path, name):
+    result = replayer.import_result(FILES / name, out=tmp_path, slo="ttft:p50=50ms")
+    rows = pd.read_parquet(tmp_path / "requests.parquet")
+    assert sorted(rows["outcome"][rows["end_s"].isna()]) == ["http_error", "http_error", "rejected"]
+    assert min(result.occupancy.mean, result.occupancy.littles_law, result.timeline.length_s) > 1
 
 
 def test_an_older_vllm_file_has_no_start_times(tmp_path):
@@ -140,6 +150,11 @@ def test_a_load_is_alike_or_the_difference_is_named(tmp_path):
         return other_workload(baseline, ours)
 
     assert against("same") is None
+    lengths = written("vllm.json")["input_lens"]
+    skewed = changed(tmp_path, "vllm.json", input_lens=[20] * 27 + [(sum(lengths) - 540) // 3] * 3)
+    why = other_workload(baseline, replayer.import_result(skewed, out=tmp_path / "skewed"))
+    assert "p95 input tokens" in why
+    assert "mean" not in why
     assert "10.3 against 20.7 requests/s" in against("faster", time_scale=0.5)
     assert "mean output tokens" in against("longer", output_scale=2)
     assert "an open loop against a closed loop of 4" in against("closed", concurrency=4)

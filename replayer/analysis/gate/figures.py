@@ -169,4 +169,5 @@ def refusal_ms(played: Played) -> float | None:
     """The p99 time to be turned away, if one request in a hundred was."""
     columns = played.columns
     turned = columns.ended_as(Outcome.REJECTED) | (columns.failed & (columns["status"] == 503))
+    turned &= ~np.isnan(columns["end_s"])
     return 1000 * float(np.percentile(columns.measured("e2e")[turned], 99)) if turned.mean() >= 0.01 else None
