@@ -203,6 +203,10 @@ class Checks:
 
     def _tokens(self) -> GateCheck:
         title = "Output tokens"
+        if self._sides[1].manifest.server.mode == "imported":
+            return missing(
+                "tokens", title, self._rules, (False, False), "An imported run does not say what it asked for."
+            )
         if not (shift := self._shift(figures.written_share, Scale(1e-9))):
             return missing("tokens", title, self._rules, self._has(figures.written_share))
         planned = [float(np.mean(np.concatenate([p.columns["output_tokens"] for p in side]))) for side in self._usual]
