@@ -75,9 +75,9 @@ def size(
         raise InputError(f"{_flag(next(iter(replaying)))} is for --verify. Add that.")
     if (verify or autoscale) and not demand:
         raise InputError("A replay needs requests, so give --demand a trace or a scenario.")
-    if (simulator or slo) and not (verify or autoscale):
-        raise InputError("--simulator and --slo are for the replays of --verify and --autoscale.")
-    supply = load_supply(result, settings)
+    if simulator and not (verify or autoscale):
+        raise InputError("--simulator is for the replays of --verify and --autoscale.")
+    supply = load_supply(result, settings, several(slo))
     wanted, plan = load_demand(demand, supply.window_s, settings, load)
     if settings.revenue and not (wanted.input_tokens or supply.input_tokens or settings.revenue_per_request):
         raise InputError("--revenue is for a million tokens, so it needs --input-tokens and --output-tokens.")
@@ -99,12 +99,13 @@ def size(
         config, said = load_replica(result, simulator, listener)
         plan = requests_for(config, plan, demand, load)
         notes = [*plan.notes, *said]
-        slos = slos_for(several(slo) or supply.slo or DEFAULT_SLOS, plan.rows)
+        slos = slos_for(supply.slo or DEFAULT_SLOS, plan.rows)
         if verify:
             verified = replay_fleet(plan, config, slos, sized.cases[0].working, verifying, listener.note)
             answer += f" {verified.answer}"
         if autoscale:
             replayed = replay_policy(policy, plan, config, slos, listener.note)
+            answer += f" {replayed.answer}" * (not verify)
     found = SizeResult(
         simulated=supply.simulated,
         answer=labelled(supply.simulated, answer),

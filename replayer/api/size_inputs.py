@@ -1,7 +1,7 @@
 """The demand, the replica and the saved plan that `size` is given."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from replayer.api.options import LoadOptions, Simulator, replica_keys, settings
 from replayer.core.errors import InputError
 from replayer.core.settings import Replica
+from replayer.core.slo import parse_slos
 from replayer.core.store import check_format
 from replayer.core.tables import Plan, Trace
 from replayer.core.units import parse_duration
@@ -67,7 +68,7 @@ def _positive(text: str | None, flag: str) -> float | None:
     return None if text is None else parse_duration(text)
 
 
-def load_supply(result: str | Path | None, given: SizeSettings) -> Supply:
+def load_supply(result: str | Path | None, given: SizeSettings, slo: Sequence[str]) -> Supply:
     if (result is None) == (given.capacity_rps is None):
         raise InputError("Give either a result of `replayer capacity` or --capacity-rps, what one replica can take.")
     if result is not None:
@@ -82,6 +83,9 @@ def load_supply(result: str | Path | None, given: SizeSettings) -> Supply:
         "seats": given.seats,
         "attempts_per_success": given.attempts,
     }
+    stated["slo"] = tuple(map(str, parse_slos(slo)))
+    if slo and result is not None and set(stated["slo"]) != set(supply.slo):
+        raise InputError(f"{result} has its capacity for {', '.join(supply.slo)}. For another --slo, search again.")
     if latency_s := _positive(given.latency, "--latency"):
         stated |= {"latency_s": latency_s, "ongoing": latency_s * supply.watermark_rps}
     supply = replace(supply, **{name: value for name, value in stated.items() if value})
