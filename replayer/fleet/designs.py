@@ -74,7 +74,7 @@ def designs(plan: Plan, config: EngineConfig, settings: VerifySettings) -> tuple
             notes.append(f"Pools by {by} are left out: {why}.")
             continue
         work = dict(zip(names, np.bincount(pool_of, prefill_s + decode_s).tolist(), strict=True))
-        work |= {"(overflow)": sum(work.values()) / 2} if hybrid else {}
+        work |= {"shared overflow": sum(work.values()) / 2} if hybrid else {}
         title = f"{'hybrid' if hybrid else 'dedicated'} by {by}"
         found.append(Design(title, "pools", replace(base, pool_of=pool_of), work, hybrid))
     if settings.disaggregate:

@@ -13,7 +13,7 @@ from replayer.analysis.judge import judge
 from replayer.analysis.results import Check, Record, Verdict
 from replayer.analysis.samples import Columns, count_gaps, distribution, tidy
 from replayer.core.slo import Slo
-from replayer.core.tables import Flags, Ints, Outcome, Plan
+from replayer.core.tables import Flags, Floats, Ints, Outcome, Plan
 from replayer.fleet.layout import Fleet
 from replayer.fleet.simulate import simulate
 from replayer.simulator.hardware import EngineConfig
@@ -36,7 +36,8 @@ class Replay(Record, frozen=True, kw_only=True):
     reasons: list[str]
     checks: list[Check]
     attainment: float | None  # the share of requests that met every bound
-    peak_attainment: float | None  # likewise, of those due in the peak
+    worst_s: float | None  # the start of the stretch, as long as the peak, that had the most misses
+    worst_attainment: float | None  # of the requests due in it
     peak_open: float  # requests in flight during the peak, on average
     ttft_p99_ms: float | None  # of successes, as are the next two
     tpot_p99_ms: float | None
@@ -71,6 +72,8 @@ def replay(plan: Plan, config: EngineConfig, fleet: Fleet, slos: Sequence[Slo], 
     codes, names = largest(columns.rows["tenant"], MOST_GROUPS)
     ttft, tpot, e2e = (distribution(columns.measured(metric)[ok]).p99 for metric in ("ttft", "tpot", "e2e"))
     open_s = columns["end_s"].clip(*peak_s) - columns.due_s.clip(*peak_s)
+    missed_s, length_s = columns.due_s[~judgement.good & ~columns.cancelled], peak_s[1] - peak_s[0]
+    worst_s = densest_s(missed_s, length_s) if len(missed_s) else peak_s[0]
     shares = ok.any() and "shared_tokens" in columns.rows
     return Replay(
         replicas=sum(fleet.replicas),
@@ -79,8 +82,9 @@ def replay(plan: Plan, config: EngineConfig, fleet: Fleet, slos: Sequence[Slo], 
         reasons=[BEHIND] if behind else judgement.reasons,
         checks=judgement.checks,
         attainment=attainment(np.ones_like(ok)),
-        peak_attainment=attainment((columns.due_s >= peak_s[0]) & (columns.due_s <= peak_s[1])),
-        peak_open=round(float(open_s.sum() / (peak_s[1] - peak_s[0])), 3),
+        worst_s=round(worst_s, 3) if len(missed_s) else None,
+        worst_attainment=attainment((columns.due_s >= worst_s) & (columns.due_s < worst_s + length_s)),
+        peak_open=round(float(open_s.sum() / length_s), 3),
         ttft_p99_ms=ttft,
         tpot_p99_ms=tpot,
         e2e_p99_ms=e2e,
@@ -91,6 +95,11 @@ def replay(plan: Plan, config: EngineConfig, fleet: Fleet, slos: Sequence[Slo], 
         hit_rate=tidy(columns["cached_tokens"][ok].sum() / columns["input_tokens"][ok].sum()) if shares else None,
         tenants=[tenant(name, codes == code) for code, name in enumerate(names)],
     )
+
+
+def densest_s(times_s: Floats, length_s: float) -> float:
+    """The start of the stretch that holds the most of these sorted times."""
+    return float(times_s[np.argmax(np.searchsorted(times_s, times_s + length_s) - np.arange(len(times_s)))])
 
 
 def largest(labels: "pd.Series[str]", most: int) -> tuple[Ints, list[str]]:

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from replayer.analysis.results import Record
 from replayer.core.errors import InputError
 from replayer.core.slo import Slo
@@ -13,7 +11,7 @@ from replayer.core.tables import Plan
 from replayer.core.units import parse_duration
 from replayer.fleet.designs import MOST_REPLICAS, Design, Kind, VerifySettings, designs
 from replayer.fleet.layout import Loss
-from replayer.fleet.replays import Replay, replay, smallest, split
+from replayer.fleet.replays import Replay, densest_s, replay, smallest, split
 from replayer.simulator.hardware import EngineConfig
 
 __all__ = ["Alternative", "LostReplica", "Verification", "VerifySettings", "verify"]
@@ -80,7 +78,10 @@ def verify(
     lost, alternatives = None, []
     tried = search.tried(base)
     if found and not settings.no_lost_replica:
-        loss = Loss(search.peak_s[0], settings.lost_requests == "retry", replaced_s)
+        # The most arrivals need not be the hardest: a short burst or long prompts may hurt more.
+        hardest_s = next((each.worst_s for each in tried if each.replicas == found.replicas - 1), None)
+        starts_s = [start_s for start_s in (hardest_s, search.peak_s[0]) if start_s is not None]
+        loss = Loss(min(starts_s) if replaced_s is None else starts_s[0], settings.lost_requests == "retry", replaced_s)
         design = replace(base, name=f"{base.name}, one lost", fleet=replace(base.fleet, loss=loss))
         enough = search.fewest(design, found.replicas, least=found.replicas)
         lost = LostReplica(
@@ -197,7 +198,7 @@ def _guarded(design: Design, slos: Sequence[Slo], usual: Replay, notes: list[str
 def _peak_s(plan: Plan) -> tuple[float, float]:
     """The minute with the most arrivals; a tenth of a shorter demand."""
     due_s, length_s = plan.column("due_s")[plan.measured], max(min(_PEAK_S, plan.duration_s / 10), 1e-3)
-    start_s = float(due_s[np.argmax(np.searchsorted(due_s, due_s + length_s) - np.arange(len(due_s)))])
+    start_s = densest_s(due_s, length_s)
     return start_s, start_s + length_s
 
 

@@ -8,7 +8,7 @@ from replayer.fleet.verify import Alternative, LostReplica, Verification
 from replayer.reports.tables import Table
 from replayer.reports.wording import labelled, latency, percent
 
-_FIGURES = ("Met", "Met at peak", "p99 TTFT", "p99 TPOT", "p99 E2E", "Failed")
+_FIGURES = ("Met", "At worst", "p99 TTFT", "p99 TPOT", "p99 E2E", "Failed")
 
 
 def verification_tables(verification: Verification) -> list[Table]:
@@ -30,7 +30,7 @@ def _verdict(replay: Replay) -> str:
 
 def _figures(replay: Replay) -> list[str]:
     p99s_ms = replay.ttft_p99_ms, replay.tpot_p99_ms, replay.e2e_p99_ms
-    return [percent(replay.attainment), percent(replay.peak_attainment), *map(latency, p99s_ms), f"{replay.failed:,}"]
+    return [percent(replay.attainment), percent(replay.worst_attainment), *map(latency, p99s_ms), f"{replay.failed:,}"]
 
 
 def _sizes(found: Verification) -> Table:
@@ -41,8 +41,8 @@ def _sizes(found: Verification) -> Table:
     start_s, end_s = found.peak_s
     note = (
         f"Each row replays all {found.requests:,} requests behind a {found.router} router, and is judged on all of "
-        f"them by {', '.join(found.slo)}. Met is the share within every bound. The peak is the busiest "
-        f"{format_duration(end_s - start_s)}, {format_duration(start_s)} in. Latencies are of successes."
+        f"them by {', '.join(found.slo)}. Met is the share within every bound, and At worst that share in the "
+        f"{format_duration(end_s - start_s)} with the most misses. Latencies are of successes."
     )
     rows = [[name(each.replicas), _verdict(each), *_figures(each)] for each in found.tried]
     return _table(
@@ -54,12 +54,12 @@ def _loss(lost: LostReplica) -> Table:
     back = "stays away" if lost.replaced_after_s is None else f"is back after {format_duration(lost.replaced_after_s)}"
     fate = "resume on other replicas" if lost.retried else "fail, unless their clients retry"
     note = (
-        f"The busiest replica stops as the peak begins, and {back}. Its open requests "
+        f"The busiest replica stops {format_duration(lost.at_s)} in, as the peak begins, and {back}. Its open requests "
         f"({lost.tried[0].interrupted:,} in the first row) {fate}."
     )
     if lost.replicas is None and not lost.retried:
         note += " Try --lost-requests retry."
-    rows = [[f"{each.replicas:,} - 1", _verdict(each), *_figures(each)] for each in lost.tried]
+    rows = [[f"{each.replicas:,}, then {each.replicas - 1:,}", _verdict(each), *_figures(each)] for each in lost.tried]
     return _table("One replica lost at the peak", ["Replicas", "Verdict", *_FIGURES], rows, note, (0, 1))
 
 
@@ -71,8 +71,8 @@ def _alternatives(alternatives: list[Alternative]) -> Table:
         rows.append([each.name, f"{each.replicas:,}" if each.replicas else "none", *_figures(seen)])
         rows[-1] += [percent(seen.hit_rate)] * hits
         if len(seen.pools) > 1:
-            pools = "; ".join(f"{name}: {count:,}" for name, count in zip(each.pool_names, seen.pools, strict=True))
-            notes.append(f"{each.name.capitalize()} has {pools}.")
+            pools = " + ".join(f"{count:,} ({name})" for name, count in zip(each.pool_names, seen.pools, strict=True))
+            notes.append(f"{each.name.capitalize()}: {pools}.")
         if not each.replicas:
             notes.append(f"No size tried meets the SLO with {each.name}; its figures are for {seen.replicas:,}.")
     if any(len(each.pool_names) > 1 for each in alternatives):

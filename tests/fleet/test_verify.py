@@ -83,6 +83,15 @@ def test_a_growing_backlog_fails_whatever_the_slo():
     assert "fail (backlog)" in [row[1] for row in verification_tables(found)[0].rows]
 
 
+def test_the_replica_is_lost_where_it_hurts_and_not_where_most_arrive():
+    # Four long answers at once need four seats; the hundreds of short ones later need one.
+    due_s = [0, *[10] * 4, *np.arange(50, 100, 0.1)]
+    found = verified(plan_of(due_s, 10, [1] + [300] * 4 + [1] * 500), ["ttft:p100=1s"], 4, replace_after="20s")
+    short = next(each for each in found.tried if each.replicas == 3)
+    assert (short.worst_s, short.worst_attainment) == (10, 0.75)
+    assert (found.replicas, found.lost_replica.at_s, found.lost_replica.replicas) == (4, 10, 5)
+
+
 def test_too_few_requests_verify_nothing():
     found = verified(plan_of(np.arange(20), 10, 90), router="all")
     assert (found.replicas, found.replays) == (None, 1) and "80 more requests" in found.answer
