@@ -87,8 +87,6 @@ class _Play:
     def run(self) -> None:
         clients, wakes, events, members = self.clients, self._wakes, self._events, self.members
         agenda, front_end_s, alarm_s = clients.agenda, self._config.front_end_s, 0.0
-        # No alarm is set for sooner than this after its request is sent, so they need not be looked at each turn.
-        notice_s = min([self._fleet.timeout_s, *(retry.patience_s for retry in self._plan.retries.values())])
         while clients.open or agenda.next_s < math.inf or events[0][0] <= self._plan.duration_s:
             wake_s, arrival_s, event_s = wakes[0][0], agenda.next_s + front_end_s, events[0][0]
             if wake_s < arrival_s and wake_s < alarm_s and wake_s < event_s:
@@ -100,8 +98,7 @@ class _Play:
             elif arrival_s <= alarm_s and arrival_s < event_s:
                 self._now_s = arrival_s
                 clients.send()
-                if arrival_s - front_end_s + notice_s < alarm_s:
-                    alarm_s = clients.next_alarm_s()
+                alarm_s = clients.next_alarm_s()  # early, if its request ends before the next is sent
             elif alarm_s < event_s:
                 if clients.next_alarm_s() <= alarm_s:
                     self._now_s = alarm_s
