@@ -15,7 +15,8 @@ import numpy as np
 from benchmarks.publish import publish, table
 from benchmarks.queues import Runner, equal_servers, exponential_server, straight_line
 from replayer.analysis.conclude import capacity_result
-from replayer.analysis.results import CapacityResult, ServerFacts
+from replayer.analysis.manifest import ServerFacts
+from replayer.analysis.results import CapacityResult
 from replayer.analysis.samples import Columns
 from replayer.analysis.search import Probe
 from replayer.analysis.trial import Trial

@@ -16,7 +16,7 @@ from replayer.analysis.conclude import capacity_result
 from replayer.analysis.gate.figures import Played
 from replayer.analysis.gate.result import verdict_of
 from replayer.analysis.gate.rules import GateCheck, Rules
-from replayer.analysis.results import ServerFacts
+from replayer.analysis.manifest import ServerFacts
 from replayer.analysis.search import Probe
 from replayer.analysis.trial import Trial
 from replayer.core.settings import Replica

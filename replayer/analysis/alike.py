@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from replayer.analysis.results import Manifest, Result, RunResult
+from replayer.analysis.manifest import Manifest
+from replayer.analysis.results import Result, RunResult
 from replayer.core.units import format_number
 
 # A scenario's keys that do not change what is asked of the server, and those that only set the pace.

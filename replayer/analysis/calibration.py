@@ -8,9 +8,9 @@ from msgspec import structs
 
 from replayer.analysis.inside import gauge
 from replayer.analysis.judge import judge
-from replayer.analysis.results import Record
 from replayer.analysis.samples import Columns, count_gaps, tidy
 from replayer.core.errors import NoAnswerError
+from replayer.core.records import Record
 from replayer.core.settings import Replica, Timing
 from replayer.core.slo import Slo
 from replayer.core.tables import Floats, Plan, Run

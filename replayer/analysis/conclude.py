@@ -8,18 +8,8 @@ from msgspec.structs import asdict
 from replayer.analysis.curve import confirmed_level, knee, points, saturation_rps, tiers
 from replayer.analysis.estimate import estimate
 from replayer.analysis.inside import against_budget
-from replayer.analysis.results import (
-    Axis,
-    CapacityResult,
-    Finding,
-    Manifest,
-    Point,
-    RunResult,
-    Step,
-    Summary,
-    Tokens,
-    Zones,
-)
+from replayer.analysis.manifest import Axis, Manifest
+from replayer.analysis.results import CapacityResult, Finding, Point, RunResult, Step, Summary, Tokens, Zones
 from replayer.analysis.samples import tidy
 from replayer.analysis.summary import ENDINGS
 from replayer.analysis.trial import Trial

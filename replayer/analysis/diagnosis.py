@@ -262,7 +262,7 @@ def _prefill(scene: _Scene) -> str | None:
     if share is not None and (share >= 0.45 or (scene.waited and scene.worst("kv_usage") is not None)):
         return f"Prompts took about {share:.0%} of the server's time, and the requests that missed met a run of them."
     paces_ms = 1000 * scene.columns.measured("tpot")[scene.missed & scene.columns.ok]
-    if not scene.waited and scene.itl_ms.p50 and np.mean(paces_ms > 2.5 * scene.itl_ms.p50) > 0.5:
+    if not scene.waited and scene.itl_ms.p50 and np.sum(paces_ms > 2.5 * scene.itl_ms.p50) > len(paces_ms) / 2:
         usual = format_duration(scene.itl_ms.p50 / 1000)
         return f"The usual gap is {usual}, but those that missed lost most of their time in stalls, as prompts ran."
     if share is None and (stalls or 0) >= 0.4:

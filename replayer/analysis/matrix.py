@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from replayer.analysis.conclude import labelled, step_warnings
-from replayer.analysis.results import Manifest, Range, Step, StressCase, StressResult, Trend, Verdict
+from replayer.analysis.manifest import Manifest
+from replayer.analysis.results import Range, Step, StressCase, StressResult, Trend, Verdict
 from replayer.core.slo import Slo
 
 _WORST_FIRST: tuple[Verdict, ...] = ("fail", "invalid", "inconclusive", "pass")

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from replayer.analysis.alike import adjusted_share, differences
 from replayer.analysis.conclude import labelled
 from replayer.analysis.curve import by_level
-from replayer.analysis.results import CapacityResult, Range, Record, RunResult, Summary
+from replayer.analysis.results import CapacityResult, Range, RunResult, Summary
 from replayer.analysis.samples import pooled, tidy
 from replayer.analysis.trial import Trial
 from replayer.core.labels import figure
+from replayer.core.records import Record
 from replayer.core.slo import Slo, parse_slos
 from replayer.core.units import format_duration, format_number
 

@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from replayer.analysis.results import Record, Role
+from replayer.analysis.results import Role
 from replayer.analysis.samples import Columns, tidy
+from replayer.core.records import Record
 from replayer.core.tables import Flags, Floats, Ints, Run
 
 Window = tuple[float, float]

@@ -11,7 +11,8 @@ from typing import Any
 import pandas as pd
 from msgspec.structs import replace
 
-from replayer.analysis.results import ClientFacts, ColdStart, ServerFacts, Step
+from replayer.analysis.manifest import ClientFacts, ColdStart, ServerFacts
+from replayer.analysis.results import Step
 from replayer.client.bodies import client_headers
 from replayer.client.link import Link, make_link
 from replayer.client.scraper import scraping

@@ -10,7 +10,7 @@ import numpy as np
 import yaml
 
 from replayer.analysis.calibration import Calibration, Recording, capacity_rps, compare, fit
-from replayer.analysis.results import Manifest
+from replayer.analysis.manifest import Manifest
 from replayer.analysis.summary import analyse
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.settings import Replica

@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from replayer.analysis.conclude import capacity_result
-from replayer.analysis.results import CapacityResult, Manifest
+from replayer.analysis.manifest import Manifest
+from replayer.analysis.results import CapacityResult
 from replayer.analysis.trial import Trial
 from replayer.core.errors import InputError
 from replayer.core.settings import Target

@@ -13,7 +13,8 @@ from replayer.analysis.gate.checks import USUAL, Checks, Side, limit_of
 from replayer.analysis.gate.figures import Played
 from replayer.analysis.gate.result import GateResult, gate_result, verdict_of
 from replayer.analysis.gate.rules import GateCheck, Rules
-from replayer.analysis.results import CapacityResult, Manifest, Step
+from replayer.analysis.manifest import Manifest
+from replayer.analysis.results import CapacityResult, Step
 from replayer.analysis.search import Probe
 from replayer.analysis.trial import Trial
 from replayer.client.tally import GiveUp, Progress

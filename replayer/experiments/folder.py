@@ -14,7 +14,8 @@ import msgspec
 import numpy as np
 
 from replayer.analysis.alike import NOT_TRAFFIC
-from replayer.analysis.results import Axis, Kind, Manifest, Role, WorkloadFacts
+from replayer.analysis.manifest import Axis, Kind, Manifest, WorkloadFacts
+from replayer.analysis.results import Role
 from replayer.core.errors import InputError
 from replayer.core.slo import Slo
 from replayer.core.store import FORMAT, check_format, holds_run, replacing

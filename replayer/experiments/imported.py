@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from replayer.analysis.results import Manifest, RunResult, ServerFacts, WorkloadFacts
+from replayer.analysis.manifest import Manifest, ServerFacts, WorkloadFacts
+from replayer.analysis.results import RunResult
 from replayer.core.errors import InputError
 from replayer.core.store import FORMAT, save_run
 from replayer.core.tables import LABELS, Floats, Gaps, Outcome, Plan, Run, planned_rows, run_info, run_rows

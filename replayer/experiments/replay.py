@@ -6,7 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from replayer.analysis.conclude import run_result
-from replayer.analysis.results import Manifest, RunResult
+from replayer.analysis.manifest import Manifest
+from replayer.analysis.results import RunResult
 from replayer.analysis.summary import analyse
 from replayer.core.errors import InputError, suggest
 from replayer.core.settings import Target

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from replayer.analysis.results import CapacityResult, Manifest, Result
+from replayer.analysis.manifest import Manifest
+from replayer.analysis.results import CapacityResult, Result
 from replayer.analysis.trial import Trial
 from replayer.core.errors import InputError
 from replayer.core.slo import Slo, parse_slos

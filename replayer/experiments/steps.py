@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache, partial
 
 from msgspec.structs import replace
 
-from replayer.analysis.results import Axis
+from replayer.analysis.manifest import Axis
 from replayer.analysis.search import EFFORTS, Probe, Search
 from replayer.analysis.trial import Trial
 from replayer.client.tally import GiveUp

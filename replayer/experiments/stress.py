@@ -9,8 +9,9 @@ from typing import get_args
 
 import msgspec
 
+from replayer.analysis.manifest import Manifest
 from replayer.analysis.matrix import stress_result
-from replayer.analysis.results import Manifest, StressResult
+from replayer.analysis.results import StressResult
 from replayer.analysis.search import Probe, warm_up
 from replayer.analysis.trial import Trial
 from replayer.core.errors import InputError

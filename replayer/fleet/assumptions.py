@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from replayer.analysis.results import Record
 from replayer.analysis.samples import tidy
+from replayer.core.records import Record
 from replayer.fleet.terms import Demand, Supply
 
 _TITLES = {

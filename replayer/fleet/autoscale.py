@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import msgspec
 import numpy as np
 
-from replayer.analysis.results import Record
 from replayer.core.errors import InputError
+from replayer.core.records import Record
 from replayer.core.settings import Count, Settings
 from replayer.core.slo import parse_slos
 from replayer.core.units import format_duration, format_number, parse_duration

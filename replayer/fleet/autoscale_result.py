@@ -1,6 +1,7 @@
 """What the replay of a scaling policy found."""
 
-from replayer.analysis.results import Check, Record, Verdict
+from replayer.analysis.results import Check, Verdict
+from replayer.core.records import Record
 
 
 class Showing(Record, frozen=True, kw_only=True):

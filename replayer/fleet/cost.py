@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from replayer.analysis.results import Record
 from replayer.analysis.samples import tidy
+from replayer.core.records import Record
 from replayer.fleet.settings import SizeSettings
 from replayer.fleet.terms import Demand, Supply, Tenant
 

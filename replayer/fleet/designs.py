@@ -15,7 +15,7 @@ from replayer.core.tables import Floats, Ints, Plan
 from replayer.core.units import format_duration, format_number, parse_duration
 from replayer.fleet.layout import Admission, Fleet, Router, Transfer
 from replayer.fleet.replays import largest
-from replayer.simulator.hardware import _MEMORY_EFFICIENCY, GPUS, EngineConfig
+from replayer.simulator.hardware import GPUS, MEMORY_EFFICIENCY, EngineConfig
 
 MOST_REPLICAS = 4096
 MOST_TENANT_POOLS = 6
@@ -112,7 +112,7 @@ def _transfer(config: EngineConfig, settings: VerifySettings) -> Transfer:
                 "--disaggregate needs the size of a token's keys and values, which a calibration does not give. "
                 "Add --kv-token-bytes: 2 x layers x KV heads x head size x bytes, which is 131072 for Llama 3.1 8B."
             )
-        token_bytes = config.roofline.kv_read_s * config.gpus * gpu.memory_gb_per_s * 1e9 * _MEMORY_EFFICIENCY
+        token_bytes = config.roofline.kv_read_s * config.gpus * gpu.memory_gb_per_s * 1e9 * MEMORY_EFFICIENCY
     fixed_s = parse_duration(settings.transfer_latency, "--transfer-latency")
     return Transfer(fixed_s, token_bytes * 8 / (settings.transfer_gbps * 1e9))
 

@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 import pandas as pd
 
-from replayer.analysis.results import Record
+from replayer.core.records import Record
 from replayer.core.tables import Flags, Floats
 from replayer.core.units import format_duration
 from replayer.fleet.terms import Demand

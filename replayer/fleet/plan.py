@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from replayer.analysis.results import Record
+from replayer.core.records import Record
 from replayer.core.units import format_number
 from replayer.fleet.assumptions import Assumption
 from replayer.fleet.autoscale import Policy

@@ -10,8 +10,9 @@ import pandas as pd
 from replayer.analysis.flow import backlog_growing
 from replayer.analysis.groups import MOST_GROUPS, OTHERS
 from replayer.analysis.judge import judge
-from replayer.analysis.results import Check, Record, Verdict
+from replayer.analysis.results import Check, Verdict
 from replayer.analysis.samples import Columns, count_gaps, distribution, tidy
+from replayer.core.records import Record
 from replayer.core.slo import Slo
 from replayer.core.tables import Flags, Floats, Ints, Outcome, Plan
 from replayer.fleet.layout import Fleet

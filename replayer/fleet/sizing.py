@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from datetime import date, timedelta
 
-from replayer.analysis.results import Record
 from replayer.core.errors import InputError
+from replayer.core.records import Record
 from replayer.core.units import format_duration, parse_duration
 from replayer.fleet.settings import SizeSettings
 from replayer.fleet.terms import Demand, Supply
@@ -153,6 +153,8 @@ def _cross_checks(
             grown * (demand.decode_tokens_per_s or demand.peak_rps * outputs),
         )
         stable = stable_rps * supply.input_tokens, stable_rps * supply.output_tokens
+        if (supply.hit_rate or 0) > (demand.hit_rate or 0):  # tokens that came from the cache were not prefilled
+            stable = stable[0] * max(1 - (supply.hit_rate or 0), 0.01) / (1 - (demand.hit_rate or 0)), stable[1]
         replicas = max(above / below for above, below in zip(wanted, stable, strict=True)) * settings.safety
         told = f"max({wanted[0]:,.0f} / {stable[0]:,.0f} prefill, {wanted[1]:,.0f} / {stable[1]:,.0f} decode tokens/s)"
         yield check("the token formula", replicas, f"{told} x {settings.safety:g} = {replicas:,.2f}.")

@@ -1,6 +1,7 @@
 """What a fleet plan starts from: the demand, and what one replica can do."""
 
-from replayer.analysis.results import Range, Record
+from replayer.analysis.results import Range
+from replayer.core.records import Record
 
 
 class Tenant(Record, frozen=True, kw_only=True):

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from replayer.analysis.results import Record
 from replayer.core.errors import InputError
+from replayer.core.records import Record
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
 from replayer.core.units import parse_duration

@@ -7,7 +7,8 @@ from typing import Any
 import yaml
 from markupsafe import Markup
 
-from replayer.analysis.results import CapacityResult, Manifest, Result, RunResult, StressResult, Summary
+from replayer.analysis.manifest import Manifest
+from replayer.analysis.results import CapacityResult, Result, RunResult, StressResult, Summary
 from replayer.core.units import format_duration, format_number
 from replayer.reports import matrix, reasons, tables
 from replayer.reports.charts.curve import latency_chart, throughput_chart

@@ -1,6 +1,6 @@
 """Figures and names, written the same way in every report."""
 
-from replayer.analysis.results import Manifest
+from replayer.analysis.manifest import Manifest
 from replayer.core.units import format_duration, format_number
 
 NOT_FOUND = "not found"

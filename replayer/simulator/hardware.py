@@ -15,7 +15,7 @@ _GIB = 2**30
 _ACTIVATION_BYTES = 2
 _WORKING_BYTES = 2 * _GIB  # activations and CUDA graphs, on each GPU
 _COMPUTE_EFFICIENCY = 0.5
-_MEMORY_EFFICIENCY = 0.8
+MEMORY_EFFICIENCY = 0.8
 _STEP_OVERHEAD_S = 1.5e-3
 _ALL_REDUCE_LATENCY_S = 10e-6
 _FRONT_END_S = 0.03
@@ -202,7 +202,7 @@ def _calibrated(replica: Replica, timing: Timing) -> EngineConfig:
 def _roofline(model: Model, gpu: Gpu, gpus: int, kv_element_bytes: int) -> Roofline:
     flops = gpus * gpu.tflops * 1e12 * _COMPUTE_EFFICIENCY
     layer_flops = flops * (2 if gpu.fp8 and model.quantization == "fp8" else 1)
-    bytes_per_s = gpus * gpu.memory_gb_per_s * 1e9 * _MEMORY_EFFICIENCY
+    bytes_per_s = gpus * gpu.memory_gb_per_s * 1e9 * MEMORY_EFFICIENCY
     weight_bytes = WEIGHT_BYTES[model.quantization]
     # Tensor parallelism sums the activations twice a layer, around a ring.
     all_reduces = 2 * model.layers if gpus > 1 else 0

@@ -13,7 +13,8 @@ from replayer.analysis.gate.figures import P99_MS, Figure, Played
 from replayer.analysis.gate.objectives import objectives
 from replayer.analysis.gate.rules import GateCheck, Outcome, Rules, decide, missing
 from replayer.analysis.gate.shifts import Pairs, Scale, Shift, apart, as_load, pair_up, paired, slope
-from replayer.analysis.results import CapacityResult, Manifest
+from replayer.analysis.manifest import Manifest
+from replayer.analysis.results import CapacityResult
 from replayer.core.slo import Slo
 
 USUAL = 0.7  # of the baseline's capacity: where latencies are compared

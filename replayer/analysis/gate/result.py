@@ -10,7 +10,8 @@ from replayer.analysis.alike import differences
 from replayer.analysis.conclude import labelled
 from replayer.analysis.gate.checks import Side
 from replayer.analysis.gate.rules import GateCheck
-from replayer.analysis.results import Manifest, Record
+from replayer.analysis.manifest import Manifest
+from replayer.core.records import Record
 from replayer.core.units import format_duration, format_number
 
 GateVerdict = Literal["pass", "fail", "inconclusive"]

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from replayer.analysis.gate.shifts import Shift
-from replayer.analysis.results import Range, Record
+from replayer.analysis.results import Range
 from replayer.core.errors import InputError, suggest
+from replayer.core.records import Record
 
 Outcome = Literal["pass", "fail", "inconclusive", "skipped"]
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import altair as alt
 
-from replayer.analysis.results import Axis, CapacityResult, Point
+from replayer.analysis.manifest import Axis
+from replayer.analysis.results import CapacityResult, Point
 from replayer.core.units import format_number
 from replayer.reports.charts.drawing import INK, RED, SKY, chart, layered, lines
 from replayer.reports.wording import span

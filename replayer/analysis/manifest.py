@@ -1,0 +1,79 @@
+"""What `manifest.json` holds: all that is known of a result before its first request."""
+
+from typing import Any, Literal
+
+from replayer.core.records import Record
+
+Kind = Literal["run", "capacity", "stress"]
+
+
+class ColdStart(Record, frozen=True, kw_only=True):
+    """From the one-token requests that come before any load."""
+
+    ready_s: float | None  # how long --wait waited
+    first_request_ms: float
+    warm_request_ms: float
+
+
+class ServerFacts(Record, frozen=True, kw_only=True):
+    mode: Literal["remote", "embedded", "virtual", "imported"]
+    model: str
+    context_tokens: int | None
+    urls: list[str] = []
+    dialect: str | None = None
+    version: str | None = None
+    simulator: dict[str, Any] | None = None
+    slots: int | None = None
+    cold_start: ColdStart | None = None
+
+
+class ClientFacts(Record, frozen=True, kw_only=True):
+    api: str
+    transport: str
+    timeout_s: float
+    tokenizer: str | None
+    prompt_method: str
+    template_tokens: float
+    pins_output_length: bool
+    trial_requests: int
+    header_names: list[str]
+    extra_body: dict[str, Any]
+
+
+class WorkloadFacts(Record, frozen=True, kw_only=True):
+    name: str
+    fingerprint: str  # of the plan
+    traffic: str  # of what it was made from, whatever the seed, the pace and the context limit
+    requests: int
+    duration_s: float
+    rate_rps: float | None
+    speedup: float | None
+    adjusted: dict[str, int]
+
+
+class Axis(Record, frozen=True, kw_only=True):
+    """What a search raises. Its values are called levels."""
+
+    name: str = "time"
+    title: str = "Offered load"
+    unit: str = "requests/s"
+    is_rate: bool = True  # whether a level is the whole offered rate
+
+
+class Manifest(Record, frozen=True, kw_only=True):
+    """All that a report needs besides the rows. Written before the first request."""
+
+    format: int
+    kind: Kind
+    simulated: bool
+    created: str
+    versions: dict[str, str]
+    scenario: dict[str, Any]
+    seed: int
+    slo: list[str]
+    workload: WorkloadFacts
+    server: ServerFacts
+    client: ClientFacts | None
+    notes: list[str]
+    axis: Axis = Axis()
+    labels: dict[str, str] = {}
