@@ -44,8 +44,9 @@ def other_workload(one: Result, other: Result) -> str | None:
     if manifests[0].axis.name != manifests[1].axis.name:
         return f"one search raised {manifests[0].axis.name} and the other {manifests[1].axis.name}"
     durations_s = [each.workload.duration_s for each in manifests]
+    rates_rps = [each.workload.rate_rps or 0 for each in manifests]  # the seed moves one of the two, and a load both
     closed = manifests[0].scenario.get("concurrency")
-    if one.kind != "capacity" and not closed and max(durations_s) > 1.05 * min(durations_s):
+    if one.kind != "capacity" and not closed and all(max(each) > 1.05 * min(each) for each in (durations_s, rates_rps)):
         rates = (format_number(each.workload.rate_rps) for each in manifests)
         return f"their workloads ran at different loads: {' against '.join(rates)} requests/s"
     if one.kind == "capacity" and other.kind == "capacity" and _whole(manifests[0]) != _whole(manifests[1]):

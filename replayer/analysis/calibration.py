@@ -36,6 +36,7 @@ class Calibration(Record, frozen=True, kw_only=True):
     kind: str = "calibrate"
     simulated: bool = True
     answer: str
+    trusted: bool
     simulator: Replica
     latency_error: float | None  # the median over the figures of the steps that were not fitted
     measured_capacity_rps: float | None
@@ -110,7 +111,7 @@ def _limits(recordings: Sequence[Recording], replica: Replica) -> Replica:
                 tokens = served["input_tokens"][live] + done * served["output_tokens"][live] + BLOCK_TOKENS / 2
                 pools.append(tokens.sum() / BLOCK_TOKENS / usage)
     # With no metrics, a ceiling on the streams is taken for seats. That cannot overstate what was measured.
-    pinned = len(seats) > 5 and np.mean(np.array(seats) >= max(seats) - 1) > 0.6
+    pinned = len(seats) > 0 and max(seats) >= most - 1 and np.mean(np.array(seats) >= max(seats) - 1) > 0.6
     found = round(max(seats)) if pinned else None if seats or pools else most
     kv_blocks = round(float(np.median(pools))) if len(pools) > 5 else None
     return structs.replace(

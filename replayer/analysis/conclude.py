@@ -74,6 +74,11 @@ def capacity_result(
     if bend and saturation and axis.is_rate:  # past it p99 has no bound, however little short steps showed
         bend = min(bend[0], saturation), bend[1]
     interval = None if capacity is None else _interval(trials, slos, capacity, failed)
+    warnings = step_warnings(steps, "search", finished=finished)
+    if interval and capacity and (blind := _unseen_overload(trials, slos, capacity)) > 0.01:
+        interval = float(f"{interval[0] / (1 + blind):.4g}"), interval[1]
+        told = f"Steps this short can miss an overload of {blind:.0%}, which the interval allows for."
+        warnings += [f"{told} Raise --budget or --step-duration."] * (blind > 0.03)
     zones = _zones(curve, capacity, bend and bend[0])
     headroom = float(manifest.scenario["search"]["headroom"])
     levels = {
@@ -114,7 +119,7 @@ def capacity_result(
         latency_budget=against_budget(broken.split, manifest.scenario.get("latency_budget")) if broken else [],
         tiers=tiers(trials, slos),
         warm_up_s=tidy(warm_up_s or None),
-        warnings=step_warnings(steps, "search", finished=finished),
+        warnings=warnings,
         curve=curve,
         steps=steps,
         manifest=manifest,
@@ -137,6 +142,15 @@ def _interval(
         return capacity, min((level for level in failed if level > capacity), default=capacity)
     low, high = (float(f"{limit.quantile(share):.4g}") for share in (0.02, 0.98))
     return min(low, capacity), max(high, capacity)
+
+
+def _unseen_overload(trials: Sequence[Trial], slos: Sequence[Slo], capacity: float) -> float:
+    """The overload that neither the SLO nor the backlog would have shown, beyond what ordinary steps can miss."""
+    step = next(trial.step for trial in trials if trial.step.level == capacity and trial.sound)
+    if step.concurrency or trials[-1].repeats == "exact":
+        return 0.0
+    bound_s = min((slo.bound_s for slo in slos if slo.metric in ("ttft", "e2e", "queue")), default=np.inf)
+    return float(min(bound_s / step.duration_s, 4 / 3 / np.sqrt(step.requests.planned)) - 0.04)
 
 
 def _finding(

@@ -108,7 +108,13 @@ class _Scene:
     @cached_property
     def stall_share(self) -> float | None:
         """Of the time spent streaming, the part beyond the usual gap: prefills show there."""
-        return max(0.0, 1 - self.itl_ms.p50 / self.itl_ms.mean) if self.itl_ms.p50 and self.itl_ms.mean else None
+        usual_ms, mean_ms = self.usual_gap_ms, self.itl_ms.mean
+        return max(0.0, 1 - usual_ms / mean_ms) if usual_ms and mean_ms else None
+
+    @property
+    def usual_gap_ms(self) -> float | None:
+        """None if most tokens were read together."""
+        return self.itl_ms.p50 if (self.itl_ms.p50 or 0) > 0.2 else None
 
 
 def diagnose(
@@ -262,8 +268,8 @@ def _prefill(scene: _Scene) -> str | None:
     if share is not None and (share >= 0.45 or (scene.waited and scene.worst("kv_usage") is not None)):
         return f"Prompts took about {share:.0%} of the server's time, and the requests that missed met a run of them."
     paces_ms = 1000 * scene.columns.measured("tpot")[scene.missed & scene.columns.ok]
-    if not scene.waited and scene.itl_ms.p50 and np.sum(paces_ms > 2.5 * scene.itl_ms.p50) > len(paces_ms) / 2:
-        usual = format_duration(scene.itl_ms.p50 / 1000)
+    if not scene.waited and scene.usual_gap_ms and np.sum(paces_ms > 2.5 * scene.usual_gap_ms) > len(paces_ms) / 2:
+        usual = format_duration(scene.usual_gap_ms / 1000)
         return f"The usual gap is {usual}, but those that missed lost most of their time in stalls, as prompts ran."
     if share is None and (stalls or 0) >= 0.4:
         return f"Streams spent {stalls:.0%} of their time in stalls, which is how other requests' prompts show."

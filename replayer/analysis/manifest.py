@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from msgspec import field
+
 from replayer.core.records import Record
 
 Kind = Literal["run", "capacity", "stress"]
@@ -19,7 +21,7 @@ class ServerFacts(Record, frozen=True, kw_only=True):
     mode: Literal["remote", "embedded", "virtual", "imported"]
     model: str
     context_tokens: int | None
-    urls: list[str] = []
+    urls: list[str] = field(default_factory=list)
     dialect: str | None = None
     version: str | None = None
     simulator: dict[str, Any] | None = None
@@ -76,4 +78,4 @@ class Manifest(Record, frozen=True, kw_only=True):
     client: ClientFacts | None
     notes: list[str]
     axis: Axis = Axis()
-    labels: dict[str, str] = {}
+    labels: dict[str, str] = field(default_factory=dict)

@@ -95,7 +95,7 @@ def _tokens(step: Summary) -> tuple[float, float]:
     return step.lengths.mean.input or 0.0, step.lengths.mean.output or 0.0
 
 
-def _candidate(entry: Entry, metric: str, basis: Basis) -> Candidate:
+def _candidate(entry: Entry, metric: str, basis: Basis, *, some_pass: bool) -> Candidate:
     result, replicas, labels = entry.result, _replicas(entry), entry.result.manifest.labels
     bare = Candidate(name=entry.name, simulated=result.simulated, labels=labels)
     price, gpus, watts = (figure(labels, key) for key in ("price", "gpus", "watts"))
@@ -122,6 +122,9 @@ def _candidate(entry: Entry, metric: str, basis: Basis) -> Candidate:
         bare = replace(bare, capacity_rps=tidy(rate_rps), capacity_interval_rps=(low / replicas, high / replicas))
     else:
         if result.verdict == "invalid" or result.partial or not result.goodput_rps or not result.throughput_rps:
+            return replace(bare, remark=result.answer)
+        # Latencies are of successes, so a server that turns work away would look quick.
+        if entry.trials[0].failed_share > 0.01 or (result.slo and result.verdict == "fail" and some_pass):
             return replace(bare, remark=result.answer)
         trials, rate_rps, good_rps = list(entry.trials), result.throughput_rps / replicas, result.goodput_rps / replicas
         bare = replace(bare, capacity_rps=tidy(good_rps), p99_interval_ms=_p99_interval_ms(trials[0], metric))
@@ -198,7 +201,8 @@ def _tightening(entries: Sequence[Entry], ranked: Sequence[Candidate], basis: Ba
     for factor in _TIGHTER if any(slo.metric != "errors" for slo in slos) and ranked else ():
         rates = {c.name: _tightened_rps(by_name[c.name], slos, factor, c.capacity_rps or 0) for c in ranked}
         shares = {c.name: (rates[c.name] or 0) / (c.capacity_rps or 1) for c in ranked}
-        scaled = {c.name: np.multiply(_merit(c, basis), shares[c.name]).tolist() for c in ranked if rates[c.name]}
+        doubt = np.array([1, factor**0.25, factor**-0.25])  # the curve is flatter there, and has fewer steps
+        scaled = {c.name: (shares[c.name] * doubt * _merit(c, basis)).tolist() for c in ranked if rates[c.name]}
         found.append(Tightening(factor=factor, capacity_rps=rates, winners=_leaders(scaled)))
     return found
 
@@ -223,7 +227,8 @@ def rank(entries: Sequence[Entry]) -> CompareResult:
     streamed = all(any(trial.step.ttft_ms.p99 for trial in entry.trials) for entry in entries)
     bounded = [slo.metric for slo in parse_slos(first.slo) if slo.metric in ("ttft", "itl", "tpot", "e2e")]
     metric = next(iter(bounded), "ttft") if streamed and first.kind == "capacity" else "e2e"
-    candidates = _with_frontier([_candidate(entry, metric, basis) for entry in entries])
+    some_pass = any(result.kind == "run" and result.verdict == "pass" for result in results)
+    candidates = _with_frontier([_candidate(entry, metric, basis, some_pass=some_pass) for entry in entries])
     ranked = sorted((each for each in candidates if not each.remark), key=lambda each: -_merit(each, basis)[0])
     leaders = _leaders({each.name: _merit(each, basis) for each in ranked})
     warnings = [f"{each.name} is not ranked. {each.remark}" for each in candidates if each.remark]

@@ -21,7 +21,15 @@ from replayer.reports.files import result_json, write_files
 from replayer.traffic import watch as watching
 from replayer.traffic.binned import VALUES, Binned, bin_history, bin_trace
 from replayer.traffic.changes import Method, find_changes, step_of
-from replayer.traffic.drift import DriftResult, Watched, caveat, changes_answer, since_answer, watch_answer
+from replayer.traffic.drift import (
+    DriftResult,
+    Watched,
+    caveat,
+    changes_answer,
+    short_history,
+    since_answer,
+    watch_answer,
+)
 from replayer.traffic.since import Fleet, before_and_after
 
 _HEADROOM = 1.2
@@ -66,6 +74,9 @@ def drift(
     )
     _require(not (since and watch), "--since looks back and --watch looks on. Leave one out.")
     _require(bool(since) or (capacity is None and capacity_rps is None), "A capacity is used only with --since DATE.")
+    _require(not watch or Path(watch).parent.is_dir(), f"--watch {watch}: there is no such folder.")
+    _require(long_tokens is None or long_tokens > 0, "--long-tokens must be above zero.")
+    _require(parse_duration(options.get("step", "1s"), "--step") > 0, "--step must be above zero.")
     fleet, simulated = _fleet(capacity, capacity_rps, replicas)
     kept = _read_watch(Path(watch)) if watch and Path(watch).exists() else None
     if kept and kept.step_s and not options.get("step"):
@@ -85,6 +96,7 @@ def drift(
         "notes": list(series.notes),
     }
     if watch:
+        _require(not binned or binned.dated, "A watch needs a trace with dates, to tell new requests from old ones.")
         kind: watching.Kind = "window" if method == "window" else "online"
         began = kept or watching.begin(series, kind, _points_between(false_alarm_every, step_of(series)), shift)
         began = msgspec.structs.replace(began, long_tokens=binned.long_tokens if binned else None)
@@ -93,7 +105,6 @@ def drift(
         assert method != "online" and method != "window"
         found = find_changes(series, confidence, method, ranks=ranks, seed=seed)
         answer, compared = changes_answer(series.name, found.changes, confidence), None
-        answer += caveat(len(series.values) * (found.step_s or 0)) * bool(found.changes)
         if since and binned:
             rate = (
                 found if value in (None, "rate") else find_changes(binned.series("rate"), confidence, method, seed=seed)
@@ -102,6 +113,7 @@ def drift(
             _require(window_s > 0, "--peak-window must be above zero.")
             compared = before_and_after(binned, trace, rate, since, _moment_s(since, binned), window_s, fleet)
             answer = since_answer(compared, simulated=simulated)
+        answer += caveat(len(found.rows), found.step_s) * bool(found.changes)
         result = DriftResult(
             simulated=simulated,
             answer=answer,
@@ -179,7 +191,7 @@ def _fleet(capacity: str | Path | None, capacity_rps: float | None, replicas: in
     result = saved_capacity(capacity)
     assert result.watermark_rps
     tokens, measured = result.tokens_per_s["watermark"], max(1, len(result.manifest.server.urls))
-    each = ((tokens.input or 0) + (tokens.output or 0)) / result.watermark_rps
+    each = (tokens.input or 0) / result.watermark_rps, (tokens.output or 0) / result.watermark_rps
     return Fleet(replicas, result.watermark_rps / measured, each), result.simulated
 
 
@@ -210,7 +222,8 @@ def _watched(watch: watching.Watch, series: Series, path: Path, common: dict[str
     figures = {"level": watch.level, "statistic": round(max(watch.sums), 4), "threshold": round(watch.threshold, 4)}
     watched = Watched(began=began, new_points=count, alarms=alarms, **figures)
     return DriftResult(
-        answer=watch_answer(series.name, watched, watch.step_s, watch.points_between_false_alarms),
+        answer=watch_answer(series.name, watched, watch.step_s, watch.points_between_false_alarms)
+        + short_history(watch, len(series.values)) * began,
         points=len(series.values),
         step_s=watch.step_s,
         method=watch.kind,

@@ -70,6 +70,8 @@ def size(
     """From a capacity `result` or `capacity_rps`, and a `demand` or `peak_rps`. The options are the command's flags."""
     listener = listener or Listener()
     own, replaying, scaling, load = _sorted_out(options, SizeSettings, VerifySettings, AutoscaleSettings)
+    if not str(own.get("growth", "")).endswith("%") and convert(own, SizeSettings, _flag).growth >= 1:
+        raise InputError("--growth is a share of the demand in a month. Write it with a percent sign, such as 5%.")
     settings, verifying = convert(own, SizeSettings, _flag), convert(replaying, VerifySettings, _flag)
     if replaying and not verify:
         raise InputError(f"{_flag(next(iter(replaying)))} is for --verify. Add that.")
@@ -78,7 +80,7 @@ def size(
     if simulator and not (verify or autoscale):
         raise InputError("--simulator is for the replays of --verify and --autoscale.")
     supply = load_supply(result, settings, several(slo))
-    wanted, plan = load_demand(demand, supply.window_s, settings, load)
+    wanted, plan = load_demand(demand, supply, settings, load)
     if settings.revenue and not (wanted.input_tokens or supply.input_tokens or settings.revenue_per_request):
         raise InputError("--revenue is for a million tokens, so it needs --input-tokens and --output-tokens.")
     folder, kv_bytes = choose_folder(out, "size", Path(wanted.source).stem), None
@@ -139,8 +141,11 @@ def check_plan(plan: str | Path, traffic: Sources, *, attempts: float | None = N
     if not (kept := saved(plan, "size", _SavedPlan)):
         raise InputError(f"{plan} is not a plan. Name a folder that `replayer size` wrote.")
     settings, (load,) = convert({"attempts": attempts}, SizeSettings, _flag), _sorted_out(options)
-    fresh, requests = load_demand(traffic, kept.demand.window_s or kept.supply.window_s, settings, load)
-    checks = tested(kept.assumptions, fresh, settings.attempts)
+    supply = kept.supply
+    if kept.demand.window_s and kept.demand.counted_ratio == 1:
+        supply = msgspec.structs.replace(supply, window_s=kept.demand.window_s)
+    fresh, requests = load_demand(traffic, supply, settings, load)
+    checks = tested(kept.assumptions, fresh, kept.demand, settings.attempts)
     stale, needed = (
         any(each.verdict == "fail" for each in checks),
         sizing.need("", fresh.peak_rps, kept.supply, kept.spare),

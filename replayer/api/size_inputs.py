@@ -100,17 +100,21 @@ def load_supply(result: str | Path | None, given: SizeSettings, slo: Sequence[st
 
 
 def load_demand(
-    source: Sources | None, window_s: float | None, given: SizeSettings, load: Mapping[str, Any]
+    source: Sources | None, supply: Supply, given: SizeSettings, load: Mapping[str, Any]
 ) -> tuple[Demand, Plan | None]:
     """Also gives the requests, where there are any to replay."""
-    plan, window_s = None, _positive(given.peak_window, "--peak-window") or window_s
+    plan, window_s = None, _positive(given.peak_window, "--peak-window") or supply.window_s
+    if given.peak_window and (window_s or 0) < 1:
+        raise InputError("--peak-window must be 1s or more.")
+    bursts = () if given.peak_window else supply.bursts
     if bool(source) == (given.peak_rps is not None):
         raise InputError("Give the demand as either --demand (a trace, a scenario or a profile) or --peak-rps.")
     profile = saved(source, "profile", Profile) if source else None
     if load and (profile or not source):
         raise InputError(f"--{next(iter(load)).replace('_', '-')} is for a --demand that is a trace or a scenario.")
     if profile:
-        demand = demands.of_profile(profile, window_s)
+        peaks_rps = {parse_duration(name): rate for name, rate in profile.peak_rps.items() if rate}
+        demand = demands.burstier(demands.of_profile(profile, window_s), peaks_rps, bursts)
     elif source:
         scenario, target = settings(source, load, LoadOptions)
         if scenario.concurrency:
@@ -128,7 +132,8 @@ def load_demand(
             and plan.speedup == 1
             else None
         )
-        demand = demands.of_plan(plan, scenario.name, window_s, recorded)
+        peaks_rps = {length_s: demands.peak_rps(plan.column("due_s"), length_s) for length_s, _ in bursts}
+        demand = demands.burstier(demands.of_plan(plan, scenario.name, window_s, recorded), peaks_rps, bursts)
     else:
         demand = Demand(source=_PLAIN, peak_rps=given.peak_rps or 0)
     stated = {name: getattr(given, name) for name in ("mean_rps", "burst_rps", "input_tokens", "output_tokens")}

@@ -3,7 +3,6 @@
 import os
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -18,8 +17,7 @@ _COMMANDS = (
     "capacity run stress compose profile drift gate compare size fit report import_result export calibrate serve"
 )
 for name in _COMMANDS.split():
-    if find_spec(f"{__name__}.{name}"):
-        app.command(name.removesuffix("_result"))(getattr(import_module(f"{__name__}.{name}"), name))
+    app.command(name.removesuffix("_result"))(getattr(import_module(f"{__name__}.{name}"), name))
 
 
 def _print_version(asked: bool) -> None:

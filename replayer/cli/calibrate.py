@@ -33,4 +33,7 @@ def calibrate(
     else:
         print_tables([calibration_table(calibration)])
         print(f"\n{calibration.answer}")
+    if not calibration.trusted:
+        display.note(f"Saved in {out}.")
+        raise typer.Exit(3)
     display.note(f"Saved in {out}. Next: replayer capacity WORKLOAD --virtual --simulator {out}")

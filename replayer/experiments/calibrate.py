@@ -69,9 +69,11 @@ def calibrate(folder: Path, manifest: Manifest, known: Mapping[str, Any]) -> Cal
             f", and its capacity is {format_number(simulated)} requests/s where {format_number(measured)} was measured "
             f"({simulated / measured - 1:+.1%})"
         )
+    trusted = median(errors) <= 0.3 and (not (simulated and measured) or abs(simulated / measured - 1) <= 0.25)
     return Calibration(
         format=FORMAT,
-        answer=f"{answer}.",
+        answer=f"{answer}." + " That is too far off to rely on: measure longer, or state its limits." * (not trusted),
+        trusted=trusted,
         simulator=replica,
         latency_error=round(median(errors), 4),
         measured_capacity_rps=measured,

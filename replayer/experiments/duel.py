@@ -23,7 +23,7 @@ from replayer.core.settings import Target
 from replayer.core.slo import Slo
 from replayer.core.store import load_run
 from replayer.core.tables import Plan
-from replayer.core.units import format_duration, parse_duration
+from replayer.core.units import format_duration, format_number, parse_duration
 from replayer.experiments.bench import Listener, open_bench
 from replayer.experiments.capacity import play_search, slos_or_default
 from replayer.experiments.folder import claim, make_manifest, mark_finished, step_folder
@@ -77,6 +77,8 @@ def duel(
         if not number and search and search.saturation_rps and search.axis.is_rate and "overload" not in rules.skipped:
             loads["overload"] = 1.5 * max(search.saturation_rps, loads.get("over", 0))
         for name, load in loads.items():
+            if spent_s > budget_s and played[0]:
+                break
             probe = Probe("case", steps.snap(load), _FIRST_SAMPLE + number, case=name)
             plan = steps.plan(probe, earlier)[0]
             pair = {}
@@ -86,6 +88,9 @@ def duel(
                 spent_s += pair[side].step.timeline.length_s
                 if pair[side].step.ending == "interrupted":
                     raise KeyboardInterrupt
+                if side and pair[side].step.ending == "server_lost":
+                    why = f"It stopped taking connections at a load of {format_number(probe.level)}."
+                    return sides, [GateCheck(name="errors", title="Staying up", verdict="fail", detail=why)], []
                 if pair[side].step.ending not in ("complete", "gave_up"):
                     raise NoAnswerError(f"The {_NAMES[side]} gave no answer. {pair[side].step.warnings[0]}")
             if any(each.step.verdict == "invalid" for each in pair.values()):
@@ -124,7 +129,7 @@ def run_duel(
             *notes,
             *steps.workload.notes,
             stated,
-            f"It stops when it can decide, or after {format_duration(budget_s)}.",
+            f"It stops when it can decide, or after about {format_duration(budget_s)}.",
         ):
             listener.note(note)
         search, earlier = None, list[Trial]()

@@ -54,8 +54,15 @@ def assumptions(demand: Demand, supply: Supply, working: int) -> list[Assumption
     return found
 
 
-def tested(assumed: list[Assumption], fresh: Demand, attempts: float | None) -> list[Assumption]:
+def tested(assumed: list[Assumption], fresh: Demand, planned: Demand, attempts: float | None) -> list[Assumption]:
     figures, found = _figures(fresh) | {"attempts_per_success": attempts}, []
+    if not fresh.window_s or not planned.window_s or abs(fresh.window_s / planned.window_s - 1) > 0.1:
+        figures["peak_multiplier"] = None
+    # Traffic shorter than the plan's window counts only if its requests would be too many for the whole window.
+    if fresh.duration_s and planned.window_s and fresh.duration_s < 0.9 * planned.window_s:
+        least_rps = (fresh.mean_rps or 0) * fresh.duration_s / planned.window_s
+        most_rps = next(each.most for each in assumed if each.name == "peak_rps") or 0
+        figures["peak_rps"] = fresh.peak_rps if least_rps > most_rps or fresh.counted_ratio > 1 else None
     for each in assumed:
         if (measured := figures.get(each.name)) is None:
             found.append(replace(each, verdict="not measured"))

@@ -1,9 +1,10 @@
 """The demand on a fleet, from a plan or from a profile."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from replayer.core.errors import InputError
 from replayer.core.tables import Floats, Plan, Trace
@@ -18,9 +19,21 @@ _MOST_STEPS = 2016
 _MOST_TENANTS = 50
 
 
-def _peak_rps(times_s: Floats, window_s: float) -> float:
+def peak_rps(times_s: Floats, window_s: float) -> float:
     first, last = heaviest(np.rint(times_s * 1e6), round(window_s * 1e6))
     return (last - first) / window_s
+
+
+def burstier(demand: Demand, peaks_rps: Mapping[float, float], bursts: Sequence[tuple[float, float]]) -> Demand:
+    """The demand by a shorter window, if over that one it peaks far more than the measured workload did."""
+    lengths_s, ratios = np.log([each[0] for each in bursts]), [each[1] for each in bursts]
+    found = demand
+    for window_s, rate_rps in peaks_rps.items():
+        if bursts and bursts[0][0] / 2 <= window_s < (demand.window_s or 0):
+            ratio = round(float(np.interp(np.log(window_s), lengths_s, ratios)), 4)
+            if rate_rps / ratio > max(1.15 * demand.peak_rps, found.peak_rps):
+                found = replace(demand, peak_rps=rate_rps / ratio, window_s=window_s, counted_ratio=ratio)
+    return found
 
 
 def of_plan(plan: Plan, source: str, window_s: float | None, recorded: Trace | None) -> Demand:
@@ -40,7 +53,7 @@ def of_plan(plan: Plan, source: str, window_s: float | None, recorded: Trace | N
     if recorded is not None and "region" in recorded.rows and recorded.rows["region"].notna().any():
         sent = recorded.rows[recorded.rows["output_tokens"] > 0]
         times = sent["arrival_s"].groupby(sent["region"].astype("string").fillna("(none)"))
-        regions = {str(name): _peak_rps(each.to_numpy(), window_s) * len(rows) / len(sent) for name, each in times}
+        regions = {str(name): peak_rps(each.to_numpy(), window_s) * len(rows) / len(sent) for name, each in times}
     sums = rows.assign(tokens=inputs + outputs).groupby("tenant", observed=True)["tokens"].agg(["size", "sum"])
     shares = (sums / sums.sum()).sort_values("sum", ascending=False)
     tenants = [Tenant(name=str(name), request_share=n, token_share=t) for name, n, t in shares.itertuples()]
@@ -50,10 +63,10 @@ def of_plan(plan: Plan, source: str, window_s: float | None, recorded: Trace | N
     shared = plan.prefixes is not None or "history" in rows
     return Demand(
         source=source,
-        peak_rps=max(_peak_rps(due_s, window_s), len(rows) / duration_s),
+        peak_rps=max(peak_rps(due_s, window_s), len(rows) / duration_s),
         window_s=window_s,
         mean_rps=len(rows) / duration_s,
-        burst_rps=_peak_rps(due_s, _BURST_S) if window_s > _BURST_S else None,
+        burst_rps=peak_rps(due_s, _BURST_S) if window_s > _BURST_S else None,
         duration_s=duration_s,
         start_unix_s=recorded.start_unix_s if recorded else None,
         step_s=step_s,

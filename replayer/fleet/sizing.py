@@ -186,6 +186,11 @@ def doubts(demand: Demand, supply: Supply) -> Iterator[str]:
     if (supply.hit_rate or 0) > (demand.hit_rate or 0) + 0.05 and demand.duration_s:
         seen = "shows none" if demand.hit_rate is None else f"has {demand.hit_rate:.0%}"
         yield f"The capacity was measured with {supply.hit_rate:.0%} of prompt tokens shared, and the demand {seen}."
+    if demand.counted_ratio > 1 and demand.window_s:
+        yield (
+            f"The demand is burstier than the measured workload, so its peak is its busiest "
+            f"{format_duration(demand.window_s)} over {demand.counted_ratio:.2f}, the burst which that workload had."
+        )
     if demand.window_s and supply.window_s and demand.window_s > 1.5 * supply.window_s:
         yield (
             f"The peak is a mean over {format_duration(demand.window_s)}, and the capacity over "

@@ -2,7 +2,9 @@
 
 import math
 
-from replayer.analysis.results import CapacityResult
+import numpy as np
+
+from replayer.analysis.results import CapacityResult, Step
 from replayer.core.labels import figure
 from replayer.fleet.terms import Supply
 
@@ -40,6 +42,7 @@ def of_search(result: CapacityResult, source: str, utilization: float | None) ->
         interval_rps=(low / replicas, high / replicas),
         utilization=utilization,
         window_s=window_s,
+        bursts=_bursts(confirming[0], window_s),
         slo=tuple(result.slo),
         model=server.model,
         dialect=server.dialect or ("vllm" if server.simulator else None),
@@ -58,3 +61,12 @@ def of_search(result: CapacityResult, source: str, utilization: float | None) ->
         price=figure(labels, "price"),
         watts=figure(labels, "watts"),
     )
+
+
+def _bursts(step: Step, window_s: float) -> tuple[tuple[float, float], ...]:
+    timeline, (start_s, end_s) = step.timeline, step.measured_s or (0, step.duration_s)
+    slice_s, starts_s = timeline.length_s / len(timeline.start_s), np.array(timeline.start_s)
+    rates = np.array(timeline.offered_rps)[(starts_s >= start_s) & (starts_s + slice_s <= end_s)]
+    widths = (width for width in (1, 2, 4, 8, 16) if width < len(rates) and 10 <= width * slice_s <= window_s / 2)
+    peaks = {width * slice_s: float(np.convolve(rates, np.ones(width), "valid").max()) / width for width in widths}
+    return tuple((round(length_s, 3), round(max(peak / step.rate_rps, 1), 4)) for length_s, peak in peaks.items())

@@ -16,6 +16,7 @@ class Demand(Record, frozen=True, kw_only=True):
     source: str
     peak_rps: float
     window_s: float | None = None  # that the peaks are means over
+    counted_ratio: float = 1  # what the peak was divided by, as the capacity has such bursts in it already
     mean_rps: float | None = None
     burst_rps: float | None = None
     duration_s: float | None = None
@@ -42,6 +43,7 @@ class Supply(Record, frozen=True, kw_only=True):
     interval_rps: Range | None = None
     utilization: float  # capacity times this is the load to run at
     window_s: float | None = None  # the length of the steps that confirmed the capacity
+    bursts: tuple[tuple[float, float], ...] = ()  # shorter windows, each with the peak over the mean that it bore
     slo: tuple[str, ...] = ()
     model: str | None = None  # as the server names it
     dialect: str | None = None

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from replayer.core.errors import InputError
 from replayer.core.records import Record
 from replayer.core.slo import Slo
@@ -80,7 +82,7 @@ def verify(
     if found and not settings.no_lost_replica:
         # The most arrivals need not be the hardest: a short burst or long prompts may hurt more.
         hardest_s = next((each.worst_s for each in tried if each.replicas == found.replicas - 1), None)
-        starts_s = [start_s for start_s in (hardest_s, search.peak_s[0]) if start_s is not None]
+        starts_s = [_rise_s(plan, start_s) for start_s in (hardest_s, search.peak_s[0]) if start_s is not None]
         loss = Loss(min(starts_s) if replaced_s is None else starts_s[0], settings.lost_requests == "retry", replaced_s)
         design = replace(base, name=f"{base.name}, one lost", fleet=replace(base.fleet, loss=loss))
         enough = search.fewest(design, found.replicas, least=found.replicas)
@@ -222,3 +224,12 @@ def _answer(found: Replay | None, formula: int, tried: list[Replay], lost: LostR
     if lost.replicas == found.replicas:
         return f"{answer}, even if one is lost at the peak."
     return f"{answer}; it takes {lost.replicas:,} if one is lost at the peak."
+
+
+def _rise_s(plan: Plan, start_s: float) -> float:
+    """The start of the busy stretch that this moment lies in, so that the loss lasts through all of it."""
+    step_s = min(10.0, plan.duration_s / 20) or 1.0
+    counts, at = np.bincount((plan.column("due_s") / step_s).astype(np.int64)), int(start_s / step_s)
+    height, usual = counts[at : at + 6].max(initial=0), np.median(counts)
+    quiet = np.flatnonzero(counts[:at] <= (height + usual) / 2)
+    return min(start_s, step_s * float(quiet[-1] + 1)) if len(quiet) and height > 1.5 * usual else start_s

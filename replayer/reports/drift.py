@@ -61,7 +61,7 @@ def before_and_after(since: Since) -> Table:
             rows.append([name, *("-" if value is None else told(value) for value in values)])
     note = "The projected peak is the higher of the peak since, and the peak before grown as the rate has."
     if since.decision:
-        note += " The watermark is lowered in proportion where requests now have more tokens than those measured."
+        note += " The watermark is lowered in proportion where prompts or answers are now longer than those measured."
     return Table(f"Before and after {since.date}", ["", "Before", "After"], rows, note=note)
 
 

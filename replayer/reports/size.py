@@ -33,7 +33,7 @@ def _needs(title: str, needs: Sequence[Need], note: str) -> Table:
 
 def sizing_tables(plan: SizeResult) -> list[Table]:
     sizing, demand, supply = plan.sizing, plan.demand, plan.supply
-    note = f"The peak is the mean of the busiest {format_duration(demand.window_s)}. " if demand.window_s else ""
+    note = f"The peak is from the busiest {format_duration(demand.window_s)}. " if demand.window_s else ""
     note += f"The capacity was measured over {format_duration(supply.window_s)}. " if supply.window_s else ""
     note += "The range follows from its interval. " * bool(supply.interval_rps)
     note += "A burst is the busiest 10 s, which a queue may absorb." * bool(demand.burst_rps and demand.window_s)

@@ -11,7 +11,7 @@ from replayer.core.history import Series
 from replayer.core.tables import Floats, Ints
 from replayer.traffic import taylor
 from replayer.traffic.cycles import Cycle, find_period, fit_cycle
-from replayer.traffic.dependent import block_length, by_simulation, looks_dependent
+from replayer.traffic.dependent import block_length, by_simulation, despiked, looks_dependent
 
 Method = Literal["auto", "taylor", "dependent"]
 MOST_POINTS = 2_000_000
@@ -66,19 +66,22 @@ def find_changes(
     enough = method != "taylor" and len(rows) >= _FEWEST_DEPENDENT
     period = find_period(values, places, step_s) if enough else 1
     dependent = enough and (method == "dependent" or period > 1 or len(rows) > _LONG or looks_dependent(values))
-    cycle, adjusted, level, sure = None, values, None, dict[int, float]()
-    # A change bends the cycle that is fitted around it, so the two are estimated in turn.
-    for _ in range(3 if period > 1 else 1):
-        for _ in range(4 * (period > 1)):
-            cycle = fit_cycle(values, places, period, level)
+    cycle, adjusted, sure = None, values, dict[int, float]()
+    # A change bends the cycle that is fitted around it. So the plainest changes are found first, under a robust fit.
+    for turn in range(4) if period > 1 else [1]:
+        if period > 1:
+            cycle = fit_cycle(values, places, period, list(sure), robust=not turn)
             adjusted = cycle.removed(values, places)
-            level = taylor.levels(adjusted, list(sure))
-        tested = _ranked(adjusted) if ranks else adjusted
+        tested, before, wanted = (
+            _ranked(adjusted) if ranks else adjusted,
+            list(sure),
+            confidence if turn else min(confidence, 0.9),
+        )
         if dependent:
-            sure = taylor.segment(tested, by_simulation(tested, period), confidence, confidence)
+            sure = taylor.segment(tested := despiked(tested), by_simulation(tested, period), wanted, wanted)
         else:
-            sure = taylor.segment(tested, taylor.by_shuffling(tested, random), confidence, min(0.5, confidence))
-        if not sure:
+            sure = taylor.segment(tested, taylor.by_shuffling(tested, random), wanted, min(0.5, wanted))
+        if turn and list(sure) == before:
             break
     level, edges = taylor.levels(adjusted, list(sure)), [0, *sure, len(rows)]
     block = 3 * block_length(len(rows), period) if dependent else 1

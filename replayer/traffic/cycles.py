@@ -1,10 +1,13 @@
 """Find a series' daily or weekly cycle, and take it out so that like is compared with like."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from replayer.core.tables import Floats, Ints
+from replayer.traffic.taylor import levels
 
 _DAY_S = 86_400
 _DAYS = (24, 48, 96, 144, 288, 1440)  # the points in a day at the usual steps
@@ -28,16 +31,31 @@ def _phase_means(values: Floats, phases: Ints, period: int) -> Floats:
     return means
 
 
-def fit_cycle(values: Floats, places: Ints, period: int, level: Floats | None = None) -> Cycle:
-    """`places` count steps of time. `level` is what is known of the level at each point."""
+def fit_cycle(values: Floats, places: Ints, period: int, changes: Sequence[int] = (), *, robust: bool = False) -> Cycle:
+    """`places` count steps of time. `robust` takes medians, which a change that is not yet known hardly bends."""
     phases = places % period
-    level = np.full(len(values), values.mean()) if level is None else level
-    if values.min() >= 0 and level.min() > 0:
-        factors = _phase_means(values, phases, period) / _phase_means(level, phases, period)
-        if factors.min() > 0.2 * factors.mean():  # dividing by less would magnify the night's noise
-            return Cycle(factors / factors.mean(), multiplies=True)
-    offsets = _phase_means(values - level, phases, period)
-    return Cycle(offsets - offsets.mean(), multiplies=False)
+
+    def typical(numbers: Floats) -> Floats:
+        if not robust:
+            return _phase_means(numbers, phases, period)
+        medians = pd.Series(numbers).groupby(phases).median().reindex(range(period))
+        return np.asarray(medians.fillna(numbers.mean()), np.float64)
+
+    def fitted(*, multiplies: bool) -> tuple[float, Cycle]:
+        level, cycle = np.full(len(values), values.mean()), Cycle(np.zeros(period), multiplies=False)
+        for _ in range(12 if changes else 1):  # the levels and the cycle are estimated in turn
+            shape = typical(values) / typical(level).clip(min=1e-300) if multiplies else typical(values - level)
+            if multiplies and not shape.min() > 0.2 * shape.mean():  # dividing by less would magnify the night's noise
+                return np.inf, cycle
+            cycle = Cycle(shape / shape.mean() if multiplies else shape - shape.mean(), multiplies)
+            level = levels(cycle.removed(values, places), list(changes))
+        own = cycle.shape[phases]
+        return float(np.sum((values - (level * own if multiplies else level + own)) ** 2)), cycle
+
+    added = fitted(multiplies=False)
+    multiplied = fitted(multiplies=True) if values.min() >= 0 < values.max() else (np.inf, added[1])
+    # Traffic's cycles multiply, unless its changes show otherwise.
+    return added[1] if added[0] < 0.98 * multiplied[0] else multiplied[1]
 
 
 def _surprise(values: Floats, places: Ints, period: int) -> float:

@@ -8,18 +8,26 @@ change, had the same cycle taken out, and look as autocorrelated as this one doe
 from functools import lru_cache
 
 import numpy as np
+import pandas as pd
 
 from replayer.core.tables import Floats
 from replayer.traffic.taylor import Confidence, cusum_range
 
 _MOST_BLOCKS = 200
-_SIMULATED, _KEPT = 8000, 1200
+_SIMULATED, _KEPT = 10_000, 1100
 
 
 def looks_dependent(values: Floats) -> bool:
     """In AR(1), points two apart differ by 1 + φ times as much in square as neighbours do."""
     near, far = (np.mean((values[lag:] - values[:-lag]) ** 2) for lag in (1, 2))
     return bool(far > near * (1 + 1.3 / np.sqrt(len(values))))
+
+
+def despiked(values: Floats) -> Floats:
+    """With each lone point that is six deviations from its neighbours put in their midst: a spike is no shift."""
+    around = pd.Series(values).rolling(7, center=True, min_periods=1).median().to_numpy()
+    deviation = np.median(np.abs(np.diff(values)))
+    return np.where(np.abs(values - around) > 6 * deviation, around, values) if deviation else values
 
 
 def block_length(size: int, period: int) -> int:
@@ -32,8 +40,9 @@ def _noise(rows: Floats, width: int) -> Floats:
     """The deviation that a sum's terms seem to have, from the means of adjacent stretches of that width."""
     sums = np.cumsum(np.insert(rows, 0, 0, axis=-1), axis=-1)
     squares = (sums[..., 2 * width :] - 2 * sums[..., width:-width] + sums[..., : -2 * width]) ** 2 / (2 * width)
-    # Three deviations at most, so that large shifts cannot hide each other.
-    capped = np.minimum(squares, 20 * np.median(squares, axis=-1, keepdims=True))
+    # Two deviations at most, so that large shifts cannot hide each other.
+    middle, high = np.quantile(squares, [0.5, 0.85], axis=-1, keepdims=True)  # sparse counts have no median
+    capped = np.minimum(squares, 8 * np.maximum(middle, high / 4.6))
     return np.asarray(np.sqrt(capped.mean(axis=-1)))
 
 
@@ -45,7 +54,9 @@ def _widths(blocks: int) -> tuple[int, int]:
 def _unchanging(blocks: int, period: int) -> tuple[Floats, Floats]:
     """Simulated series, each in units of its own noise; and how autocorrelated each looks."""
     random = np.random.default_rng(0)
-    phi, rows = random.uniform(-0.2, 0.95, _SIMULATED), random.standard_normal((blocks, _SIMULATED))
+    # Half of them lie ever nearer a random walk, where a little more of φ makes a great difference.
+    phi = np.append(random.uniform(-0.2, 0.8, _SIMULATED // 2), 1 - np.geomspace(0.3, 0.01, _SIMULATED // 2))
+    rows = random.standard_normal((blocks, _SIMULATED))
     rows[0] /= np.sqrt(1 - phi**2)
     for i in range(1, blocks):
         rows[i] += phi * rows[i - 1]
@@ -59,7 +70,7 @@ def by_simulation(values: Floats, period: int) -> Confidence:
     """`values` have had their cycle of that period taken out."""
     length = block_length(len(values), period)
     blocks = values[: len(values) // length * length].reshape(-1, length).mean(axis=1)
-    floor = 1e-9 * (np.ptp(blocks) or 1)  # a series may have no noise at all
+    floor = 0.003 * (np.ptp(blocks) or 1)  # a series may have no noise at all
     near, far = (max(float(_noise(blocks - blocks.mean(), width)), floor) for width in _widths(len(blocks)))
     simulated, looks = _unchanging(len(blocks), max(1, round(period / length)))
     alike = simulated[np.argsort(np.abs(looks - np.log(far / near)))[:_KEPT]]

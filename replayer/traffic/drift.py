@@ -7,7 +7,7 @@ from msgspec import Struct
 from replayer.core.units import format_duration, format_number
 from replayer.traffic.changes import Change
 from replayer.traffic.since import Since
-from replayer.traffic.watch import Alarm
+from replayer.traffic.watch import Alarm, Watch
 
 
 class Watched(Struct, frozen=True, kw_only=True):
@@ -59,8 +59,16 @@ def changes_answer(name: str, changes: list[Change], confidence: float) -> str:
     )
 
 
-def caveat(span_s: float) -> str:
-    """For changes in a series too short to show the cycles that traffic has."""
+def short_history(watch: Watch, points: int) -> str:
+    unseen = watch.step_s and watch.step_s < 7 * 86_400 and points * watch.step_s < 21 * 86_400
+    return " It has seen under three weeks, so a night or a weekend may raise one sooner." * bool(unseen)
+
+
+def caveat(points: int, step_s: float | None) -> str:
+    """For changes in a series too short to show the wander and the cycles that traffic has."""
+    span_s = points * (step_s or 0)
+    if points < 16:
+        return " With so few points, that holds only if they are independent."
     if 3 * 3600 <= span_s < 1.9 * 86_400:
         return " With under two days of data, that may be only the daily cycle."
     return " With under three weeks of data, that may be only the weekly cycle." * (86_400 < span_s < 21 * 86_400)

@@ -4,10 +4,11 @@ import math
 from typing import Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 from msgspec import Struct
 
 from replayer.core.errors import InputError
-from replayer.core.tables import Floats, Trace
+from replayer.core.tables import Flags, Floats, Trace
 from replayer.core.units import format_duration
 from replayer.traffic.binned import Binned
 from replayer.traffic.changes import Change, Found
@@ -29,7 +30,7 @@ class Period(Struct, frozen=True, kw_only=True):
 class Fleet(NamedTuple):
     replicas: int
     watermark_rps: float  # of one replica
-    tokens_per_request: float | None  # when that was measured
+    tokens: tuple[float, float] | None  # of a mean prompt and answer, when that was measured
 
 
 class Since(Struct, frozen=True, kw_only=True):
@@ -86,6 +87,18 @@ def _period(binned: Binned, part: slice, trace: Trace | None, window_s: float) -
     )
 
 
+def _like_with_like(values: Floats, rate: Found, early: Flags) -> tuple[Floats, Floats]:
+    """Each side at the hours of the week, or else of the day, that both have; less what those hours had before."""
+    for cycle_s in 7 * _DAY_S, _DAY_S:
+        phases = rate.places % max(1, round(cycle_s / (rate.step_s or cycle_s)))
+        shared = np.isin(phases, np.intersect1d(phases[early], phases[~early]))
+        if min((shared & early).sum(), (shared & ~early).sum()) >= 5:
+            usual = pd.Series(np.where(early, values, np.nan)).groupby(phases).transform("mean").to_numpy()
+            evened = values - usual + usual[shared & ~early].mean()
+            return evened[shared & early], evened[shared & ~early]
+    return values[early], values[~early]
+
+
 def _growth(before: Floats, after: Floats) -> tuple[float | None, tuple[float, float] | None]:
     """With a 95% interval from the means of five stretches on each side, which are nearly independent."""
     from scipy.stats import t
@@ -115,13 +128,15 @@ def before_and_after(
         )
     window_s = window_s if trace else max(window_s, binned.step_s)
     before, after = (_period(binned, part, trace, window_s) for part in (slice(cut), slice(cut, None)))
-    growth, interval = _growth(rate.adjusted[early], rate.adjusted[~early])
+    growth, interval = _growth(*_like_with_like(binned.rates["requests"].to_numpy()[rate.rows], rate, early))
     # The time since may not have met the usual worst day yet.
-    peak_rps = max(after.peak_rps, before.peak_rps * (1 + (growth or 0)))
+    peak_rps = max(after.peak_rps, before.peak_rps * (1 + (growth if growth and interval and interval[0] > 0 else 0)))
     each_rps = needed = None
     if fleet:
-        tokens = after.tokens_per_s and after.tokens_per_s / after.rate_rps
-        each_rps = fleet.watermark_rps * min(1, (fleet.tokens_per_request or 0) / (tokens or math.inf) or 1)
+        lately = binned.rates.iloc[cut:].mean().to_dict()
+        now = (lately.get(f"{side}_tokens", 0) / (lately["requests"] or 1) for side in ("input", "output"))
+        shares = [measured / mean for measured, mean in zip(fleet.tokens or (), now, strict=False) if mean > 0]
+        each_rps = fleet.watermark_rps * min([1, *shares])
         needed = math.ceil(peak_rps / each_rps - 1e-9)
     near = [
         change for change in rate.changes if abs(change.index - cut) <= max(np.ptp(change.interval), len(early) / 10)

@@ -78,3 +78,10 @@ def test_hit_rates_compare_in_one_command(tmp_path):
     trace = write_trace(tmp_path / "t.jsonl", [(100 * i, 2000, 1) for i in range(600)])
     high, low = replayer.compare(trace, vary="hit_rate=30%,60%", slo="ttft:p99=200ms", out=tmp_path / "out").candidates
     assert high.name == "hit_rate=60%" and high.capacity_rps / low.capacity_rps == pytest.approx(0.7 / 0.4, rel=0.07)
+
+
+def test_a_run_that_turned_work_away_is_not_the_quickest(tmp_path):
+    trace = write_trace(tmp_path / "t.jsonl", [(10 * i, 100, 10) for i in range(300)])
+    for name, simulator in ("all", {"gpu": "a100"}), ("few", {"max_num_seqs": 1, "max_num_queued_reqs": 0}):
+        replayer.run(trace, virtual=True, simulator=simulator, out=tmp_path / name)
+    assert replayer.compare(tmp_path / "few", tmp_path / "all", out=tmp_path / "out").winner == "all"

@@ -155,3 +155,15 @@ def test_two_live_servers_get_the_same_plans_and_short_answers_are_caught(gate, 
     assert result.verdict == "fail" and "tokens" in verdicts["fail"]
     assert result.baseline.requests == result.candidate.requests >= 60
     assert any(check.detail.startswith("From 2 pairs") for check in result.checks)
+
+
+def test_a_case_that_the_baseline_failed_is_still_compared(saved, gate):
+    options = {"repeats": 1, "case": ["low", "peak"], "peak_factor": 5}
+    sides = [saved(f"seats-{n}", replayer.stress, simulator={"max_num_seqs": n}, **options) for n in (8, 5)]
+    assert "p99 TTFT where the baseline failed" in [c.title for c in gate(*sides)[0].checks if c.verdict == "fail"]
+
+
+def test_searches_with_no_load_in_common_are_not_extrapolated(saved, gate):
+    sides = [saved(f"grid-{rates[0]}", replayer.capacity, rates=rates) for rates in ([12, 16], [2, 4])]
+    result, verdicts = gate(*sides)
+    assert result.verdict == "inconclusive" and {"ttft", "itl"} <= verdicts["inconclusive"]

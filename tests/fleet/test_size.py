@@ -142,3 +142,12 @@ def test_a_plan_goes_stale_when_its_assumptions_fail(tmp_path):
 def test_a_bad_input_is_named(size, options, cause):
     with pytest.raises(replayer.InputError, match=cause):
         size(**{"peak_rps": 20, "capacity_rps": 3} | options)
+
+
+def test_a_spike_that_the_capacity_never_met_is_not_averaged_away(size, tmp_path):
+    steady = write_trace(tmp_path / "steady.jsonl", [(100 * i, 100, 10) for i in range(9000)])
+    replayer.capacity(steady, virtual=True, simulator={"max_num_seqs": 1}, out=tmp_path / "c")
+    plan = size(tmp_path / "c", demand=steady, peak={"factor": 6, "hold": "1m"})
+    assert (
+        plan.demand.peak_rps == pytest.approx(60, rel=0.1) and size(tmp_path / "c", demand=steady).demand.window_s > 600
+    )

@@ -35,7 +35,7 @@ def test_the_nile_changed_in_1899(public_traces, options):
 def test_cycles_and_wander_are_not_shifts_and_a_week_at_ten_percent_is(dated):
     calm = [find_changes(traffic(seed, dated=dated)) for seed in range(30)]
     assert {len(found.cycle.shape) for found in calm} == {WEEK} and sum(bool(found.changes) for found in calm) <= 6
-    up, down = find_changes(traffic(99, shifted=range(700, 700 + WEEK), dated=dated), 0.99).changes
+    up, down = find_changes(traffic(99, shifted=range(700, 700 + WEEK), dated=dated), 0.95).changes
     assert (up.index, down.index) == pytest.approx((700, 868), abs=24)
     assert up.after / up.before == pytest.approx(1.1, abs=0.03)
 
@@ -132,3 +132,36 @@ def test_two_days_are_enough_to_see_the_daily_cycle():
     values = 100 + 40 * np.sin(2 * np.pi * hours / 24) + np.random.default_rng(0).normal(0, 1, len(hours))
     found = find_changes(Series("x", values, 3600 * hours))
     assert (found.changes, len(found.cycle.shape)) == ([], 96)
+
+
+def test_a_spike_is_no_shift():
+    values = np.random.default_rng(0).normal(100, 5, 300)
+    values[200] = 2000
+    assert not find_changes(Series("x", values), 0.95).changes
+
+
+def test_the_cycle_does_not_absorb_a_doubling_on_the_last_day():
+    for seed in range(5):
+        series = traffic(seed, weeks=4)
+        series.values[-24:] *= 2
+        assert find_changes(series).changes[-1].index == pytest.approx(4 * WEEK - 24, abs=2)
+
+
+@pytest.mark.parametrize("multiplies", [True, False])
+def test_one_clean_step_under_a_cycle_is_one_shift(multiplies):
+    hours = np.arange(4 * WEEK)
+    level, swing = np.where(hours < 400, 100, 200), np.sin(2 * np.pi * hours / 24)
+    values = level * (1 + 0.4 * swing) if multiplies else level + 40 * swing
+    assert [change.index for change in find_changes(Series("x", values, 3600.0 * hours)).changes] == [400]
+
+
+def test_quiet_weekends_are_no_growth(tmp_path):
+    random = np.random.default_rng(0)
+    times_s = random.uniform(0, 12 * 86_400, 100_000)
+    times_s = times_s[(times_s // 86_400 % 7 < 5) | (random.random(len(times_s)) < 0.4)] + 1_772_409_600  # a Monday
+    rows = {"timestamp_ms": (1000 * times_s).astype(int), "input_tokens": 9, "output_tokens": 9}
+    pd.DataFrame(rows).to_parquet(tmp_path / "t.parquet")
+    since = replayer.drift(tmp_path / "t.parquet", since="2026-03-09", out=tmp_path / "out").since
+    assert since.growth == pytest.approx(0, abs=0.02) and since.projected_peak_rps <= 1.001 * max(
+        since.before.peak_rps, since.after.peak_rps
+    )

@@ -20,6 +20,8 @@ from replayer.core.slo import Slo
 USUAL = 0.7  # of the baseline's capacity: where latencies are compared
 _NEAR = 0.8, 1.35
 _JITTER_MS = {"ttft": 5.0, "itl": 2.0, "e2e": 5.0, "queue": 5.0}  # a host's own, below which no rise counts
+_BEYOND = " where the baseline failed"
+_MOST_MEASURED = 0.3  # in log load: pairs lie too close together to measure a larger shift
 _HIGH_CASES = ("peak", "growth", "spike")
 
 
@@ -49,7 +51,7 @@ class Checks:
 
     @cached_property
     def _groups(self) -> dict[str, list[list[Played]]]:
-        """For each side, the steps at which latencies are compared: those of loads that the baseline bore."""
+        """For each side, the steps at which latencies are compared: for a search, those that the baseline bore."""
         baseline = self._sides[0]
         if baseline.search:
             top = (
@@ -64,7 +66,7 @@ class Checks:
             cases - {p.step.case for p in baseline.played if p.step.verdict == "fail" or p.step.backlog_growing}
             or cases
         )
-        named = {"": borne - {*_HIGH_CASES}, " at peak": borne & {*_HIGH_CASES}}
+        named = {"": borne - {*_HIGH_CASES}, " at peak": borne & {*_HIGH_CASES}, _BEYOND: cases - borne}
         return {
             name: [[p for p in side.played if p.step.case in own] for side in self._sides]
             for name, own in named.items()
@@ -73,7 +75,8 @@ class Checks:
 
     @property
     def _usual(self) -> list[list[Played]]:
-        return [[played for group in self._groups.values() for played in group[side]] for side in (0, 1)]
+        groups = [group for name, group in self._groups.items() if name != _BEYOND]
+        return [[played for group in groups for played in group[side]] for side in (0, 1)]
 
     def _shift(self, figure: Figure, scale: Scale, steps: list[list[Played]] | None = None) -> Shift | None:
         baseline, candidate = steps or self._usual
@@ -129,12 +132,10 @@ class Checks:
         # The knee is the lower of those two metrics', and the candidate may bend first in the other.
         shift = min(filter(None, shifts), key=lambda each: each.change, default=None)
         if not shift:
-            yield missing("knee", "Knee", rules, (True, False))
+            yield missing("knee", "Knee", rules, (True, True))
             return
         shift = shift._replace(baseline=knee, candidate=knee * math.exp(shift.change))
-        yield decide(
-            "knee", "Knee", baseline.axis.unit, shift, rules.tolerances["knee"], lower_is_worse=True, fewest=50
-        )
+        yield self._load_check("knee", baseline.axis.unit, shift, measured=False)
 
     def _capacity(self, baseline: CapacityResult, candidate: CapacityResult | None, limit: float) -> GateCheck:
         rules, level, alone = self._rules, baseline.levels["capacity"] or limit, None
@@ -169,9 +170,16 @@ class Checks:
                 detail="No pair of runs near it was sound.",
                 more=2,
             )
-        return decide(
-            "capacity", "Capacity", baseline.axis.unit, shift, rules.tolerances["capacity"], lower_is_worse=True
+        return self._load_check("capacity", baseline.axis.unit, shift, measured=alone is not None)
+
+    def _load_check(self, name: str, unit: str, shift: Shift, *, measured: bool) -> GateCheck:
+        check = decide(
+            name, name.capitalize(), unit, shift, self._rules.tolerances[name], lower_is_worse=True, fewest=50
         )
+        if measured or abs(shift.change) < _MOST_MEASURED:
+            return check
+        detail = f"It is far {'lower' if shift.change < 0 else 'higher'}. A search of the candidate would say how far."
+        return replace(check, candidate=None, ratio=None, interval=None, detail=detail)
 
     def _latencies(self) -> Iterator[GateCheck]:
         for where, steps in self._groups.items():
@@ -236,7 +244,9 @@ class Checks:
     def _objectives(self) -> Iterator[GateCheck]:
         if not self._slos:
             yield missing("slo", "SLO", self._rules, (False, False), "None was set.")
-        yield from objectives(self._usual, self._slos, self._rules.tolerances["slo"])
+        yield from objectives(
+            self._usual, self._slos, self._rules.tolerances["slo"], our_load=bool(self._sides[0].search)
+        )
 
     def _cold_start(self) -> GateCheck:
         starts = [side.manifest.server.cold_start for side in self._sides]

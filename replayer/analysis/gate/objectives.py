@@ -13,11 +13,14 @@ from replayer.core.slo import Slo, covered
 _MOST_TENANTS = 50
 
 
-def objectives(sides: Sequence[Sequence[Played]], slos: Sequence[Slo], tolerance: float) -> Iterator[GateCheck]:
+def objectives(
+    sides: Sequence[Sequence[Played]], slos: Sequence[Slo], tolerance: float, *, our_load: bool
+) -> Iterator[GateCheck]:
+    """`our_load` is one that the gate chose, at which nobody promised that the baseline meets them for every tenant."""
     for slo in slos:
         baseline, candidate = (_misses(side, slo, slos) for side in sides)
         for tenant in list(candidate)[: 1 + _MOST_TENANTS * (len(candidate) > 2)]:
-            yield _objective(slo, tenant, baseline.get(tenant, (0, 0, 1)), candidate[tenant], tolerance)
+            yield _objective(slo, tenant, baseline.get(tenant, (0, 0, 1)), candidate[tenant], tolerance, our_load)
 
 
 def _misses(steps: Sequence[Played], slo: Slo, slos: Sequence[Slo]) -> dict[str | None, tuple[int, int, float]]:
@@ -46,15 +49,23 @@ def _misses(steps: Sequence[Played], slo: Slo, slos: Sequence[Slo]) -> dict[str 
 
 
 def _objective(
-    slo: Slo, tenant: str | None, baseline: tuple[int, int, float], candidate: tuple[int, int, float], tolerance: float
+    slo: Slo,
+    tenant: str | None,
+    baseline: tuple[int, int, float],
+    candidate: tuple[int, int, float],
+    tolerance: float,
+    our_load: bool,
 ) -> GateCheck:
     (misses, samples, clumping), more = candidate, None
     verdict: Outcome = "pass"
     allowed = slo.allowed_misses(samples) + tolerance * samples
     detail = f"{misses:,} of {samples:,} missed, and {math.floor(allowed):,} may."
-    if misses > allowed:
+    usual = baseline[0] / max(baseline[1], 1) * samples
+    if misses > allowed and our_load and misses <= 1.25 * usual + 2 * math.sqrt(clumping * usual):
+        verdict, detail = "skipped", f"{detail} The baseline misses about as many at this load."
+    elif misses > allowed:
         # The whole has the judge's own rule. A tenant is one of several looks, so it must be beyond chance.
-        sure = tenant is None or misses - allowed > 2.5 * math.sqrt(clumping * max(allowed, 1))
+        sure = (tenant is None and not our_load) or misses - allowed > 2.5 * math.sqrt(clumping * max(allowed, 1))
         verdict, more = ("fail", None) if sure else ("inconclusive", 4.0)
     elif samples < slo.least_samples and (tenant is None or not samples):
         verdict, more = (

@@ -86,7 +86,9 @@ def missing(
     name: str, title: str, rules: Rules, has: tuple[bool, bool], why: str = "Neither side measured it."
 ) -> GateCheck:
     """A missing figure never passes."""
-    if any(has):
+    if all(has):
+        why = "The two sides played no like loads. Search both with the same flags."
+    elif any(has):
         why = f"Only the {'baseline' if has[0] else 'candidate'} has it. Measure both alike, or add --skip {name}."
     return GateCheck(
         name=name, title=title, verdict="inconclusive" if any(has) or name in rules.required else "skipped", detail=why

@@ -1,5 +1,6 @@
 """How far a figure has moved from the baseline to the candidate, and how surely."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ Pairs = Sequence[tuple[Played, Played]]
 
 _REACH = 0.25  # in log level: how far a step counts towards the curve at a level
 _FLATTEST = 0.5
+_UNSEEN = 1.25  # a bootstrap cannot draw a worse burst than the run had, and another sample may have one
 
 
 class Shift(NamedTuple):
@@ -87,20 +89,32 @@ def _line(
     slopes = weights * offsets / spread if spread > 1e-4 else 0 * weights
     shares = weights - (weights @ places) * slopes
     variance = shares**2 @ [scale.variance(drawn) for _, drawn in known]
+    variance += (0.3 * (weights @ np.abs(places)) * (slopes @ values)) ** 2  # the curve is not straight
     return float(shares @ values), float(variance), float(slopes @ values), int(sizes.sum())
 
 
 def apart(
     baseline: Sequence[Played], candidate: Sequence[Played], figure: Figure, scale: Scale, level: float | None
 ) -> Shift | None:
-    """For sides that played different requests."""
+    """For sides that played different requests. They are compared as near `level` as both have steps."""
+    if level:
+        spans = [[played.step.level for played in side] or [math.nan] for side in (baseline, candidate)]
+        low, high = np.max([min(span) for span in spans]), np.min([max(span) for span in spans])
+        if not low <= 1.02 * high:
+            return None
+        level = float(min(max(level, low), high))
     (before, one, _, count), (after, other, _, more) = (
         _line(side, figure, scale, level) for side in (baseline, candidate)
     )
     if not count or not more:
         return None
     return Shift(
-        scale.back(before), scale.back(after), after - before, (one + other) ** 0.5, 2 * SECTIONS - 2, min(count, more)
+        scale.back(before),
+        scale.back(after),
+        after - before,
+        _UNSEEN * (one + other) ** 0.5,
+        SECTIONS - 1,
+        min(count, more),
     )
 
 
