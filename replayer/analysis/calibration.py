@@ -156,8 +156,11 @@ def fit(recordings: Sequence[Recording], replica: Replica) -> Replica:
     budgets = [replica.max_num_batched_tokens] if replica.max_num_batched_tokens else [2048, 512, 8192, 16_384]
     tries = (refined(np.log(guess / start), budgets[0], 5) for guess in (start, *others))
     logs = min(tries, key=lambda each: each[0])[1]
-    budget = min(budgets, key=lambda budget: round(float(np.abs(misfit(logs, budget)).mean()), 3))
-    return timed(refined(logs, budget, 10)[1], budget)
+    # A rough fit may favour the wrong budget, so its favourite must clearly beat the usual one when both are refined.
+    favourite = min(budgets, key=lambda budget: round(float(np.abs(misfit(logs, budget)).mean()), 3))
+    fits = {budget: refined(logs, budget, 15) for budget in dict.fromkeys((budgets[0], favourite))}
+    budget = favourite if fits[favourite][0] < 0.7 * fits[budgets[0]][0] else budgets[0]
+    return timed(fits[budget][1], budget)
 
 
 def _first_guesses(plans: Sequence[Plan]) -> list[Floats]:

@@ -62,14 +62,17 @@ def calibrate(folder: Path, manifest: Manifest, known: Mapping[str, Any]) -> Cal
     ]
     answer = f"On what it was not fitted to, the simulated replica's latencies are off by a median {median(errors):.1%}"
     measured = simulated = None
-    searched = manifest.kind == "capacity" and manifest.axis.is_rate
-    if searched and (measured := reread_capacity(folder, manifest, slos).capacity_rps):
+    trusted = median(errors) <= 0.3
+    found = reread_capacity(folder, manifest, slos) if manifest.kind == "capacity" and manifest.axis.is_rate else None
+    if found and (measured := found.capacity_rps):
         simulated = capacity_rps(held_out, replica, slos, measured)
+        # A search reports the low side of its interval, so even a perfect replica comes out above it.
+        low, high = found.capacity_interval_rps or (measured, measured)
+        trusted &= abs(simulated / measured - 1) <= 0.25 or low <= simulated <= high
         answer += (
             f", and its capacity is {format_number(simulated)} requests/s where {format_number(measured)} was measured "
-            f"({simulated / measured - 1:+.1%})"
+            f"({simulated / measured - 1:+.1%}; the measured interval is {format_number(low)} to {format_number(high)})"
         )
-    trusted = median(errors) <= 0.3 and (not (simulated and measured) or abs(simulated / measured - 1) <= 0.25)
     return Calibration(
         format=FORMAT,
         answer=f"{answer}." + " That is too far off to rely on: measure longer, or state its limits." * (not trusted),

@@ -249,7 +249,7 @@ def _findings_note(result: CapacityResult) -> str:
     parts = []
     if result.capacity_rps is not None:
         parts.append(
-            "The interval aims to hold the true limit 19 times in 20."
+            "The interval holds the true limit about 9 times in 10."
             if result.confirmed
             else "Capacity is unconfirmed under this SLO."
         )

@@ -1,7 +1,7 @@
 """Where a series' level has changed, by whichever test suits it."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -42,6 +42,17 @@ class Found:
     level: Floats
 
 
+class _Fit(NamedTuple):
+    sure: dict[int, float]  # each change's confidence
+    cycle: Cycle | None
+    adjusted: Floats
+    tested: Floats
+
+    @property
+    def misfit(self) -> float:
+        return float(np.std(self.adjusted - taylor.levels(self.adjusted, list(self.sure))))
+
+
 def step_of(series: Series) -> float | None:
     gaps_s = np.diff(series.unix_s) if series.unix_s is not None else np.empty(0)
     return float(np.median(gaps_s[gaps_s > 0])) if gaps_s.any() else None
@@ -66,23 +77,31 @@ def find_changes(
     enough = method != "taylor" and len(rows) >= _FEWEST_DEPENDENT
     period = find_period(values, places, step_s) if enough else 1
     dependent = enough and (method == "dependent" or period > 1 or len(rows) > _LONG or looks_dependent(values))
-    cycle, adjusted, sure = None, values, dict[int, float]()
-    # A change bends the cycle that is fitted around it. So the plainest changes are found first, under a robust fit.
-    for turn in range(4) if period > 1 else [1]:
-        if period > 1:
-            cycle = fit_cycle(values, places, period, list(sure), robust=not turn)
-            adjusted = cycle.removed(values, places)
-        tested, before, wanted = (
-            _ranked(adjusted) if ranks else adjusted,
-            list(sure),
-            confidence if turn else min(confidence, 0.9),
-        )
-        if dependent:
-            sure = taylor.segment(tested := despiked(tested), by_simulation(tested, period), wanted, wanted)
-        else:
-            sure = taylor.segment(tested, taylor.by_shuffling(tested, random), wanted, min(0.5, wanted))
-        if turn and list(sure) == before:
-            break
+
+    def settled(first_period: int) -> _Fit:
+        """A change bends the cycle that is fitted around it, so the plainest are found first, under a robust fit."""
+        cycle, adjusted, sure = None, values, dict[int, float]()
+        for turn in range(4) if period > 1 else [1]:
+            if period > 1:
+                cycle = fit_cycle(values, places, period if turn else first_period, list(sure), robust=not turn)
+                adjusted = cycle.removed(values, places)
+            tested, before = _ranked(adjusted) if ranks else adjusted, list(sure)
+            wanted = confidence if turn else min(confidence, 0.9)
+            if dependent:
+                sure = taylor.segment(tested := despiked(tested), by_simulation(tested, period), wanted, wanted)
+            else:
+                sure = taylor.segment(tested, taylor.by_shuffling(tested, random), wanted, min(0.5, wanted))
+            if turn and list(sure) == before:
+                break
+        return _Fit(sure, cycle, adjusted, tested)
+
+    fit = settled(period)
+    if len(fit.sure) > 2 and period > 7 and period % 7 == 0:
+        # With few weeks, one step can leave its echo in each of them. The days are many, and show it once.
+        other = settled(period // 7)
+        if len(other.sure) < len(fit.sure) and other.misfit <= 1.05 * fit.misfit + 0.01 * values.std():
+            fit = other
+    sure, cycle, adjusted, tested = fit
     level, edges = taylor.levels(adjusted, list(sure)), [0, *sure, len(rows)]
     block = 3 * block_length(len(rows), period) if dependent else 1
     changes = []

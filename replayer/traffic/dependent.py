@@ -66,12 +66,29 @@ def _unchanging(blocks: int, period: int) -> tuple[Floats, Floats]:
     return rows.T / far[:, None], np.log(far / near)
 
 
+def _without_jumps(values: Floats) -> Floats:
+    """With every step of nine deviations closed up. No wander moves so, and it would pass for one."""
+    steps = np.diff(values, prepend=values[0])
+    usual = np.median(np.abs(steps[1:]))
+    return np.cumsum(np.where(np.abs(steps) > 9 * usual, 0, steps)) if usual else values
+
+
 def by_simulation(values: Floats, period: int) -> Confidence:
     """`values` have had their cycle of that period taken out."""
     length = block_length(len(values), period)
-    blocks = values[: len(values) // length * length].reshape(-1, length).mean(axis=1)
+    blocks, smooth = (
+        each[: len(each) // length * length].reshape(-1, length).mean(axis=1)
+        for each in (values, _without_jumps(values))
+    )
     floor = 0.003 * (np.ptp(blocks) or 1)  # a series may have no noise at all
-    near, far = (max(float(_noise(blocks - blocks.mean(), width)), floor) for width in _widths(len(blocks)))
+    near, far = min(
+        (
+            [max(float(_noise(each - each.mean(), width)), floor) for width in _widths(len(each))]
+            for each in (blocks, smooth)
+        ),
+        key=lambda pair: pair[1],
+    )
+    typical = float(np.median(blocks)) if blocks.min() > 0 else np.inf
     simulated, looks = _unchanging(len(blocks), max(1, round(period / length)))
     alike = simulated[np.argsort(np.abs(looks - np.log(far / near)))[:_KEPT]]
 
@@ -81,8 +98,10 @@ def by_simulation(values: Floats, period: int) -> Confidence:
             return 0.0
         part, width = blocks[whole] - blocks[whole].mean(), min(_widths(len(blocks))[1], len(blocks[whole]) // 6)
         # A shift often brings more noise with it, which is then the measure for the time after.
-        own = float(_noise(part, width)) if width else 0.0
-        noise = own if own > 1.5 * far else far
+        own = min(float(_noise(each, width)) for each in (part, smooth[whole] - smooth[whole].mean())) if width else 0.0
+        noise = own if own > 1.5 * far and len(part) < len(blocks) else far
+        if len(part) < len(blocks) / 2:
+            noise = max(noise, far * min(blocks[whole].mean() / typical, 3))
         return float(np.sum(cusum_range(alike[:, whole]) < cusum_range(part) / noise) / (_KEPT + 1))
 
     return confidence

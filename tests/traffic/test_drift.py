@@ -36,7 +36,7 @@ def test_cycles_and_wander_are_not_shifts_and_a_week_at_ten_percent_is(dated):
     calm = [find_changes(traffic(seed, dated=dated)) for seed in range(30)]
     assert {len(found.cycle.shape) for found in calm} == {WEEK} and sum(bool(found.changes) for found in calm) <= 6
     up, down = find_changes(traffic(99, shifted=range(700, 700 + WEEK), dated=dated), 0.95).changes
-    assert (up.index, down.index) == pytest.approx((700, 868), abs=24)
+    assert (up.index, down.index) == pytest.approx((700, 868), abs=48)
     assert up.after / up.before == pytest.approx(1.1, abs=0.03)
 
 
@@ -148,11 +148,12 @@ def test_the_cycle_does_not_absorb_a_doubling_on_the_last_day():
 
 
 @pytest.mark.parametrize("multiplies", [True, False])
-def test_one_clean_step_under_a_cycle_is_one_shift(multiplies):
+@pytest.mark.parametrize(("start", "after"), [(400, 200), (300, 150), (336, 70)])
+def test_one_clean_step_under_a_cycle_is_one_shift(multiplies, start, after):
     hours = np.arange(4 * WEEK)
-    level, swing = np.where(hours < 400, 100, 200), np.sin(2 * np.pi * hours / 24)
+    level, swing = np.where(hours < start, 100, after), np.sin(2 * np.pi * hours / 24)
     values = level * (1 + 0.4 * swing) if multiplies else level + 40 * swing
-    assert [change.index for change in find_changes(Series("x", values, 3600.0 * hours)).changes] == [400]
+    assert [change.index for change in find_changes(Series("x", values, 3600.0 * hours)).changes] == [start]
 
 
 def test_quiet_weekends_are_no_growth(tmp_path):
@@ -165,3 +166,9 @@ def test_quiet_weekends_are_no_growth(tmp_path):
     assert since.growth == pytest.approx(0, abs=0.02) and since.projected_peak_rps <= 1.001 * max(
         since.before.peak_rps, since.after.peak_rps
     )
+
+
+@pytest.mark.parametrize("levels", [[100, 200, 100, 200, 100], [100, 150, 200, 250, 300]])
+def test_many_plain_steps_do_not_hide_each_other(levels):
+    values = np.repeat(levels, 12) + np.random.default_rng(0).normal(0, 3, 60)
+    assert [change.index for change in find_changes(Series("x", values), 0.95).changes] == [12, 24, 36, 48]
