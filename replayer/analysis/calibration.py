@@ -65,9 +65,8 @@ class Recording:
         rows["ttft_s"], rows["e2e_s"] = sent.measured("ttft"), sent.measured("e2e")
         last_s = (rows["due_s"] + rows["e2e_s"])[rows["matched"]].max()
         info = self.run.info
-        return Plan(
-            rows[~(rows["due_s"] > last_s)].drop(columns="request_id"), info.duration_s, measured_s=info.measured_s
-        )
+        duration_s = info.duration_s if info.measured_s else float(np.fmin(info.duration_s, last_s))
+        return Plan(rows[~(rows["due_s"] > last_s)].drop(columns="request_id"), duration_s, measured_s=info.measured_s)
 
 
 def _latencies_s(plan: Plan, replica: Replica | None) -> tuple[Floats, Floats]:

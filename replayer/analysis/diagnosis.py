@@ -263,9 +263,25 @@ def _seats(scene: _Scene) -> str | None:
     return f"It served {seats:,} at a time and no more, while those that missed waited {wait}.{doubt}"
 
 
+def _reported_seats(scene: _Scene) -> str | None:
+    """Over a network, jitter blurs the moments that `_seats` counts by. The server's own gauges do not suffer so."""
+    running, waiting = (gauge(scene.columns.run, name)[1] for name in ("running", "waiting"))
+    share = scene.prefill_share
+    if not scene.waited or len(running) != len(waiting) or (share or 0) >= 0.45:
+        return None
+    queued = running[waiting > 1 + running / 10]
+    # Seats that a step has just freed are empty in a sample. With prefill not ruled out, the evidence must be plainer.
+    fewest, slack = (5, 0.02) if share is None else (2, 0.1)
+    if len(queued) < fewest or np.mean(queued >= (1 - slack) * running.max() - (running.max() > 3)) < 0.8:
+        return None
+    return f"Whenever it had a queue, it ran about {running.max():,.0f} requests and no more."
+
+
 def _prefill(scene: _Scene) -> str | None:
     share, stalls = scene.prefill_share, scene.stall_share
-    if share is not None and (share >= 0.45 or (scene.waited and scene.worst("kv_usage") is not None)):
+    # A server with time to spare takes in a run of prompts at once, unless it is out of seats or memory.
+    unexplained = scene.waited and scene.worst("kv_usage") is not None
+    if share is not None and (share >= 0.45 or (unexplained and share >= 0.2)):
         return f"Prompts took about {share:.0%} of the server's time, and the requests that missed met a run of them."
     paces_ms = 1000 * scene.columns.measured("tpot")[scene.missed & scene.columns.ok]
     if not scene.waited and scene.usual_gap_ms and np.sum(paces_ms > 2.5 * scene.usual_gap_ms) > len(paces_ms) / 2:
@@ -295,6 +311,7 @@ _RULES: tuple[tuple[Limit, Callable[[_Scene], str | None]], ...] = (
     ("kv_cache", _kv_cache),
     ("prefill", _only_prefill),
     ("admission", _seats),
+    ("admission", _reported_seats),
     ("prefill", _prefill),
     ("decode", _decode),
 )

@@ -76,8 +76,11 @@ def size(
     display, given = Display(), {name: value for name, value in decoded(options).items() if value is not None}
     if fresh := given.pop("check", None):
         known = {"attempts", *(each.name for each in LOAD)}
-        if result is None or out or given.keys() - known:
-            raise InputError("--check takes a plan and traffic, and no new settings: replayer size PLAN --check TRACE")
+        if result is None:
+            raise InputError("--check takes a plan and traffic: replayer size PLAN --check TRACE")
+        if extra := sorted(given.keys() - known) + ["out"] * bool(out):
+            flag = extra[0].replace("_", "-")
+            raise InputError(f"--check tests the plan as it was saved and writes nothing, so it takes no --{flag}.")
         checked = replayer.check_plan(result, fresh, **given)
         display.conclude(
             checked,

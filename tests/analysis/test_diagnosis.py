@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import replayer
 from benchmarks.diagnosis import bottlenecks, client, named, scenario
 from replayer.analysis.summary import analyse
 from replayer.core.slo import parse_slos
+from replayer.core.store import load_run
 from tests.queues import made_run
 
 
@@ -29,6 +31,15 @@ def test_a_cache_that_starts_empty_is_named(play):
     keys = scenario("ttft:p99=500ms", client("a", 4000, 10, 14, hit_rate=0.9, prefix_groups=80)) | {"duration": "1m"}
     found = play(replayer.run, keys)[0].diagnosis
     assert found.limit == "cold_cache" and "at the start" in found.evidence[0]
+
+
+def test_a_limit_on_seats_is_named_through_a_networks_jitter(tmp_path):
+    replayer.run("quickstart", virtual=True, rate=250, out=tmp_path / "out")
+    run = load_run(tmp_path / "out")
+    late_s = np.random.default_rng(0).exponential(0.01, len(run.rows))
+    rows = run.rows.assign(first_token_s=run.rows["first_token_s"] + late_s, end_s=run.rows["end_s"] + late_s)
+    found = analyse(replace(run, rows=rows), parse_slos(["ttft:p99=250ms"])).summary.diagnosis
+    assert found.limit == "admission" and "about 24 requests" in found.evidence[0]
 
 
 def test_our_own_lag_is_not_blamed_on_the_server():
