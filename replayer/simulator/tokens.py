@@ -36,7 +36,9 @@ class TokenTimes:
         # A stint opens with a span of one step and goes on through whole spans, each of which ends on its longest step.
         longest_s = np.append(self._first_s + self._growth_s * (self._span_steps - 1), np.nan)
         bounds = np.searchsorted(self._span_offsets, np.column_stack([self._begins + 1, self._ends]))
-        within_s = np.maximum.reduceat(longest_s, bounds.ravel())[::2]
+        # reduceat also goes through the spans between one stint and the next: unsorted, those of other replicas.
+        order, within_s = np.argsort(self._begins), np.empty(len(bounds))
+        within_s[order] = np.maximum.reduceat(longest_s, bounds[order].ravel())[::2]
         within_s[self._ends - self._begins == 1] = np.nan
         owners = np.repeat(np.arange(len(self.counts)), self._stint_counts)
         resumed = np.flatnonzero(owners[1:] == owners[:-1]) + 1

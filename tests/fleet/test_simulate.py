@@ -49,6 +49,7 @@ def test_round_robin_is_each_replica_alone_with_its_share():
     for turn in range(3):
         alone = play_virtual(replace(plan, rows=plan.rows[turn::3]), config, 600).rows
         np.testing.assert_allclose(rows[["first_token_s", "end_s"]][turn::3], alone[["first_token_s", "end_s"]])
+        np.testing.assert_allclose(rows.max_gap_s[turn::3], alone.max_gap_s, rtol=1e-6)
 
 
 def test_waits_follow_erlang_c():
