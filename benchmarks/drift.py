@@ -59,6 +59,7 @@ if __name__ == "__main__":
         offline("The same at `--confidence 0.95`", 8, 0.05, confidence=0.95),
         offline("The same with no dates", 8, 0.05, dated=False),
         offline("4 weeks, 5% noise", 4, 0.05),
+        offline("8 weeks, 4% noise", 8, 0.04),
         offline("8 weeks, 10% noise", 8, 0.1),
     ]
     publish(
