@@ -88,14 +88,15 @@ def scale() -> str:
     loads = {
         "512-token prompts, 20 a second": Load(20, 15),
         "100,000-token prompts, 20 a second": Load(20, 15, input_tokens=100_000),
-        "Long streams: 80 tokens, 200 ms apart": Load(700, 20, output_tokens=80, itl_ms=200),
+        "Long streams, 22,000 tokens/s in all": Load(550, 25, output_tokens=40, itl_ms=500),
+        "Long streams, 56,000 tokens/s in all": Load(700, 20, output_tokens=80, itl_ms=200),
         "2,000 requests of 64 tokens": Load(100, 20, output_tokens=64, itl_ms=4),
         "2,000 requests of 1,024 tokens": Load(100, 20, output_tokens=1024, itl_ms=4),
-        "One million requests of 4 tokens": Load(5000, 200, output_tokens=4),
+        "One million requests of 4 tokens, 2,000 a second": Load(2000, 500, output_tokens=4),
     }
     rows = []
     for name, load in loads.items():
-        run = measure(tools.ours(), load)
+        run = measure(tools.ours(), load, 900)
         valid = "yes" if run.complete and run.exit_code == 0 else "no"
         rows.append([name, valid, f"{run.most_open:,}", *medians([run], "late_p99_ms", "ttft_error_ms", "peak_mb")])
     return table(["Load", "Valid", "Most open", "p99 lateness, ms", "p99 TTFT error, ms", "Memory, MB"], rows)

@@ -134,6 +134,7 @@ class Pool:
             try:
                 sock = socket.socket(family, kind, protocol)
                 sock.setblocking(False)
+                kernel.use_every_port(sock)
                 await asyncio.get_running_loop().sock_connect(sock, where)
             except BaseException as error:
                 if sock:

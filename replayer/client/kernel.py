@@ -10,12 +10,14 @@ import struct
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
 from replayer.client.transport import clock
 
 SUPPORTED = sys.platform == "linux"
 _SO_TIMESTAMPNS = 35
+_IP_LOCAL_PORT_RANGE = 51
 _TIMESPEC = struct.Struct("ll")
 _READ_BYTES = 32 << 10
 _SOCKETS_A_TURN = 16
@@ -35,6 +37,13 @@ def unacknowledged(sock: socket.socket) -> bool:
     import termios
 
     return any(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))
+
+
+def use_every_port(sock: socket.socket) -> None:
+    """Unless given a range, Linux goes through all even ports first, so a dial is slow once those 14,000 are taken."""
+    if SUPPORTED:
+        with suppress(OSError):  # before Linux 6.3
+            sock.setsockopt(socket.IPPROTO_IP, _IP_LOCAL_PORT_RANGE, struct.pack("I", 0xFFFF << 16))
 
 
 class StampedReader:

@@ -22,6 +22,7 @@ from replayer.workload.agenda import Agenda
 _CHORES_S = 0.01
 _REPORT_S = 0.25
 _LOOK_AHEAD_S = 0.1
+_MOST_PACE = 8
 _WARM_UP_S = 2.0
 _SENDS_A_TURN = 64  # so that a generator which has fallen behind still reads, and still hears Ctrl-C
 
@@ -58,7 +59,9 @@ class Scheduler:
     async def play(self) -> RunInfo:
         transport = self._transport
         ready_by = clock() + _WARM_UP_S
-        while not transport.expect(self._upcoming(0.0)) and clock() < ready_by and not self._interrupted():
+        while (
+            not transport.expect(self._upcoming(0.0, _LOOK_AHEAD_S)) and clock() < ready_by and not self._interrupted()
+        ):
             await transport.pause(0.0005)
         self._start = turn_at = chores_at = clock()
         started_unix_s = time.time()
@@ -76,8 +79,8 @@ class Scheduler:
                     break
                 transport.read(self._send_due)
                 if now >= chores_at:
+                    self._chores(now, min(1 + int((now - chores_at) / _CHORES_S), _MOST_PACE))
                     chores_at = now + _CHORES_S
-                    self._chores(now)
                 next_at = self._start + self._agenda.next_s
                 meant_s = await transport.pause(0.0 if transport.finished else next_at - clock())
         finally:
@@ -110,18 +113,22 @@ class Scheduler:
             if retry := agenda.retry_of(i):
                 heappush(self._patience, (due_at + min(retry.patience_s, self._link.timeout_s), i, due_at))
 
-    def _upcoming(self, elapsed_s: float) -> int:
+    def _upcoming(self, elapsed_s: float, ahead_s: float) -> int:
         if self._plan.concurrency:
             return min(self._plan.concurrency, len(self._planned_s) - self._sent)
         passed = bisect_left(self._planned_s, min(elapsed_s, self._agenda.next_s))
-        return bisect_right(self._planned_s, elapsed_s + _LOOK_AHEAD_S) - passed
+        return bisect_right(self._planned_s, elapsed_s + ahead_s) - passed
 
-    def _chores(self, now: float) -> None:
+    def _chores(self, now: float, pace: int) -> None:
+        """`pace` counts the rounds of chores that were due. In a loop that slow, dials must start sooner."""
         elapsed_s, timeout_s = now - self._start, self._link.timeout_s
         if self._interrupted():
             self.ending = "interrupted"
             return
-        self._transport.expect(self._upcoming(elapsed_s))
+        upcoming = self._upcoming(elapsed_s, pace * _LOOK_AHEAD_S)
+        for _ in range(pace):
+            if self._transport.expect(upcoming):
+                break
         for exchange in self._open.values():
             if now - exchange.due_at < timeout_s:
                 break
@@ -179,6 +186,8 @@ class Scheduler:
         else:  # the kernel's stamp is that of a read's last packet: exact, unless later tokens shared the read
             read_lag_s = stalls.blur_s(stamps[0]) if len(stamps) > 1 and stamps[0] == stamps[1] else 0.0
         stall_count, stall_s = stalls.during(first.due_at, reply.end_at)
+        if (connect_s := first.connect_s) and first.sent_at is not None:
+            connect_s = max(0.0, connect_s - stalls.of_dial_s(first.sent_at - connect_s, first.sent_at))
         return Row(
             request_id=exchange.request_id,
             url_index=exchange.url_index,
@@ -195,7 +204,7 @@ class Scheduler:
             error=None if reply.error is None else self._link.scrub(reply.error),
             queue_s=reply.queue_s,
             max_gap_s=max_gap_s,
-            connect_s=first.connect_s,
+            connect_s=connect_s,
             read_lag_s=read_lag_s,
             stall_s=stall_s,
             stalls=stall_count,

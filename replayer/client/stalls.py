@@ -1,10 +1,12 @@
 """The generator's watch on itself: when it was not looking at its sockets, and what that may have blurred."""
 
 from bisect import bisect_left, bisect_right
+from heapq import nlargest
 
 from hdrh.histogram import HdrHistogram
 
 _STALL_S = 0.002  # the event loop's own timers are only good to a millisecond
+_TURNS_A_DIAL = 6
 _HOUR_US = 3_600_000_000
 
 
@@ -37,6 +39,13 @@ class Stalls:
         """How many stalls overlap this time, and the longest."""
         lengths = self._lengths[bisect_left(self._ends, start) : bisect_right(self._starts, end)]
         return len(lengths), max(lengths, default=0.0)
+
+    def of_dial_s(self, start: float, end: float) -> float:
+        """How much of this wait for a connection can be our own doing: each step of a dial waits for a turn."""
+        overlapping = range(bisect_left(self._ends, start), bisect_right(self._starts, end))
+        return sum(
+            nlargest(_TURNS_A_DIAL, (min(self._ends[i], end) - max(self._starts[i], start) for i in overlapping))
+        )
 
     def lag_ms(self) -> dict[str, float]:
         lags = self._lags_us

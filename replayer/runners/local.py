@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import importlib.util
+import os
 import signal
 import socket
 import sys
@@ -95,6 +96,7 @@ def _listening(link: Link) -> bool:
 def _raise_file_limit() -> None:
     if sys.platform == "win32":
         return
+    import fcntl
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -102,6 +104,9 @@ def _raise_file_limit() -> None:
         with suppress(ValueError, OSError):
             limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))
+            # Linux stops a threaded process for milliseconds each time its table of descriptors doubles: do it now.
+            with socket.socket() as any_file:
+                os.close(fcntl.fcntl(any_file, fcntl.F_DUPFD, min(limit, 1 << 15) - 1))
             return
 
 
