@@ -39,7 +39,6 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
     everything = columns if measured.all() else Columns(run, np.ones_like(measured))
     gaps = count_gaps(columns, [slo.bound_s for slo in slos if slo.metric == "itl"])
     judgement = judge(columns, gaps, slos)
-    samples = {metric: columns.samples(metric) for metric in ("ttft", "e2e")} | {"itl": gaps.samples}
 
     info, ok = run.info, columns.ok
     start_s, end_s = window_s(columns)
@@ -116,6 +115,7 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
         slowest=slowest(columns),
         diagnosis=diagnosis,
     )
+    samples = {metric: columns.samples(metric) for metric in ("ttft", "e2e")} | {"itl": gaps.samples}
     return Analysis(summary, samples | judgement.samples)
 
 

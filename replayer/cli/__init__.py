@@ -39,6 +39,8 @@ def _replayer(
 def main() -> None:
     # We multiply no matrices, and the library's idle threads spin on the cores that the load needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Memory that Arrow's own allocator has freed is of no use to NumPy, which needs it next.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     try:
         app()
     except ReplayerError as error:

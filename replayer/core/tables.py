@@ -231,9 +231,10 @@ def planned_rows(plan: Plan) -> pd.DataFrame:
 
 
 def run_rows(planned: pd.DataFrame, observed: Mapping[str, Any]) -> pd.DataFrame:
-    """A run's table from whole columns. OBSERVED columns that are left out are null. `due_s` may be given anew."""
+    """A run's table from whole columns, not copied. OBSERVED ones left out are null. `due_s` may be given anew."""
     columns = {
-        name: pd.Series(observed.get(name), index=planned.index, dtype=dtype) for name, dtype in OBSERVED.items()
+        name: pd.Series(observed.get(name), index=planned.index, dtype=dtype, copy=False)
+        for name, dtype in OBSERVED.items()
     }
     due_s = pd.Series(observed.get("due_s", planned["due_s"]), index=planned.index)
     return pd.DataFrame({name: planned[name] for name in planned.columns} | {"due_s": due_s} | columns, copy=False)
