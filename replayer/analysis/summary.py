@@ -115,6 +115,7 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
         slowest=slowest(columns),
         diagnosis=diagnosis,
     )
+    # Taken last, so that they are not held while the summary's memory peaks.
     samples = {metric: columns.samples(metric) for metric in ("ttft", "e2e")} | {"itl": gaps.samples}
     return Analysis(summary, samples | judgement.samples)
 

@@ -37,15 +37,17 @@ class Stalls:
 
     def during(self, start: float, end: float) -> tuple[int, float]:
         """How many stalls overlap this time, and the longest."""
-        lengths = self._lengths[bisect_left(self._ends, start) : bisect_right(self._starts, end)]
+        lengths = self._lengths[self._overlapping(start, end)]
         return len(lengths), max(lengths, default=0.0)
 
     def of_dial_s(self, start: float, end: float) -> float:
         """How much of this wait for a connection can be our own doing: each step of a dial waits for a turn."""
-        overlapping = range(bisect_left(self._ends, start), bisect_right(self._starts, end))
-        return sum(
-            nlargest(_TURNS_A_DIAL, (min(self._ends[i], end) - max(self._starts[i], start) for i in overlapping))
-        )
+        stalls = self._overlapping(start, end)
+        spans = zip(self._starts[stalls], self._ends[stalls], strict=True)
+        return sum(nlargest(_TURNS_A_DIAL, (min(ended, end) - max(began, start) for began, ended in spans)))
+
+    def _overlapping(self, start: float, end: float) -> slice:
+        return slice(bisect_left(self._ends, start), bisect_right(self._starts, end))
 
     def lag_ms(self) -> dict[str, float]:
         lags = self._lags_us
