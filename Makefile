@@ -10,7 +10,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2
 
 # Needs micromamba, chromium, Prometheus and a way to huggingface.co: see docs/development.md.
-test-real: .venv/installed-dev .cache/llama/bin/llama-server .cache/tiny.gguf .cache/lint/bin/actionlint
+test-real: .venv/installed-ray .cache/llama/bin/llama-server .cache/tiny.gguf .cache/lint/bin/actionlint
 	$(BIN)/pytest -q -m real
 
 lint: .venv/installed-dev
@@ -30,6 +30,10 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e '.[dev]'
 	touch $@ .venv/installed
+
+.venv/installed-ray: .venv/installed-dev
+	$(BIN)/python -m pip install --quiet -e '.[ray]'
+	touch $@
 
 .cache/llama/bin/llama-server:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.cache/llama --channel conda-forge 'llama.cpp=*=cpu*'
