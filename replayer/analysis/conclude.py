@@ -231,8 +231,9 @@ def step_warnings(steps: Sequence[Step], what: str, *, finished: bool) -> list[s
         ending = steps[-1].ending if steps else "complete"
         why = ENDINGS["interrupted" if ending in ("complete", "gave_up") else ending]
         warnings.append(f"This {what} is partial: {why}.")
+        warnings += steps[-1].reasons[:1] if ending == "worker_lost" else []
     steps = [step for step in steps if step.role != "warm-up"]
-    if spoiled := [str(step.number) for step in steps if step.verdict == "invalid"]:
+    if spoiled := [str(step.number) for step in steps if step.verdict == "invalid" and step.ending != "worker_lost"]:
         warnings.append(f"Not to be trusted, because of the generator's own lag: step {', '.join(spoiled)}.")
     # Steps repeat each other's warnings with other figures, so the largest sound step speaks for all.
     whole = [step for step in steps if step.verdict != "invalid" and not step.partial]

@@ -4,7 +4,7 @@ from typing import Literal
 
 from replayer.analysis.manifest import Axis, Manifest
 from replayer.core.records import Record
-from replayer.core.tables import Ending
+from replayer.core.tables import Ending, Worker
 
 Verdict = Literal["pass", "fail", "inconclusive", "invalid"]
 
@@ -212,6 +212,7 @@ class Summary(Record, frozen=True, kw_only=True):
     occupancy: Occupancy | None
     slowest: list[SlowRequest]
     diagnosis: Diagnosis | None  # if it failed, or was invalid
+    workers: tuple[Worker, ...] = ()  # none in virtual time
 
 
 class Allowance(Record, frozen=True, kw_only=True):

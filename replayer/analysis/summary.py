@@ -12,14 +12,16 @@ from replayer.analysis.inside import occupancy, server_load, slowest, split
 from replayer.analysis.judge import judge
 from replayer.analysis.results import Distribution, Failure, Lengths, PrefixHits, Requests, ServerLoad, Summary, Tokens
 from replayer.analysis.samples import Columns, Samples, count_gaps, distribution, tidy
-from replayer.analysis.validity import REMEDY
+from replayer.analysis.validity import MATERIAL_LAG_S, REMEDY
 from replayer.core.slo import Slo
 from replayer.core.tables import Floats, Run
+from replayer.core.units import format_duration
 
 ENDINGS = {
     "gave_up": "it had already failed, and was stopped",
     "interrupted": "it was interrupted",
     "server_lost": "the server stopped taking connections",
+    "worker_lost": "a worker died or was cut off",
     "disk_full": "rows could no longer be written to the disk",
     "killed": "it is still going, or its process was killed",
 }
@@ -59,7 +61,7 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
     server = server_load(run, start_s, end_s if info.measured_s else np.nanmax(columns["end_s"], initial=end_s))
     diagnosis = None
     if judgement.verdict == "invalid":
-        diagnosis = named("generator", judgement.reasons[:1])
+        diagnosis = None if info.ending == "worker_lost" else named("generator", judgement.reasons[:1])
     elif judgement.verdict == "fail" or growing:
         missed = counted & ~judgement.good
         diagnosis = diagnose(columns, everything, missed, judgement.checks, server, gaps.distribution)
@@ -114,6 +116,7 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
         occupancy=occupancy(columns, everything, start_s, end_s),
         slowest=slowest(columns),
         diagnosis=diagnosis,
+        workers=info.workers,
     )
     # Taken last, so that they are not held while the summary's memory peaks.
     samples = {metric: columns.samples(metric) for metric in ("ttft", "e2e")} | {"itl": gaps.samples}
@@ -170,6 +173,11 @@ def _warnings(columns: Columns, lengths: Lengths, itl_ms: float | None, server: 
         yield "The server's counters fell during the run: it, or one of its engines, restarted."
     if (ending := columns.run.info.ending) not in ("complete", "gave_up"):
         yield f"This run is partial: {ENDINGS[ending]}."
+    if (error_s := max((w.clock_error_ms or 0 for w in columns.run.info.workers), default=0) / 1000) > MATERIAL_LAG_S:
+        yield (
+            f"The workers' clocks agree only to {format_duration(error_s)}, so arrivals may have shifted that much "
+            "against each other. Each latency is from one clock, and stands."
+        )
     advice = {
         "input": "Prompts cannot be shorter than the chat template; otherwise, name the model's --tokenizer.",
         "output": "The server does not hold answers to a length, so the load was not the planned one.",

@@ -7,7 +7,7 @@ from replayer.core.tables import Floats, Outcome
 from replayer.core.units import format_duration
 
 MATERIAL_LAG_S = 0.025
-REMEDY = "Lower the load, or free a core for the generator"
+REMEDY = "Add workers (--workers auto, or --ray for more machines), free a core, or lower the load"
 # Requests that were held up reach the server together, and their queue outlasts the stall. It is taken to clear as
 # that of a server with a quarter of its time to spare.
 _CLEARING = 0.25
@@ -48,6 +48,10 @@ class Lag:
     def spoils_load(self) -> str | None:
         """Faults after which the server was not given the planned load, so that no verdict stands."""
         columns = self._columns
+        if columns.run.info.ending == "worker_lost":
+            workers = enumerate(columns.run.info.workers)
+            lost = [f"Worker {number} ({each.host}) was lost: {each.lost}." for number, each in workers if each.lost]
+            return f"{' '.join(lost[:3]) or 'A worker was lost.'} The run was stopped, and delivered rows are kept."
         if starved := int(columns.ended_as(Outcome.CLIENT_LIMIT).sum()):
             return (
                 f"The generator ran out of file descriptors or ports for {starved:,} requests, which is no fault of "

@@ -69,6 +69,9 @@ class RunOptions(LoadOptions, total=False):
     metrics_interval: str | None
     metrics_url: Sequence[str] | str | None
     dcgm: Sequence[str] | str | None
+    workers: int | Literal["auto"] | None
+    ray: str | None
+    serve_metrics: int | str | None
     simulator: Simulator
     label: Labels
 

@@ -102,6 +102,9 @@ TARGET = (
     flag("metrics_interval", str, "DURATION", "Between reads of the server's /metrics; 0 for none. Default: 1s."),
     flag("metrics_url", list[str], "URL", "The server's metrics, if they are at another address. Repeatable."),
     flag("dcgm", list[str], "URL", "A DCGM exporter, for the GPUs' power and activity. Repeatable."),
+    flag("workers", str, "N|auto", "Processes that share the load. Default: 1, or auto with --ray."),
+    flag("ray", str, "ADDRESS|local", "Run the workers on this Ray cluster: auto, HOST:6379 or ray://HOST:10001."),
+    flag("serve_metrics", str, "[HOST:]PORT", "Serve replayer's own live metrics for Prometheus while it runs."),
     flag("virtual", bool, None, "Drive the simulated replica in virtual time."),
     *SIMULATOR,
     flag("label", list[str], "KEY=VALUE", "For compare: name, hardware, gpus, price (an hour), watts. Repeatable."),
@@ -138,6 +141,10 @@ def decoded(options: dict[str, Any]) -> dict[str, Any]:
         structured["simulator"] = [dict([_setting(text)]) if "=" in text else text for text in options["simulator"]]
     if "=" in (options.get("peak") or ""):
         structured["peak"] = dict(_setting(part, "--peak", "hold=1m") for part in options["peak"].split(","))
+    if (workers := options.get("workers")) not in (None, "auto"):
+        if not (workers.isascii() and workers.isdigit()):
+            raise InputError(f"--workers takes a number or auto, not {workers!r}.")
+        structured["workers"] = int(workers[:20])
     if options.get("rates"):
         structured["rates"] = options["rates"].split(",")
     return options | structured

@@ -6,23 +6,14 @@ from typing import Any
 import msgspec
 
 from replayer.client.dialects import DIALECTS, Template
-from replayer.client.link import parse_header
 from replayer.client.reply import Reply
 from replayer.client.server import Server
 from replayer.client.transport import Exchange
 from replayer.core.tables import Plan, trace_id
-from replayer.workload.conduct import expanded
 from replayer.workload.prompts import Prompts
 from replayer.workload.texts import plain_text
 
 _LEAD_TOKENS = 4
-
-
-def client_headers(plan: Plan) -> dict[str, dict[str, str]]:
-    return {
-        client: dict(parse_header(f"{name}: {expanded(value)}") for name, value in headers.items())
-        for client, headers in plan.headers.items()
-    }
 
 
 class Bodies:
@@ -43,8 +34,8 @@ class Bodies:
         )
         self._columns = {name: plan.column(name).data for name in names if name in plan.rows}
         self._prompts = Prompts(server.wording, int(plan.rows["input_tokens"].max()), int(run_id, 16))
-        self._headers = [*client_headers(plan).values(), {}]
-        self._client = plan.by_label("client", {name: i for i, name in enumerate(plan.headers)}, -1).data
+        self._headers = [*server.link.client_headers.values(), {}]
+        self._client = plan.by_label("client", {name: i for i, name in enumerate(server.link.client_headers)}, -1).data
         models, sign = [*server.models.values(), None], DIALECTS[server.identity.dialect].priority_sign
         self._model = plan.by_label("model", {label: i for i, label in enumerate(server.models)}, -1).data
         self._rank = plan.by_label("priority", plan.ranks).data

@@ -150,7 +150,7 @@ class FastTransport:
     def __init__(self, link: Link) -> None:
         self.finished: list[Exchange] = []
         # The loop decrypts TLS, so it must do that reading itself.
-        stamped = kernel.SUPPORTED and not any(address.secure for address in link.addresses)
+        stamped = kernel.stamps_packets() and not any(address.secure for address in link.addresses)
         self._reader = kernel.StampedReader() if stamped else None
         self.timestamps: Literal["kernel", "user"] = "kernel" if stamped else "user"
         self._pools = [Pool(link, address, self._reader, self.finished) for address in link.addresses]

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Protocol
 
 from replayer.client.transport import clock
@@ -44,6 +45,22 @@ def use_every_port(sock: socket.socket) -> None:
     if SUPPORTED:
         with suppress(OSError):  # before Linux 6.3
             sock.setsockopt(socket.IPPROTO_IP, _IP_LOCAL_PORT_RANGE, struct.pack("I", 0xFFFF << 16))
+
+
+@cache
+def stamps_packets() -> bool:
+    """Some sandboxes and emulations of Linux give no stamps, or stamps from a clock other than ours."""
+    if not SUPPORTED or not hasattr(select, "epoll"):
+        return False
+    with suppress(OSError, IndexError, struct.error), socket.socket(type=socket.SOCK_DGRAM) as sock:
+        sock.settimeout(1)
+        sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+        sock.bind(("127.0.0.1", 0))
+        before = time.time()
+        sock.sendto(b"?", sock.getsockname())
+        seconds, nanoseconds = _TIMESPEC.unpack(sock.recvmsg(1, 32)[1][0][2])
+        return bool(before - 1e-4 <= seconds + nanoseconds * 1e-9 <= time.time() + 1e-4)
+    return False
 
 
 class StampedReader:

@@ -4,12 +4,16 @@ import html
 import json
 import os
 import re
+import socket
 import ssl
 import time
 import urllib.request
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
 from functools import cached_property
+from ipaddress import ip_address
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
@@ -20,12 +24,14 @@ from replayer.core.settings import Target
 from replayer.core.text import printable
 from replayer.core.units import parse_duration
 from replayer.core.version import __version__
+from replayer.workload.conduct import expanded
 
 PATIENCE_S = 10.0
 
 _MOST_PAGE_BYTES = 8 * 2**20
 _KEY_VARIABLES = ("REPLAYER_API_KEY", "OPENAI_API_KEY")
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection", "accept-encoding")
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----")
 _SHORTEST_SECRET = 4  # hiding anything shorter would shred ordinary messages
 _PIECE = 12  # this much of a secret is hidden even without the rest
 
@@ -41,6 +47,12 @@ class Address:
 
     def __str__(self) -> str:
         return f"{'https' if self.secure else 'http'}://{self.authority}{self.prefix}"
+
+    @property
+    def is_loopback(self) -> bool:
+        with suppress(ValueError):
+            return ip_address(self.host).is_loopback or ip_address(self.host).is_unspecified
+        return self.host.rstrip(".").rpartition(".")[2] == "localhost"
 
     def path(self, route: str) -> str:
         return self.prefix + route + self.query
@@ -83,11 +95,27 @@ class Link:
     timeout_s: float
     transport: str
     traceparent: bool
-    tls: ssl.SSLContext
     notes: tuple[str, ...]
+    authorities: str | None = field(repr=False)  # the text of --ca-file, since a worker's machine may not have it
     headers: dict[str, str] = field(repr=False)
+    client_headers: dict[str, dict[str, str]] = field(repr=False)  # what only some clients send
     secrets: tuple[str, ...] = field(repr=False)
     proxy: str | None = field(repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}  # a TLS context cannot travel
+
+    @cached_property
+    def tls(self) -> ssl.SSLContext:
+        return trust(self.authorities, needed=any(address.secure for address in self.addresses))
+
+    def knock(self) -> str:
+        """Connect to each address, or raise OSError. Gives our own address, as the last one saw it."""
+        own = socket.gethostname()
+        for address in () if self.proxy else self.addresses:
+            with socket.create_connection((address.host, address.port), timeout=2) as sock:
+                own = sock.getsockname()[0]
+        return own
 
     def scrub(self, message: str) -> str:
         """A server's words, fit to store and show: servers echo keys in their errors, whole, cut short or escaped."""
@@ -129,11 +157,12 @@ def fetch(client: httpx.Client, url: str, body: object = None) -> tuple[int, byt
     return response.status_code, bytes(data)
 
 
-def make_link(target: Target, more_values: Iterable[str] = (), *, embedded: bool = False) -> Link:
-    """`embedded` is our own simulator, which gets neither the user's key nor a proxy.
-
-    `more_values` are those of headers that only some requests have.
-    """
+def make_link(target: Target, client_headers: Mapping[str, Mapping[str, str]], *, embedded: bool = False) -> Link:
+    """`embedded` is our own simulator, which gets neither the user's key nor a proxy."""
+    own = {
+        client: dict(parse_header(f"{name}: {expanded(value)}") for name, value in headers.items())
+        for client, headers in client_headers.items()
+    }
     addresses = tuple(parse_address(url) for url in target.urls)
     timeout_s = parse_duration(target.timeout, "--timeout")
     if not timeout_s:
@@ -142,7 +171,8 @@ def make_link(target: Target, more_values: Iterable[str] = (), *, embedded: bool
     if not embedded and (key := _api_key(target.api_key_env)):
         given.setdefault("authorization", f"Bearer {key}")
     proxy, notes = (None, ()) if embedded else _proxy(addresses, target.transport)
-    hidden = {part for value in (*given.values(), *more_values) for part in (value, value.rpartition(" ")[2])}
+    values = [value for headers in (given, *own.values()) for value in headers.values()]
+    hidden = {part for value in values for part in (value, value.rpartition(" ")[2])}
     hidden |= {pair.partition("=")[2] for address in addresses for pair in address.query.split("&")}
     hidden.add(httpx.URL(proxy or "").password)
     hidden = {form for text in hidden for form in _echoes(text)}
@@ -152,8 +182,9 @@ def make_link(target: Target, more_values: Iterable[str] = (), *, embedded: bool
         timeout_s=timeout_s,
         transport=target.transport,
         traceparent=target.traceparent,
-        tls=trust(target.ca_file, needed=any(address.secure for address in addresses)),
         notes=notes,
+        authorities=read_authorities(target.ca_file),
+        client_headers=own,
         headers=usual | {"accept-encoding": "identity"} | given,
         secrets=tuple(sorted((text for text in hidden if len(text) >= _SHORTEST_SECRET), key=len, reverse=True)),
         proxy=proxy,
@@ -177,13 +208,27 @@ def _api_key(variable: str | None) -> str | None:
     return None
 
 
-def trust(ca_file: str | None, *, needed: bool) -> ssl.SSLContext:
-    if not needed and ca_file is None:
+def read_authorities(ca_file: str | None) -> str | None:
+    if ca_file is None:
+        return None
+    try:
+        # Only the certificates: the file may also hold a private key.
+        text = "\n".join(_CERTIFICATE.findall(Path(ca_file).read_text("ascii", "ignore")))
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text or "none")
+    except OSError as error:
+        raise InputError(f"Cannot read certificates from {ca_file}: {error}") from None
+    return text
+
+
+def trust(authorities: str | None, *, needed: bool) -> ssl.SSLContext:
+    if authorities:
+        return ssl.create_default_context(cadata=authorities)
+    if not needed:
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading the system's certificates is slow
     try:
-        return ssl.create_default_context(cafile=ca_file) if ca_file else httpx.create_ssl_context()
+        return httpx.create_ssl_context()
     except OSError as error:
-        raise InputError(f"Cannot read certificates from {ca_file or 'SSL_CERT_FILE'}: {error}") from None
+        raise InputError(f"Cannot read certificates from SSL_CERT_FILE: {error}") from None
 
 
 def _proxy(addresses: tuple[Address, ...], transport: str) -> tuple[str | None, tuple[str, ...]]:

@@ -1,10 +1,10 @@
 """Send a plan on time, whatever the server does."""
 
-import secrets
-import time
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from heapq import heappop, heappush
+from typing import Protocol
 
 import numpy as np
 
@@ -12,10 +12,10 @@ from replayer.client.bodies import Bodies
 from replayer.client.reply import Reply
 from replayer.client.server import Server
 from replayer.client.stalls import Stalls
-from replayer.client.tally import GiveUp, Progress, Tally
+from replayer.client.tally import GiveUp, Standing, Tally
 from replayer.client.transport import Exchange, Transport, clock
-from replayer.core.journal import Journal, Row
-from replayer.core.tables import Ending, Outcome, Plan, RunInfo, run_info
+from replayer.core.journal import Row
+from replayer.core.tables import Ending, Outcome, Plan
 from replayer.core.units import format_duration
 from replayer.workload.agenda import Agenda
 
@@ -27,62 +27,63 @@ _WARM_UP_S = 2.0
 _SENDS_A_TURN = 64  # so that a generator which has fallen behind still reads, and still hears Ctrl-C
 
 
+class Overseer(Protocol):
+    """Whoever a scheduler answers to: it says when to start and stop, and takes the rows."""
+
+    run_id: str
+    give_up: GiveUp | None
+
+    def start_at(self) -> float:
+        """By `clock`, and infinite until it is known. It is first asked once the scheduler is ready."""
+
+    def ending(self) -> Ending | None:
+        """Why to stop now, if at all."""
+
+    def record(self, row: Row) -> None: ...
+
+    def hear(self, standing: Standing) -> None: ...
+
+
 class Scheduler:
-    def __init__(
-        self,
-        plan: Plan,
-        server: Server,
-        transport: Transport,
-        journal: Journal,
-        give_up: GiveUp | None,
-        on_progress: Callable[[Progress], None],
-        interrupted: Callable[[], bool],
-    ) -> None:
-        self.ending: Ending | None = None
-        self._interrupted = interrupted
-        self._plan, self._link, self._transport = plan, server.link, transport
-        self._journal, self._on_progress = journal, on_progress
+    def __init__(self, plan: Plan, server: Server, transport: Transport, overseer: Overseer) -> None:
+        self.stalls = Stalls()
+        self._plan, self._link, self._transport, self._overseer = plan, server.link, transport, overseer
         self._planned_s, self._output_tokens, self._stream, self._cancel_tokens = (
             plan.column(name).data for name in ("due_s", "output_tokens", "stream", "cancel_tokens")
         )
-        self._run_id = secrets.token_hex(8)
-        self._agenda, self._bodies = Agenda(plan), Bodies(plan, server, self._run_id)
+        self._agenda, self._bodies = Agenda(plan), Bodies(plan, server, overseer.run_id)
         measured = np.flatnonzero(plan.measured)
-        self.tally = Tally(range(measured[0], measured[-1] + 1), give_up)
-        self._stalls = Stalls()
+        self._tally = Tally(range(measured[0], measured[-1] + 1) if len(measured) else range(0), overseer.give_up)
         self._open: dict[int, Exchange] = {}  # oldest first
         self._first_attempts: dict[int, Exchange] = {}  # of the requests that are being tried again
         self._patience: list[tuple[float, int, float]] = []  # a heap of when it runs out, the request and its attempt
-        self._sent = 0
+        self._unrecorded = len(plan.rows)
         self._start = self._report_at = 0.0
 
-    async def play(self) -> RunInfo:
-        transport = self._transport
-        ready_by = clock() + _WARM_UP_S
-        while (
-            not transport.expect(self._upcoming(0.0, _LOOK_AHEAD_S)) and clock() < ready_by and not self._interrupted()
-        ):
-            await transport.pause(0.0005)
-        self._start = turn_at = chores_at = clock()
-        started_unix_s = time.time()
-        meant_s = 0.0
+    async def play(self) -> Ending:
+        transport, counts, ending = self._transport, self._tally.now, None
+        # A shard keeps its load on while the others may still have measured requests open.
+        whole = not self._plan.is_shard
         try:
-            while self.ending is None:
+            ending = await self._get_ready()
+            turn_at = chores_at = clock()
+            meant_s = 0.0
+            while ending is None:
                 now = clock()
-                self._stalls.note_turn(turn_at, now, meant_s)
+                self.stalls.note_turn(turn_at, now, meant_s)
                 turn_at = now
                 self._send_due()
                 # These were read in the turn before, so any stall that touched them is known by now.
                 self._record_finished(self._send_due)
-                if not self.tally.measured_left:
-                    self.ending = "complete"
-                    break
+                if not (counts.measured_left if whole else self._unrecorded):
+                    return "complete"
                 transport.read(self._send_due)
                 if now >= chores_at:
                     self._chores(now, min(1 + int((now - chores_at) / _CHORES_S), _MOST_PACE))
-                    chores_at = now + _CHORES_S
+                    chores_at, ending = now + _CHORES_S, self._overseer.ending()
                 next_at = self._start + self._agenda.next_s
                 meant_s = await transport.pause(0.0 if transport.finished else next_at - clock())
+            return ending
         finally:
             for exchange in list(self._open.values()):
                 exchange.abandon(Outcome.UNFINISHED, "the run ended first")
@@ -92,14 +93,22 @@ class Scheduler:
                 exchange.reply = Reply(0)
                 exchange.abandon(Outcome.UNFINISHED, "the run ended first")
                 self._record(exchange)
-        return run_info(
-            self._plan,
-            run_id=self._run_id,
-            ending=self.ending,
-            started_unix_s=started_unix_s,
-            loop_lag_ms=self._stalls.lag_ms(),
-            timestamps=transport.timestamps,
-        )
+
+    def standing(self) -> Standing:
+        now, self._tally.now.open = clock(), len(self._open)
+        streams = ((exchange, bool(self._stream[i])) for i, exchange in self._open.items())
+        return self._tally.standing(max(0.0, now - self._start), now, streams)
+
+    async def _get_ready(self) -> Ending | None:
+        """Open the first connections, and keep them fresh until the start is known."""
+        ready_by, self._start = clock() + _WARM_UP_S, math.inf
+        while (ending := self._overseer.ending()) is None:
+            if self._transport.expect(self._upcoming(0.0, _LOOK_AHEAD_S)) or clock() > ready_by:
+                self._start = self._overseer.start_at()
+                if self._start < math.inf:
+                    break
+            await self._transport.pause(0.003)
+        return ending
 
     def _send_due(self) -> None:
         agenda, sends = self._agenda, 0
@@ -109,22 +118,19 @@ class Scheduler:
             reply = Reply(self._output_tokens[i], cancel_chunks=self._cancel_tokens[i], keep_text=keep_text)
             self._open[i] = exchange = self._bodies.exchange(i, due_at, reply)
             self._transport.send(exchange)
-            self._sent += 1
+            self._tally.now.sent += 1
             if retry := agenda.retry_of(i):
                 heappush(self._patience, (due_at + min(retry.patience_s, self._link.timeout_s), i, due_at))
 
     def _upcoming(self, elapsed_s: float, ahead_s: float) -> int:
         if self._plan.concurrency:
-            return min(self._plan.concurrency, len(self._planned_s) - self._sent)
+            return min(self._plan.concurrency, len(self._planned_s) - self._tally.now.sent)
         passed = bisect_left(self._planned_s, min(elapsed_s, self._agenda.next_s))
         return bisect_right(self._planned_s, elapsed_s + ahead_s) - passed
 
     def _chores(self, now: float, pace: int) -> None:
         """`pace` counts the rounds of chores that were due. In a loop that slow, dials must start sooner."""
         elapsed_s, timeout_s = now - self._start, self._link.timeout_s
-        if self._interrupted():
-            self.ending = "interrupted"
-            return
         upcoming = self._upcoming(elapsed_s, pace * _LOOK_AHEAD_S)
         for _ in range(pace):
             if self._transport.expect(upcoming):
@@ -138,16 +144,9 @@ class Scheduler:
             at, i, due_at = heappop(self._patience)
             if (waiting := self._open.get(i)) and waiting.due_at == due_at and not waiting.reply.stamps:
                 waiting.abandon(Outcome.TIMEOUT, f"the client gave up after {format_duration(at - due_at)}")
-        if now < self._report_at:
-            return
-        self._report_at = now + _REPORT_S
-        self._on_progress(self.tally.progress(elapsed_s, self._plan.duration_s, self._sent, len(self._open)))
-        if not self._journal.flush():
-            self.ending = "disk_full"
-        elif self.tally.server_lost:
-            self.ending = "server_lost"
-        elif self.tally.hopeless(elapsed_s, now, ((e, bool(self._stream[i])) for i, e in self._open.items())):
-            self.ending = "gave_up"
+        if now >= self._report_at:
+            self._report_at = now + _REPORT_S
+            self._overseer.hear(self.standing())
 
     def _record_finished(self, between: Callable[[], None], *, last: bool = False) -> None:
         finished = self._transport.finished
@@ -166,13 +165,14 @@ class Scheduler:
 
     def _record(self, exchange: Exchange) -> None:
         row = self._row(exchange, self._first_attempts.pop(exchange.request_id, exchange))
-        self._journal.append(row)
+        self._unrecorded -= 1
         if row.outcome != Outcome.UNFINISHED:
-            self.tally.add(row, self._agenda.due_s[row.request_id])
+            self._tally.add(row, self._agenda.due_s[row.request_id])
+        self._overseer.record(row)
 
     def _row(self, exchange: Exchange, first: Exchange) -> Row:
         """A request was sent when its `first` attempt was, and ended as its last did."""
-        reply, start, stalls = exchange.reply, self._start, self._stalls
+        reply, start, stalls = exchange.reply, self._start, self.stalls
         assert reply.outcome is not None and reply.end_at is not None
         # A reply that was not asked to stream has no first token to time.
         stamps = reply.stamps if self._stream[exchange.request_id] else reply.stamps[:0]

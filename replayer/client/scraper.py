@@ -1,7 +1,6 @@
 """Read the server's metrics from a child process, since parsing a page would stall the load for milliseconds."""
 
 import os
-import subprocess
 import sys
 import threading
 import time
@@ -13,6 +12,7 @@ import msgspec
 
 from replayer.client.gauges import Gauges, Series, parse_page
 from replayer.client.link import Link, fetch, parse_address, trust
+from replayer.core.child import start_child
 from replayer.core.errors import InputError
 from replayer.core.settings import Target
 from replayer.core.units import parse_duration
@@ -31,12 +31,12 @@ class _Source(msgspec.Struct):
 
 class _Orders(msgspec.Struct):
     sources: list[_Source]
-    ca_file: str | None
+    authorities: str | None
     interval_s: float
 
 
-def _client(source: _Source, ca_file: str | None) -> httpx.Client:
-    tls = trust(ca_file, needed=source.url.startswith("https"))
+def _client(source: _Source, authorities: str | None) -> httpx.Client:
+    tls = trust(authorities, needed=source.url.startswith("https"))
     return httpx.Client(headers=source.headers, proxy=source.proxy, verify=tls, timeout=_PATIENCE_S, trust_env=False)
 
 
@@ -54,7 +54,7 @@ def _orders(link: Link, target: Target) -> _Orders:
         raise InputError("--metrics-interval must be 50ms or more, or 0 for no metrics.")
 
     def answers(source: _Source) -> bool:
-        with _client(source, target.ca_file) as client:
+        with _client(source, link.authorities) as client:
             return bool(_page(client, source))
 
     def elsewhere(url: str, flag: str) -> _Source:
@@ -72,7 +72,7 @@ def _orders(link: Link, target: Target) -> _Orders:
     own = [_Source(address.url("/metrics"), link.headers, link.proxy, True) for address in link.addresses]
     if not servers and all(map(answers, own)):
         servers = own
-    return _Orders(servers + [elsewhere(url, "--dcgm") for url in target.dcgm], target.ca_file, interval_s)
+    return _Orders(servers + [elsewhere(url, "--dcgm") for url in target.dcgm], link.authorities, interval_s)
 
 
 @contextmanager
@@ -82,14 +82,7 @@ def scraping(link: Link, target: Target) -> Iterator[Callable[[], list[Sample]]]
     if not orders.sources:
         yield list
         return
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,  # Ctrl-C must leave it able to hand over what it has
-    ) as child:
+    with start_child(__name__, quiet=True) as child:
         unsent = [msgspec.json.encode(orders) + b"\n"]  # by pipe, as they may hold the key
 
         def collect() -> list[Sample]:
@@ -108,7 +101,7 @@ def scraping(link: Link, target: Target) -> Iterator[Callable[[], list[Sample]]]
 def _serve() -> None:
     """Each line on stdin asks for the samples. It ends with stdin, and so with its parent."""
     orders = msgspec.json.decode(sys.stdin.buffer.readline(), type=_Orders)
-    sources = [(_client(source, orders.ca_file), source) for source in orders.sources]
+    sources = [(_client(source, orders.authorities), source) for source in orders.sources]
     gauges, samples, asked = Gauges(), list[Sample](), threading.Event()
 
     def listen() -> None:

@@ -1,6 +1,7 @@
 """The generator's watch on itself: when it was not looking at its sockets, and what that may have blurred."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from heapq import nlargest
 
 from hdrh.histogram import HdrHistogram
@@ -10,9 +11,23 @@ _TURNS_A_DIAL = 6
 _HOUR_US = 3_600_000_000
 
 
+def _histogram() -> HdrHistogram:
+    return HdrHistogram(1, _HOUR_US, 2)
+
+
+def loop_lag_ms(packed: Iterable[bytes]) -> dict[str, float]:
+    """Over every turn of all these loops."""
+    lags = _histogram()
+    for each in packed:
+        lags.decode_and_add(each)
+    figures = {f"p{p}": lags.get_value_at_percentile(p) for p in (50, 90, 95, 99)}
+    figures |= {"mean": lags.get_mean_value(), "max": lags.get_max_value()}
+    return {name: round(value / 1000, 3) for name, value in figures.items()}
+
+
 class Stalls:
     def __init__(self) -> None:
-        self._lags_us = HdrHistogram(1, _HOUR_US, 2)
+        self._lags_us = _histogram()
         self._starts: list[float] = []
         self._ends: list[float] = []
         self._lengths: list[float] = []
@@ -49,8 +64,5 @@ class Stalls:
     def _overlapping(self, start: float, end: float) -> slice:
         return slice(bisect_left(self._ends, start), bisect_right(self._starts, end))
 
-    def lag_ms(self) -> dict[str, float]:
-        lags = self._lags_us
-        figures = {f"p{p}": lags.get_value_at_percentile(p) for p in (50, 90, 95, 99)}
-        figures |= {"mean": lags.get_mean_value(), "max": lags.get_max_value()}
-        return {name: round(value / 1000, 3) for name, value in figures.items()}
+    def packed_lags(self) -> bytes:
+        return bytes(self._lags_us.encode())

@@ -1,5 +1,6 @@
 """The file that rows go to while a run lasts. Whatever stops the writer, every whole record can be read."""
 
+import math
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,41 +8,48 @@ from pathlib import Path
 
 import msgspec
 
-from replayer.core.tables import RunInfo
+from replayer.core.tables import Outcome, RunInfo
 
 _LENGTH = struct.Struct("<I")
 _INFO_BYTES = 1024  # kept free at the start, so that a run can say how it ended even on a full disk
 _MOST_RECORD_BYTES = 1 << 26
 _BATCH_BYTES = 1 << 20
+_encode = msgspec.msgpack.Encoder().encode
 
 
 class Row(msgspec.Struct, array_like=True, gc=False):
-    """OBSERVED for one request. Stored by position, so new fields go at the end, with a default."""
+    """OBSERVED for one request. Stored by position, so new fields go at the end."""
 
     request_id: int
-    url_index: int
-    sent_s: float | None
-    first_token_s: float | None
-    first_answer_s: float | None
-    end_s: float
-    prompt_tokens: int | None
-    completion_tokens: int | None
-    cached_tokens: int | None
-    chunks: int
-    status: int | None
-    outcome: str
-    error: str | None
-    queue_s: float | None
-    max_gap_s: float | None
-    connect_s: float
-    read_lag_s: float
-    stall_s: float
-    stalls: int
-    gaps_us: bytes  # little-endian uint32
+    url_index: int | None = None
+    sent_s: float | None = None
+    first_token_s: float | None = None
+    first_answer_s: float | None = None
+    end_s: float = math.nan
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    chunks: int | None = None
+    status: int | None = None
+    outcome: str = Outcome.UNFINISHED.value
+    error: str | None = None
+    queue_s: float | None = None
+    max_gap_s: float | None = None
+    connect_s: float | None = None
+    read_lag_s: float | None = None
+    stall_s: float | None = None
+    stalls: int | None = None
+    gaps_us: bytes = b""  # little-endian uint32
     due_s: float | None = None  # for a request that waited on another
-    attempts: int = 1
+    attempts: int | None = 1
     prefill_s: float | None = None
     decode_s: float | None = None
+    worker: int = 0
+
+
+def packed(row: Row) -> bytes:
+    record = _encode(row)
+    return _LENGTH.pack(len(record)) + record
 
 
 class Journal:
@@ -49,11 +57,10 @@ class Journal:
         self._path = path
         self._file = path.open("xb", buffering=0)
         self._pending = bytearray(b" " * _INFO_BYTES)
-        self._encode = msgspec.msgpack.Encoder().encode
 
-    def append(self, row: Row) -> None:
-        record = self._encode(row)
-        self._pending += _LENGTH.pack(len(record)) + record
+    def append(self, records: bytes) -> None:
+        """Any number of rows, each `packed`."""
+        self._pending += records
 
     def flush(self) -> bool:
         """False if the disk would not take it all. The rest is kept for the next try."""
@@ -66,6 +73,8 @@ class Journal:
         """Record how the run ended. No row can follow."""
         self._pending.clear()
         self.close()
+        if len(msgspec.json.encode(info)) > _INFO_BYTES:
+            info = msgspec.structs.replace(info, workers=())
         with suppress(OSError), self._path.open("r+b") as file:  # failing that, the run reads back as killed
             file.write(msgspec.json.encode(info).ljust(_INFO_BYTES))
 

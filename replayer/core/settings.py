@@ -117,5 +117,8 @@ class Target(Settings, frozen=True, kw_only=True):
     traceparent: bool = False
     metrics_interval: str = "1s"
     metrics_urls: tuple[str, ...] = ()
+    workers: Annotated[int, msgspec.Meta(ge=1, le=1000)] | Literal["auto"] | None = None
+    ray: str | None = None
+    serve_metrics: str | int | None = None
     dcgm: tuple[str, ...] = ()
     labels: dict[str, str] = {}

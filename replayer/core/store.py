@@ -119,6 +119,8 @@ def load_run(folder: Path) -> Run:
 def _load_requests(folder: Path) -> Run:
     if (folder / _REQUESTS).exists():
         rows, info = _read_rows(folder / _REQUESTS)
+        for name in OBSERVED.keys() - set(rows.columns):  # a column that came after this file was written
+            rows[name] = pd.Series(None, rows.index, OBSERVED[name])
         return Run(rows, _saved_gaps(folder / _GAPS), info)
     try:
         return _journal_run(folder, read_info(folder / _JOURNAL))

@@ -61,7 +61,7 @@ class Retry(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Requests to send, in order of `due_s`. A row's position is its request id.
+    """Requests to send, in order of `due_s`. A row's position is its request id, except in a shard.
 
     `rows` has `due_s` (float), `input_tokens` and `output_tokens` (int), `stream` (bool), and the categorical
     `client` and LABELS. Only `client` and `tenant` are never null. It may have EXTRAS.
@@ -82,6 +82,11 @@ class Plan:
     headers: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
     models: Mapping[str, str] = field(default_factory=dict)  # the server's name for a `model` label
     ranks: Mapping[str, int] = field(default_factory=dict)  # for a `priority` label; the lowest is served first
+
+    @property
+    def is_shard(self) -> bool:
+        """Whether it is one worker's share of a plan. Its rows then have their `request_id` in the whole."""
+        return "request_id" in self.rows
 
     def column(self, name: str) -> NDArray[Any]:
         """One of the rows' columns or of EXTRAS, as a contiguous array."""
@@ -152,6 +157,7 @@ class Outcome(StrEnum):
 # What a runner adds to a plan's rows. Times count from the run's start; null means not measured.
 OBSERVED = {
     "url_index": "Int16",
+    "worker": "Int16",
     "sent_s": "float64",
     "first_token_s": "float64",
     "first_answer_s": "float64",  # the first text that is neither reasoning nor a tool call
@@ -184,7 +190,18 @@ class Gaps(NamedTuple):
 
 
 # `gave_up`: stopped because it had already failed. `killed`: the process died, so nothing recorded an end.
-Ending = Literal["complete", "gave_up", "interrupted", "server_lost", "disk_full", "killed"]
+Ending = Literal["complete", "gave_up", "interrupted", "server_lost", "worker_lost", "disk_full", "killed"]
+
+
+class Worker(msgspec.Struct, frozen=True, kw_only=True):
+    """A process that sent a run's requests, or its share of them."""
+
+    host: str = "local"
+    requests: int  # planned
+    busy: float | None = None  # the share of a core that it used
+    clock_offset_ms: float | None = None  # how far its host's clock was ahead of the driver's; rows are corrected
+    clock_error_ms: float | None = None  # the most that its times can still be off, drift over the run included
+    lost: str | None = None  # how it was lost, if it was
 
 
 class RunInfo(msgspec.Struct, frozen=True):
@@ -197,6 +214,7 @@ class RunInfo(msgspec.Struct, frozen=True):
     peak_s: tuple[float, float] | None = None
     concurrency: int | None = None
     run_id: str | None = None  # with its number, this makes each request's id and trace id
+    workers: tuple[Worker, ...] = ()
 
 
 def trace_id(run_id: str, request_id: int) -> str:

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,17 +13,17 @@ from msgspec.structs import replace
 
 from replayer.analysis.manifest import ClientFacts, ColdStart, ServerFacts
 from replayer.analysis.results import Step
-from replayer.client.bodies import client_headers
 from replayer.client.link import Link, make_link
+from replayer.client.live import Live, serving
 from replayer.client.scraper import scraping
 from replayer.client.server import Server, connect
-from replayer.client.tally import GiveUp, Progress
+from replayer.client.tally import GiveUp, Progress, Standing
 from replayer.core.errors import InputError
 from replayer.core.settings import Replica, Target
 from replayer.core.store import save_run, with_metrics
 from replayer.core.tables import Plan, Run
 from replayer.core.units import parse_duration
-from replayer.runners.local import play_local
+from replayer.runners.crew import Crew, open_crew
 from replayer.workload.scenario import Scenario
 
 _DRAIN_S = 120.0
@@ -66,51 +66,84 @@ class Bench:
 @contextmanager
 def open_bench(target: Target, scenario: Scenario, plan: Plan, listener: Listener) -> Iterator[Bench]:
     """`plan` is like those that will be played."""
-    replica = scenario.simulator
-    if target.virtual:
-        yield _virtual_bench(target, replica)
+    with open_benches([target], scenario, plan, listener) as (bench,):
+        del plan
+        yield bench
+
+
+@contextmanager
+def open_benches(
+    targets: Sequence[Target], scenario: Scenario, plan: Plan, listener: Listener
+) -> Iterator[list[Bench]]:
+    """For servers that are played in turn, by the first target's workers."""
+    first = targets[0]
+    if first.virtual:
+        if first.workers not in (None, 1) or first.ray or first.serve_metrics is not None:
+            listener.note("Virtual time sends nothing, so --workers, --ray and --serve-metrics have no part in it.")
+        yield [_virtual_bench(target, scenario.simulator) for target in targets]
         return
     with ExitStack() as stack:
-        simulator = None
-        if not target.urls:
-            from replayer.simulator.embedded import embedded
-            from replayer.simulator.hardware import configure
-
-            simulator = configure(replica).describe()
-            target = replace(target, urls=(stack.enter_context(embedded(replica)),))
-        values = [value for headers in client_headers(plan).values() for value in headers.values()]
-        server = connect(make_link(target, values, embedded=simulator is not None), target, plan)
+        live = None
+        if first.serve_metrics is not None:
+            live = Live()
+            listener.note(f"Live metrics: {stack.enter_context(serving(live, first.serve_metrics))}")
+        crew = stack.enter_context(open_crew(first, listener.note))
+        benches = [_socket_bench(stack, each, scenario.simulator, plan, crew, live, listener) for each in targets]
         del plan
-        identity, scraped = server.identity, stack.enter_context(scraping(server.link, target))
+        yield benches
 
-        def play(plan: Plan, folder: Path, give_up: GiveUp | None) -> Run:
-            before = scraped()[-1:]
-            run = play_local(plan, server, folder, give_up, listener.progress)
-            if not (samples := before + scraped()):
-                return run
-            metrics = pd.DataFrame(samples)
-            metrics.insert(0, "time_s", metrics.pop("unix_s") - (run.info.started_unix_s or 0))
-            return with_metrics(folder, run, metrics)
 
-        yield Bench(
-            server=ServerFacts(
-                mode="embedded" if simulator else "remote",
-                model=identity.model,
-                context_tokens=identity.context_tokens,
-                urls=[str(address) for address in server.link.addresses],
-                dialect=identity.dialect,
-                version=identity.version,
-                simulator=simulator,
-                slots=identity.slots,
-                cold_start=None if simulator else _cold_start(server),
-            ),
-            client=_client_facts(server, target),
-            simulated=identity.simulated,
-            notes=server.notes,
-            play=play,
-            drain=lambda: _drain(server, listener),
-            labels=(_preset_labels(replica) if simulator else {}) | target.labels,
-        )
+def _socket_bench(
+    stack: ExitStack, target: Target, replica: Replica, plan: Plan, crew: Crew, live: Live | None, listener: Listener
+) -> Bench:
+    simulator = None
+    if not target.urls:
+        from replayer.simulator.embedded import embedded
+        from replayer.simulator.hardware import configure
+
+        simulator = configure(replica).describe()
+        target = replace(target, urls=(stack.enter_context(embedded(replica)),))
+    server = connect(make_link(target, plan.headers, embedded=simulator is not None), target, plan)
+    identity, scraped = server.identity, stack.enter_context(scraping(server.link, target))
+    crew.meet(server)
+
+    def play(plan: Plan, folder: Path, give_up: GiveUp | None) -> Run:
+        def hear(standing: Standing) -> None:
+            if live:
+                live.hear(standing)
+            listener.progress(standing.progress(plan.duration_s))
+
+        if live:
+            live.begin(None if plan.concurrency else plan.rate_rps, simulated=identity.simulated)
+        before = scraped()[-1:]
+        run = crew.play(plan, server, folder, give_up, hear)
+        if live:
+            live.end()
+        if not (samples := before + scraped()):
+            return run
+        metrics = pd.DataFrame(samples)
+        metrics.insert(0, "time_s", metrics.pop("unix_s") - (run.info.started_unix_s or 0))
+        return with_metrics(folder, run, metrics)
+
+    return Bench(
+        server=ServerFacts(
+            mode="embedded" if simulator else "remote",
+            model=identity.model,
+            context_tokens=identity.context_tokens,
+            urls=[str(address) for address in server.link.addresses],
+            dialect=identity.dialect,
+            version=identity.version,
+            simulator=simulator,
+            slots=identity.slots,
+            cold_start=None if simulator else _cold_start(server),
+        ),
+        client=_client_facts(server, target),
+        simulated=identity.simulated,
+        notes=server.notes,
+        play=play,
+        drain=lambda: _drain(server, listener),
+        labels=(_preset_labels(replica) if simulator else {}) | target.labels,
+    )
 
 
 def _virtual_bench(target: Target, replica: Replica) -> Bench:

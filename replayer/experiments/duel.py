@@ -1,7 +1,6 @@
 """Play the same plans at a baseline and a candidate, in turn, until the gate can decide."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from replayer.analysis.manifest import Manifest
 from replayer.analysis.results import CapacityResult, Step
 from replayer.analysis.search import Probe
 from replayer.analysis.trial import Trial
+from replayer.analysis.validity import REMEDY
 from replayer.client.tally import GiveUp, Progress
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.settings import Target
@@ -24,7 +24,7 @@ from replayer.core.slo import Slo
 from replayer.core.store import load_run
 from replayer.core.tables import Plan
 from replayer.core.units import format_duration, format_number, parse_duration
-from replayer.experiments.bench import Listener, open_bench
+from replayer.experiments.bench import Listener, open_benches
 from replayer.experiments.capacity import play_search, slos_or_default
 from replayer.experiments.folder import claim, make_manifest, mark_finished, step_folder
 from replayer.experiments.replay import describe_server
@@ -105,7 +105,7 @@ def duel(
         if decided or 2 * spent_s - began_s > budget_s:
             break
     if not checks:
-        raise NoAnswerError("The generator's own lag spoiled every run. Lower --rate, or free a core.")
+        raise NoAnswerError(f"The generator's own lag spoiled every run. {REMEDY}.")
     return sides, checks, [f"{spoiled} pairs of runs were left out because of the generator's own lag."] * bool(spoiled)
 
 
@@ -117,8 +117,7 @@ def run_duel(
     slos, stated = slos_or_default(scenario, plan)
     # A third of the time at most goes to finding where to look.
     scenario = replace(scenario, search=replace(scenario.search, effort="quick", budget=f"{budget_s / 3:f}s"))
-    with ExitStack() as stack:
-        benches = [stack.enter_context(open_bench(target, scenario, plan, listener)) for target in targets]
+    with open_benches(targets, scenario, plan, listener) as benches:
         if benches[0].simulated != benches[1].simulated:
             raise InputError("One of the servers is simulated and the other is not, so they cannot be compared.")
         context_tokens = min((b.server.context_tokens for b in benches if b.server.context_tokens), default=None)

@@ -104,10 +104,24 @@ def _observed(check: Check) -> str:
     return "a failure" if check.observed_ms is None and check.misses else latency(check.observed_ms)
 
 
+def workers(summary: Summary, where: str = "") -> Table:
+    """A row a host. One process that sent everything by itself needs no table."""
+    rows = []
+    driven = [worker for worker in summary.workers if len(summary.workers) > 1 or worker.clock_error_ms is not None]
+    for host in dict.fromkeys(worker.host for worker in driven):
+        own = [worker for worker in driven if worker.host == host]
+        busy = max((worker.busy for worker in own if worker.busy is not None), default=None)
+        worst = max(own, key=lambda worker: worker.clock_error_ms or 0)
+        offset = "-" if worst.clock_offset_ms is None else f"{worst.clock_offset_ms:+z,.1f} ms"
+        counts = len(own), sum(bool(worker.lost) for worker in own), sum(worker.requests for worker in own)
+        rows.append([host, *(f"{count:,}" for count in counts), percent(busy), offset, latency(worst.clock_error_ms)])
+    columns = ["Host", "Workers", "Lost", "Requests", "Busiest core", "Clock offset", "Corrected to within"]
+    return Table(f"Workers{where}", columns, rows)
+
+
 def run_tables(result: RunResult) -> list[Table]:
-    return [build(result) for build in (latencies, requests, failures, rates, tokens, checks, behaviour)] + breakdowns(
-        result
-    )
+    builders = latencies, requests, failures, rates, tokens, checks, behaviour, workers
+    return [*(build(result) for build in builders), *breakdowns(result)]
 
 
 def level_name(result: CapacityResult | StressResult) -> str:
@@ -159,7 +173,8 @@ def step_at_capacity(result: CapacityResult) -> Step | None:
 
 def at_capacity(result: CapacityResult) -> list[Table]:
     step = step_at_capacity(result)
-    return [behaviour(step, " at capacity"), *breakdowns(step, " at capacity")] if step else []
+    where = " at capacity"
+    return [behaviour(step, where), workers(step, where), *breakdowns(step, where)] if step else []
 
 
 def curve_metrics(result: CapacityResult) -> list[str]:

@@ -1,65 +1,69 @@
-"""Play a plan at a server from this process."""
+"""Play a plan, or a shard of one, from this process."""
 
 import asyncio
 import gc
 import importlib.util
 import os
-import signal
 import socket
 import sys
-import threading
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Literal
 
 import anyio
-from msgspec.structs import replace
 
 from replayer.client.fast import FastTransport
-from replayer.client.link import Link
 from replayer.client.portable import HttpxTransport
-from replayer.client.scheduler import Scheduler
+from replayer.client.scheduler import Overseer, Scheduler
 from replayer.client.server import Server
-from replayer.client.tally import GiveUp, Progress
-from replayer.core.store import begin_run, end_run
-from replayer.core.tables import Outcome, Plan, Run, RunInfo
+from replayer.client.stalls import loop_lag_ms
+from replayer.client.tally import Standing
+from replayer.client.transport import clock
+from replayer.core.tables import Ending, Plan, RunInfo, Worker
+from replayer.runners.recorder import Recorder
 
 
-def play_local(
-    plan: Plan,
-    server: Server,
-    folder: Path,
-    give_up: GiveUp | None = None,
-    on_progress: Callable[[Progress], None] = lambda _: None,
-) -> Run:
-    """Rows go to `folder` as they finish. Ctrl-C ends the run, which is saved and says so."""
+@dataclass(frozen=True)
+class Played:
+    ending: Ending
+    standing: Standing
+    timestamps: Literal["kernel", "user"]
+    packed_lags: bytes
+    busy: float  # the share of a core
+
+
+def play_local(plan: Plan, server: Server, recorder: Recorder) -> RunInfo:
+    played = play_here(plan, server, recorder)
+    return recorder.conclude(
+        played.ending,
+        played.standing,
+        loop_lag_ms=loop_lag_ms([played.packed_lags]),
+        timestamps=played.timestamps,
+        workers=(Worker(requests=len(plan.rows), busy=played.busy),),
+    )
+
+
+def play_here(plan: Plan, server: Server, overseer: Overseer) -> Played:
     link = server.link
-    heard: list[int] = []
 
-    async def play() -> RunInfo:
+    async def play() -> Played:
         transport = HttpxTransport(link) if link.transport == "httpx" else FastTransport(link)
-        scheduler = Scheduler(plan, server, transport, journal, give_up, on_progress, lambda: bool(heard))
-        info = await scheduler.play()
-        # A server that died near the end left too few refusals for the scheduler to be sure.
-        if scheduler.tally.last_outcome in (Outcome.CUT, Outcome.CONNECT_ERROR) and info.ending == "complete":
-            return info if _listening(link) else replace(info, ending="server_lost")
-        return info
+        scheduler = Scheduler(plan, server, transport, overseer)
+        began, spent_s = clock(), time.thread_time()
+        ending = await scheduler.play()
+        busy = round((time.thread_time() - spent_s) / (clock() - began), 3)
+        return Played(ending, scheduler.standing(), transport.timestamps, scheduler.stalls.packed_lags(), busy)
 
     _raise_file_limit()
-    with _hearing_signals(heard), closing(begin_run(folder, plan)) as journal:
-        with _quiet_collector(off=link.transport == "fast"):
-            info = _run_loop(play)
-        if heard:
-            info = replace(info, ending="interrupted")
-        run = end_run(folder, journal, info)
-    if heard and info.ending != "interrupted":  # it came while saving, and must still stop a search
-        raise KeyboardInterrupt
-    return run
+    with _quiet_collector(off=link.transport == "fast"):
+        return _run_loop(play)
 
 
-def _run_loop(play: Callable[[], Awaitable[RunInfo]]) -> RunInfo:
-    def run() -> RunInfo:
+def _run_loop(play: Callable[[], Awaitable[Played]]) -> Played:
+    def run() -> Played:
         return anyio.run(play, backend_options={"use_uvloop": importlib.util.find_spec("uvloop") is not None})
 
     try:
@@ -70,27 +74,6 @@ def _run_loop(play: Callable[[], Awaitable[RunInfo]]) -> RunInfo:
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(run).result()
     return run()
-
-
-@contextmanager
-def _hearing_signals(heard: list[int]) -> Iterator[None]:
-    """Ctrl-C and SIGTERM are only added to `heard`, so that neither can cut a save short."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda number, _: heard.append(number)) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-
-
-def _listening(link: Link) -> bool:
-    try:
-        for address in () if link.proxy else link.addresses:
-            socket.create_connection((address.host, address.port), timeout=2).close()
-    except OSError:
-        return False
-    return True
 
 
 def _raise_file_limit() -> None:

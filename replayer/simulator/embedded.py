@@ -1,14 +1,12 @@
 """The simulated replica in a child process, so that it and the load generator never wait for each other's Python."""
 
-import os
-import subprocess
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import msgspec
 
+from replayer.core.child import start_child
 from replayer.core.errors import NoAnswerError
 from replayer.core.settings import Replica
 from replayer.simulator.hardware import configure
@@ -20,20 +18,12 @@ _START_TIMEOUT_S = 60
 def embedded(replica: Replica) -> Iterator[str]:
     """Serve `replica` on loopback for the length of the block, and give its URL."""
     configure(replica)  # a bad setting is an InputError here, rather than a dead child
-    with subprocess.Popen(
-        # The child imports from exactly where we do, whatever lies in the working directory.
-        [sys.executable, "-P", "-m", "replayer.simulator", msgspec.json.encode(replica).decode()],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        start_new_session=True,  # Ctrl-C is for the generator, whose open requests still need their server
-    ) as child:
+    with start_child("replayer.simulator", msgspec.json.encode(replica).decode()) as child:
         watchdog = threading.Timer(_START_TIMEOUT_S, child.kill)
         try:
             watchdog.start()
             assert child.stdout
-            url = child.stdout.readline().strip()
+            url = child.stdout.readline().decode().strip()
             watchdog.cancel()
             if not url:
                 raise NoAnswerError(

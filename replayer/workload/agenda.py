@@ -18,6 +18,7 @@ class Agenda:
     def __init__(self, plan: Plan) -> None:
         self.due_s = array("d", plan.column("due_s").astype(float).tobytes())  # of each first attempt
         self.attempts: dict[int, int] = {}  # for the requests that have been tried again
+        self._ids = plan.column("request_id").data if plan.is_shard else range(len(plan.rows))
         self._closed = plan.concurrency is not None
         self._retries = [*plan.retries.values(), None]
         self._retry_of = plan.by_label("client", {name: i for i, name in enumerate(plan.retries)}, -1).data
@@ -52,7 +53,7 @@ class Agenda:
         if retry is None or made >= retry.attempts or not (outcome in _WORTH_RETRYING or (status or 0) >= 500):
             return False
         self.attempts[request_id] = made + 1
-        jitter = 0.5 + (request_id * 101 + made) * _GOLDEN % 1
+        jitter = 0.5 + (self._ids[request_id] * 101 + made) * _GOLDEN % 1
         heappush(self._waiting, (end_s + retry.backoff_s * 2 ** (made - 1) * jitter, request_id))
         self._advance()
         return True

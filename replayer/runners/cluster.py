@@ -1,0 +1,97 @@
+"""Workers on a Ray cluster. Ray places them, carries their messages, and ends them when the driver goes."""
+
+import logging
+import os
+import signal
+import site
+import socket
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from replayer.client.link import parse_address
+from replayer.core.errors import InputError, NoAnswerError
+from replayer.core.text import printable
+from replayer.runners.line import Line
+from replayer.runners.pipe import Pipe
+
+_PARTING_S = 5.0
+
+
+@contextmanager
+def joined(address: str, local_cores: int) -> Iterator[tuple[Callable[[], Line], Callable[[], int]]]:
+    """Gives a function that starts a worker, and one that counts the cores that workers can have."""
+    with ExitStack() as stack:
+        with patch.dict(os.environ, _private(stack) if address == "local" else {}):
+            try:
+                import ray
+            except ImportError:
+                raise InputError("--ray needs Ray. Install replayer with its [ray] extra, or use --workers.") from None
+            if not ray.is_initialized():  # a program that has joined a cluster keeps it
+                _join(ray, address, local_cores)
+                stack.callback(_briefly, ray.shutdown)
+        actors, pipes = [], ray.remote(num_cpus=1, scheduling_strategy="SPREAD", max_restarts=0)(Pipe)
+        free = int(ray.available_resources().get("CPU", 0))
+
+        def hire() -> Line:
+            actors.append(actor := pipes.remote())
+            return Line(lambda message: actor.ask.remote(message).future(), lambda: None)
+
+        stack.callback(_briefly, lambda: [ray.kill(actor) for actor in actors])
+        yield hire, lambda: max(1, free)
+
+
+def _private(stack: ExitStack) -> dict[str, str]:
+    """The environment for a cluster of our own, which has no business beyond this machine."""
+    home = stack.enter_context(tempfile.TemporaryDirectory())
+    # Without this file Ray asks the cloud providers' metadata addresses where it is, even with its statistics off.
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": home,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this makes it use loopback
+    }
+
+
+def _join(ray: Any, address: str, local_cores: int) -> None:
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address == "local":
+        options |= {"num_cpus": local_cores, "num_gpus": 0, "include_dashboard": False, "object_store_memory": 1 << 28}
+    elif address != "auto":
+        _knock(address)
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, **options)
+    except Exception as error:  # Ray raises many kinds
+        raise NoAnswerError(f"Cannot join Ray at {address}: {printable(str(error), 400)}") from None
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler or signal.SIG_DFL)
+
+
+def _knock(address: str) -> None:
+    """Ray would go on trying a wrong address for minutes."""
+    scheme, _, place = address.rpartition("://")
+    if scheme not in ("", "ray") or not place.rpartition(":")[2].isdigit():
+        raise InputError("--ray takes local, auto, HOST:6379 or ray://HOST:10001.")
+    where = parse_address(place, "--ray")
+    try:
+        socket.create_connection((where.host, where.port), timeout=5).close()
+    except OSError as error:
+        raise NoAnswerError(f"No Ray cluster answers at {address} ({error}). Check --ray.") from None
+
+
+def _briefly(action: Callable[[], object]) -> None:
+    """Parting from a cluster that is out of reach must not hang. It ends our actors by itself."""
+
+    def attempt() -> None:
+        with suppress(Exception):
+            action()
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(_PARTING_S)

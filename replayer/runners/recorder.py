@@ -1,0 +1,99 @@
+"""A run's one record, whoever sends its requests: its start, its journal, and when and why it ends."""
+
+import secrets
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from replayer.client.link import Link
+from replayer.client.server import Server
+from replayer.client.tally import GiveUp, Standing
+from replayer.client.transport import clock
+from replayer.core.journal import Journal, Row, packed
+from replayer.core.store import begin_run, end_run
+from replayer.core.tables import Ending, Plan, Run, RunInfo, run_info
+
+
+class Recorder:
+    """The Overseer of a whole plan."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        link: Link,
+        journal: Journal,
+        give_up: GiveUp | None,
+        on_standing: Callable[[Standing], None],
+        signals: list[int],
+    ) -> None:
+        self.run_id, self.give_up, self.journal = secrets.token_hex(8), give_up, journal
+        self._plan, self._link, self._on_standing, self._signals = plan, link, on_standing, signals
+        self._ending: Ending | None = None
+        self._started_unix_s = time.time()
+
+    def start_at(self, lead_s: float = 0.0) -> float:
+        self._started_unix_s = time.time() + lead_s
+        return clock() + lead_s
+
+    def ending(self) -> Ending | None:
+        return "interrupted" if self._signals else self._ending
+
+    def record(self, row: Row) -> None:
+        self.journal.append(packed(row))
+
+    def hear(self, standing: Standing) -> None:
+        self._on_standing(standing)
+        rule = self.give_up
+        if not self.journal.flush():
+            self._ending = "disk_full"
+        elif standing.server_lost:
+            self._ending = "server_lost"
+        elif not standing.measured_left:
+            self._ending = "complete"
+        elif rule and standing.elapsed_s >= rule.after_s and standing.misses > rule.misses:
+            self._ending = "gave_up"
+
+    def conclude(self, ending: Ending, last: Standing, **observed: Any) -> RunInfo:
+        self._on_standing(last)
+        # A server that died near the end left too few refusals to be sure.
+        if ending == "complete" and last.ends_badly:
+            try:
+                self._link.knock()
+            except OSError:
+                ending = "server_lost"
+        ending = "interrupted" if self._signals else ending
+        return run_info(self._plan, run_id=self.run_id, ending=ending, started_unix_s=self._started_unix_s, **observed)
+
+
+def record_run(
+    plan: Plan,
+    server: Server,
+    folder: Path,
+    give_up: GiveUp | None,
+    on_standing: Callable[[Standing], None],
+    play: Callable[[Plan, Server, Recorder], RunInfo],
+) -> Run:
+    """Rows go to `folder` as they finish. Ctrl-C ends the run, which is saved and says so."""
+    heard: list[int] = []
+    with _hearing_signals(heard), closing(begin_run(folder, plan)) as journal:
+        info = play(plan, server, Recorder(plan, server.link, journal, give_up, on_standing, heard))
+        run = end_run(folder, journal, info)
+    if heard and info.ending != "interrupted":  # it came while saving, and must still stop a search
+        raise KeyboardInterrupt
+    return run
+
+
+@contextmanager
+def _hearing_signals(heard: list[int]) -> Iterator[None]:
+    """Ctrl-C and SIGTERM are only added to `heard`, so that neither can cut a save short."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda number, _: heard.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)

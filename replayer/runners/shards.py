@@ -1,0 +1,61 @@
+"""How many workers a plan needs, and which of its rows each one plays."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from replayer.core.tables import Ints, Plan
+
+# About half of what fills a core (docs/workers.md), since a worker is only exact with time to spare.
+_TOKENS_PER_S = 25_000
+_REQUESTS_PER_S = 2_000
+_PROMPT_TOKENS_PER_S = 20_000_000
+_USER_TOKENS_PER_S = 100  # a closed loop's pace is the server's, and not known beforehand
+_PEAK_S = 5.0
+
+
+def workers_needed(plan: Plan) -> float:
+    """For the plan's busiest seconds."""
+    if plan.concurrency:
+        return plan.concurrency * _USER_TOKENS_PER_S / _TOKENS_PER_S
+    chunks = np.where(plan.column("stream"), plan.column("output_tokens"), 1)
+    costs_s = chunks / _TOKENS_PER_S + plan.column("input_tokens") / _PROMPT_TOKENS_PER_S + 1 / _REQUESTS_PER_S
+    due_s, spent_s = plan.column("due_s"), np.append(0, np.cumsum(costs_s))
+    window_s = min(max(plan.duration_s, 1.0), _PEAK_S)
+    return float((spent_s[np.searchsorted(due_s, due_s + window_s)] - spent_s[:-1]).max() / window_s)
+
+
+def shards(plan: Plan, workers: int, urls: int = 1) -> list[Plan]:
+    """At most `workers` plans, none empty, that hold each row once. A session stays whole, and clients' headers out."""
+    turns = _turns(plan)
+    if plan.concurrency:
+        # Each user gets as many sessions as any other, and each worker as many users.
+        workers = min(workers, plan.concurrency)
+        owners = turns % plan.concurrency % workers
+    else:
+        # Requests take the URLs in turn too. The shift keeps a worker from getting only some of them.
+        owners = (turns % urls + turns // urls) % workers
+    order = np.argsort(owners, kind="stable")
+    parts = np.split(order, np.cumsum(np.bincount(owners))[:-1])
+    users = [len(range(number, plan.concurrency or 0, workers)) or None for number in range(workers)]
+    return [_shard(plan, ids, concurrency) for ids, concurrency in zip(parts, users, strict=False) if len(ids)]
+
+
+def _turns(plan: Plan) -> Ints:
+    """For each request, a count from 0 of its session, or of itself if it has none, in order of starting."""
+    sessions, openers = plan.column("session"), np.arange(len(plan.rows))
+    within = np.flatnonzero(sessions >= 0)
+    _, firsts, which = np.unique(sessions[within], return_index=True, return_inverse=True)
+    openers[within] = within[firsts][which]
+    started: Ints = np.cumsum(openers == np.arange(len(openers)))
+    return started[openers] - 1
+
+
+def _shard(plan: Plan, ids: Ints, concurrency: int | None) -> Plan:
+    rows, texts = plan.rows.iloc[ids].reset_index(drop=True).assign(request_id=ids), []
+    if "text" in rows:
+        places = rows["text"].to_numpy()
+        used = np.unique(places[places >= 0])
+        rows["text"], texts = np.where(places < 0, -1, np.searchsorted(used, places)), [plan.texts[i] for i in used]
+    # Headers may hold keys. They travel with the Link, which is small enough never to be stored on its way.
+    return replace(plan, rows=rows, concurrency=concurrency, texts=texts, headers={})
