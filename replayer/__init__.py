@@ -21,6 +21,7 @@ _HOMES = {
     "api.drift": "drift",
     "api.exchange": "export import_result",
     "api.gate": "assert_gate gate",
+    "api.init": "init",
     "api.measure": "calibrate capacity compose fit run serve stress",
     "api.profile": "profile",
     "api.reading": "load_trace",
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from replayer.api.drift import drift as drift
     from replayer.api.exchange import export as export, import_result as import_result
     from replayer.api.gate import assert_gate as assert_gate, gate as gate
+    from replayer.api.init import init as init
     from replayer.api.measure import (
         calibrate as calibrate,
         capacity as capacity,

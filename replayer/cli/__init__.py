@@ -7,21 +7,22 @@ from typing import Annotated
 
 import typer
 
+from replayer.cli.help import Command
 from replayer.core.errors import ReplayerError
 from replayer.core.text import printable
 from replayer.core.version import __version__
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, add_completion=False)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 # `import` is a keyword, so its module has a longer name.
 _COMMANDS = (
-    "capacity run stress compose profile drift gate compare size fit report import_result export calibrate serve"
+    "capacity run stress compose profile drift gate compare size init fit report import_result export calibrate serve"
 )
 for name in _COMMANDS.split():
-    app.command(name.removesuffix("_result"))(getattr(import_module(f"{__name__}.{name}"), name))
+    app.command(name.removesuffix("_result"), cls=Command)(getattr(import_module(f"{__name__}.{name}"), name))
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(context: typer.Context, asked: bool) -> None:
+    if asked and not context.resilient_parsing:  # which is a shell asking for completions
         print(f"replayer {__version__}")
         raise typer.Exit
 
@@ -42,7 +43,7 @@ def main() -> None:
     # Memory that Arrow's own allocator has freed is of no use to NumPy, which needs it next.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     try:
-        app()
+        app(prog_name="replayer")  # the name that completion is installed for, also under python -m
     except ReplayerError as error:
         _fail(str(error), error.exit_code)
     except OSError as error:

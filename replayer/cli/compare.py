@@ -18,7 +18,9 @@ def compare(
 ) -> None:
     """Which accelerator or configuration gives the most per dollar?
 
-    Example: replayer compare results/h100 results/l40s. Or, with no hardware: replayer compare bake-off
+    Example: replayer compare results/h100 results/l40s
+
+    Or, with no hardware: replayer compare bake-off
     """
     from replayer.cli.display import Display
     from replayer.reports.compare import compare_tables
