@@ -1,12 +1,10 @@
 """A profile, in the terminal."""
 
-from rich.console import Console
-
 from replayer.core.text import printable
 from replayer.core.units import format_number
 from replayer.reports import profile_tables as tables
 from replayer.reports.tables import Table
-from replayer.reports.terminal import print_tables
+from replayer.reports.terminal import print_tables, standard_output
 from replayer.traffic.profile.result import Profile
 
 
@@ -37,7 +35,7 @@ def _week(profile: Profile) -> Table:
 
 
 def print_profile(profile: Profile) -> None:
-    console = Console(highlight=False)
+    console = standard_output()
 
     def say(text: str, style: str = "") -> None:
         safe = printable(text).encode(console.encoding, "replace").decode(console.encoding)

@@ -24,8 +24,13 @@ _STYLES = {
 
 
 def standard_output() -> Console:
-    """A log or a pipe has no edge, so tables need not fold there."""
-    return Console(highlight=False, width=None if sys.stdout.isatty() or "COLUMNS" in os.environ else 120)
+    return Console(
+        highlight=False,
+        # A log or a pipe has no edge, so tables need not fold there.
+        width=None if sys.stdout.isatty() or "COLUMNS" in os.environ else 120,
+        # Left to itself rich keeps dim text, which is a grey.
+        color_system=None if os.environ.get("NO_COLOR") else "auto",
+    )
 
 
 def print_result(result: Result, console: Console) -> None:

@@ -168,9 +168,9 @@ def _listen(host: str, port: int) -> socket.socket:
 def _raise_file_limit() -> None:
     """Every queued request holds a socket, and the usual soft limit would cut the queue off near a thousand."""
     if sys.platform != "win32":
-        import resource
+        with contextlib.suppress(ImportError, ValueError, OSError):
+            import resource
 
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 10_240 if hard == resource.RLIM_INFINITY else hard  # macOS says unlimited, and refuses more
-        with contextlib.suppress(ValueError, OSError):
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            wanted = 10_240 if hard == resource.RLIM_INFINITY else hard  # macOS says unlimited, and refuses more
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
