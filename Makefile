@@ -9,8 +9,9 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2
 
-# Needs micromamba, chromium, Prometheus and a way to huggingface.co: see docs/development.md.
-test-real: .venv/installed-ray .cache/llama/bin/llama-server .cache/tiny.gguf .cache/lint/bin/actionlint
+# Needs root on Debian, micromamba, chromium, Prometheus and a way to huggingface.co: see docs/development.md.
+test-real: .venv/installed-ray .cache/llama/bin/llama-server .cache/tiny.gguf .cache/lint/bin/actionlint \
+		.cache/compose/bin/docker-compose .cache/image/base.done
 	$(BIN)/pytest -q -m real
 
 lint: .venv/installed-dev
@@ -40,6 +41,22 @@ $(BIN)/python:
 
 .cache/lint/bin/actionlint:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.cache/lint --channel conda-forge actionlint
+
+.cache/compose/bin/docker-compose:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.cache/compose --channel conda-forge docker-compose
+
+# Stands in for the Dockerfile's base image: a minimal Debian, with Python in /usr/local.
+.cache/image/base.done:
+	rm -rf .cache/image
+	mkdir -p .cache/image
+	apt-get update -qq
+	cd .cache/image && apt-get download -qq debootstrap && dpkg-deb -x debootstrap_*.deb tool
+	cd .cache/image && DEBOOTSTRAP_DIR=$$PWD/tool/usr/share/debootstrap tool/usr/sbin/debootstrap \
+		--variant=minbase --include=ca-certificates bookworm base >debootstrap.log
+	rm -r .cache/image/base/usr/local
+	micromamba create --yes --quiet --always-copy --prefix $(CURDIR)/.cache/image/base/usr/local \
+		--relocate-prefix /usr/local --channel conda-forge python=3.12 pip
+	touch $@
 
 .cache/tiny.gguf: | .venv/installed-dev
 	mkdir -p .cache
