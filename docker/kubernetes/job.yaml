@@ -28,6 +28,7 @@ spec:
             - short-qa
             - --url=http://llm:8000
             - --wait=10m
+            - --budget=1h
             # A number, since the pod sees all of the node's cores and not only its share.
             - --workers=2
             - --serve-metrics=0.0.0.0:9464

@@ -4,7 +4,9 @@ kind: RayJob
 metadata:
   name: replayer
 spec:
-  entrypoint: replayer capacity short-qa --url http://llm:8000 --wait 10m --ray auto --workers 4 --serve-metrics 0.0.0.0:9464
+  entrypoint: >-
+    replayer capacity short-qa --url http://llm:8000 --wait 10m --budget 1h
+    --ray auto --workers 4 --serve-metrics 0.0.0.0:9464
   # Exit codes 1 and 3 are answers, and a retry would send the load again.
   backoffLimit: 0
   activeDeadlineSeconds: 7200
