@@ -52,13 +52,13 @@ def on_terminal(words, folder, **variables):
 
 
 def check_completion(shell, home):
-    """Installs completion as a user does, and presses Tab in a new shell. `shell` is its command line."""
+    """Installs completion as a user does, and presses Tab in a new shell."""
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     folders = {name: str(home) for name in ("HOME", "ZDOTDIR", "XDG_DATA_HOME", "XDG_CACHE_HOME")}
     variables = folders | {"XDG_CONFIG_HOME": str(home / ".config"), "PATH": path, "TERM": "dumb"}
     (home / "monday.csv").touch()
     (home / "nightly").mkdir()
-    with on_terminal(shell, home, **variables) as terminal:
+    with on_terminal([shell, "-i"], home, **variables) as terminal:
         terminal.type("replayer --install-completion; exit\n")
         assert "completion installed" in terminal.read()
     completed = {
@@ -70,7 +70,9 @@ def check_completion(shell, home):
         "profile --events mon\t": "profile --events monday.csv",
         "--version capa\t": "--version capacity",
     }
-    with on_terminal(shell, home, **variables) as terminal:
+    with on_terminal([shell, "-i"], home, **variables) as terminal:
+        if shell.name == "zsh":
+            terminal.type("replayer \t\x01true \n")  # the first Tab only loads the script that typer installed
         for keys, expected in completed.items():
             # Ctrl-A goes to the start of the line, so that the line is printed and not run.
             terminal.type(f"replayer {keys}\x01echo 'li''ne:' \n")

@@ -46,7 +46,7 @@ def test_the_version_is_the_installed_one():
 
 
 def test_bash_completes_commands_flags_and_files(tmp_path):
-    check_completion(["bash", "-i"], tmp_path)
+    check_completion(Path("bash"), tmp_path)
 
 
 @pytest.mark.parametrize("no_color", ["1", ""])

@@ -22,6 +22,8 @@ for lacking in LACKING.split():
         vars(__import__(module)).pop(attribute, None)
     else:
         sys.modules[module] = None
+if hasattr(os, "process_cpu_count") and not hasattr(os, "sched_getaffinity"):
+    os.process_cpu_count = os.cpu_count  # as os itself does there
 
 
 class _Sys(types.ModuleType):
