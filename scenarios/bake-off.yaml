@@ -23,6 +23,10 @@ slo:
 simulator:
   model: llama-3.1-8b
 
+# Enough for a shortlist. To part two that are too close to call, add --effort standard.
+search:
+  effort: quick
+
 # For a real server, write `url: http://host:8000` in place of `simulator`.
 candidates:
   - {name: L40S, simulator: {gpu: l40s}, labels: {price: 1.00}}
