@@ -70,7 +70,8 @@ def test_an_open_quote_cannot_swallow_rows(refusal):
         (RECORD[:30] + "\n", "not valid JSON"),
         (RECORD.strip() + RECORD, "not valid JSON"),
         ("null\n", "not a JSON object"),
-        pytest.param('{"a":' * 5000 + "\n", "nested too deeply", id="deep"),
+        # Newer Pythons go as deep as the C stack allows.
+        pytest.param('{"a":' * 200_000 + "\n", "nested too deeply", id="deep"),
     ],
 )
 def test_bad_json_line(refusal, gap, line, expected):
