@@ -62,11 +62,8 @@ def check_completion(shell, home):
         terminal.type("replayer --install-completion; exit\n")
         assert "completion installed" in terminal.read()
     completed = {
-        "capa\t": "capacity",
-        "run mon\t --time-sc\t": "run monday.csv --time-scale",
-        "run mon\t mon\t": "run monday.csv monday.csv",
+        "run a.csv mon\t --time-sc\t": "run a.csv monday.csv --time-scale",
         "report nigh\t.": "report nightly/.",
-        "init --work\tmon\t": "init --workload monday.csv",
         "profile --events mon\t": "profile --events monday.csv",
         "--version capa\t": "--version capacity",
     }

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import replayer
+from replayer.cli import app
 from replayer.workload.load import builtin_scenarios, load_scenario
 from tests.helpers import command, write_trace
 
@@ -61,10 +62,10 @@ def test_a_trace_is_found_from_wherever_the_scenario_is(name, out, monkeypatch):
 
 
 def test_the_file_is_named_by_an_argument_or_by_out_but_not_both():
-    assert command("init", "--out", "a.yaml").returncode == 0
-    again, both = command("init", "a.yaml", "--workload", "coding"), command("init", "b.yaml", "--out", "c.yaml")
-    assert (again.returncode, both.returncode) == (2, 2)
-    assert "a.yaml exists" in again.stderr and "both name the file" in both.stderr
+    app(["init", "--out", "a.yaml"], standalone_mode=False)
+    for words, cause in ("a.yaml --workload coding", "a.yaml exists"), ("b.yaml --out c.yaml", "both name the file"):
+        with pytest.raises(replayer.InputError, match=cause):
+            app(["init", *words.split()], standalone_mode=False)
     assert [path.name for path in Path().glob("*.yaml")] == ["a.yaml"] and load_scenario("a.yaml").name == "a"
 
 

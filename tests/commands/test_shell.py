@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -18,14 +19,18 @@ from tests.terminal import check_completion, on_terminal
 
 COMMANDS = typer.main.get_command(app).commands
 STORED = Path(__file__).parents[1] / "stored/format-1"
-# One process for all, since starting is most of the time.
+# One process for all, since starting is most of the time. The second round shows that there were styles to take.
 EACH_IN_TURN = """
-import contextlib, shlex, sys, replayer.cli
-for line in sys.argv[1:]:
-    print("\\nCOMMAND", flush=True)
-    sys.argv[1:] = shlex.split(line)
-    with contextlib.suppress(SystemExit):
-        replayer.cli.main()
+import contextlib, os, shlex, sys, tempfile, replayer.cli
+lines = sys.argv[1:]
+for _ in range(2):
+    os.chdir(tempfile.mkdtemp(dir="."))
+    for line in lines:
+        print("\\nCOMMAND", flush=True)
+        sys.argv[1:] = shlex.split(line)
+        with contextlib.suppress(SystemExit):
+            replayer.cli.main()
+    os.environ["NO_COLOR"] = ""
 """
 
 
@@ -49,8 +54,7 @@ def test_bash_completes_commands_flags_and_files(tmp_path):
     check_completion(Path("bash"), tmp_path)
 
 
-@pytest.mark.parametrize("no_color", ["1", ""])
-def test_no_color_takes_the_styles_from_every_kind_of_output(tmp_path, no_color):
+def test_no_color_takes_the_styles_from_every_kind_of_output(tmp_path):
     trace = shlex.quote(str(STORED / "trace.csv"))
     tables = {
         f"run {trace} --virtual": "the run passed",
@@ -60,9 +64,9 @@ def test_no_color_takes_the_styles_from_every_kind_of_output(tmp_path, no_color)
     }
     plain = {"--help": "Commands:", "run --help": "Example:", "run --nope": "No such option", "run nope": "Error:"}
     lines = tables | plain
-    with on_terminal([sys.executable, "-c", EACH_IN_TURN, *lines], tmp_path, NO_COLOR=no_color) as terminal:
-        shown = dict(zip(lines, terminal.read().split("COMMAND\r\n")[1:], strict=True))
-    for line, text in shown.items():
+    with on_terminal([sys.executable, "-c", EACH_IN_TURN, *lines], tmp_path, NO_COLOR="1") as terminal:
+        shown = terminal.read().split("COMMAND\r\n")[1:]
+    for (no_color, line), text in zip(product((True, False), lines), shown, strict=True):
         assert lines[line] in text
         assert bool(re.search(r"\x1b\[[\d;]*m", text)) == (line in tables and not no_color), line
 
