@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.scripted import Scripted
+
 
 @pytest.fixture(scope="session")
 def public_traces():
@@ -23,3 +25,16 @@ def pytest_configure():
 def charts(monkeypatch):
     """For a test that wants pages and pictures."""
     monkeypatch.delenv("REPLAYER_NO_CHARTS")
+
+
+@pytest.fixture
+def serve():
+    servers = []
+
+    def start(*args, **options):
+        servers.append(Scripted(*args, **options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.stop()

@@ -163,7 +163,10 @@ class Scripted:
     `stop`, so that a refused connection is always this server's refusal.
     """
 
-    def __init__(self, script=answer, routes=None, *, authority=None, http2=False, idle_s=60.0, listen=True):
+    def __init__(
+        self, script=answer, routes=None, *, authority=None, http2=False, idle_s=60.0, listen=True, host="127.0.0.1"
+    ):
+        self.host = host
         self.calls = []
         self.errors = []
         self._script, self._idle_s = script, idle_s
@@ -176,9 +179,9 @@ class Scripted:
             authority.issue_cert("127.0.0.1").configure_cert(self._tls)
         self._listener = self._holder = socket.socket()
         self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._holder.bind(("127.0.0.1", 0))
+        self._holder.bind((host, 0))
         self.port = self._holder.getsockname()[1]
-        self.url = f"{'https' if authority else 'http'}://127.0.0.1:{self.port}"
+        self.url = f"{'https' if authority else 'http'}://{host}:{self.port}"
         if listen:
             self.listen()
 
@@ -188,7 +191,7 @@ class Scripted:
         return [call for call in self.calls if (call.tokens or 0) > 1]
 
     def listen(self):
-        self._listener = socket.create_server(("127.0.0.1", self.port), backlog=1024)
+        self._listener = socket.create_server((self.host, self.port), backlog=1024)
         self._spawn(self._accept)
 
     def hang_up(self):

@@ -1,14 +1,17 @@
 """Workers on a Ray cluster. Ray places them, carries their messages, and ends them when the driver goes."""
 
+import atexit
 import logging
 import os
+import secrets
 import signal
 import site
 import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -32,14 +35,15 @@ def joined(address: str, local_cores: int) -> Iterator[tuple[Callable[[], Line],
             except ImportError:
                 raise InputError("--ray needs Ray. Install replayer with its [ray] extra, or use --workers.") from None
             if not ray.is_initialized():  # a program that has joined a cluster keeps it
+                stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its errors where only results belong
                 _join(ray, address, local_cores)
-                stack.callback(_briefly, ray.shutdown)
+                stack.callback(_leave, ray)
         actors, pipes = [], ray.remote(num_cpus=1, scheduling_strategy="SPREAD", max_restarts=0)(Pipe)
         free = int(ray.available_resources().get("CPU", 0))
 
         def hire() -> Line:
             actors.append(actor := pipes.remote())
-            return Line(lambda message: actor.ask.remote(message).future(), lambda: None)
+            return Line(lambda message: actor.ask.remote(message).future().result())
 
         stack.callback(_briefly, lambda: [ray.kill(actor) for actor in actors])
         yield hire, lambda: max(1, free)
@@ -53,6 +57,7 @@ def _private(stack: ExitStack) -> dict[str, str]:
     return {
         "HOME": home,
         "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this makes it use loopback
     }
@@ -85,8 +90,13 @@ def _knock(address: str) -> None:
         raise NoAnswerError(f"No Ray cluster answers at {address} ({error}). Check --ray.") from None
 
 
-def _briefly(action: Callable[[], object]) -> None:
-    """Parting from a cluster that is out of reach must not hang. It ends our actors by itself."""
+def _leave(ray: Any) -> None:
+    if not _briefly(ray.shutdown):
+        atexit.unregister(ray.shutdown)
+
+
+def _briefly(action: Callable[[], object]) -> bool:
+    """False if it hangs, as parting from a cluster that is out of reach does. That ends our actors by itself."""
 
     def attempt() -> None:
         with suppress(Exception):
@@ -95,3 +105,4 @@ def _briefly(action: Callable[[], object]) -> None:
     thread = threading.Thread(target=attempt, daemon=True)
     thread.start()
     thread.join(_PARTING_S)
+    return not thread.is_alive()

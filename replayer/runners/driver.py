@@ -38,7 +38,7 @@ class _Hand:
         self.offset: Offset | None = None
         self.drift_s = 0.0
         self.asked: Future[bytes] | None = None
-        self.asked_at = 0.0
+        self.silent_s = 0.0
 
     @property
     def working(self) -> bool:
@@ -108,7 +108,7 @@ class _Drive:
         if self._stopped():
             return False
         for hand in hands:
-            hand.asked, hand.asked_at = hand.line.ask("begin", self._server), clock()
+            hand.asked = hand.line.ask("begin", self._server)
         return True
 
     def _poll(self) -> None:
@@ -121,10 +121,10 @@ class _Drive:
         for hand in working:
             if hand.asked is None and hand.offset:
                 hand.asked = hand.line.ask("poll", self._start + hand.offset.clock_s, self._ending)
-                hand.asked_at = clock()
         wait([hand.asked for hand in working if hand.asked], pace_s)
         for hand in working:
-            if hand.asked and (hand.asked.done() or clock() - hand.asked_at > PATIENCE_S):
+            hand.silent_s += pace_s  # not by the clock, so that a stall of our own is not held against it
+            if hand.asked and (hand.asked.done() or hand.silent_s > PATIENCE_S):
                 self._take(hand, hand.asked)
         if began > self._start and not self._ending:
             self._recorder.hear(combined([hand.standing for hand in self._hands]))
@@ -134,7 +134,7 @@ class _Drive:
             time.sleep(max(0.0, began + pace_s - clock()))
 
     def _take(self, hand: _Hand, asked: Future[bytes]) -> None:
-        hand.asked = None
+        hand.asked, hand.silent_s = None, 0.0
         try:
             news: News | None = answer(asked, 0)
         except WorkerLostError as error:

@@ -1,10 +1,12 @@
 """The driver's line to one worker, wherever that runs."""
 
 import pickle
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any
 
 from replayer.client.transport import clock
@@ -28,20 +30,33 @@ class Offset:
     error_s: float
 
 
-@dataclass
 class Line:
-    post: Callable[[bytes], Future[bytes]]
-    close: Callable[[], None]
-    host: str = "local"
+    """`call` may block for ever, as Ray's client does when it is cut off, so it has a thread that nobody waits for."""
+
+    def __init__(self, call: Callable[[bytes], bytes], hang_up: Callable[[], None] = lambda: None) -> None:
+        self.host = "local"
+        self._call, self._hang_up, self._closed = call, hang_up, False
+        self._asked: SimpleQueue[tuple[bytes, Future[bytes]] | None] = SimpleQueue()
+        threading.Thread(target=self._carry, daemon=True).start()
 
     def ask(self, name: str, *arguments: object) -> Future[bytes]:
         """Call a method of the worker's Desk."""
-        try:
-            return self.post(pickle.dumps((name, arguments)))
-        except Exception as error:  # Ray's client raises at once when it has lost its cluster
-            failed: Future[bytes] = Future()
-            failed.set_exception(error)
-            return failed
+        asked: Future[bytes] = Future()
+        self._asked.put((pickle.dumps((name, arguments)), asked))
+        return asked
+
+    def close(self) -> None:
+        self._closed = True
+        self._asked.put(None)
+        self._hang_up()
+
+    def _carry(self) -> None:
+        while (each := self._asked.get()) and not self._closed:
+            message, asked = each
+            try:
+                asked.set_result(self._call(message))
+            except Exception as error:
+                asked.set_exception(error)
 
     def offset(self) -> Offset:
         """As NTP does it: the worker read its clocks at some time within the quickest of a few round trips."""
@@ -58,7 +73,7 @@ class Line:
 def answer(asked: Future[bytes], patience_s: float = PATIENCE_S) -> Any:
     try:
         message = asked.result(max(0.0, patience_s))
-    except (Exception, CancelledError) as error:  # Ray has many ways to say it
+    except Exception as error:  # Ray has many ways to say it
         if not asked.done():
             raise WorkerLostError("it stopped answering") from None
         said = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
@@ -71,10 +86,5 @@ def answer(asked: Future[bytes], patience_s: float = PATIENCE_S) -> Any:
 
 
 def process_line() -> Line:
-    pipe, thread = Pipe(), ThreadPoolExecutor(1)
-
-    def close() -> None:
-        pipe.close()
-        thread.shutdown(cancel_futures=True)
-
-    return Line(lambda message: thread.submit(pipe.ask, message), close)
+    pipe = Pipe()
+    return Line(pipe.ask, pipe.close)

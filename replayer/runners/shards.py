@@ -7,7 +7,7 @@ import numpy as np
 from replayer.core.tables import Ints, Plan
 
 # About half of what fills a core (docs/workers.md), since a worker is only exact with time to spare.
-_TOKENS_PER_S = 25_000
+TOKENS_PER_S = 25_000
 _REQUESTS_PER_S = 2_000
 _PROMPT_TOKENS_PER_S = 20_000_000
 _USER_TOKENS_PER_S = 100  # a closed loop's pace is the server's, and not known beforehand
@@ -17,9 +17,9 @@ _PEAK_S = 5.0
 def workers_needed(plan: Plan) -> float:
     """For the plan's busiest seconds."""
     if plan.concurrency:
-        return plan.concurrency * _USER_TOKENS_PER_S / _TOKENS_PER_S
+        return plan.concurrency * _USER_TOKENS_PER_S / TOKENS_PER_S
     chunks = np.where(plan.column("stream"), plan.column("output_tokens"), 1)
-    costs_s = chunks / _TOKENS_PER_S + plan.column("input_tokens") / _PROMPT_TOKENS_PER_S + 1 / _REQUESTS_PER_S
+    costs_s = chunks / TOKENS_PER_S + plan.column("input_tokens") / _PROMPT_TOKENS_PER_S + 1 / _REQUESTS_PER_S
     due_s, spent_s = plan.column("due_s"), np.append(0, np.cumsum(costs_s))
     window_s = min(max(plan.duration_s, 1.0), _PEAK_S)
     return float((spent_s[np.searchsorted(due_s, due_s + window_s)] - spent_s[:-1]).max() / window_s)

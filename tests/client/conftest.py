@@ -9,7 +9,6 @@ import pytest
 import replayer
 from replayer.core.store import load_run
 from tests.helpers import write_trace
-from tests.scripted import Scripted
 
 
 @pytest.fixture(autouse=True)
@@ -22,19 +21,6 @@ def plain_environment(monkeypatch):
 @pytest.fixture(params=["fast", "httpx"])
 def transport(request):
     return request.param
-
-
-@pytest.fixture
-def serve():
-    servers = []
-
-    def start(*args, **options):
-        servers.append(Scripted(*args, **options))
-        return servers[-1]
-
-    yield start
-    for server in servers:
-        server.stop()
 
 
 @pytest.fixture

@@ -1,0 +1,153 @@
+"""Workers as processes on this machine. Those on Ray are in tests/real."""
+
+import json
+import os
+import signal
+import threading
+from dataclasses import replace
+
+import pytest
+import trustme
+
+import replayer
+from replayer.client.tally import GiveUp
+from replayer.core.settings import Target
+from replayer.core.store import load_run
+from replayer.experiments.bench import open_bench
+from replayer.workload.clients import read_files
+from replayer.workload.compose import compose
+from replayer.workload.load import load_scenario
+from tests.helpers import command, write_trace
+from tests.runners import drills
+from tests.scripted import answer, by_tokens
+
+
+def test_the_server_sees_the_same_requests_from_one_two_or_four_workers(serve, tmp_path):
+    server = serve()
+    logs = {n: drills.mixed_log(server, tmp_path / str(n), "--workers", n) for n in (1, 2, 4)}
+    assert logs[1][0] == logs[2][0] == logs[4][0]
+    assert [len(result["workers"]) for _, result in logs.values()] == [1, 2, 4]
+    assert logs[1][0][0][2] == f"Bearer {drills.KEY}"
+
+
+def test_a_closed_loop_has_its_users_in_all_and_a_private_authority_is_trusted(serve, tmp_path):
+    three, authority = threading.Barrier(3, timeout=30), trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    server = serve(lambda call: (call.tokens > 1 and three.wait(), answer(call)), authority=authority)
+    trace = write_trace(tmp_path / "t.jsonl", [(i, 20, 2) for i in range(30)])
+    replayer.run(trace, url=server.url, ca_file=str(tmp_path / "ca.pem"), concurrency=3, workers=2, out=tmp_path / "o")
+    rows = load_run(tmp_path / "o").rows
+    assert rows.outcome.tolist() == ["ok"] * 30 and sorted(rows.worker.value_counts()) == [10, 20]
+    assert (rows.due_s == 0).sum() == 3
+
+
+def test_workers_stay_up_between_runs_and_stop_on_what_they_see_together(serve, tmp_path):
+    server = serve(by_tokens({3: lambda call: call.pause(200.0), 4: lambda call: answer(call, gap_s=0.2)}))
+
+    def plan_of(*first_tokens):
+        rows = [(50 * i, 20, tokens) for i, tokens in enumerate([*first_tokens, *[2] * 2000])]
+        scenario = load_scenario(write_trace(tmp_path / "t.jsonl", rows))
+        return compose(scenario, read_files(scenario))
+
+    hanging, slow = plan_of(3, 3, 3, 3), replace(plan_of(4), measured_s=(0.0, 0.01))
+    with open_bench(
+        Target(urls=(server.url,), workers=2), load_scenario("short-qa"), slow, replayer.Listener()
+    ) as bench:
+        workers = drills.workers_under(os.getpid())
+        # Each worker has two of the four misses, and three are allowed.
+        assert bench.play(hanging, tmp_path / "a", GiveUp(0.0, 3, first_token_s=0.2)).info.ending == "gave_up"
+        run = bench.play(slow, tmp_path / "b", None)
+        assert len(workers) == 2 and drills.workers_under(os.getpid()) == workers
+    # The second worker has nothing measured, yet keeps its load on until the first one's request has ended.
+    rows = run.rows
+    assert run.info.ending == "complete" and rows.outcome[0] == "ok" and rows.outcome.iloc[-1] == "not_sent"
+    assert rows.due_s[(rows.worker == 1) & rows.sent_s.notna()].max() > 0.7 and drills.gone(workers)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_auto_adds_workers_when_the_plan_needs_them(serve, tmp_path):
+    server = serve(lambda call: answer(call) if call.tokens == 1 else call.respond(429))
+    for tokens, expected in (10, 1), (4_000, 2):  # 100 and 40,000 tokens/s
+        trace = write_trace(tmp_path / f"{tokens}.jsonl", [(10 * i, 20, tokens) for i in range(10)])
+        result = replayer.run(trace, url=server.url, workers="auto", out=tmp_path / str(tokens))
+        assert len(result.workers) == expected
+
+
+@pytest.mark.parametrize(
+    ("number", "how"), [(signal.SIGKILL, "its process died"), (signal.SIGSTOP, "it stopped answering")]
+)
+def test_a_lost_worker_makes_the_run_invalid_and_hangs_nothing(serve, tmp_path, number, how):
+    server = serve(drills.hang_or_answer)
+    with drills.under_way(server, tmp_path, "--workers", 2) as process:
+        workers, delivered = drills.workers_under(process.pid), load_run(tmp_path / "out").rows
+        workers[1].send_signal(number)
+        assert drills.ends_invalid(process, server, tmp_path, delivered)["lost"] == how
+    assert drills.gone(workers)
+    again = replayer.report(tmp_path / "out")
+    assert again.verdict == "invalid" and how in again.reasons[0]
+
+
+def test_ctrl_c_keeps_the_rows_and_leaves_no_load(serve, tmp_path):
+    server = serve(drills.hang_or_answer)
+    with drills.under_way(server, tmp_path, "--workers", 2) as process:
+        workers = drills.workers_under(process.pid)
+        os.killpg(process.pid, signal.SIGINT)
+        result = drills.finished(process)
+    assert (process.returncode, result["ending"]) == (130, "interrupted") and drills.gone(workers)
+    assert result["requests"]["unfinished"] >= 2
+    assert len(server.load) <= result["requests"]["ok"] + result["requests"]["unfinished"]
+    drills.load_stops(server)
+
+
+def test_a_killed_driver_leaves_no_load(serve, tmp_path):
+    server = serve(drills.hang_or_answer)
+    with drills.under_way(server, tmp_path, "--workers", 2) as process:
+        workers = drills.workers_under(process.pid)
+        process.kill()
+        drills.until(lambda: drills.gone(workers))
+    drills.load_stops(server)
+    assert replayer.report(tmp_path / "out").requests.ok > 0
+
+
+def test_a_frozen_driver_leaves_no_load_and_says_so_when_it_wakes(serve, tmp_path):
+    server = serve(drills.hang_or_answer)
+    with drills.under_way(server, tmp_path, "--workers", 2) as process:
+        process.send_signal(signal.SIGSTOP)
+        drills.load_stops(server)
+        process.send_signal(signal.SIGCONT)
+        result = drills.finished(process)
+    assert (process.returncode, result["verdict"]) == (3, "invalid") and "from the driver" in result["reasons"][0]
+    assert result["requests"]["ok"] >= len(server.load) - 4
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"workers": 0}, "workers"),
+        ({"workers": "many"}, "workers"),
+        ({"workers": 1_001}, "workers"),
+        ({"serve_metrics": "nowhere"}, "PORT"),
+        ({"serve_metrics": 70_000}, "PORT"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_is_saved(tmp_path, options, said):
+    with pytest.raises(replayer.InputError, match=said):
+        replayer.run("short-qa", out=tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_far_more_workers_than_cores_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0})
+    with pytest.raises(replayer.InputError, match="use --ray"):
+        replayer.run("short-qa", out=tmp_path / "out", workers=9)
+
+
+def test_without_ray_the_flag_names_the_extra(tmp_path):
+    (tmp_path / "ray.py").write_text("raise ImportError")
+    done = command("run", "short-qa", "--ray", "local", "--json", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "") and "[ray]" in done.stderr
+
+
+def test_virtual_time_says_that_it_needs_no_workers(tmp_path):
+    done = command("run", "short-qa", "--duration", "5s", "--virtual", "--workers", 4, "--json", cwd=tmp_path)
+    assert json.loads(done.stdout)["workers"] == [] and "--workers" in done.stderr
