@@ -20,9 +20,6 @@ from typing import Annotated, Any
 
 import msgspec
 
-if sys.platform != "win32":
-    import fcntl
-
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
@@ -312,7 +309,9 @@ class _Writer:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab", buffering=0) as file:
             if sys.platform != "win32":
-                with suppress(OSError):  # not every file system has locks
+                with suppress(ImportError, OSError):  # not every system or file system has locks
+                    import fcntl
+
                     fcntl.flock(file, fcntl.LOCK_EX)
             size = os.fstat(file.fileno()).st_size
             if file.write(lines) != len(lines):
