@@ -1,16 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-real lint benchmark
+.PHONY: demo test test-real lint benchmark bytecode
 
 demo: .venv/installed
 	$(BIN)/replayer capacity scenarios/quickstart.yaml
 
-test: .venv/installed-dev
+test: bytecode
 	$(BIN)/pytest -q -n 2
 
 # Needs root on Debian, micromamba, chromium, Prometheus and a way to huggingface.co: see docs/development.md.
-test-real: .venv/installed-ray .cache/llama/bin/llama-server .cache/tiny.gguf .cache/lint/bin/actionlint \
+test-real: bytecode .venv/installed-ray .cache/llama/bin/llama-server .cache/tiny.gguf .cache/lint/bin/actionlint \
 		.cache/compose/bin/docker-compose .cache/image/base.done
 	$(BIN)/pytest -q -m real
 
@@ -19,6 +19,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# As an installed package has it. Where Python may not write it, every command under test would compile it anew.
+bytecode: .venv/installed-dev
+	$(BIN)/python -m compileall -q replayer
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "replayer needs Python 3.11 or newer: make PYTHON=python3.12")'
@@ -63,5 +67,5 @@ $(BIN)/python:
 	$(BIN)/python tests/real/make_gguf.py $@.draft
 	mv $@.draft $@
 
-benchmark: .venv/installed-dev
+benchmark: bytecode
 	$(BIN)/python -m benchmarks.client

@@ -11,18 +11,21 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import replayer
 from benchmarks.publish import publish, table
 from replayer.analysis.summary import analyse
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
+from replayer.core.tables import Plan
 from replayer.fleet.layout import Fleet
 from replayer.fleet.replays import replay
 from replayer.fleet.simulate import simulate
 from replayer.simulator.hardware import configure
+from replayer.workload.clients import read_files
+from replayer.workload.compose import compose
+from replayer.workload.load import load_scenario
 
 
-def demand(minutes: float) -> replayer.Plan:
+def demand(minutes: float) -> Plan:
     lengths = {
         side: {"distribution": "lognormal", "median": median, "sigma": 0.7, "max": 20 * median}
         for side, median in (("input_tokens", 800), ("output_tokens", 160))
@@ -32,7 +35,8 @@ def demand(minutes: float) -> replayer.Plan:
         scenario.write_text(
             json.dumps({"duration": f"{minutes}m", "clients": [{"name": "chat", "rate": 500, **lengths}]})
         )
-        return replayer.compose(scenario)
+        loaded = load_scenario(scenario)
+        return compose(loaded, read_files(loaded))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from benchmarks.publish import publish, table
 from replayer.core.units import format_number as number
 
 
-def capacity_rps(client: dict[str, Any], **keys: Any) -> tuple[float, replayer.Plan]:
+def capacity_rps(client: dict[str, Any], **keys: Any) -> tuple[float, replayer.ComposeResult]:
     with tempfile.TemporaryDirectory() as scratch:
         scenario = Path(scratch, "scenario.yaml")
         scenario.write_text(json.dumps({"clients": [{"name": "traffic", **client}], **keys}))

@@ -7,7 +7,8 @@ import pandas as pd
 
 from benchmarks.publish import publish, table
 from replayer.core.tables import Floats
-from replayer.traffic.profile.clock import DAY_S, Clock
+from replayer.core.units import DAY_S
+from replayer.traffic.profile.clock import Clock
 from replayer.traffic.profile.flow import Samples
 from replayer.traffic.profile.seasons import seasons
 

@@ -6,7 +6,7 @@ from replayer.fleet.autoscale import AutoscaleSettings, derive_policy
 from replayer.fleet.terms import Demand, Supply
 
 MONDAY = 1_767_571_200  # 2026-01-05 00:00 UTC
-MEASURED = {"slo": ("ttft:p99=1s",), "ongoing": 20, "waiting": 0.2, "kv_usage": 0.4, "dialect": "vllm"}
+MEASURED = {"slo": ("ttft:p99=1s",), "in_flight": 20, "waiting": 0.2, "kv_usage": 0.4, "dialect": "vllm"}
 
 
 def history(rates_rps, step_s=60, start_unix_s=MONDAY):

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from msgspec import structs
+from msgspec import field, structs
 
 from replayer.analysis.inside import gauge
 from replayer.analysis.judge import judge
 from replayer.analysis.samples import Columns, count_gaps, tidy
 from replayer.core.errors import NoAnswerError
-from replayer.core.records import Record
+from replayer.core.records import Origin, Record
 from replayer.core.settings import Replica, Timing
 from replayer.core.slo import Slo
 from replayer.core.tables import Floats, Plan, Run
@@ -31,7 +31,7 @@ class Comparison(Record, frozen=True, kw_only=True):
     simulated_ms: dict[str, float | None]
 
 
-class Calibration(Record, frozen=True, kw_only=True):
+class CalibrateResult(Record, frozen=True, kw_only=True):
     format: int
     kind: str = "calibrate"
     simulated: bool = True
@@ -43,6 +43,7 @@ class Calibration(Record, frozen=True, kw_only=True):
     simulated_capacity_rps: float | None
     capacity_error: float | None
     steps: list[Comparison]
+    manifest: Origin = field(default_factory=Origin)
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,8 @@ def _traits(plan: Plan, ttft_s: Floats, e2e_s: Floats) -> Floats:
 
 
 def _limits(recordings: Sequence[Recording], replica: Replica) -> Replica:
-    """The seats and the KV pool, where the server's metrics or a queue show them."""
-    pools, seats, most = [], [], 1
+    """The slots and the KV pool, where the server's metrics or a queue show them."""
+    pools, slots, most = [], [], 1
     for run in (recording.run for recording in recordings):
         served = Columns(run, (run.rows["outcome"] == "ok").to_numpy())
         first_s, end_s = np.fmin(served["first_token_s"], served["end_s"]), served["end_s"]
@@ -102,16 +103,16 @@ def _limits(recordings: Sequence[Recording], replica: Replica) -> Replica:
         most = max(most, int(np.percentile(streaming, 99)) if len(streaming) else 1)
         running, waiting = gauge(run, "running")[1], gauge(run, "waiting")[1]
         if len(running) == len(waiting):
-            seats += running[waiting > 0].tolist()
+            slots += running[waiting > 0].tolist()
         for time_s, usage in list(zip(*gauge(run, "kv_usage"), strict=True))[:400]:
             live = (first_s <= time_s) & (end_s > time_s)
             if usage > 0.05 and live.any() and len(served.rows) == (run.rows["sent_s"] > -1).sum():
                 done = (time_s - first_s[live]) / (end_s - first_s)[live]
                 tokens = served["input_tokens"][live] + done * served["output_tokens"][live] + BLOCK_TOKENS / 2
                 pools.append(tokens.sum() / BLOCK_TOKENS / usage)
-    # With no metrics, a ceiling on the streams is taken for seats. That cannot overstate what was measured.
-    pinned = len(seats) > 0 and max(seats) >= most - 1 and np.mean(np.array(seats) >= max(seats) - 1) > 0.6
-    found = round(max(seats)) if pinned else None if seats or pools else most
+    # With no metrics, a ceiling on the streams is taken for slots. That cannot overstate what was measured.
+    pinned = len(slots) > 0 and max(slots) >= most - 1 and np.mean(np.array(slots) >= max(slots) - 1) > 0.6
+    found = round(max(slots)) if pinned else None if slots or pools else most
     kv_blocks = round(float(np.median(pools))) if len(pools) > 5 else None
     return structs.replace(
         replica, max_num_seqs=replica.max_num_seqs or found, kv_blocks=replica.kv_blocks or kv_blocks

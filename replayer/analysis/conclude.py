@@ -15,10 +15,11 @@ from replayer.analysis.summary import ENDINGS
 from replayer.analysis.trial import Trial
 from replayer.analysis.validity import REMEDY
 from replayer.core.slo import Slo
+from replayer.core.tables import PLANNED_ENDINGS
 from replayer.core.units import format_duration, format_number
 
 
-def labelled(simulated: bool, answer: str) -> str:
+def marked(simulated: bool, answer: str) -> str:
     return f"Simulated: {answer[0].lower()}{answer[1:]}" if simulated else answer
 
 
@@ -39,7 +40,7 @@ def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> Run
         format=manifest.format,
         kind="run",
         simulated=manifest.simulated,
-        answer=labelled(manifest.simulated, answer),
+        answer=marked(manifest.simulated, answer),
         slo=[str(slo) for slo in slos],
         latency_budget=against_budget(summary.split, manifest.scenario.get("latency_budget")),
         manifest=manifest,
@@ -94,9 +95,7 @@ def capacity_result(
         format=manifest.format,
         kind="capacity",
         simulated=manifest.simulated,
-        answer=labelled(
-            manifest.simulated, _answer(finding, trials, axis, interval, levels, marks, confirmed=confirmed)
-        ),
+        answer=marked(manifest.simulated, _answer(finding, trials, axis, interval, levels, marks, confirmed=confirmed)),
         finding=finding,
         partial=not finished,
         confirmed=confirmed and capacity is not None,
@@ -229,7 +228,7 @@ def step_warnings(steps: Sequence[Step], what: str, *, finished: bool) -> list[s
     warnings = []
     if not finished:
         ending = steps[-1].ending if steps else "complete"
-        why = ENDINGS["interrupted" if ending in ("complete", "gave_up") else ending]
+        why = ENDINGS["interrupted" if ending in PLANNED_ENDINGS else ending]
         warnings.append(f"This {what} is partial: {why}.")
         warnings += steps[-1].reasons[:1] if ending == "worker_lost" else []
     steps = [step for step in steps if step.role != "warm-up"]

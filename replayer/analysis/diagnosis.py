@@ -6,13 +6,14 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
 
 from replayer.analysis.inside import gauge
 from replayer.analysis.results import Check, Diagnosis, Distribution, Limit, ServerLoad
 from replayer.analysis.samples import Columns
 from replayer.analysis.validity import REMEDY
 from replayer.core.tables import Flags, Floats, Outcome
-from replayer.core.units import format_duration, format_number
+from replayer.core.units import format_duration
 
 _WORDS: dict[Limit, tuple[str, str]] = {
     "generator": ("the load generator, not the server", f"{REMEDY}."),
@@ -47,6 +48,7 @@ _WORDS: dict[Limit, tuple[str, str]] = {
         "Let replayer read the server's /metrics, and turn on its timings (--enable-per-request-metrics in vLLM).",
     ),
 }
+_LOOK_CLOSER = "Look at the timeline and the slowest requests in the report, or play a steady load at the same rate."
 _FULL = 0.9
 _LONG = 8  # times the median prompt
 
@@ -134,7 +136,8 @@ def diagnose(
     for limit, rule in _RULES:
         if evidence := rule(scene):
             return named(limit, [evidence, *_surroundings(scene)])
-    return named("unknown", list(_surroundings(scene)) or ["The server gave no metrics and no timings."])
+    unknown = named("unknown", list(_surroundings(scene)) or ["The server gave no metrics and no timings."])
+    return replace(unknown, advice=_LOOK_CLOSER) if server and scene.prefill_share is not None else unknown
 
 
 def named(limit: Limit, evidence: list[str]) -> Diagnosis:
@@ -245,7 +248,7 @@ def _only_prefill(scene: _Scene) -> str | None:
     return f"Prompts took about {share:.0%} of the server's time." if share >= 0.75 else None
 
 
-def _seats(scene: _Scene) -> str | None:
+def _slots(scene: _Scene) -> str | None:
     """Those that queue for a seat get one just as another leaves, so they all start in a batch of the same size."""
     columns, everything = scene.columns, scene.everything
     served, queued = everything.ok, scene.missed & columns.ok
@@ -255,16 +258,16 @@ def _seats(scene: _Scene) -> str | None:
     ends_s = np.sort(everything["end_s"][served])
     moments_s = scene.served_s(columns) - np.nan_to_num(columns["prefill_s"]) / 2 + 1e-6
     running = np.searchsorted(starts_s, moments_s) - np.searchsorted(ends_s, moments_s)
-    seats = int(np.percentile(running[columns.ok], 99.5, method="lower"))
-    if seats < 1 or np.mean(running[queued] >= 0.98 * seats - (seats > 3)) < 0.6:
+    slots = int(np.percentile(running[columns.ok], 99.5, method="lower"))
+    if slots < 1 or np.mean(running[queued] >= 0.98 * slots - (slots > 3)) < 0.6:
         return None
     wait = format_duration(float(np.median((scene.served_s(columns) - columns.due_s)[queued])))
     doubt = " With no KV figure from the server, that limit may be its memory." * (scene.worst("kv_usage") is None)
-    return f"It served {seats:,} at a time and no more, while those that missed waited {wait}.{doubt}"
+    return f"It served {slots:,} at a time and no more, while those that missed waited {wait}.{doubt}"
 
 
-def _reported_seats(scene: _Scene) -> str | None:
-    """Over a network, jitter blurs the moments that `_seats` counts by. The server's own gauges do not suffer so."""
+def _reported_slots(scene: _Scene) -> str | None:
+    """Over a network, jitter blurs the moments that `_slots` counts by. The server's own gauges do not suffer so."""
     running, waiting = (gauge(scene.columns.run, name)[1] for name in ("running", "waiting"))
     share = scene.prefill_share
     if not scene.waited or len(running) != len(waiting) or (share or 0) >= 0.45:
@@ -279,7 +282,7 @@ def _reported_seats(scene: _Scene) -> str | None:
 
 def _prefill(scene: _Scene) -> str | None:
     share, stalls = scene.prefill_share, scene.stall_share
-    # A server with time to spare takes in a run of prompts at once, unless it is out of seats or memory.
+    # A server with time to spare takes in a run of prompts at once, unless it is out of slots or memory.
     unexplained = scene.waited and scene.worst("kv_usage") is not None
     if share is not None and (share >= 0.45 or (unexplained and share >= 0.2)):
         return f"Prompts took about {share:.0%} of the server's time, and the requests that missed met a run of them."
@@ -297,7 +300,8 @@ def _decode(scene: _Scene) -> str | None:
     if scene.waited or np.isnan(paces_s[scene.missed]).all():
         return None
     pace, best = (format_duration(float(s)) for s in (np.nanmedian(paces_s[scene.missed]), np.nanmin(paces_s)))
-    prompts = "" if scene.prefill_share is None else f" Prompts took {format_number(100 * scene.prefill_share)}% of it."
+    # A short prompt rides in a step that the weights make slow anyway, so its share can come out as nothing.
+    prompts = f" Prompts added about {share:.0%}." if (share := scene.prefill_share or 0) >= 0.01 else ""
     return f"The time went on tokens: {pace} each for the requests that missed, and {best} at best.{prompts}"
 
 
@@ -310,8 +314,8 @@ _RULES: tuple[tuple[Limit, Callable[[_Scene], str | None]], ...] = (
     ("noisy_tenant", _noisy_tenant),
     ("kv_cache", _kv_cache),
     ("prefill", _only_prefill),
-    ("admission", _seats),
-    ("admission", _reported_seats),
+    ("admission", _slots),
+    ("admission", _reported_slots),
     ("prefill", _prefill),
     ("decode", _decode),
 )

@@ -5,11 +5,11 @@ import pandas as pd
 
 from replayer.analysis.results import Breakdown, Group
 from replayer.analysis.samples import Columns
-from replayer.core.tables import Flags, Floats
+from replayer.core.tables import UNLABELLED, Flags, Floats
 from replayer.traces.buckets import token_buckets
 
 MOST_GROUPS = 20
-OTHERS, UNNAMED = "(others)", "(none)"
+OTHERS = "(others)"
 INPUT_BUCKETS = pd.Index(["up to 256", "256 to 1K", "1K to 4K", "4K to 16K", "16K to 64K", "over 64K"])
 _INPUT_EDGES = 256 * 4 ** np.arange(5)
 
@@ -43,7 +43,7 @@ def breakdown(columns: Columns, good: Flags, counted: Flags) -> dict[str, Breakd
 
     found = {}
     for label, values in labels.items():
-        codes, names = values.codes.astype(np.int32) + 1, [UNNAMED, *values.categories]
+        codes, names = values.codes.astype(np.int32) + 1, [UNLABELLED, *values.categories]
         sizes = np.bincount(codes, minlength=len(names))
         used = np.flatnonzero(sizes)
         if len(used) < 2:

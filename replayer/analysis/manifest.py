@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import field
 
-from replayer.core.records import Record
+from replayer.core.records import Origin, Record
 
 Kind = Literal["run", "capacity", "stress"]
 
@@ -62,14 +62,12 @@ class Axis(Record, frozen=True, kw_only=True):
     is_rate: bool = True  # whether a level is the whole offered rate
 
 
-class Manifest(Record, frozen=True, kw_only=True):
+class Manifest(Origin, frozen=True, kw_only=True):
     """All that a report needs besides the rows. Written before the first request."""
 
     format: int
     kind: Kind
     simulated: bool
-    created: str
-    versions: dict[str, str]
     scenario: dict[str, Any]
     seed: int
     slo: list[str]

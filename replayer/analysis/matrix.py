@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from replayer.analysis.conclude import labelled, step_warnings
+from replayer.analysis.conclude import marked, step_warnings
 from replayer.analysis.manifest import Manifest
 from replayer.analysis.results import Range, Step, StressCase, StressResult, Trend, Verdict
 from replayer.core.slo import Slo
@@ -30,7 +30,7 @@ def stress_result(manifest: Manifest, slos: Sequence[Slo], steps: list[Step], *,
         format=manifest.format,
         kind="stress",
         simulated=manifest.simulated,
-        answer=labelled(manifest.simulated, f"{answer}."),
+        answer=marked(manifest.simulated, f"{answer}."),
         verdict=verdict,
         partial=not finished,
         slo=[str(slo) for slo in slos],
@@ -61,7 +61,7 @@ def _verdict(step: Step) -> Verdict:
     return "fail" if steady and step.backlog_growing else step.verdict
 
 
-def _headroom(step: Step) -> float | None:
+def _slo_margin(step: Step) -> float | None:
     checks = [check for check in step.checks if check.bound_ms and check.samples]
     if any(check.observed_ms is None for check in checks):
         return None
@@ -80,7 +80,7 @@ def _case(name: str, steps: list[Step]) -> StressCase:
         e2e_p99_ms=_range(step.e2e_ms.p99 for step in steps),
         failed_share=_range(s.requests.failed / max(1, s.requests.ok + s.requests.failed) for s in steps),
         attainment=_range(step.attainment for step in steps),
-        headroom=_range(map(_headroom, steps)),
+        slo_margin=_range(map(_slo_margin, steps)),
         recovery_s=_range(step.recovery.recovery_s for step in steps if step.recovery),
         tenants={g.name: _range(each.attainment for each in groups if each.name == g.name) for g in groups},
         diagnosis=worst.diagnosis if _verdict(worst) != "pass" else None,

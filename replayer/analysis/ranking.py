@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from msgspec import field
 from msgspec.structs import replace
 
 from replayer.analysis.alike import adjusted_share, differences
-from replayer.analysis.conclude import labelled
+from replayer.analysis.conclude import marked
 from replayer.analysis.curve import by_level
 from replayer.analysis.results import CapacityResult, Range, RunResult, Summary
 from replayer.analysis.samples import pooled, tidy
 from replayer.analysis.trial import Trial
 from replayer.core.labels import figure
-from replayer.core.records import Record
+from replayer.core.records import FORMAT, Origin, Record
 from replayer.core.slo import Slo, parse_slos
 from replayer.core.units import format_duration, format_number
 
@@ -39,7 +40,7 @@ class Spot(Record, frozen=True, kw_only=True):
     on_frontier: bool = False
 
 
-class Candidate(Record, frozen=True, kw_only=True):
+class Contestant(Record, frozen=True, kw_only=True):
     name: str
     rank: int | None = None
     simulated: bool
@@ -48,7 +49,7 @@ class Candidate(Record, frozen=True, kw_only=True):
     capacity_rps: float | None = None  # for a run: its goodput
     capacity_interval_rps: Range | None = None
     capacity_per_gpu_rps: float | None = None
-    tokens_per_s: float | None = None  # input and output
+    total_tokens_per_s: float | None = None
     cost_per_million_tokens: float | None = None
     cost_per_million_output_tokens: float | None = None
     cost_per_thousand_good_requests: float | None = None
@@ -68,7 +69,7 @@ class Tightening(Record, frozen=True, kw_only=True):
 
 
 class CompareResult(Record, frozen=True, kw_only=True):
-    format: int = 1
+    format: int = FORMAT
     kind: Literal["compare"] = "compare"
     simulated: bool
     answer: str
@@ -79,11 +80,13 @@ class CompareResult(Record, frozen=True, kw_only=True):
     metric: str  # of `p99_ms`
     winner: str | None
     too_close_to_call: list[str]
-    candidates: list[Candidate]
+    all_failed: bool  # every candidate missed the SLO at every load
+    candidates: list[Contestant]
     tightening: list[Tightening]
     differences: dict[str, dict[str, str]]
     warnings: list[str]
-    assumptions: list[str]
+    notes: list[str]  # what the figures assume
+    manifest: Origin = field(default_factory=Origin)
 
 
 def _replicas(entry: Entry) -> int:
@@ -95,9 +98,9 @@ def _tokens(step: Summary) -> tuple[float, float]:
     return step.lengths.mean.input or 0.0, step.lengths.mean.output or 0.0
 
 
-def _candidate(entry: Entry, metric: str, basis: Basis, *, some_pass: bool) -> Candidate:
+def _candidate(entry: Entry, metric: str, basis: Basis, *, some_pass: bool) -> Contestant:
     result, replicas, labels = entry.result, _replicas(entry), entry.result.manifest.labels
-    bare = Candidate(name=entry.name, simulated=result.simulated, labels=labels)
+    bare = Contestant(name=entry.name, simulated=result.simulated, labels=labels)
     price, gpus, watts = (figure(labels, key) for key in ("price", "gpus", "watts"))
     if result.kind == "capacity":
         divisor = _divisor(labels, basis)
@@ -140,7 +143,7 @@ def _candidate(entry: Entry, metric: str, basis: Basis, *, some_pass: bool) -> C
     return replace(
         bare,
         capacity_per_gpu_rps=tidy((bare.capacity_rps or 0) / gpus) if gpus else None,
-        tokens_per_s=tidy(tokens_per_s),
+        total_tokens_per_s=tidy(tokens_per_s),
         cost_per_million_tokens=cost(tokens_per_s, 1e6),
         cost_per_million_output_tokens=cost(rate_rps * outputs, 1e6),
         cost_per_thousand_good_requests=cost(good_rps, 1e3),
@@ -148,6 +151,20 @@ def _candidate(entry: Entry, metric: str, basis: Basis, *, some_pass: bool) -> C
         energy="measured" if drawn else "estimated" if watts else None,
         p99_ms=tidy(np.mean(p99s_ms)) if p99s_ms else None,
     )
+
+
+def _binding_metric(entries: Sequence[Entry]) -> str:
+    """The one that came nearest its bound at any candidate's capacity."""
+    used = [
+        (check.observed_ms / check.bound_ms, check.metric)
+        for result in (entry.result for entry in entries)
+        if result.kind == "capacity"
+        for step in result.steps
+        if step.level == result.levels["capacity"]
+        for check in step.checks
+        if check.observed_ms and check.bound_ms and check.metric != "queue"
+    ]
+    return max(used, default=(0, "ttft"))[1]
 
 
 def _p99_interval_ms(trial: Trial, metric: str) -> Range | None:
@@ -165,7 +182,7 @@ def _divisor(labels: dict[str, str], basis: Basis) -> float:
     return figure(labels, {"price": "price", "gpu": "gpus"}.get(basis, "")) or 1.0
 
 
-def _merit(candidate: Candidate, basis: Basis) -> tuple[float, float, float]:
+def _merit(candidate: Contestant, basis: Basis) -> tuple[float, float, float]:
     """More is better: the figure, and its interval."""
     if basis == "latency":
         low, high = candidate.p99_interval_ms or (0, np.inf)
@@ -196,7 +213,7 @@ def _tightened_rps(entry: Entry, slos: Sequence[Slo], factor: float, capacity_rp
     return float(f"{capacity_rps:.4g}")
 
 
-def _tightening(entries: Sequence[Entry], ranked: Sequence[Candidate], basis: Basis) -> list[Tightening]:
+def _tightening(entries: Sequence[Entry], ranked: Sequence[Contestant], basis: Basis) -> list[Tightening]:
     by_name, slos, found = {entry.name: entry for entry in entries}, parse_slos(entries[0].result.slo), []
     for factor in _TIGHTER if any(slo.metric != "errors" for slo in slos) and ranked else ():
         rates = {c.name: _tightened_rps(by_name[c.name], slos, factor, c.capacity_rps or 0) for c in ranked}
@@ -207,7 +224,7 @@ def _tightening(entries: Sequence[Entry], ranked: Sequence[Candidate], basis: Ba
     return found
 
 
-def _with_frontier(candidates: list[Candidate]) -> list[Candidate]:
+def _with_frontier(candidates: list[Contestant]) -> list[Contestant]:
     spots = [(spot.cost, spot.p99_ms) for each in candidates for spot in each.curve if spot.cost]
 
     def marked(spot: Spot) -> Spot:
@@ -225,8 +242,7 @@ def rank(entries: Sequence[Entry]) -> CompareResult:
     basis: Basis = "price" if all(had["price"]) else "gpu" if all(had["gpus"]) else "replica"
     basis = basis if first.kind == "capacity" else "latency"
     streamed = all(any(trial.step.ttft_ms.p99 for trial in entry.trials) for entry in entries)
-    bounded = [slo.metric for slo in parse_slos(first.slo) if slo.metric in ("ttft", "itl", "tpot", "e2e")]
-    metric = next(iter(bounded), "ttft") if streamed and first.kind == "capacity" else "e2e"
+    metric = _binding_metric(entries) if streamed and first.kind == "capacity" else "e2e"
     some_pass = any(result.kind == "run" and result.verdict == "pass" for result in results)
     candidates = _with_frontier([_candidate(entry, metric, basis, some_pass=some_pass) for entry in entries])
     ranked = sorted((each for each in candidates if not each.remark), key=lambda each: -_merit(each, basis)[0])
@@ -245,12 +261,16 @@ def rank(entries: Sequence[Entry]) -> CompareResult:
     simulated = any(result.simulated for result in results)
     return CompareResult(
         simulated=simulated,
-        answer=labelled(simulated, _answer(ranked, leaders, basis)),
+        answer=marked(simulated, _answer(ranked, leaders, basis)),
         workload=first.manifest.workload.name,
         of=first.kind,
         slo=first.slo,
         basis=basis,
         metric=metric,
+        all_failed=all(
+            each.finding == "everything_failed" if each.kind == "capacity" else each.verdict == "fail"
+            for each in (entry.result for entry in entries)
+        ),
         winner=leaders[0] if len(leaders) == 1 else None,
         too_close_to_call=leaders if len(leaders) > 1 else [],
         candidates=[replace(each, rank=i + 1) for i, each in enumerate(ranked)] + [c for c in candidates if c.remark],
@@ -260,12 +280,12 @@ def rank(entries: Sequence[Entry]) -> CompareResult:
             for key, values in differences([result.manifest for result in results]).items()
         },
         warnings=warnings,
-        assumptions=list(first.manifest.scenario.get("assumptions", ())),
+        notes=list(first.manifest.scenario.get("assumptions", ())),
     )
 
 
-def _answer(ranked: Sequence[Candidate], leaders: Sequence[str], basis: Basis) -> str:
-    def told(each: Candidate) -> str:
+def _answer(ranked: Sequence[Contestant], leaders: Sequence[str], basis: Basis) -> str:
+    def told(each: Contestant) -> str:
         return {
             "price": f"{format_number(each.cost_per_million_tokens)} for a million tokens",
             "gpu": f"{format_number(each.capacity_per_gpu_rps)} requests/s a GPU",

@@ -6,10 +6,11 @@ from functools import reduce
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from msgspec import field
 
 from replayer.analysis.results import Role
 from replayer.analysis.samples import Columns, tidy
-from replayer.core.records import Record
+from replayer.core.records import Origin, Record
 from replayer.core.tables import Flags, Floats, Ints, Run
 
 Window = tuple[float, float]
@@ -24,16 +25,17 @@ class RestatedRun(Record, frozen=True, kw_only=True):
     case: str | None = None
 
 
-class Restated(Record, frozen=True, kw_only=True):
+class RestatedResult(Record, frozen=True, kw_only=True):
     format: int
     kind: Literal["restated"]
     simulated: bool
     answer: str
     definitions: str
-    differences: list[str]
+    notes: list[str]
     inexact: list[str]
     warnings: list[str]
     runs: list[RestatedRun]
+    manifest: Origin = field(default_factory=Origin)
 
 
 class Values(NamedTuple):

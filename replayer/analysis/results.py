@@ -66,9 +66,9 @@ class Timeline(Record, frozen=True, kw_only=True):
     length_s: float
     start_s: list[float]
     offered_rps: list[float]
-    completed_rps: list[float]
+    throughput_rps: list[float]
     failed_rps: list[float]
-    open_requests: list[int]
+    in_flight: list[int]
     running: list[float | None]  # by the server's metrics, as is the next
     waiting: list[float | None]
     ttft_p99_ms: list[float | None]
@@ -121,11 +121,11 @@ class ServerLoad(Record, frozen=True, kw_only=True):
     kv_usage_max: float | None
     preemptions: int | None
     cache_hit_rate: float | None
-    queue_ms: float | None  # a mean, as is the next
-    prefill_ms: float | None
+    queue_mean_ms: float | None
+    prefill_mean_ms: float | None
     output_tokens_per_s: float | None
     gpu_power_w: float | None  # summed over the exporters' GPUs
-    gpu_busy_percent: float | None
+    gpu_busy: float | None  # a share of the time, as are the next two
     gpu_tensor_active: float | None
     gpu_memory_active: float | None
 
@@ -204,7 +204,7 @@ class Summary(Record, frozen=True, kw_only=True):
     timeline: Timeline
     concurrency: int | None  # set for a closed loop
     attempts_per_success: float | None
-    prefix_hit_rate: PrefixHits | None
+    prefix_hits: PrefixHits | None
     recovery: Recovery | None
     breakdown: dict[str, Breakdown]  # by tenant, client, model, scenario, tokens and input, where there are several
     server: ServerLoad | None
@@ -332,7 +332,7 @@ class StressCase(Record, frozen=True, kw_only=True):
     e2e_p99_ms: Range | None
     failed_share: Range | None
     attainment: Range | None
-    headroom: Range | None  # the share of the tightest bound that was left; negative if it was missed
+    slo_margin: Range | None  # the share of the tightest bound that was left; negative if it was missed
     recovery_s: Range | None
     tenants: dict[str, Range | None]  # attainment
     diagnosis: Diagnosis | None

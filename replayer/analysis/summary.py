@@ -14,7 +14,7 @@ from replayer.analysis.results import Distribution, Failure, Lengths, PrefixHits
 from replayer.analysis.samples import Columns, Samples, count_gaps, distribution, tidy
 from replayer.analysis.validity import MATERIAL_LAG_S, REMEDY
 from replayer.core.slo import Slo
-from replayer.core.tables import Floats, Run
+from replayer.core.tables import PLANNED_ENDINGS, Floats, Run
 from replayer.core.units import format_duration
 
 ENDINGS = {
@@ -108,7 +108,7 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
         timeline=timeline(everything),
         concurrency=info.concurrency,
         attempts_per_success=tidy(np.fmax(columns["attempts"], 1)[counted].sum() / ok.sum()) if ok.any() else None,
-        prefix_hit_rate=_prefix_hits(columns),
+        prefix_hits=_prefix_hits(columns),
         recovery=recovery(columns),
         breakdown=breakdown(columns, judgement.good, counted),
         server=server,
@@ -171,7 +171,7 @@ def _prefix_hits(columns: Columns) -> PrefixHits | None:
 def _warnings(columns: Columns, lengths: Lengths, itl_ms: float | None, server: ServerLoad | None) -> Iterator[str]:
     if server and server.restarts:
         yield "The server's counters fell during the run: it, or one of its engines, restarted."
-    if (ending := columns.run.info.ending) not in ("complete", "gave_up"):
+    if (ending := columns.run.info.ending) not in PLANNED_ENDINGS:
         yield f"This run is partial: {ENDINGS[ending]}."
     if (error_s := max((w.clock_error_ms or 0 for w in columns.run.info.workers), default=0) / 1000) > MATERIAL_LAG_S:
         yield (

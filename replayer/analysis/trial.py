@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from replayer.analysis.results import Step, Verdict
 from replayer.analysis.samples import Samples
+from replayer.core.tables import PLANNED_ENDINGS
 
 _SHEDDING = 0.05
 
@@ -31,7 +32,7 @@ class Trial:
     @property
     def whole(self) -> bool:
         """Whether it ran for as long as it was meant to."""
-        return self.step.ending in ("complete", "gave_up")
+        return self.step.ending in PLANNED_ENDINGS
 
     @property
     def sound(self) -> bool:

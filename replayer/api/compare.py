@@ -13,15 +13,15 @@ from replayer.analysis.alike import other_slo, other_workload
 from replayer.analysis.ranking import CompareResult, Entry, rank
 from replayer.api.measure import capacity
 from replayer.api.options import CapacityOptions, LoadOptions, given_options, replica_keys, settings, several
-from replayer.core.errors import InputError, NoAnswerError, suggest
+from replayer.core.errors import InputError, NoAnswerError, ReplayerError, refuse_unused, suggest
 from replayer.core.labels import parse_labels
 from replayer.core.settings import Candidate, Replica
 from replayer.core.slo import parse_slos
-from replayer.experiments.bench import Listener
 from replayer.experiments.folder import choose_folder, find_result, free_name, is_result
+from replayer.experiments.listener import Listener
 from replayer.experiments.reread import reread, trials_of
 from replayer.reports.compare import compare_page
-from replayer.reports.files import result_json, write_files
+from replayer.reports.files import result_json, save
 
 _MOST_CANDIDATES = 64
 
@@ -36,22 +36,19 @@ def compare(
     """Ranks saved results. For a workload, it first finds the capacity of each of its candidates and `vary` values."""
     listener, given = listener or Listener(), given_options(options, CapacityOptions)
     searching = len(results) == 1 and not is_result(results[0])
-    if not searching and (
-        unused := [name for name, value in (given | {"vary": vary}).items() if value and name != "slo"]
-    ):
-        raise InputError(f"--{unused[0].replace('_', '-')} is for a workload. Saved results take only --slo.")
+    if not searching:
+        unused = (name for name, value in (given | {"vary": vary}).items() if value and name != "slo")
+        refuse_unused(unused, "is for a workload, and saved results take only --slo")
     if not results:
         raise InputError("Name the results to compare, or a scenario that lists candidates.")
-    folder, failures = choose_folder(out, "compare", Path(results[0]).stem), list[str]()
+    folder, failures = choose_folder(out, "compare", Path(str(results[0])).stem), list[str]()
     if searching:
         results, failures = _search_each(results[0], _varied(vary), given, folder, listener)
     entries = _entries(results, () if searching else several(given.get("slo")))
     ranking = rank(entries)
     ranking = msgspec.structs.replace(ranking, warnings=failures + ranking.warnings)
     makers = {"result.json": lambda: result_json(ranking), "report.html": lambda: compare_page(ranking)}
-    for problem in write_files(makers, folder):
-        listener.note(problem)
-    listener.saved(folder)
+    save(makers, folder, listener)
     return ranking
 
 
@@ -104,7 +101,7 @@ def _search_each(
         if len(jobs) > _MOST_CANDIDATES:
             raise InputError(f"That makes over {_MOST_CANDIDATES} searches. Vary fewer values.")
         settings(workload, jobs[name], CapacityOptions)  # so that a mistake shows before hours are spent
-    places, failures = [], []
+    places, failures, kind = [], [], ReplayerError
     for name, options in jobs.items():
         place = free_name(folder / "candidates", re.sub(r"[^\w.=-]+", "-", name).strip("-.")[:60] or "candidate")
         listener.note(f"Candidate {name}:")
@@ -112,19 +109,24 @@ def _search_each(
             result = capacity(workload, out=place, listener=listener, **options)
         except (InputError, NoAnswerError) as error:
             failures.append(f"{name} is not ranked. {error}")
+            kind = type(error)
             continue
+        if result.steps and result.steps[-1].ending in ("worker_lost", "disk_full"):
+            raise NoAnswerError(f"{name}: {result.warnings[0]} The finished searches are in {place.parent}.")
         if result.partial and (not result.steps or result.steps[-1].ending != "server_lost"):
             listener.note(f"The finished searches are in {place.parent}, and `replayer compare` takes them.")
             raise KeyboardInterrupt
         places.append(place)
     if not places:
-        raise InputError(" ".join(failures))
+        raise kind(" ".join(failures))
     return tuple(places), failures
 
 
 def _options(candidate: Candidate, changes: dict[str, Any], name: str, given: dict[str, Any]) -> dict[str, Any]:
     own = {
-        key: value for key in ("url", "model", "tokenizer", "api_key_env", "dcgm") if (value := getattr(candidate, key))
+        key: value
+        for key in ("url", "model", "tokenizer", "api_key_env", "dcgm_url")
+        if (value := getattr(candidate, key))
     }
     of_replica = {key: value for key, value in changes.items() if key not in LoadOptions.__annotations__}
     of_load = {key: value for key, value in changes.items() if key not in of_replica}
@@ -135,5 +137,7 @@ def _options(candidate: Candidate, changes: dict[str, Any], name: str, given: di
         parse_labels(given.get("label")) | parse_labels(candidate.labels) | {"name": name, "varied": ", ".join(of_load)}
     )
     simulator = replica_keys(given.get("simulator")) | candidate.simulator | of_replica
-    target = {"virtual": None} if remote else {"virtual": True, "url": None}
-    return given | own | of_load | target | {"simulator": simulator, "label": labels}
+    # With a --url among the flags, --model names what is served there.
+    local = {"virtual": True, "url": None} | ({"model": None} if given.get("url") else {})
+    target = {"virtual": None} if remote else local
+    return given | own | of_load | target | {"simulator": None if remote else simulator, "label": labels}

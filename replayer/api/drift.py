@@ -6,18 +6,19 @@ from typing import Any, Unpack, get_args
 import msgspec
 import pandas as pd
 
-from replayer.api.history import HistoryOptions, load_history
+from replayer.api.history import HistoryOptions, load_history, one_source
 from replayer.api.options import given_options
 from replayer.api.reading import ReadOptions, Sources, load_series, load_trace
-from replayer.core.errors import InputError, suggest
+from replayer.core.errors import InputError, refuse_unused, suggest
 from replayer.core.history import Series
+from replayer.core.settings import HEADROOM
 from replayer.core.store import check_format, replacing
 from replayer.core.tables import Trace
-from replayer.core.units import parse_duration
-from replayer.experiments.bench import Listener
+from replayer.core.units import parse_duration, parse_share
 from replayer.experiments.folder import choose_folder
+from replayer.experiments.listener import Listener
 from replayer.experiments.reread import saved_capacity
-from replayer.reports.files import result_json, write_files
+from replayer.reports.files import result_json, save
 from replayer.traffic import watch as watching
 from replayer.traffic.binned import VALUES, Binned, bin_history, bin_trace
 from replayer.traffic.changes import Method, find_changes, step_of
@@ -30,9 +31,8 @@ from replayer.traffic.drift import (
     since_answer,
     watch_answer,
 )
+from replayer.traffic.profile.clock import find_zone
 from replayer.traffic.since import Fleet, before_and_after
-
-_HEADROOM = 1.2
 
 
 class DriftSource(ReadOptions, HistoryOptions, total=False):
@@ -44,25 +44,35 @@ def drift(
     *,
     value: str | None = None,
     tenant: str | None = None,
-    long_tokens: int | None = None,
-    confidence: float = 0.9,
-    method: Method | watching.Kind = "auto",
-    ranks: bool = False,
-    seed: int = 0,
+    long_prompt: int | None = None,
+    confidence: float | str | None = None,
+    method: Method | watching.Kind | None = None,
+    ranks: bool | None = None,
+    seed: int | None = None,
     since: str | None = None,
-    peak_window: str = "5m",
+    time_zone: str | None = None,
+    peak_window: str | None = None,
     capacity: str | Path | None = None,
     capacity_rps: float | None = None,
-    replicas: int = 1,
+    replicas: int | None = None,
     watch: str | Path | None = None,
     false_alarm_every: str | None = None,
-    shift: float = 0.1,
+    shift: float | str | None = None,
     out: str | Path | None = None,
     listener: Listener | None = None,
     **source: Unpack[DriftSource],
 ) -> DriftResult:
     """`file` is a trace, or a table with the column `value`. With `out` or `since`, a report is written."""
     listener, options = listener or Listener(), given_options(source, DriftSource)
+    for used, why, flags in (
+        (watch, "is for --watch", {"shift": shift, "false_alarm_every": false_alarm_every}),
+        (since, "is for --since", {"replicas": replicas, "peak_window": peak_window, "time_zone": time_zone}),
+        (not watch, "has no part in a --watch", {"confidence": confidence, "ranks": ranks or None, "seed": seed}),
+    ):
+        refuse_unused((name for name, given in flags.items() if given is not None and not used), why)
+    confidence = 0.9 if confidence is None else parse_share(confidence, "--confidence")
+    shift = 0.1 if shift is None else parse_share(shift, "--shift")
+    method, seed, replicas = method or "auto", seed or 0, 1 if replicas is None else replicas
     methods = ("auto", *get_args(watching.Kind)) if watch else get_args(Method)
     _require(
         method in methods,
@@ -75,14 +85,14 @@ def drift(
     _require(not (since and watch), "--since looks back and --watch looks on. Leave one out.")
     _require(bool(since) or (capacity is None and capacity_rps is None), "A capacity is used only with --since DATE.")
     _require(not watch or Path(watch).parent.is_dir(), f"--watch {watch}: there is no such folder.")
-    _require(long_tokens is None or long_tokens > 0, "--long-tokens must be above zero.")
+    _require(long_prompt is None or long_prompt > 0, "--long-prompt must be above zero.")
     _require(parse_duration(options.get("step", "1s"), "--step") > 0, "--step must be above zero.")
     fleet, simulated = _fleet(capacity, capacity_rps, replicas)
     kept = _read_watch(Path(watch)) if watch and Path(watch).exists() else None
     if kept and kept.step_s and not options.get("step"):
         options["step"] = f"{kept.step_s:f}s"
-    long_tokens = long_tokens or (kept.long_tokens if kept else None)
-    name, series, binned, trace = _load(file, value, tenant, long_tokens, options, traffic=bool(since or tenant))
+    long_prompt = long_prompt or (kept.long_prompt if kept else None)
+    name, series, binned, trace = _load(file, value, tenant, long_prompt, options, traffic=bool(since or tenant))
     folder = choose_folder(out, "drift", Path(name).stem) if out or since else None
     if binned:
         series = binned.series(value or ("tenant-share" if tenant and not since else "rate"))
@@ -99,19 +109,21 @@ def drift(
         _require(not binned or binned.dated, "A watch needs a trace with dates, to tell new requests from old ones.")
         kind: watching.Kind = "window" if method == "window" else "online"
         began = kept or watching.begin(series, kind, _points_between(false_alarm_every, step_of(series)), shift)
-        began = msgspec.structs.replace(began, long_tokens=binned.long_tokens if binned else None)
+        began = msgspec.structs.replace(began, long_prompt=binned.long_prompt if binned else None)
         result, found = _watched(began, series, Path(watch), common, began=kept is None), None
     else:
         assert method != "online" and method != "window"
-        found = find_changes(series, confidence, method, ranks=ranks, seed=seed)
+        found = find_changes(series, confidence, method, ranks=bool(ranks), seed=seed)
         answer, compared = changes_answer(series.name, found.changes, confidence), None
         if since and binned:
             rate = (
                 found if value in (None, "rate") else find_changes(binned.series("rate"), confidence, method, seed=seed)
             )
-            window_s = parse_duration(peak_window, "--peak-window")
+            window_s = parse_duration(peak_window or "5m", "--peak-window")
             _require(window_s > 0, "--peak-window must be above zero.")
-            compared = before_and_after(binned, trace, rate, since, _moment_s(since, binned), window_s, fleet)
+            compared = before_and_after(
+                binned, trace, rate, since, _moment_s(since, binned, time_zone), window_s, fleet
+            )
             answer = since_answer(compared, simulated=simulated)
         answer += caveat(len(found.rows), found.step_s) * bool(found.changes)
         result = DriftResult(
@@ -129,9 +141,7 @@ def drift(
         from replayer.reports.drift import drift_page
 
         makers = {"result.json": lambda: result_json(result), "report.html": lambda: drift_page(result, series, found)}
-        for problem in write_files(makers, folder):
-            listener.note(problem)
-        listener.saved(folder)
+        save(makers, folder, listener)
     return result
 
 
@@ -144,14 +154,16 @@ def _load(
     file: Sources | None,
     value: str | None,
     tenant: str | None,
-    long_tokens: int | None,
+    long_prompt: int | None,
     options: dict[str, Any],
     *,
     traffic: bool,
 ) -> tuple[str, Series | None, Binned | None, Trace | None]:
     """A series, or else traffic to read one from."""
-    _require(bool(file) != ("prometheus" in options), "Name either a file or --prometheus URL.")
     reading = {key: item for key, item in options.items() if key in ReadOptions.__annotations__}
+    # A trace is counted in steps too.
+    given = [key for key, item in options.items() if item not in ([], False) and not (file and key == "step")]
+    one_source(bool(file), [key for key in given if key in reading], [key for key in given if key not in reading])
     if value not in (None, *VALUES) and (traffic or not file):
         raise InputError(f"--value {value} is not a figure of traffic. {suggest(str(value), VALUES)}")
     if not file:
@@ -170,14 +182,15 @@ def _load(
         except InputError as as_series:
             raise InputError(f"{as_trace} As a series: {as_series}") from None
     step_s = parse_duration(options["step"], "--step") if "step" in options else None
-    return name, None, bin_trace(trace, step_s, tenant, long_tokens), trace
+    return name, None, bin_trace(trace, step_s, tenant, long_prompt), trace
 
 
-def _moment_s(since: str, binned: Binned) -> float:
+def _moment_s(since: str, binned: Binned, time_zone: str | None) -> float:
     if not binned.dated:
         return parse_duration(since, "The trace has no dates, so --since is a time from its start")
     try:
-        return pd.to_datetime(since, format="ISO8601", utc=True).timestamp()
+        moment = pd.to_datetime(since, format="ISO8601").to_pydatetime()
+        return moment.replace(tzinfo=moment.tzinfo or find_zone(time_zone or "UTC")).timestamp()
     except ValueError:
         raise InputError(
             f"--since {since!r} is not a date. Write it as 2026-03-01 or 2026-03-01T09:00+01:00."
@@ -187,7 +200,7 @@ def _moment_s(since: str, binned: Binned) -> float:
 def _fleet(capacity: str | Path | None, capacity_rps: float | None, replicas: int) -> tuple[Fleet | None, bool]:
     if capacity is None:
         _require(capacity_rps is None or 0 < capacity_rps < 1e12, "--capacity-rps must be above zero.")
-        return Fleet(replicas, capacity_rps / _HEADROOM, None) if capacity_rps else None, False
+        return Fleet(replicas, capacity_rps / (1 + HEADROOM), None) if capacity_rps else None, False
     result = saved_capacity(capacity)
     assert result.watermark_rps
     tokens, measured = result.tokens_per_s["watermark"], max(1, len(result.manifest.server.urls))

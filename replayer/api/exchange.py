@@ -7,18 +7,17 @@ from pathlib import Path
 
 from replayer.analysis.results import Result, RunResult
 from replayer.api.options import several
-from replayer.api.report import runs_of
 from replayer.core.errors import InputError, suggest
 from replayer.core.labels import Labels, parse_labels
 from replayer.core.slo import parse_slos
 from replayer.core.store import refuse_to_overwrite, replacing
-from replayer.experiments.bench import Listener
 from replayer.experiments.folder import choose_folder, find_result
 from replayer.experiments.imported import TRACE, save_imported
-from replayer.experiments.reread import reread
+from replayer.experiments.listener import Listener
+from replayer.experiments.reread import reread, runs_of
 from replayer.reports.exports import Runs, histogram_log, requests_csv
 from replayer.reports.exposition import prometheus_text
-from replayer.reports.files import write_reports
+from replayer.reports.files import reports_of, save
 from replayer.traces.peers import read_benchmark
 
 _WRITERS: dict[str, Callable[[Result, Runs], Iterable[bytes]]] = {
@@ -49,9 +48,9 @@ def import_result(
     loop = f" --concurrency {result.concurrency}" * bool(result.concurrency)
     slos = "".join(f" --slo {shlex.quote(text)}" for text in result.slo)
     replay = f"To replay this load: replayer run {shlex.quote(str(folder / TRACE))}{loop}{slos} --url URL"
-    for note in (*result.manifest.notes, replay, *write_reports(result, folder)):
+    for note in (*result.manifest.notes, replay):
         listener.note(note)
-    listener.saved(folder)
+    save(reports_of(result), folder, listener)
     return result
 
 

@@ -16,14 +16,17 @@ from replayer.analysis.gate.result import GateResult, gate_result
 from replayer.analysis.gate.rules import Rules, parse_rules
 from replayer.analysis.results import Result
 from replayer.api.options import CapacityOptions, given_options, settings, several
-from replayer.core.errors import InputError
+from replayer.core.errors import InputError, NoAnswerError, refuse_unused
+from replayer.core.settings import NOT_FOR_A_GATE
 from replayer.core.slo import parse_slos
 from replayer.core.store import load_run
-from replayer.experiments.bench import Listener
+from replayer.core.tables import PLANNED_ENDINGS
+from replayer.core.units import parse_share
 from replayer.experiments.duel import run_duel
 from replayer.experiments.folder import choose_folder, find_result, step_folder
+from replayer.experiments.listener import Listener
 from replayer.experiments.reread import reread, trials_of
-from replayer.reports.files import result_json, write_files
+from replayer.reports.files import result_json, save
 from replayer.reports.gate import gate_junit, gate_markdown, gate_page, gate_tables
 
 _NOISE = 0.01
@@ -38,33 +41,26 @@ def gate(
     tolerance: Mapping[str, str | float] | Sequence[str] | str | None = None,
     require: Sequence[str] | str | None = None,
     skip: Sequence[str] | str | None = None,
-    noise: float | None = None,
+    noise: float | str | None = None,
     out: str | Path | None = None,
     listener: Listener | None = None,
     **options: Unpack[CapacityOptions],
 ) -> GateResult:
     """Two saved results or, with `workload`, two URLs at which the same plans are played."""
     listener, given = listener or Listener(), given_options(options, CapacityOptions)
-    if noise is not None and not 0 <= noise < 1:
-        raise InputError("--noise is a share below 1, such as 0.02.")
+    noise = None if noise is None else parse_share(noise, "--noise")
     tolerances = tolerance if isinstance(tolerance, Mapping) else several(tolerance)
     rules = parse_rules(tolerances, several(require), several(skip), _NOISE if noise is None else noise)
-    allowed = (
-        {"slo"}
-        if workload is None
-        else given.keys() - {"url", "virtual", "simulator", "metrics_url", "dcgm", "effort", "rates", "label"}
-    )
-    if unused := [name for name, value in given.items() if value and name not in allowed]:
-        raise InputError(
-            f"--{unused[0].replace('_', '-')} has no part in a gate {'with' if workload else 'without'} --workload."
-        )
-    folder = choose_folder(out, "gate", Path(workload or candidate).stem)
+    allowed = {"slo"} if workload is None else given.keys() - set(NOT_FOR_A_GATE)
+    unused = (name for name, value in given.items() if value and name not in allowed)
+    refuse_unused(unused, f"has no part in a gate {'with' if workload else 'without'} --workload")
+    folder = choose_folder(out, "gate", Path(str(workload or candidate)).stem)
     if workload is None:
         result = _of_results((baseline, candidate), several(given.get("slo")), rules, noise)
     else:
-        scenario, target = settings(workload, given, CapacityOptions)
+        scenario, target = settings(workload, given | {"url": str(baseline)}, CapacityOptions)
         targets = (
-            replace(target, urls=(str(baseline),)),
+            target,
             replace(target, urls=(str(candidate),), model=candidate_model or target.model),
         )
         result = run_duel(scenario, targets, rules, folder, listener)
@@ -74,9 +70,7 @@ def gate(
         "gate.md": gate_markdown,
         "report.html": gate_page,
     }
-    for problem in write_files({name: partial(make, result) for name, make in makers.items()}, folder):
-        listener.note(problem)
-    listener.saved(folder)
+    save({name: partial(make, result) for name, make in makers.items()}, folder, listener)
     return result
 
 
@@ -99,11 +93,9 @@ def _of_results(paths: Sequence[str | Path], slo: Sequence[str], rules: Rules, n
         slos = parse_slos(slo or manifest.slo)
         results.append(result := reread(folder, manifest, slos))
         if why := _unsound(result):
-            raise InputError(f"The {name}, {path}, is {why} Run it again.")
+            raise NoAnswerError(f"The {name}, {path}, is {why} Run it again.")
         steps = [trials_of(folder, manifest, slos)[0].step] if result.kind == "run" else result.steps
-        sound = (
-            s for s in steps if s.role != "warm-up" and s.verdict != "invalid" and s.ending in ("complete", "gave_up")
-        )
+        sound = (s for s in steps if s.role != "warm-up" and s.verdict != "invalid" and s.ending in PLANNED_ENDINGS)
         played = [Played(s, load_run(folder if result.kind == "run" else step_folder(folder, s.number))) for s in sound]
         sides.append(Side(manifest, played, result if result.kind == "capacity" else None))
     shares = [adjusted_share(result.manifest) for result in results]

@@ -5,24 +5,22 @@ import re
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 from msgspec.structs import replace
 
-from replayer.api.history import HistoryOptions, load_history
+from replayer.api.history import HistoryOptions, load_history, one_source
 from replayer.api.options import given_options
 from replayer.api.profile_inputs import read_events, servegen_history
 from replayer.api.reading import ReadOptions, Sources, load_trace
 from replayer.core.errors import InputError
 from replayer.core.history import History
 from replayer.core.tables import Trace
-from replayer.core.version import __version__
-from replayer.experiments.bench import Listener
 from replayer.experiments.folder import choose_folder, free_name
-from replayer.reports.files import prepare_charts, result_json, write_files
+from replayer.experiments.listener import Listener
+from replayer.reports.files import prepare_charts, result_json, save
 from replayer.traces.read import read_lengths
 from replayer.traces.reading import column_pairs
 from replayer.traces.sources import public_name
@@ -30,7 +28,7 @@ from replayer.traces.write import write_footprints
 from replayer.traffic.profile import replay
 from replayer.traffic.profile.build import Asked, profile_history, profile_trace
 from replayer.traffic.profile.clock import find_zone
-from replayer.traffic.profile.result import Event, Profile
+from replayer.traffic.profile.result import Event, ProfileManifest, ProfileResult
 from replayer.workload import servegen
 from replayer.workload.window import Span, parse_window
 
@@ -57,7 +55,7 @@ def profile(
     out: str | Path | None = None,
     listener: Listener | None = None,
     **options: Unpack[ProfileOptions],
-) -> Profile:
+) -> ProfileResult:
     """The rates, lengths, senders and burstiness of a trace, or of the history that `prometheus` holds."""
     given, listener = given_options(options, ProfileOptions), listener or Listener()
     asked = Asked(
@@ -74,26 +72,19 @@ def profile(
         result = profile_trace(data, asked)
     else:
         result = profile_history(data, asked, dated=not traffic.paths)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot start a result in {folder}: {error.strerror}. Choose another --out.") from None
-    settings = {name: str(given[name]) for name in ("window", "time_zone", "events") if name in given}
-    created = datetime.now(UTC).isoformat(timespec="seconds")
+    folder.mkdir(parents=True, exist_ok=True)
+    settings: dict[str, str] = {name: str(given[name]) for name in ("window", "time_zone", "events") if name in given}
     result = replace(
         result,
         events=[replace(event, scenario=_event_scenario(event, traffic, folder)) for event in result.events],
         next_command=_next_command(result, traffic, asked, folder),
-        manifest={"created": created, "versions": {"replayer": __version__}, "settings": settings},
+        manifest=ProfileManifest(settings=settings),
     )
-    (folder / "result.json").write_bytes(result_json(result))
-    for problem in write_files({"report.html": _page(result)}, folder):
-        listener.note(problem.partition(" What was measured")[0])  # `report` rebuilds only runs
-    listener.saved(folder)
+    save({"result.json": lambda: result_json(result), "report.html": _page(result)}, folder, listener)
     return result
 
 
-def _page(result: Profile) -> Callable[[], bytes]:
+def _page(result: ProfileResult) -> Callable[[], bytes]:
     def make() -> bytes:
         from replayer.reports.profile_page import profile_page
 
@@ -107,10 +98,7 @@ def _load(sources: list[str | Path], given: dict[str, Any]) -> _Traffic:
         {name: value for name, value in given.items() if name in kind.__annotations__ and value not in ([], False)}
         for kind in (ReadOptions, HistoryOptions)
     )
-    if bool(sources) == ("prometheus" in querying):
-        raise InputError("Give either a trace or --prometheus URL, as in: replayer profile trace.csv")
-    if stray := list(querying if sources else reading):
-        raise InputError(f"--{stray[0].replace('_', '-')} is for {'--prometheus' if sources else 'traces'}. Drop it.")
+    one_source(bool(sources), reading, querying)
     if not sources:
         return _Traffic(load_history(**querying), [], {})
     paths = [Path(source) for source in sources]
@@ -158,7 +146,7 @@ def _event_scenario(event: Event, traffic: _Traffic, folder: Path) -> str | None
     return str(file)
 
 
-def _next_command(result: Profile, traffic: _Traffic, asked: Asked, folder: Path) -> str | None:
+def _next_command(result: ProfileResult, traffic: _Traffic, asked: Asked, folder: Path) -> str | None:
     if not result.duration_s:
         return None
     data, span = traffic.data, asked.window if isinstance(asked.window, Span) else None

@@ -8,26 +8,28 @@ from typing import Any
 
 import msgspec
 
-from replayer.analysis.conclude import labelled
-from replayer.api.options import LoadOptions, Simulator, several
+from replayer.analysis.conclude import marked
+from replayer.api.options import LoadOptions, Simulator, given_options, several
 from replayer.api.size_inputs import load_demand, load_replica, load_supply, requests_for, saved
-from replayer.core.errors import InputError, suggest
-from replayer.experiments.bench import Listener
+from replayer.core.errors import InputError, flag_name, refuse_unused
+from replayer.core.units import parse_share
 from replayer.experiments.capacity import DEFAULT_SLOS
 from replayer.experiments.folder import choose_folder
+from replayer.experiments.listener import Listener
 from replayer.experiments.replay import slos_for
 from replayer.fleet import sizing
 from replayer.fleet.assumptions import Assumption, assumptions, tested
 from replayer.fleet.autoscale import AutoscaleSettings, derive_policy
 from replayer.fleet.autoscale_replay import replay_policy
 from replayer.fleet.cost import cost
-from replayer.fleet.plan import PlanCheck, SizeResult, check_answer, plan_answer
+from replayer.fleet.designs import VerifySettings
+from replayer.fleet.plan import SizeCheckResult, SizeResult, check_answer, plan_answer
 from replayer.fleet.settings import SizeSettings
 from replayer.fleet.terms import Demand, Supply
-from replayer.fleet.verify import VerifySettings, verify as replay_fleet
-from replayer.reports.files import result_json, write_files
+from replayer.fleet.verify import verify as replay_fleet
+from replayer.reports.files import result_json, save
+from replayer.reports.policy_files import policy_files
 from replayer.reports.size import size_page
-from replayer.reports.size_policy import policy_files
 from replayer.simulator.models import find_model
 from replayer.traces.sources import Sources
 from replayer.workload.validate import convert
@@ -42,16 +44,10 @@ class _SavedPlan(msgspec.Struct):
     supply: Supply
 
 
-def _flag(path: str) -> str:
-    return f"--{path.partition('[')[0].replace('_', '-')}"
-
-
 def _sorted_out(options: Mapping[str, Any], *kinds: type[msgspec.Struct]) -> list[dict[str, Any]]:
     """The given options of each kind, and last those of the load."""
     groups = [*(kind.__struct_fields__ for kind in kinds), tuple(LoadOptions.__annotations__)]
-    known = [name for group in groups for name in group]
-    for name in options.keys() - set(known):
-        raise InputError(f"Unknown option {name!r}. {suggest(name, known)}")
+    given_options(options, [name for group in groups for name in group])
     return [{name: options[name] for name in group if options.get(name) not in (None, [], ())} for group in groups]
 
 
@@ -70,19 +66,23 @@ def size(
     """From a capacity `result` or `capacity_rps`, and a `demand` or `peak_rps`. The options are the command's flags."""
     listener = listener or Listener()
     own, replaying, scaling, load = _sorted_out(options, SizeSettings, VerifySettings, AutoscaleSettings)
-    if not str(own.get("growth", "")).endswith("%") and convert(own, SizeSettings, _flag).growth >= 1:
-        raise InputError("--growth is a share of the demand in a month. Write it with a percent sign, such as 5%.")
-    settings, verifying = convert(own, SizeSettings, _flag), convert(replaying, VerifySettings, _flag)
+    if "growth" in own:
+        own["growth"] = parse_share(own["growth"], "--growth")
+    if "price_spot" not in own:
+        refuse_unused(own.keys() & {"spot_share"}, "is for --price-spot")
+    settings, verifying = convert(own, SizeSettings, flag_name), convert(replaying, VerifySettings, flag_name)
     if replaying and not verify:
-        raise InputError(f"{_flag(next(iter(replaying)))} is for --verify. Add that.")
+        raise InputError(f"{flag_name(next(iter(replaying)))} is for --verify. Add that.")
     if (verify or autoscale) and not demand:
         raise InputError("A replay needs requests, so give --demand a trace or a scenario.")
     if simulator and not (verify or autoscale):
         raise InputError("--simulator is for the replays of --verify and --autoscale.")
     supply = load_supply(result, settings, several(slo))
     wanted, plan = load_demand(demand, supply, settings, load)
-    if settings.revenue and not (wanted.input_tokens or supply.input_tokens or settings.revenue_per_request):
-        raise InputError("--revenue is for a million tokens, so it needs --input-tokens and --output-tokens.")
+    if settings.revenue_per_million_tokens and not (
+        wanted.input_tokens or supply.input_tokens or settings.revenue_per_request
+    ):
+        raise InputError("--revenue-per-million-tokens needs --input-tokens and --output-tokens.")
     folder, kv_bytes = choose_folder(out, "size", Path(wanted.source).stem), None
     if settings.model_config:
         kv_bytes = find_model(settings.model_config)[1].kv_bytes_per_token(
@@ -94,7 +94,7 @@ def size(
     for note in notes:
         listener.note(note)
     policy = derive_policy(
-        wanted, supply, sized.planned.replicas, settings.spare, convert(scaling, AutoscaleSettings, _flag)
+        wanted, supply, sized.planned.replicas, settings.spare, convert(scaling, AutoscaleSettings, flag_name)
     )
     answer, verified, replayed = plan_answer(sized, settings.spare, bill), None, None
     if verify or autoscale:
@@ -110,7 +110,7 @@ def size(
             answer += f" {replayed.answer}" * (not verify)
     found = SizeResult(
         simulated=supply.simulated,
-        answer=labelled(supply.simulated, answer),
+        answer=marked(supply.simulated, answer),
         created=today.isoformat(),
         replicas=sized.planned.replicas,
         spare=settings.spare,
@@ -130,17 +130,15 @@ def size(
         "report.html": lambda: size_page(found),
     }
     makers |= {name: partial(bytes, text) for name, text in policy_files(policy).items()}
-    for problem in write_files(makers, folder):
-        listener.note(problem)
-    listener.saved(folder)
+    save(makers, folder, listener)
     return found
 
 
-def check_plan(plan: str | Path, traffic: Sources, *, attempts: float | None = None, **options: Any) -> PlanCheck:
+def check_size(plan: str | Path, traffic: Sources, *, attempts: float | None = None, **options: Any) -> SizeCheckResult:
     """Whether a saved plan's assumptions hold for a fresh trace or profile. Traffic does not show its `attempts`."""
     if not (kept := saved(plan, "size", _SavedPlan)):
         raise InputError(f"{plan} is not a plan. Name a folder that `replayer size` wrote.")
-    settings, (load,) = convert({"attempts": attempts}, SizeSettings, _flag), _sorted_out(options)
+    settings, (load,) = convert({"attempts": attempts}, SizeSettings, flag_name), _sorted_out(options)
     supply = kept.supply
     if kept.demand.window_s and kept.demand.counted_ratio == 1:
         supply = msgspec.structs.replace(supply, window_s=kept.demand.window_s)
@@ -150,11 +148,10 @@ def check_plan(plan: str | Path, traffic: Sources, *, attempts: float | None = N
         any(each.verdict == "fail" for each in checks),
         sizing.need("", fresh.peak_rps, kept.supply, kept.spare),
     )
-    return PlanCheck(
+    return SizeCheckResult(
         simulated=kept.simulated,
-        answer=labelled(kept.simulated, check_answer(checks, kept.replicas, needed.replicas)),
+        answer=marked(kept.simulated, check_answer(checks, kept.replicas, needed.replicas)),
         verdict="fail" if stale else "pass",
-        stale=stale,
         replicas=kept.replicas,
         replicas_needed=needed.replicas,
         checks=checks,

@@ -9,15 +9,15 @@ import msgspec
 from msgspec.structs import replace
 
 from replayer.api.options import LoadOptions, Simulator, replica_keys, settings
-from replayer.core.errors import InputError
-from replayer.core.settings import Replica
+from replayer.core.errors import InputError, flag_name, refuse_unused
+from replayer.core.settings import HEADROOM, Replica
 from replayer.core.slo import parse_slos
 from replayer.core.store import check_format
 from replayer.core.tables import Plan, Trace
 from replayer.core.units import parse_duration
-from replayer.experiments.bench import Listener
 from replayer.experiments.calibrate import calibrate
 from replayer.experiments.folder import find_result
+from replayer.experiments.listener import Listener
 from replayer.experiments.reread import saved_capacity
 from replayer.fleet import demand as demands
 from replayer.fleet.settings import SizeSettings
@@ -25,7 +25,7 @@ from replayer.fleet.supply import of_search
 from replayer.fleet.terms import Demand, Supply
 from replayer.simulator.hardware import EngineConfig, configure
 from replayer.traces.sources import Sources
-from replayer.traffic.profile.result import Profile
+from replayer.traffic.profile.result import ProfileResult
 from replayer.workload.clients import read_files
 from replayer.workload.compose import compose
 from replayer.workload.validate import convert
@@ -33,7 +33,6 @@ from replayer.workload.validate import convert
 T = TypeVar("T")
 
 _PLAIN = "plain numbers"
-_USUAL_UTILIZATION = 0.8
 _MOST_RESULT_BYTES = 50_000_000
 
 
@@ -75,23 +74,23 @@ def load_supply(result: str | Path | None, given: SizeSettings, slo: Sequence[st
         supply = of_search(saved_capacity(result), str(result), given.utilization)
     else:
         supply = Supply(
-            source=_PLAIN, capacity_rps=given.capacity_rps or 0, utilization=given.utilization or _USUAL_UTILIZATION
+            source=_PLAIN, capacity_rps=given.capacity_rps or 0, utilization=given.utilization or 1 / (1 + HEADROOM)
         )
     stated: dict[str, Any] = {
         "price": given.price,
         "watts": given.watts,
-        "seats": given.seats,
+        "slots": given.slots,
         "attempts_per_success": given.attempts,
     }
     stated["slo"] = tuple(map(str, parse_slos(slo)))
     if slo and result is not None and set(stated["slo"]) != set(supply.slo):
         raise InputError(f"{result} has its capacity for {', '.join(supply.slo)}. For another --slo, search again.")
-    if latency_s := _positive(given.latency, "--latency"):
-        stated |= {"latency_s": latency_s, "ongoing": latency_s * supply.watermark_rps}
+    if latency_s := _positive(given.mean_e2e, "--mean-e2e"):
+        stated |= {"latency_s": latency_s, "in_flight": latency_s * supply.watermark_rps}
     supply = replace(supply, **{name: value for name, value in stated.items() if value})
-    for name in "price_reserved", "price_spot", "revenue", "revenue_per_request":
+    for name in "price_reserved", "price_spot", "revenue_per_million_tokens", "revenue_per_request":
         if getattr(given, name) and not supply.price:
-            raise InputError(f"--{name.replace('_', '-')} needs --price, that of one replica for an hour on demand.")
+            raise InputError(f"{flag_name(name)} needs --price, that of one replica for an hour on demand.")
     if given.power_kw and not supply.watts:
         raise InputError("--power-kw needs --watts, what one replica draws.")
     if given.kv_memory_gib and not given.model_config:
@@ -109,9 +108,9 @@ def load_demand(
     bursts = () if given.peak_window else supply.bursts
     if bool(source) == (given.peak_rps is not None):
         raise InputError("Give the demand as either --demand (a trace, a scenario or a profile) or --peak-rps.")
-    profile = saved(source, "profile", Profile) if source else None
-    if load and (profile or not source):
-        raise InputError(f"--{next(iter(load)).replace('_', '-')} is for a --demand that is a trace or a scenario.")
+    profile = saved(source, "profile", ProfileResult) if source else None
+    if profile or not source:
+        refuse_unused(load, "is for a --demand that is a trace or a scenario")
     if profile:
         peaks_rps = {parse_duration(name): rate for name, rate in profile.peak_rps.items() if rate}
         demand = demands.burstier(demands.of_profile(profile, window_s), peaks_rps, bursts)

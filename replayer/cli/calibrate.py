@@ -22,17 +22,19 @@ def calibrate(
     """
     from replayer.cli.display import Display
     from replayer.experiments.folder import find_result, free_name
-    from replayer.reports.files import result_json
     from replayer.reports.reasons import calibration_table
-    from replayer.reports.terminal import print_tables
+    from replayer.reports.terminal import print_answer
 
     out = out or free_name(find_result(result)[0], "replica", ".yaml")
-    calibration, display = replayer.calibrate(result, out=out, **decoded(options)), Display()
-    if as_json:
-        print(result_json(calibration).decode(), end="")
-    else:
-        print_tables([calibration_table(calibration)])
-        print(f"\n{calibration.answer}")
+    display = Display()
+    display.note("Fitting the simulator, which can take a minute or two.")
+    calibration = replayer.calibrate(result, out=out, **decoded(options))
+    display.conclude(
+        calibration,
+        lambda: print_answer([calibration_table(calibration)], [], calibration.answer),
+        as_json=as_json,
+        remarks=[calibration.answer],
+    )
     if not calibration.trusted:
         display.note(f"Saved in {out}.")
         raise typer.Exit(3)

@@ -7,10 +7,10 @@ SEARCH = (
     flag("scale_by", str, "AXIS", "What to raise: time (default), amplify, peak, input, output, length, concurrency."),
     flag("effort", str, "quick|standard|thorough", "More takes longer, and narrows the interval."),
     flag("budget", str, "DURATION", "Fit the search into about this long."),
-    flag("rates", str, "R,R,...", "Try only these levels."),
+    flag("rates", list[str], "R,R,...", "Try only these levels."),
     *STEPS,
     flag("max_rate", float, "R", "Never offer more than R requests/s."),
-    flag("headroom", float, "SHARE", "What the watermark keeps spare. Default: 0.2."),
+    flag("headroom", str, "SHARE", "What the watermark keeps spare. Default: 20%."),
 )
 
 

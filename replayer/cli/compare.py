@@ -30,8 +30,8 @@ def compare(
     result = replayer.compare(*results, out=out, listener=display, **decoded(options))
 
     def show() -> None:
-        remarks = [*(f"Assumed: {text}" for text in result.assumptions), *result.warnings]
+        remarks = [*(f"Assumed: {text}" for text in result.notes), *result.warnings]
         print_answer(compare_tables(result), remarks, result.answer, simulated=result.simulated)
 
     display.conclude(result, show, as_json=as_json, remarks=[*result.warnings, result.answer])
-    raise typer.Exit(0 if result.winner or result.too_close_to_call else 3)
+    raise typer.Exit(0 if result.winner or result.too_close_to_call else 1 if result.all_failed else 3)

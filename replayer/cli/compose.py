@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,12 +19,8 @@ def compose(
     Example: replayer compose trace.csv --window busiest:10m --amplify 3 --out plan.jsonl
     """
     from replayer.cli.display import Display
-    from replayer.core.store import FORMAT
-    from replayer.experiments.replay import describe_plan
 
-    plan, display = replayer.compose(workload, out=out, **decoded(options)), Display()
-    for note in (*plan.notes, f"Plan: {describe_plan(plan)}.", f"Saved in {out}."):
+    result, display = replayer.compose(workload, out=out, **decoded(options)), Display()
+    display.conclude(result, lambda: None, as_json=as_json)
+    for note in (*result.notes, result.answer, f"Saved in {out}."):
         display.note(note)
-    if as_json:
-        figures = {"requests": len(plan.rows), "duration_s": plan.duration_s, "rate_rps": plan.rate_rps}
-        print(json.dumps({"format": FORMAT, "kind": "compose", **figures, "adjusted": dict(plan.adjusted)}, indent=2))

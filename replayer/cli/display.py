@@ -11,10 +11,11 @@ import typer
 from msgspec import Struct
 
 from replayer.analysis.results import Result, RunResult, Step
-from replayer.client.tally import Progress
+from replayer.core.records import Progress
+from replayer.core.tables import PLANNED_ENDINGS
 from replayer.core.text import printable
 from replayer.core.units import format_duration, format_number
-from replayer.experiments.bench import Listener
+from replayer.experiments.listener import Listener
 from replayer.reports.files import result_json
 from replayer.reports.tables import step_outcome
 
@@ -47,7 +48,7 @@ class Display(Listener):
     def progress(self, progress: Progress) -> None:
         text = (
             f"{self._label}{progress.elapsed_s:,.0f}/{progress.duration_s:,.0f} s: {progress.sent:,} sent, "
-            f"{progress.open:,} open, {progress.ok:,} ok, {progress.failed:,} failed"
+            f"{progress.in_flight:,} open, {progress.ok:,} ok, {progress.failed:,} failed"
         )
         if progress.recent_ttft_s is not None:
             text += f", TTFT up to {format_duration(progress.recent_ttft_s)}"
@@ -113,7 +114,7 @@ def _exit_code(result: Result, *, rebuilt: bool) -> int:
     else:
         ending = result.steps[-1].ending if result.steps else "complete"
         code = _CAPACITY_CODES[result.finding] if result.kind == "capacity" else _RUN_CODES[result.verdict]
-        if result.partial and ending in ("complete", "gave_up"):
+        if result.partial and ending in PLANNED_ENDINGS:
             ending = "interrupted"
     if ending == "interrupted" and not rebuilt:
         return 130

@@ -5,7 +5,7 @@ import typer
 
 import replayer
 from replayer.cli.history import HISTORY
-from replayer.cli.options import READING, AsJson, decoded, flag, with_flags
+from replayer.cli.options import READING, AsJson, flag, with_flags
 
 _TEST = (
     flag(
@@ -15,14 +15,15 @@ _TEST = (
         "A column. For traffic: rate (default), tokens, input-length, output-length, long-share or tenant-share.",
     ),
     flag("tenant", str, "NAME", "The tenant whose share to follow."),
-    flag("long_tokens", int, "N", "Prompts over this are long. Default: the trace's p90."),
-    flag("confidence", float, "SHARE", "How sure a shift must be. Default: 0.9."),
+    flag("long_prompt", int, "N", "Prompts over this are long. Default: the trace's p90."),
+    flag("confidence", str, "SHARE", "How sure a shift must be. Default: 90%."),
     flag("method", str, "NAME", "taylor or dependent; with --watch, online or window. Default: what suits the data."),
     flag("ranks", bool, None, "Test the ranks, so that outliers count for little."),
     flag("seed", int, "N", "Seeds the bootstrap."),
 )
 _SINCE = (
     flag("since", str, "DATE", "Compare before and after this date, on one page."),
+    flag("time_zone", str, "ZONE", "Of a date with no offset, such as Europe/Berlin. Default: UTC."),
     flag("peak_window", str, "DURATION", "What a peak is measured over. Default: 5m."),
     flag("capacity", Path, "RESULT", "A capacity result, for the decision to resize or hold."),
     flag("capacity_rps", float, "R", "Or one replica's capacity, of which 20% headroom is kept."),
@@ -31,7 +32,7 @@ _SINCE = (
 _WATCH = (
     flag("watch", Path, "FILE", "Keep state here, and test only new points. Exits with 1 on an alarm."),
     flag("false_alarm_every", str, "DURATION|N", "When a watch begins: the time or points between them. Default: 30d."),
-    flag("shift", float, "SHARE", "When a watch begins: the shift to be quickest at. Default: 0.1."),
+    flag("shift", str, "SHARE", "When a watch begins: the shift to be quickest at. Default: 10%."),
 )
 
 
@@ -50,8 +51,8 @@ def drift(
     from replayer.reports.drift import drift_tables, method
     from replayer.reports.terminal import print_answer
 
-    display, given = Display(), {name: value for name, value in decoded(options).items() if value is not None}
-    result = replayer.drift(file, out=out, listener=display, **given)
+    display = Display()
+    result = replayer.drift(file, out=out, listener=display, **options)
 
     def show() -> None:
         print_answer(drift_tables(result), [method(result)], result.answer)

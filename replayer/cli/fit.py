@@ -1,5 +1,4 @@
-import json
-from dataclasses import asdict
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,24 +22,23 @@ def fit(
     Example: replayer fit trace.csv --out traffic.yaml
     """
     from replayer.cli.display import Display
-    from replayer.core.store import FORMAT
     from replayer.reports.tables import Table
-    from replayer.reports.terminal import print_tables
+    from replayer.reports.terminal import print_answer
     from replayer.traces.sources import stem
-    from replayer.workload.fit import POOR_FIT
 
-    out = out or Path(f"{stem(trace[0])}.yaml")
-    display = Display()
-    clients = replayer.fit(trace, out=out, listener=display, **options)
-    chosen = [(client, key, choice) for client in clients for key, choice in client.choices.items()]
-    if as_json:
-        print(json.dumps({"format": FORMAT, "kind": "fit", "clients": list(map(asdict, clients))}, indent=2))
-    else:
-        rows = [
-            [c.keys["name"], f"{c.requests:,}", key, x.chosen, f"{x.distances[x.chosen]:.3f}"] for c, key, x in chosen
-        ]
-        note = "Distance is the largest gap between the fitted CDF and the trace's: 0 is a perfect fit."
-        print_tables([Table("Fit", ["Client", "Requests", "Of", "Distribution", "Distance"], rows, (0, 2, 3), note)])
-    if any(choice.distances[choice.chosen] > POOR_FIT for _, _, choice in chosen):
-        display.note(f"A distance over {POOR_FIT} is a poor fit. Replay the trace, or draw on it with lengths_from.")
-    display.note(f"Saved in {out}. Next: replayer capacity {out}")
+    out, display = out or Path(f"{stem(trace[0])}.yaml"), Display()
+    result = replayer.fit(trace, out=out, **options)
+    rows = [
+        [client.keys["name"], f"{client.requests:,}", key, choice.chosen, f"{choice.distances[choice.chosen]:.3f}"]
+        for client in result.clients
+        for key, choice in client.choices.items()
+    ]
+    note = "Distance is the largest gap between the fitted CDF and the trace's: 0 is a perfect fit."
+    table = Table("Fit", ["Client", "Requests", "Of", "Distribution", "Distance"], rows, (0, 2, 3), note)
+    display.conclude(
+        result,
+        lambda: print_answer([table], result.notes, result.answer),
+        as_json=as_json,
+        remarks=[*result.notes, result.answer],
+    )
+    display.note(f"Saved in {out}. Next: replayer capacity {shlex.quote(str(out))}")

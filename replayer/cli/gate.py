@@ -4,22 +4,21 @@ import typer
 
 import replayer
 from replayer.cli.capacity import SEARCH
-from replayer.cli.options import LOAD, SLO, TARGET, AsJson, Out, decoded, flag, with_flags
+from replayer.cli.options import LOAD, SLO, TARGET, AsJson, Out, decoded, flag, with_flags, without
+from replayer.core.settings import NOT_FOR_A_GATE
 
 _GATE = (
     flag("tolerance", list[str], "CHECK=SHARE", "Such as capacity=5%, ttft=10% or latency=20%. Repeatable."),
     flag("require", list[str], "CHECK", "Do not skip it where neither side measured it. Repeatable."),
     flag("skip", list[str], "CHECK", "Leave it out. Repeatable."),
-    flag("noise", float, "SHARE", "How much a server's speed varies from run to run, at least. Default: 0.01."),
+    flag("noise", str, "SHARE", "How much a server's speed varies from run to run, at least. Default: 1%."),
     flag("workload", str, "WORKLOAD", "Play this at two URLs in turn. With --rate, only at that load."),
     flag("candidate_model", str, "NAME", "With --workload: the candidate's, if it is not --model."),
 )
-_UNUSED = ("url", "virtual", "simulator", "metrics_url", "dcgm", "effort", "rates", "label")
-_PLAYING = tuple(each for each in (*LOAD, *TARGET, *SEARCH) if each.name not in _UNUSED)
 _CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
-@with_flags(_GATE, SLO, _PLAYING)
+@with_flags(_GATE, SLO, without((*LOAD, *TARGET, *SEARCH), NOT_FOR_A_GATE))
 def gate(
     baseline: Annotated[str, typer.Argument(help="A saved result; with --workload, a URL.")],
     candidate: Annotated[str, typer.Argument(help="Likewise.")],

@@ -10,7 +10,7 @@ HISTORY = (
     flag("end", str, "TIME", "Written as --start is. Default: now."),
     flag("step", str, "DURATION", "The time between points, such as 5m. Default: from the data."),
     flag("selector", str, "MATCHERS", """Only the counters with these labels, such as 'namespace="prod"'."""),
-    flag("counters", str, "vllm|tgi|sglang", "Whose counters to read. Default: all that are there."),
+    flag("dialect", str, "vllm|tgi|sglang", "Whose counters to read. Default: all that are there."),
     flag("prometheus_key_env", str, "NAME", "The variable with a bearer token, or the password of the URL's user."),
     flag("prometheus_header", list[str], "'NAME: VALUE'", "Sent with every query, such as X-Scope-OrgID. Repeatable."),
     flag("prometheus_ca_file", str, "FILE", "A private certificate authority to trust."),

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -51,8 +51,8 @@ READING = (
 )
 LOAD = (
     flag("rate", float, "R", "Scale time to a mean of R requests/s."),
-    flag("time_scale", float, "S", "Multiply every interval: 0.5 is twice as fast."),
-    flag("amplify", float, "F", "F times the requests in the same time."),
+    flag("time_scale", str, "S", "Multiply every interval: 0.5 is twice as fast."),
+    flag("amplify", str, "F", "F times the requests in the same time."),
     flag(
         "peak", str, "F|KEY=VALUE,...", "Multiply only the peak: 10, or factor=10,start=5m,ramp=30s,hold=1m,decay=1m."
     ),
@@ -86,7 +86,7 @@ SIMULATOR = (
 )
 TARGET = (
     flag("url", list[str], "URL", "The server; repeat it to take replicas in turn. Default: a simulated replica."),
-    flag("model", str, "NAME", "Default: the server's only model."),
+    flag("model", str, "NAME", "Default: the server's only model. With no --url: the model to simulate."),
     flag("api", str, "chat|completions|generate", "Default: chat. generate is TGI's own route."),
     flag("timeout", str, "DURATION", "For each request, from when it is due. Default: 10m."),
     flag("wait", str, "DURATION", "How long to wait for the server to be ready."),
@@ -101,7 +101,7 @@ TARGET = (
     flag("traceparent", bool, None, "Send a W3C traceparent, whose trace id is the request's id."),
     flag("metrics_interval", str, "DURATION", "Between reads of the server's /metrics; 0 for none. Default: 1s."),
     flag("metrics_url", list[str], "URL", "The server's metrics, if they are at another address. Repeatable."),
-    flag("dcgm", list[str], "URL", "A DCGM exporter, for the GPUs' power and activity. Repeatable."),
+    flag("dcgm_url", list[str], "URL", "A DCGM exporter, for the GPUs' power and activity. Repeatable."),
     flag("workers", str, "N|auto", "Processes that share the load. Default: 1, or auto with --ray."),
     flag("ray", str, "ADDRESS|local", "Run the workers on this Ray cluster: auto, HOST:6379 or ray://HOST:10001."),
     flag("serve_metrics", str, "[HOST:]PORT", "Serve replayer's own live metrics for Prometheus while it runs."),
@@ -109,6 +109,10 @@ TARGET = (
     *SIMULATOR,
     flag("label", list[str], "KEY=VALUE", "For compare: name, hardware, gpus, price (an hour), watts. Repeatable."),
 )
+
+
+def without(flags: tuple[inspect.Parameter, ...], names: Collection[str]) -> tuple[inspect.Parameter, ...]:
+    return tuple(each for each in flags if each.name not in names)
 
 
 def with_flags(*groups: tuple[inspect.Parameter, ...]) -> Callable[[Command], Command]:
@@ -141,12 +145,8 @@ def decoded(options: dict[str, Any]) -> dict[str, Any]:
         structured["simulator"] = [dict([_setting(text)]) if "=" in text else text for text in options["simulator"]]
     if "=" in (options.get("peak") or ""):
         structured["peak"] = dict(_setting(part, "--peak", "hold=1m") for part in options["peak"].split(","))
-    if (workers := options.get("workers")) not in (None, "auto"):
-        if not (workers.isascii() and workers.isdigit()):
-            raise InputError(f"--workers takes a number or auto, not {workers!r}.")
-        structured["workers"] = int(workers[:20])
     if options.get("rates"):
-        structured["rates"] = options["rates"].split(",")
+        structured["rates"] = ",".join(options["rates"]).split(",")
     return options | structured
 
 

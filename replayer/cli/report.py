@@ -35,7 +35,7 @@ def report(
         display.finish(rebuilt, as_json=as_json, rebuilt=True)
     restated = replayer.report(result, definitions=definitions, label=label, out=out, listener=display, **options)
     remarks = [
-        *restated.differences,
+        *restated.notes,
         *(f"Not exact: {text}" for text in restated.inexact),
         *(f"Warning: {text}" for text in restated.warnings),
     ]

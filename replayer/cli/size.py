@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 import replayer
-from replayer.cli.options import LOAD, SIMULATOR, SLO, AsJson, Out, decoded, flag, with_flags
+from replayer.cli.options import LOAD, SIMULATOR, SLO, AsJson, Out, decoded, flag, with_flags, without
 from replayer.cli.size_policy import AUTOSCALE
 from replayer.cli.size_verify import VERIFY
 from replayer.core.errors import InputError
@@ -27,10 +27,10 @@ _DEMAND = (
 )
 _REPLICA = (
     flag("capacity_rps", float, "R", "In place of a result: what one replica can take."),
-    flag("utilization", str, "SHARE", "Of its capacity, at the peak. Default: the watermark's, or else 0.8."),
+    flag("utilization", str, "SHARE", "Of its capacity, at the peak. Default: the watermark's, which is 1 / 1.2."),
     flag("spare", int, "N", "Replicas to lose. Default: 1."),
-    flag("latency", str, "DURATION", "The mean E2E, for Little's law. Default: as measured."),
-    flag("seats", int, "N", "The most requests that a replica serves at once."),
+    flag("mean_e2e", str, "DURATION", "The mean E2E, for Little's law. Default: as measured."),
+    flag("slots", int, "N", "The most requests that a replica serves at once."),
     flag("model_config", str, "FILE", "The model's config.json, preset or hub name, for KV memory."),
     flag("kv_cache_dtype", str, "auto|fp8", "Default: auto, which is BF16."),
     flag("kv_memory_gib", float, "GIB", "What one replica has for its KV cache."),
@@ -44,8 +44,8 @@ _COST = (
     flag("price_spot", float, "P", "Likewise, on the spot market."),
     flag("spot_share", str, "SHARE", "The most of the running replicas that may be spot. Default: 30%."),
     flag("attempts", float, "N", "Requests sent for each success. Default: as measured, or 1."),
-    flag("revenue", float, "P", "For a million tokens."),
-    flag("revenue_per_request", float, "P", "Or for a successful request."),
+    flag("revenue_per_million_tokens", float, "P", "What a million tokens earn."),
+    flag("revenue_per_request", float, "P", "Or what a successful request earns."),
 )
 
 
@@ -57,7 +57,7 @@ _REPLAYS = (
 )
 
 
-@with_flags(_DEMAND, _REPLICA, _COST, _REPLAYS, VERIFY, AUTOSCALE, LOAD)
+@with_flags(_DEMAND, _REPLICA, _COST, _REPLAYS, VERIFY, AUTOSCALE, without(LOAD, ["concurrency"]))
 def size(
     result: Annotated[Path | None, typer.Argument(help="A result of capacity; with --check, a plan.")] = None,
     out: Out = None,
@@ -81,7 +81,7 @@ def size(
         if extra := sorted(given.keys() - known) + ["out"] * bool(out):
             flag = extra[0].replace("_", "-")
             raise InputError(f"--check tests the plan as it was saved and writes nothing, so it takes no --{flag}.")
-        checked = replayer.check_plan(result, fresh, **given)
+        checked = replayer.check_size(result, fresh, **given)
         display.conclude(
             checked,
             lambda: print_answer(
@@ -90,7 +90,7 @@ def size(
             as_json=as_json,
             remarks=[checked.answer],
         )
-        raise typer.Exit(int(checked.stale))
+        raise typer.Exit(int(checked.verdict == "fail"))
     plan = replayer.size(result, out=out, listener=display, **given)
     # The policy is long, so the terminal has it only when asked.
     shown = size_tables(plan) + (policy_tables(plan.policy, plan.policy_replay) if plan.policy_replay else [])

@@ -14,6 +14,6 @@ AUTOSCALE = (
     flag(
         "metric_label", list[str], "KEY=VALUE", "Picks the fleet's series, in place of namespace and pod. Repeatable."
     ),
-    flag("metric_names", str, "vllm|sglang|tgi|llamacpp", "Whose metrics to use. Default: the measured server's."),
+    flag("dialect", str, "vllm|sglang|tgi|llamacpp", "Whose metrics to use. Default: the measured server's."),
     flag("ray_app", str, "MODULE:APP", "The import path in Ray Serve's file. Default: serve_llm:app."),
 )

@@ -21,6 +21,6 @@ VERIFY = (
     flag("lost_requests", str, "fail|retry", "What becomes of a lost replica's open requests. Default: fail."),
     flag("replace_after", str, "DURATION", "When the lost replica is back. Default: never."),
     flag("no_lost_replica", bool, None, "Do not replay the loss of a replica."),
-    flag("request_timeout", str, "DURATION", "For each replayed request. Default: 10m."),
+    flag("timeout", str, "DURATION", "For each replayed request. Default: 10m."),
     flag("search_limit", int, "N", "The most replicas to try. Default: 8 times the formula's, and at least 64."),
 )

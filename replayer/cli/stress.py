@@ -1,7 +1,7 @@
 from typing import Any
 
 import replayer
-from replayer.cli.options import LOAD, SLO, STEPS, TARGET, AsJson, Out, Workload, decoded, flag, with_flags
+from replayer.cli.options import LOAD, SLO, STEPS, TARGET, AsJson, Out, Workload, decoded, flag, with_flags, without
 
 _MATRIX = (
     flag("case", list[str], "NAME", "Only baseline, low, normal, peak, growth, spike, long-tail or mixed. Repeatable."),
@@ -14,7 +14,7 @@ _MATRIX = (
 )
 
 
-@with_flags(SLO, _MATRIX, STEPS, LOAD, TARGET)
+@with_flags(SLO, _MATRIX, STEPS, without(LOAD, ["concurrency"]), TARGET)
 def stress(workload: Workload, out: Out = None, as_json: AsJson = False, **options: Any) -> None:
     """Does it hold at low, normal, peak, spike, long-tail and mixed load?
 

@@ -12,11 +12,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from importlib.util import find_spec
 from typing import Protocol
 
 from replayer.client.transport import clock
 
-SUPPORTED = sys.platform == "linux"
+SUPPORTED = sys.platform == "linux" and hasattr(select, "epoll") and all(map(find_spec, ("fcntl", "termios")))
 _SO_TIMESTAMPNS = 35
 _IP_LOCAL_PORT_RANGE = 51
 _TIMESPEC = struct.Struct("ll")
@@ -50,7 +51,7 @@ def use_every_port(sock: socket.socket) -> None:
 @cache
 def stamps_packets() -> bool:
     """Some sandboxes and emulations of Linux give no stamps, or stamps from a clock other than ours."""
-    if not SUPPORTED or not hasattr(select, "epoll"):
+    if not SUPPORTED:
         return False
     with suppress(OSError, IndexError, struct.error), socket.socket(type=socket.SOCK_DGRAM) as sock:
         sock.settimeout(1)

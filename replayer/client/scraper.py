@@ -61,7 +61,7 @@ def _orders(link: Link, target: Target) -> _Orders:
         address = parse_address(url, flag)
         # The key is for the server's own address alone.
         route = "" if address.prefix.endswith("/metrics") else "/metrics"
-        source = _Source(address.url(route), {}, None, flag != "--dcgm")
+        source = _Source(address.url(route), {}, None, flag != "--dcgm-url")
         if not answers(source):
             raise InputError(f"{flag}: {address}{route} gives no metric that replayer knows. Check the address.")
         return source
@@ -72,7 +72,7 @@ def _orders(link: Link, target: Target) -> _Orders:
     own = [_Source(address.url("/metrics"), link.headers, link.proxy, True) for address in link.addresses]
     if not servers and all(map(answers, own)):
         servers = own
-    return _Orders(servers + [elsewhere(url, "--dcgm") for url in target.dcgm], link.authorities, interval_s)
+    return _Orders(servers + [elsewhere(url, "--dcgm-url") for url in target.dcgm_urls], link.authorities, interval_s)
 
 
 @contextmanager

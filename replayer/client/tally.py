@@ -8,22 +8,12 @@ from dataclasses import dataclass, field, replace
 
 from replayer.client.transport import Exchange
 from replayer.core.journal import Row
+from replayer.core.records import Progress
 from replayer.core.tables import Outcome
 
 _LOST_AFTER_S = 5.0
 HISTOGRAMS = ("ttft", "tpot", "e2e", "send_lag")
 BUCKETS_S = tuple(float(f"{step}e{power}") for power in range(-4, 3) for step in (1, 1.5, 2, 3, 5, 7))
-
-
-@dataclass(frozen=True)
-class Progress:
-    elapsed_s: float
-    duration_s: float
-    sent: int
-    open: int
-    ok: int
-    failed: int
-    recent_ttft_s: float | None  # the slowest since the last report
 
 
 @dataclass(frozen=True)
@@ -61,7 +51,15 @@ class Standing:
     def progress(self, duration_s: float) -> Progress:
         ok = self.ended[Outcome.OK]
         failed = self.ended.total() - ok - self.ended[Outcome.CANCELLED]
-        return Progress(self.elapsed_s, duration_s, self.sent, self.open, ok, failed, self.recent_ttft_s)
+        return Progress(
+            elapsed_s=self.elapsed_s,
+            duration_s=duration_s,
+            sent=self.sent,
+            in_flight=self.open,
+            ok=ok,
+            failed=failed,
+            recent_ttft_s=self.recent_ttft_s,
+        )
 
 
 def combined(parts: Sequence[Standing]) -> Standing:

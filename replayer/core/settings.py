@@ -4,6 +4,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+HEADROOM = 0.2
+# The flags of `capacity` that a gate of two servers sets itself, or has no use for.
+NOT_FOR_A_GATE = ("url", "virtual", "simulator", "metrics_url", "dcgm_url", "effort", "rates", "label")
+
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 Cost = Annotated[float, msgspec.Meta(ge=1e-6, le=1e9)]
@@ -57,7 +61,7 @@ class Search(Settings, frozen=True, kw_only=True):
     step_requests: Count | None = None
     whole: bool = False
     max_rate: Positive | None = None
-    headroom: Annotated[float, msgspec.Meta(ge=0)] = 0.2
+    headroom: Annotated[float, msgspec.Meta(ge=0)] = HEADROOM
 
 
 Case = Literal["baseline", "low", "normal", "peak", "growth", "spike", "long-tail", "mixed"]
@@ -92,7 +96,7 @@ class Candidate(Settings, frozen=True, kw_only=True):
     model: str | None = None
     tokenizer: str | None = None
     api_key_env: str | None = None
-    dcgm: tuple[str, ...] = ()
+    dcgm_url: tuple[str, ...] = ()
     simulator: dict[str, str] = {}
     labels: dict[str, str] = {}
 
@@ -120,5 +124,5 @@ class Target(Settings, frozen=True, kw_only=True):
     workers: Annotated[int, msgspec.Meta(ge=1, le=1000)] | Literal["auto"] | None = None
     ray: str | None = None
     serve_metrics: str | int | None = None
-    dcgm: tuple[str, ...] = ()
+    dcgm_urls: tuple[str, ...] = ()
     labels: dict[str, str] = {}

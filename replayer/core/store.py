@@ -19,9 +19,9 @@ import pyarrow.parquet as pq
 
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.journal import Journal, read_info, read_journal
+from replayer.core.records import FORMAT
 from replayer.core.tables import OBSERVED, Gaps, Outcome, Plan, Run, RunInfo, planned_rows, run_info, run_rows
 
-FORMAT = 1
 _REQUESTS, _GAPS, _PLAN, _JOURNAL = "requests.parquet", "gaps.parquet", "plan.parquet", "rows.journal"
 _METRICS = "metrics.parquet"
 _GAP_SCHEMA = pa.schema({"request_id": pa.int64(), "gaps_us": pa.list_(pa.uint32())})

@@ -16,6 +16,7 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
+UNLABELLED = "(none)"
 LABELS = ("tenant", "scenario", "model", "priority")
 
 
@@ -191,6 +192,7 @@ class Gaps(NamedTuple):
 
 # `gave_up`: stopped because it had already failed. `killed`: the process died, so nothing recorded an end.
 Ending = Literal["complete", "gave_up", "interrupted", "server_lost", "worker_lost", "disk_full", "killed"]
+PLANNED_ENDINGS = ("complete", "gave_up")  # the run went on for as long as it was meant to
 
 
 class Worker(msgspec.Struct, frozen=True, kw_only=True):

@@ -2,9 +2,11 @@
 
 import math
 import re
+from contextlib import suppress
 
 from replayer.core.errors import InputError
 
+HOUR_S, DAY_S, WEEK_S = 3600, 86_400, 604_800
 _SECONDS = {
     "us": 1e-6,
     "µs": 1e-6,
@@ -29,6 +31,20 @@ def parse_duration(text: str, what: str = "duration") -> float:
         if math.isfinite(seconds):
             return round(seconds, 9)
     raise InputError(f"{what}: {text!r} is not a duration. Write a number and a unit, such as 800ms, 30s, 10m or 2h.")
+
+
+def parse_share(value: str | float, flag: str) -> float:
+    """From `20%` or `0.2`. A bare 20 could mean either a fifth or twenty times."""
+    text = str(value).strip().replace(",", ".")
+    percent = text.endswith("%")
+    with suppress(ValueError):
+        if 0 <= (share := float(text.removesuffix("%")) / (100 if percent else 1)) < (100 if percent else 1):
+            return share
+    raise InputError(f"{flag} takes a share, such as 20% or 0.2, not {text!r}.")
+
+
+def four_digits(value: float) -> float:
+    return float(f"{value:.4g}")
 
 
 def format_number(value: float | None) -> str:

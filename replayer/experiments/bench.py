@@ -12,44 +12,28 @@ import pandas as pd
 from msgspec.structs import replace
 
 from replayer.analysis.manifest import ClientFacts, ColdStart, ServerFacts
-from replayer.analysis.results import Step
 from replayer.client.link import Link, make_link
 from replayer.client.live import Live, serving
 from replayer.client.scraper import scraping
 from replayer.client.server import Server, connect
-from replayer.client.tally import GiveUp, Progress, Standing
-from replayer.core.errors import InputError
+from replayer.client.tally import GiveUp, Standing
+from replayer.core.errors import InputError, flag_name
 from replayer.core.settings import Replica, Target
 from replayer.core.store import save_run, with_metrics
 from replayer.core.tables import Plan, Run
 from replayer.core.units import parse_duration
+from replayer.experiments.listener import Listener
 from replayer.runners.crew import Crew, open_crew
 from replayer.workload.scenario import Scenario
 
+_ALSO_VIRTUAL = ("urls", "virtual", "model", "tokenizer", "context_tokens", "timeout", "labels")
+_FOR_SOCKETS = {
+    key: flag_name(key.removesuffix("s") if key.endswith(("headers", "urls")) else key)
+    for key in Target.__struct_fields__
+    if key not in _ALSO_VIRTUAL
+}
 _DRAIN_S = 120.0
 _SECRET_NAME = re.compile(r"key$|secret|password|auth|credential|(^|_)token$", re.IGNORECASE)
-
-
-class Listener:
-    """Hears of an experiment as it goes. `progress` is called between requests, so it must be quick."""
-
-    def note(self, text: str) -> None:
-        pass
-
-    def progress(self, progress: Progress) -> None:
-        pass
-
-    def step_begins(self, number: int, role: str, level: float) -> None:
-        pass
-
-    def step_ends(self, step: Step) -> None:
-        pass
-
-    def saved(self, folder: Path) -> None:
-        pass
-
-    def serving(self, url: str) -> None:
-        pass
 
 
 @dataclass(frozen=True)
@@ -78,8 +62,8 @@ def open_benches(
     """For servers that are played in turn, by the first target's workers."""
     first = targets[0]
     if first.virtual:
-        if first.workers not in (None, 1) or first.ray or first.serve_metrics is not None:
-            listener.note("Virtual time sends nothing, so --workers, --ray and --serve-metrics have no part in it.")
+        if unused := [flag for key, flag in _FOR_SOCKETS.items() if getattr(first, key) != getattr(Target(), key)]:
+            listener.note(f"Virtual time sends nothing, so it has no use for {', '.join(unused)}.")
         yield [_virtual_bench(target, scenario.simulator) for target in targets]
         return
     with ExitStack() as stack:

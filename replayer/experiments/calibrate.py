@@ -9,13 +9,14 @@ import msgspec
 import numpy as np
 import yaml
 
-from replayer.analysis.calibration import Calibration, Recording, capacity_rps, compare, fit
+from replayer.analysis.calibration import CalibrateResult, Recording, capacity_rps, compare, fit
 from replayer.analysis.manifest import Manifest
 from replayer.analysis.summary import analyse
 from replayer.core.errors import InputError, NoAnswerError
+from replayer.core.records import FORMAT
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
-from replayer.core.store import FORMAT, load_run
+from replayer.core.store import load_run
 from replayer.core.units import format_number
 from replayer.experiments.capacity import reread_capacity
 from replayer.experiments.folder import saved_steps
@@ -45,7 +46,7 @@ def _recordings(folder: Path, manifest: Manifest) -> tuple[list[Recording], list
     return [each for near, each in found if not near], [each for near, each in found if near]
 
 
-def calibrate(folder: Path, manifest: Manifest, known: Mapping[str, Any]) -> Calibration:
+def calibrate(folder: Path, manifest: Manifest, known: Mapping[str, Any]) -> CalibrateResult:
     """`known` are settings of the replica that need not be guessed."""
     server, slos = manifest.server, parse_slos(manifest.slo)
     if len(server.urls) > 1:
@@ -73,7 +74,7 @@ def calibrate(folder: Path, manifest: Manifest, known: Mapping[str, Any]) -> Cal
             f", and its capacity is {format_number(simulated)} requests/s where {format_number(measured)} was measured "
             f"({simulated / measured - 1:+.1%}; the measured interval is {format_number(low)} to {format_number(high)})"
         )
-    return Calibration(
+    return CalibrateResult(
         format=FORMAT,
         answer=f"{answer}." + " That is too far off to rely on: measure longer, or state its limits." * (not trusted),
         trusted=trusted,
@@ -86,7 +87,7 @@ def calibrate(folder: Path, manifest: Manifest, known: Mapping[str, Any]) -> Cal
     )
 
 
-def replica_text(calibration: Calibration) -> str:
+def replica_text(calibration: CalibrateResult) -> str:
     """What `--simulator FILE` reads, and a scenario can hold."""
     plain, settings = msgspec.to_builtins(Replica()), msgspec.to_builtins(calibration.simulator)
     changed = {key: value for key, value in settings.items() if value != plain[key]}

@@ -12,8 +12,9 @@ from replayer.core.errors import InputError
 from replayer.core.settings import Target
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
-from replayer.experiments.bench import Listener, open_bench
+from replayer.experiments.bench import open_bench
 from replayer.experiments.folder import claim, is_finished, make_manifest, mark_finished, rejoin
+from replayer.experiments.listener import Listener
 from replayer.experiments.replay import describe_plan, describe_server, slos_for
 from replayer.experiments.steps import Steps
 from replayer.experiments.trials import Player, saved_trials, step_player

@@ -17,16 +17,18 @@ from replayer.analysis.results import CapacityResult, Step
 from replayer.analysis.search import Probe
 from replayer.analysis.trial import Trial
 from replayer.analysis.validity import REMEDY
-from replayer.client.tally import GiveUp, Progress
+from replayer.client.tally import GiveUp
 from replayer.core.errors import InputError, NoAnswerError
+from replayer.core.records import Progress
 from replayer.core.settings import Target
 from replayer.core.slo import Slo
 from replayer.core.store import load_run
-from replayer.core.tables import Plan
+from replayer.core.tables import PLANNED_ENDINGS, Plan
 from replayer.core.units import format_duration, format_number, parse_duration
-from replayer.experiments.bench import Listener, open_benches
+from replayer.experiments.bench import open_benches
 from replayer.experiments.capacity import play_search, slos_or_default
 from replayer.experiments.folder import claim, make_manifest, mark_finished, step_folder
+from replayer.experiments.listener import Listener
 from replayer.experiments.replay import describe_server
 from replayer.experiments.steps import Steps
 from replayer.experiments.stress import warmed
@@ -91,7 +93,7 @@ def duel(
                 if side and pair[side].step.ending == "server_lost":
                     why = f"It stopped taking connections at a load of {format_number(probe.level)}."
                     return sides, [GateCheck(name="errors", title="Staying up", verdict="fail", detail=why)], []
-                if pair[side].step.ending not in ("complete", "gave_up"):
+                if pair[side].step.ending not in PLANNED_ENDINGS:
                     raise NoAnswerError(f"The {_NAMES[side]} gave no answer. {pair[side].step.warnings[0]}")
             if any(each.step.verdict == "invalid" for each in pair.values()):
                 spoiled += 1

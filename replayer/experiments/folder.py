@@ -2,10 +2,9 @@
 
 import hashlib
 import os
-import platform
 import re
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,10 +16,10 @@ from replayer.analysis.alike import NOT_TRAFFIC
 from replayer.analysis.manifest import Axis, Kind, Manifest, WorkloadFacts
 from replayer.analysis.results import Role
 from replayer.core.errors import InputError
+from replayer.core.records import FORMAT
 from replayer.core.slo import Slo
-from replayer.core.store import FORMAT, check_format, holds_run, replacing
+from replayer.core.store import check_format, holds_run, replacing
 from replayer.core.tables import Plan, Trace
-from replayer.core.version import __version__
 from replayer.experiments.bench import Bench
 from replayer.workload.clients import Files
 from replayer.workload.compose import fingerprint
@@ -53,6 +52,11 @@ def choose_folder(out: str | Path | None, kind: str, name: str) -> Path:
     folder = Path(out)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file. Name a folder.")
+    nearest = next(place for place in folder.absolute().parents if place.exists()) if not folder.exists() else folder
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(
+            f"Cannot start a result in {folder}: {nearest} is no folder to write in. Choose another --out."
+        )
     if taken := [name for name in _OURS if (folder / name).exists()]:
         raise InputError(
             f"{folder} already holds a result ({taken[0]}), and none is overwritten. Choose another --out."
@@ -79,8 +83,6 @@ def make_manifest(
         format=FORMAT,
         kind=kind,
         simulated=bench.simulated,
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
-        versions={"replayer": __version__, "python": platform.python_version(), "numpy": np.__version__},
         scenario=stated,
         seed=scenario.seed,
         slo=[str(slo) for slo in slos],
@@ -148,13 +150,27 @@ def rejoin(folder: Path, manifest: Manifest) -> Manifest:
     return saved
 
 
+def has_manifest(path: str | Path) -> bool:
+    return os.path.isfile(_as_path(path) / _MANIFEST)  # noqa: PTH113
+
+
 def is_result(path: str | Path) -> bool:
-    return os.path.isfile(Path(path, _MANIFEST)) or Path(path).name == "result.json"  # noqa: PTH113
+    return has_manifest(path) or Path(path).name == "result.json"
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | Path):
+        raise InputError(
+            f"A result is named by its folder, the `out` that it was given, not by a {type(path).__name__}."
+        )
+    return Path(path)
 
 
 def find_result(path: str | Path) -> tuple[Path, Manifest]:
     """`path` is a result's folder, or any file at the top of it."""
-    folder = Path(path).parent if Path(path).is_file() else Path(path)
+    folder = Path(path).parent if _as_path(path).is_file() else Path(path)
+    if not has_manifest(folder) and (folder / "result.json").is_file():
+        raise InputError(f"{path} holds a report, but no rows. Name the folder that run, capacity or stress wrote.")
     if not (folder / _MANIFEST).is_file():
         raise InputError(
             f"{path} is not a result: it has no {_MANIFEST}. Name a folder that run, capacity or stress wrote."

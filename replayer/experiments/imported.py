@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +10,10 @@ import pandas as pd
 from replayer.analysis.manifest import Manifest, ServerFacts, WorkloadFacts
 from replayer.analysis.results import RunResult
 from replayer.core.errors import InputError
-from replayer.core.store import FORMAT, save_run
+from replayer.core.records import FORMAT
+from replayer.core.store import save_run
 from replayer.core.tables import LABELS, Floats, Gaps, Outcome, Plan, Run, planned_rows, run_info, run_rows
 from replayer.core.units import format_duration
-from replayer.core.version import __version__
 from replayer.experiments.folder import claim
 from replayer.experiments.replay import reread_run, slos_for
 from replayer.traces import write_footprints
@@ -51,8 +50,6 @@ def save_imported(
         format=FORMAT,
         kind="run",
         simulated=False,
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
-        versions={"replayer": __version__, PEERS[benchmark.peer]: benchmark.version or "(version not stated)"},
         scenario={"concurrency": plan.concurrency, "imported": {"peer": benchmark.peer, "window_s": window_s}},
         seed=0,
         slo=[str(each) for each in slos],

@@ -15,8 +15,9 @@ from replayer.core.slo import Slo, covered, parse_slos
 from replayer.core.store import holds_run, load_run
 from replayer.core.tables import Plan
 from replayer.core.units import format_duration, format_number
-from replayer.experiments.bench import Bench, Listener, open_bench
+from replayer.experiments.bench import Bench, open_bench
 from replayer.experiments.folder import claim, make_manifest
+from replayer.experiments.listener import Listener
 from replayer.workload.clients import Files, read_files
 from replayer.workload.compose import compose
 from replayer.workload.scenario import Scenario

@@ -1,16 +1,18 @@
 """Any saved result, computed afresh from its rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from replayer.analysis.manifest import Manifest
-from replayer.analysis.results import CapacityResult, Result
+from replayer.analysis.results import CapacityResult, Result, Step
 from replayer.analysis.trial import Trial
 from replayer.core.errors import InputError
+from replayer.core.records import FORMAT
 from replayer.core.slo import Slo, parse_slos
-from replayer.core.store import FORMAT, load_run
+from replayer.core.store import load_run
+from replayer.core.tables import Run
 from replayer.experiments.capacity import reread_capacity
-from replayer.experiments.folder import StepFacts, find_result
+from replayer.experiments.folder import StepFacts, find_result, step_folder
 from replayer.experiments.replay import reread_run
 from replayer.experiments.stress import reread_stress
 from replayer.experiments.trials import as_trial, saved_trials
@@ -42,3 +44,11 @@ def saved_capacity(path: str | Path) -> CapacityResult:
     if result.capacity_rps is None:
         raise InputError(f"{path} holds no capacity. {result.answer}")
     return result
+
+
+def runs_of(result: Result, folder: Path) -> Iterator[tuple[Step | None, Run]]:
+    """One at a time, and without the warm-up."""
+    if result.kind == "run":
+        yield None, load_run(folder)
+    else:
+        yield from ((s, load_run(step_folder(folder, s.number))) for s in result.steps if s.role != "warm-up")

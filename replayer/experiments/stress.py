@@ -19,9 +19,10 @@ from replayer.core.settings import Case, Search, Target
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
 from replayer.core.units import format_duration, format_number, parse_duration
-from replayer.experiments.bench import Listener, open_bench
+from replayer.experiments.bench import open_bench
 from replayer.experiments.capacity import slos_or_default
 from replayer.experiments.folder import claim, is_finished, make_manifest, mark_finished
+from replayer.experiments.listener import Listener
 from replayer.experiments.replay import describe_plan, describe_server
 from replayer.experiments.steps import Steps
 from replayer.experiments.trials import Player, saved_trials, step_player

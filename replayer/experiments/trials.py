@@ -10,11 +10,13 @@ from replayer.analysis.search import Probe
 from replayer.analysis.summary import analyse
 from replayer.analysis.trial import Trial
 from replayer.client.tally import GiveUp
+from replayer.core.records import FORMAT
 from replayer.core.slo import Slo
-from replayer.core.store import FORMAT, load_run
+from replayer.core.store import load_run
 from replayer.core.tables import Plan, Run
-from replayer.experiments.bench import Bench, Listener
+from replayer.experiments.bench import Bench
 from replayer.experiments.folder import StepFacts, begin_step, find_result, next_step_number, saved_steps
+from replayer.experiments.listener import Listener
 
 Player = Callable[[Probe, Plan, str, GiveUp | None], Trial]
 

@@ -15,7 +15,7 @@ _TITLES = {
     "output_tokens": "Mean answer, tokens",
     "input_tokens_p95": "p95 prompt, tokens",
     "output_tokens_p95": "p95 answer, tokens",
-    "hit_rate": "Prefix hit rate",
+    "prefix_hit_rate": "Prefix hit rate",
     "attempts_per_success": "Attempts for a success",
 }
 
@@ -39,14 +39,14 @@ def assumptions(demand: Demand, supply: Supply, working: int) -> list[Assumption
     values = _figures(demand) | {"attempts_per_success": supply.attempts_per_success}
     # The capacity holds for the traffic that it was measured on.
     values |= {name: getattr(supply, name) for name in ("input_tokens", "output_tokens") if not values[name]}
-    values["hit_rate"] = demand.hit_rate if supply.hit_rate is None else supply.hit_rate
+    values["prefix_hit_rate"] = demand.prefix_hit_rate if supply.prefix_hit_rate is None else supply.prefix_hit_rate
     found = []
     for name, value in ((name, value) for name, value in values.items() if value is not None):
         least, most = {
             "peak_rps": (None, working * supply.watermark_rps),
             "input_tokens": (value / 1.15, value * 1.15),
             "output_tokens": (value / 1.15, value * 1.15),
-            "hit_rate": (max(value - 0.05, 0), None),
+            "prefix_hit_rate": (max(value - 0.05, 0), None),
             "attempts_per_success": (None, value + 0.1),
         }.get(name, (None, value * 1.25))
         least, most = (each and tidy(each) for each in (least, most))

@@ -42,7 +42,7 @@ class AutoscaleSettings(Settings, frozen=True, kw_only=True):
     namespace: str = "default"
     prometheus_address: str = "http://prometheus-operated.monitoring.svc:9090"
     metric_label: tuple[str, ...] = ()
-    metric_names: Literal["vllm", "sglang", "tgi", "llamacpp"] | None = None
+    dialect: Literal["vllm", "sglang", "tgi", "llamacpp"] | None = None
     ray_app: str = "serve_llm:app"
 
 
@@ -77,7 +77,7 @@ class Policy(Record, frozen=True, kw_only=True):
     min_replicas: int
     max_replicas: int
     fixed_replicas: int
-    needed_replicas: int  # of those, for the peak before any growth, with the spare
+    replicas_needed: int  # of those, for the peak before any growth, with the spare
     spare: int
     warm_pool: int | None  # None where the demand cannot tell
     cold_start_s: float
@@ -113,10 +113,10 @@ def derive_policy(demand: Demand, supply: Supply, replicas: int, spare: int, set
     how: dict[str, str] = {}
     left_out: dict[str, str] = {}
     notes = []
-    dialect = settings.metric_names or supply.dialect or ""
+    dialect = settings.dialect or supply.dialect or ""
     if dialect not in METRIC_NAMES:
         dialect = "vllm"
-        notes.append("The kind of server is not known, so the files use vLLM's metrics. --metric-names changes that.")
+        notes.append("The kind of server is not known, so the files use vLLM's metrics. --dialect changes that.")
     thresholds = _thresholds(supply, METRIC_NAMES[dialect], left_out, notes)
     watches = _watches(supply, METRIC_NAMES[dialect], left_out, notes)
 
@@ -165,7 +165,7 @@ def derive_policy(demand: Demand, supply: Supply, replicas: int, spare: int, set
         min_replicas=least,
         max_replicas=most,
         fixed_replicas=replicas,
-        needed_replicas=replicas_for(demand.peak_rps, supply.watermark_rps) + spare,
+        replicas_needed=replicas_for(demand.peak_rps, supply.watermark_rps) + spare,
         spare=spare,
         warm_pool=warm_pool,
         cold_start_s=cold_start_s,
@@ -247,12 +247,12 @@ def _thresholds(
         found.append(Threshold(signal=signal, value=max(round(value, 3), 0.001), arithmetic=arithmetic))
 
     load = f"{format_number(supply.watermark_rps)} requests/s"
-    if supply.ongoing:
-        add("ongoing", supply.ongoing, f"the mean in flight at {load}, the load to run at")
+    if supply.in_flight:
+        add("ongoing", supply.in_flight, f"the mean in flight at {load}, the load to run at")
     elif supply.latency_s:
         add("ongoing", supply.watermark_rps * supply.latency_s, f"{load} x {format_duration(supply.latency_s)} each")
     else:
-        left_out["Ongoing requests, and Ray Serve's file"] = "they need a capacity result or --latency"
+        left_out["Ongoing requests, and Ray Serve's file"] = "they need a capacity result or --mean-e2e"
         if names.finished:
             product = f"{format_number(supply.capacity_rps)} requests/s x {format_number(supply.utilization)}"
             add("rate", supply.watermark_rps, f"{product} utilisation")

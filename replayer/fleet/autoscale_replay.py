@@ -19,8 +19,6 @@ from replayer.fleet.layout import Fleet
 from replayer.fleet.simulate import Simulation, simulate
 from replayer.simulator.hardware import EngineConfig
 
-__all__ = ["PolicyReplay", "replay_policy"]
-
 _MOMENTS = 240
 _MOST_REPLICAS = 10_000
 _LONGEST_S = 92 * 86_400
@@ -49,9 +47,9 @@ def replay_policy(
     notes = []
     if autoscaled.verdict == "fail" and fixed.verdict != "fail":
         notes.append("Raise --warm-pool or --min-replicas, or shorten the cold start.")
-    if policy.needed_replicas < policy.fixed_replicas:
+    if policy.replicas_needed < policy.fixed_replicas:
         notes.append(
-            f"A fixed fleet of {policy.needed_replicas:,} would hold this demand's peak, so some of the saving "
+            f"A fixed fleet of {policy.replicas_needed:,} would hold this demand's peak, so some of the saving "
             "is only capacity that is not needed yet."
         )
     if duration_s < 3 * (policy.cool_down_s + policy.lead_s):

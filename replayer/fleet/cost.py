@@ -26,7 +26,7 @@ class Split(Record, frozen=True, kw_only=True):
 class Charge(Record, frozen=True, kw_only=True):
     tenant: str
     share: float
-    cents: int  # of a month's bill
+    per_month: float  # in whole cents, which add up to the bill
 
 
 class Cost(Record, frozen=True, kw_only=True):
@@ -49,7 +49,7 @@ def cost(demand: Demand, supply: Supply, settings: SizeSettings, replicas: int, 
     per_hour, rate_rps = replicas * supply.price, grown * (demand.mean_rps or demand.peak_rps)
     tokens = (demand.input_tokens or supply.input_tokens or 0) + (demand.output_tokens or supply.output_tokens or 0)
     per_request = per_hour / (3600 * rate_rps / supply.attempts_per_success)
-    earned = settings.revenue_per_request or (settings.revenue or 0) * tokens / 1e6
+    earned = settings.revenue_per_request or (settings.revenue_per_million_tokens or 0) * tokens / 1e6
     utilization, cents = rate_rps / (replicas * supply.capacity_rps), round(100 * per_hour * MONTH_H)
     return Cost(
         per_hour=round(per_hour, 9),
@@ -97,6 +97,6 @@ def charges(tenants: Sequence[Tenant], cents: int) -> list[Charge]:
     parts = [divmod(cents * weight, total) for weight in weights]
     extra = sorted(range(len(parts)), key=lambda i: -parts[i][1])[: cents - sum(part[0] for part in parts)]
     return [
-        Charge(tenant=tenant.name, share=round(weights[i] / total, 9), cents=parts[i][0] + (i in extra))
+        Charge(tenant=tenant.name, share=round(weights[i] / total, 9), per_month=(parts[i][0] + (i in extra)) / 100)
         for i, tenant in enumerate(tenants)
     ]

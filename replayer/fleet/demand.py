@@ -7,11 +7,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from replayer.core.errors import InputError
-from replayer.core.tables import Floats, Plan, Trace
+from replayer.core.tables import UNLABELLED, Floats, Plan, Trace
 from replayer.core.units import parse_duration
 from replayer.fleet.terms import Demand, Tenant
 from replayer.traffic.profile.flow import heaviest
-from replayer.traffic.profile.result import Peaks, Profile
+from replayer.traffic.profile.result import Peaks, ProfileResult
 
 USUAL_WINDOW_S = 300.0
 _BURST_S = 10.0
@@ -52,7 +52,7 @@ def of_plan(plan: Plan, source: str, window_s: float | None, recorded: Trace | N
     regions = None
     if recorded is not None and "region" in recorded.rows and recorded.rows["region"].notna().any():
         sent = recorded.rows[recorded.rows["output_tokens"] > 0]
-        times = sent["arrival_s"].groupby(sent["region"].astype("string").fillna("(none)"))
+        times = sent["arrival_s"].groupby(sent["region"].astype("string").fillna(UNLABELLED))
         regions = {str(name): peak_rps(each.to_numpy(), window_s) * len(rows) / len(sent) for name, each in times}
     sums = rows.assign(tokens=inputs + outputs).groupby("tenant", observed=True)["tokens"].agg(["size", "sum"])
     shares = (sums / sums.sum()).sort_values("sum", ascending=False)
@@ -79,11 +79,11 @@ def of_plan(plan: Plan, source: str, window_s: float | None, recorded: Trace | N
         output_tokens_p95=float(np.percentile(outputs, 95)),
         prefill_tokens_per_s=float(np.percentile(rates(window_s, inputs), 95)),
         decode_tokens_per_s=float(np.percentile(rates(window_s, outputs), 95)),
-        hit_rate=float(plan.shared_tokens.sum() / inputs.sum()) if shared else None,
+        prefix_hit_rate=float(plan.shared_tokens.sum() / inputs.sum()) if shared else None,
     )
 
 
-def of_profile(profile: Profile, window_s: float | None) -> Demand:
+def of_profile(profile: ProfileResult, window_s: float | None) -> Demand:
     """A profile has peaks for a few windows only. The next shorter one errs high."""
     known = {parse_duration(name): name for name, rate in profile.peak_rps.items() if rate}
     if not known:
@@ -120,5 +120,5 @@ def of_profile(profile: Profile, window_s: float | None) -> Demand:
         output_tokens_p95=profile.output_tokens.p95,
         prefill_tokens_per_s=p95(series.input_tokens_per_s if series else None),
         decode_tokens_per_s=p95(series.output_tokens_per_s if series else None),
-        hit_rate=profile.prefix_hit_rate,
+        prefix_hit_rate=profile.prefix_hit_rate,
     )

@@ -17,7 +17,7 @@ from replayer.fleet.layout import Admission, Fleet, Router, Transfer
 from replayer.fleet.replays import largest
 from replayer.simulator.hardware import GPUS, MEMORY_EFFICIENCY, EngineConfig
 
-MOST_REPLICAS = 4096
+MOST_REPLAYED = 4096
 MOST_TENANT_POOLS = 6
 SHARED = "shared"
 Pools = Literal["tenant", "length", "hybrid-tenant", "hybrid-length"]
@@ -38,8 +38,8 @@ class VerifySettings(Settings, frozen=True, kw_only=True):
     lost_requests: Literal["fail", "retry"] = "fail"
     replace_after: str | None = None
     no_lost_replica: bool = False
-    request_timeout: str = "10m"
-    search_limit: Annotated[int, msgspec.Meta(gt=0, le=MOST_REPLICAS)] | None = None
+    timeout: str = "10m"
+    search_limit: Annotated[int, msgspec.Meta(gt=0, le=MOST_REPLAYED)] | None = None
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ class Design:
 
 def designs(plan: Plan, config: EngineConfig, settings: VerifySettings) -> tuple[list[Design], list[str]]:
     """The shared fleet, then those to compare with it; and notes on them."""
-    timeout_s = parse_duration(settings.request_timeout, "--request-timeout")
+    timeout_s = parse_duration(settings.timeout, "--timeout")
     if not timeout_s:
-        raise InputError("--request-timeout must be above zero.")
+        raise InputError("--timeout must be above zero.")
     every: tuple[Router, ...] = ("least-loaded", *get_args(Router))
     routers = dict.fromkeys(each for name in settings.router for each in (every if name == "all" else (name,)))
     fleets = [Fleet((), router, timeout_s=timeout_s) for router in routers or every[:1]]

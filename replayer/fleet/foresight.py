@@ -9,10 +9,9 @@ import pandas as pd
 
 from replayer.core.records import Record
 from replayer.core.tables import Flags, Floats
-from replayer.core.units import format_duration
+from replayer.core.units import DAY_S, HOUR_S, WEEK_S, format_duration
 from replayer.fleet.terms import Demand
 
-HOUR_S, DAY_S, WEEK_S = 3600, 86_400, 604_800
 _FEWEST_CYCLES = 3
 _PEAK_FACTOR = 1.25
 _MOST_PEAKS = 24

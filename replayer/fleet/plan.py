@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from replayer.core.records import Record
+from msgspec import field
+
+from replayer.core.records import FORMAT, Origin, Record
 from replayer.core.units import format_number
 from replayer.fleet.assumptions import Assumption
 from replayer.fleet.autoscale import Policy
@@ -14,7 +16,7 @@ from replayer.fleet.verify import Verification
 
 
 class SizeResult(Record, frozen=True, kw_only=True):
-    format: int = 1
+    format: int = FORMAT
     kind: Literal["size"] = "size"
     simulated: bool  # whether the capacity was
     answer: str
@@ -31,19 +33,20 @@ class SizeResult(Record, frozen=True, kw_only=True):
     notes: list[str]
     demand: Demand
     supply: Supply
+    manifest: Origin = field(default_factory=Origin)
 
 
-class PlanCheck(Record, frozen=True, kw_only=True):
-    format: int = 1
-    kind: Literal["check"] = "check"
+class SizeCheckResult(Record, frozen=True, kw_only=True):
+    format: int = FORMAT
+    kind: Literal["size_check"] = "size_check"
     simulated: bool
     answer: str
     verdict: Literal["pass", "fail"]
-    stale: bool
     replicas: int  # that the plan has
     replicas_needed: int  # by the fresh peak and the same capacity
     checks: list[Assumption]
     notes: list[str]
+    manifest: Origin = field(default_factory=Origin)
 
 
 def plan_answer(sizing: Sizing, spare: int, cost: Cost | None) -> str:

@@ -26,7 +26,7 @@ _STRIDE = 0.15  # of the first step away from a guess
 class TenantFigures(Record, frozen=True, kw_only=True):
     name: str
     requests: int
-    refused: int
+    rejected: int
     attainment: float | None
 
 
@@ -39,15 +39,15 @@ class Replay(Record, frozen=True, kw_only=True):
     attainment: float | None  # the share of requests that met every bound
     worst_s: float | None  # the start of the stretch, as long as the peak, that had the most misses
     worst_attainment: float | None  # of the requests due in it
-    peak_open: float  # requests in flight during the peak, on average
+    peak_in_flight: float  # requests in flight during the peak, on average
     ttft_p99_ms: float | None  # of successes, as are the next two
     tpot_p99_ms: float | None
     e2e_p99_ms: float | None
     failed: int
-    refused: int  # of those, by admission control
+    rejected: int  # of those, by admission control
     interrupted: int  # open on a replica when it was lost
     failure: str | None  # the commonest
-    hit_rate: float | None
+    prefix_hit_rate: float | None
     tenants: list[TenantFigures]
 
 
@@ -59,7 +59,7 @@ def replay(plan: Plan, config: EngineConfig, fleet: Fleet, slos: Sequence[Slo], 
     judgement = judge(columns, count_gaps(columns, itl_bounds_s), slos)
     # A fleet that is falling behind passes only because the demand ends, or because no SLO looks at the wait.
     behind = judgement.verdict == "pass" and backlog_growing(columns)
-    ok, refused = columns.ok, columns.ended_as(Outcome.REJECTED)
+    ok, rejected = columns.ok, columns.ended_as(Outcome.REJECTED)
 
     def attainment(chosen: Flags) -> float | None:
         counted = chosen & ~columns.cancelled
@@ -67,7 +67,7 @@ def replay(plan: Plan, config: EngineConfig, fleet: Fleet, slos: Sequence[Slo], 
 
     def tenant(name: str, its: Flags) -> TenantFigures:
         return TenantFigures(
-            name=name, requests=int(its.sum()), refused=int(refused[its].sum()), attainment=attainment(its)
+            name=name, requests=int(its.sum()), rejected=int(rejected[its].sum()), attainment=attainment(its)
         )
 
     codes, names = largest(columns.rows["tenant"], MOST_GROUPS)
@@ -85,15 +85,17 @@ def replay(plan: Plan, config: EngineConfig, fleet: Fleet, slos: Sequence[Slo], 
         attainment=attainment(np.ones_like(ok)),
         worst_s=round(worst_s, 3) if len(missed_s) else None,
         worst_attainment=attainment((columns.due_s >= worst_s) & (columns.due_s < worst_s + length_s)),
-        peak_open=round(float(open_s.sum() / length_s), 3),
+        peak_in_flight=round(float(open_s.sum() / length_s), 3),
         ttft_p99_ms=ttft,
         tpot_p99_ms=tpot,
         e2e_p99_ms=e2e,
         failed=int(columns.failed.sum()),
-        refused=int(refused.sum()),
+        rejected=int(rejected.sum()),
         interrupted=simulation.interrupted,
         failure=next(iter(columns.rows["error"].mode()), None),
-        hit_rate=tidy(columns["cached_tokens"][ok].sum() / columns["input_tokens"][ok].sum()) if shares else None,
+        prefix_hit_rate=tidy(columns["cached_tokens"][ok].sum() / columns["input_tokens"][ok].sum())
+        if shares
+        else None,
         tenants=[tenant(name, codes == code) for code, name in enumerate(names)],
     )
 

@@ -32,13 +32,13 @@ class Member:
 
 
 class Pool:
-    def __init__(self, router: Router, seats: int) -> None:
+    def __init__(self, router: Router, slots: int) -> None:
         self.ready: list[Member] = []
         self.starting: list[Member] = []
         self.loads: list[int] = []  # `held` of each that is ready, as a list since that is searched much faster
         self.queue: OrderedDict[Request, None] = OrderedDict()  # those that no replica can take yet
         self._router, self._turn = router, -1
-        self._seats = seats if router == "central-queue" else math.inf
+        self._slots = slots if router == "central-queue" else math.inf
         self._homes: OrderedDict[Hashable, Member] = OrderedDict()
 
     def join(self, member: Member) -> None:
@@ -59,7 +59,7 @@ class Pool:
         if self._router == "round-robin":
             self._turn = (self._turn + 1) % len(loads)
             return self.ready[self._turn]
-        if (least := min(loads)) >= self._seats:
+        if (least := min(loads)) >= self._slots:
             return None
         idlest = self.ready[loads.index(least)]
         return self._by_prefix(request, idlest) if request.path and self._router == "prefix-aware" else idlest

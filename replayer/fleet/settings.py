@@ -21,8 +21,8 @@ class SizeSettings(Settings, frozen=True, kw_only=True):
     spare: Annotated[int, Meta(ge=0, le=100_000)] = 1
     growth: Annotated[float, Meta(ge=0, le=5)] = 0  # a month
     lead_time: str = "90d"
-    latency: str | None = None
-    seats: Annotated[int, Meta(gt=0)] | None = None
+    mean_e2e: str | None = None
+    slots: Annotated[int, Meta(gt=0)] | None = None
     model_config: str | None = None
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     kv_memory_gib: Amount | None = None
@@ -34,5 +34,5 @@ class SizeSettings(Settings, frozen=True, kw_only=True):
     price_spot: Amount | None = None
     spot_share: Annotated[float, Meta(ge=0, le=1)] = 0.3
     attempts: Annotated[float, Meta(ge=1, le=100)] | None = None
-    revenue: Amount | None = None  # for a million tokens
+    revenue_per_million_tokens: Amount | None = None
     revenue_per_request: Amount | None = None

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replayer.core.tables import Outcome, Plan, Run
-from replayer.fleet.control import Controller, Monitor, Observation
+from replayer.fleet.control import Controller, Observation
 from replayer.fleet.layout import Admission, Fleet, Loss
 from replayer.fleet.routing import Door, Member, Pool
 from replayer.runners.clients import GAUGE_SAMPLES, Clients
@@ -81,8 +81,7 @@ class _Play:
         if fleet.loss:
             self._at(fleet.loss.at_s, partial(self._lose, fleet.loss))
         if controller:
-            monitor = Monitor(plan, self.clients, controller.slos, config.front_end_s)
-            self._at(controller.interval_s, partial(self._control, controller, monitor, 1))
+            self._at(controller.interval_s, partial(self._control, controller, 1, 0))
 
     def run(self) -> None:
         clients, wakes, events, members = self.clients, self._wakes, self._events, self.members
@@ -280,19 +279,16 @@ class _Play:
         self.clients.gauges.append((self._now_s, *load, *counters))
         self._at(self._now_s + max(max(self._plan.duration_s, self._now_s) / GAUGE_SAMPLES, 0.05), self._sample)
 
-    def _control(self, controller: Controller, monitor: Monitor, calls: int) -> None:
+    def _control(self, controller: Controller, calls: int, closed_before: int) -> None:
         self._catch_up_all()
-        pool = self._pools[0]
+        pool, closed = self._pools[0], self.clients.closed
         wanted = controller.decide(
             Observation(
                 self._now_s,
                 [member.engine.waiting for member in pool.ready],
                 [member.engine.running for member in pool.ready],
                 [self._kv_usage(member) for member in pool.ready],
-                len(pool.starting),
-                sum(member.pool is pool for member in self._paid) - len(pool.ready) - len(pool.starting),
-                len(pool.queue),
-                *monitor.read(),
+                closed - closed_before,
             )
         )
         more = max(wanted.replicas, 0) - len(pool.ready) - len(pool.starting)
@@ -304,4 +300,4 @@ class _Play:
                 self._retire(latest)
             else:
                 self._drain(min(pool.ready, key=lambda each: each.held))
-        self._at((calls + 1) * controller.interval_s, partial(self._control, controller, monitor, calls + 1))
+        self._at((calls + 1) * controller.interval_s, partial(self._control, controller, calls + 1, closed))

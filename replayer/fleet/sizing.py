@@ -60,7 +60,7 @@ def need(name: str, rate_rps: float, supply: Supply, spare: int) -> Need:
         raise InputError(
             f"That would take over {MOST_REPLICAS:,} replicas. Check the units of the peak and the capacity."
         )
-    ends = [whole(rate_rps / (each * supply.utilization)) + spare for each in supply.interval_rps or ()]
+    ends = [whole(rate_rps / (each * supply.utilization)) + spare for each in supply.capacity_interval_rps or ()]
     each = f"{exact(supply.capacity_rps)} x {exact(supply.utilization)}"
     return Need(
         name=name,
@@ -125,10 +125,10 @@ def _cross_checks(
             f"{exact(planned.rate_rps)} requests/s x {exact(supply.latency_s)} s = {in_flight:,.0f} in flight, about "
         )
         told += f"{in_flight / planned.working:,.0f} on each of {planned.working}"
-        told += f", which has {supply.seats:,} seats." if supply.seats else ". --seats says how many one can hold."
-        yield check("Little's law", in_flight / supply.seats if supply.seats else None, told)
+        told += f", which has {supply.slots:,} slots." if supply.slots else ". --slots says how many one can hold."
+        yield check("Little's law", in_flight / supply.slots if supply.slots else None, told)
     else:
-        yield check("Little's law", None, "Needs --latency, the mean time that a request takes.")
+        yield check("Little's law", None, "Needs --mean-e2e, the mean time that a request takes.")
 
     told = f"{kv_bytes:,} bytes a token. " if kv_bytes else ""
     pool = settings.kv_memory_gib * _GIB / kv_bytes if settings.kv_memory_gib and kv_bytes else supply.kv_tokens
@@ -143,7 +143,7 @@ def _cross_checks(
         )
         yield check("KV memory", tokens / (_KV_CEILING * pool) if pool else None, told)
     else:
-        yield check("KV memory", None, f"{told}Needs --latency, --input-tokens and --output-tokens.")
+        yield check("KV memory", None, f"{told}Needs --mean-e2e, --input-tokens and --output-tokens.")
 
     if supply.input_tokens and supply.output_tokens and inputs and outputs:
         # The watermark keeps a fifth spare, and here the safety factor does that.
@@ -153,8 +153,13 @@ def _cross_checks(
             grown * (demand.decode_tokens_per_s or demand.peak_rps * outputs),
         )
         stable = stable_rps * supply.input_tokens, stable_rps * supply.output_tokens
-        if (supply.hit_rate or 0) > (demand.hit_rate or 0):  # tokens that came from the cache were not prefilled
-            stable = stable[0] * max(1 - (supply.hit_rate or 0), 0.01) / (1 - (demand.hit_rate or 0)), stable[1]
+        if (supply.prefix_hit_rate or 0) > (
+            demand.prefix_hit_rate or 0
+        ):  # tokens that came from the cache were not prefilled
+            stable = (
+                stable[0] * max(1 - (supply.prefix_hit_rate or 0), 0.01) / (1 - (demand.prefix_hit_rate or 0)),
+                stable[1],
+            )
         replicas = max(above / below for above, below in zip(wanted, stable, strict=True)) * settings.safety
         told = f"max({wanted[0]:,.0f} / {stable[0]:,.0f} prefill, {wanted[1]:,.0f} / {stable[1]:,.0f} decode tokens/s)"
         yield check("the token formula", replicas, f"{told} x {settings.safety:g} = {replicas:,.2f}.")
@@ -183,9 +188,10 @@ def doubts(demand: Demand, supply: Supply) -> Iterator[str]:
                 f"The demand's token mix is not the one that was measured: its {name} average {wanted:,.0f} tokens, "
                 f"against {measured:,.0f}. Measure the capacity on this traffic."
             )
-    if (supply.hit_rate or 0) > (demand.hit_rate or 0) + 0.05 and demand.duration_s:
-        seen = "shows none" if demand.hit_rate is None else f"has {demand.hit_rate:.0%}"
-        yield f"The capacity was measured with {supply.hit_rate:.0%} of prompt tokens shared, and the demand {seen}."
+    if (supply.prefix_hit_rate or 0) > (demand.prefix_hit_rate or 0) + 0.05 and demand.duration_s:
+        seen = "shows none" if demand.prefix_hit_rate is None else f"has {demand.prefix_hit_rate:.0%}"
+        shared = f"{supply.prefix_hit_rate:.0%} of prompt tokens shared"
+        yield f"The capacity was measured with {shared}, and the demand {seen}."
     if demand.counted_ratio > 1 and demand.window_s:
         yield (
             f"The demand is burstier than the measured workload, so its peak is its busiest "

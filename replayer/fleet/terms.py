@@ -31,7 +31,7 @@ class Demand(Record, frozen=True, kw_only=True):
     output_tokens_p95: float | None = None
     prefill_tokens_per_s: float | None = None  # the p95 over time, as is the next
     decode_tokens_per_s: float | None = None
-    hit_rate: float | None = None  # with an unlimited cache
+    prefix_hit_rate: float | None = None  # with an unlimited cache
 
 
 class Supply(Record, frozen=True, kw_only=True):
@@ -40,7 +40,7 @@ class Supply(Record, frozen=True, kw_only=True):
     source: str
     simulated: bool = False
     capacity_rps: float
-    interval_rps: Range | None = None
+    capacity_interval_rps: Range | None = None
     utilization: float  # capacity times this is the load to run at
     window_s: float | None = None  # the length of the steps that confirmed the capacity
     bursts: tuple[tuple[float, float], ...] = ()  # shorter windows, each with the peak over the mean that it bore
@@ -49,15 +49,15 @@ class Supply(Record, frozen=True, kw_only=True):
     dialect: str | None = None
     # At the load to run at:
     latency_s: float | None = None  # the mean E2E
-    ongoing: float | None = None  # requests in flight, on average
+    in_flight: float | None = None  # requests in flight, on average
     waiting: float | None = None  # likewise, of those that the server has queued
     kv_usage: float | None = None
     input_tokens: float | None = None  # a mean, as is the next
     output_tokens: float | None = None
-    hit_rate: float | None = None
+    prefix_hit_rate: float | None = None
     attempts_per_success: float = 1
     kv_tokens: float | None = None  # what its cache holds
-    seats: int | None = None  # the most requests that it serves at once
+    slots: int | None = None  # the most requests that it serves at once
     cold_start_s: float | None = None
     gpus: float | None = None
     price: float | None = None  # for an hour

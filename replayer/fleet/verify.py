@@ -11,12 +11,10 @@ from replayer.core.records import Record
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
 from replayer.core.units import parse_duration
-from replayer.fleet.designs import MOST_REPLICAS, Design, Kind, VerifySettings, designs
+from replayer.fleet.designs import MOST_REPLAYED, Design, Kind, VerifySettings, designs
 from replayer.fleet.layout import Loss
 from replayer.fleet.replays import Replay, densest_s, replay, smallest, split
 from replayer.simulator.hardware import EngineConfig
-
-__all__ = ["Alternative", "LostReplica", "Verification", "VerifySettings", "verify"]
 
 _PEAK_S = 60
 _E2E_MARGIN = 1.25
@@ -67,14 +65,14 @@ def verify(
         raise InputError("--verify needs an SLO to judge each fleet by. Add one, such as --slo ttft:p99=800ms.")
     if plan.concurrency:
         raise InputError("--verify needs arrival times, and this demand is a closed loop. Give a trace, or a rate.")
-    if formula_replicas > MOST_REPLICAS:
+    if formula_replicas > MOST_REPLAYED:
         raise InputError(
-            f"--verify simulates up to {MOST_REPLICAS:,} replicas, and the formula asks for {formula_replicas:,}. "
+            f"--verify simulates up to {MOST_REPLAYED:,} replicas, and the formula asks for {formula_replicas:,}. "
             "Verify one region or cell of the fleet."
         )
     (base, *others), notes = designs(plan, config, settings)
     replaced_s = None if settings.replace_after is None else parse_duration(settings.replace_after, "--replace-after")
-    most = settings.search_limit or min(max(8 * formula_replicas, 64), MOST_REPLICAS)
+    most = settings.search_limit or min(max(8 * formula_replicas, 64), MOST_REPLAYED)
     search = _Search(plan, config, slos, most, note)
     found = search.fewest(base, formula_replicas)
     lost, alternatives = None, []
@@ -165,7 +163,7 @@ class _Search:
 
     def alternative(self, design: Design, usual: Replay, short: bool) -> Alternative:
         if design.spills:
-            spill_at = max(1, round(usual.peak_open / usual.replicas))
+            spill_at = max(1, round(usual.peak_in_flight / usual.replicas))
             design = replace(design, fleet=replace(design.fleet, spill_at=spill_at))
         found = (
             usual if usual.verdict == "pass" and usual in self.tried(design) else self.fewest(design, usual.replicas)

@@ -37,7 +37,7 @@ def ranking(result: CompareResult) -> Table:
             number(each.capacity_rps),
             span(*each.capacity_interval_rps) if each.capacity_interval_rps else "-",
             number(each.capacity_per_gpu_rps),
-            number(each.tokens_per_s),
+            number(each.total_tokens_per_s),
             latency(each.p99_ms),
         ]
         for each in result.candidates
@@ -62,7 +62,7 @@ def costs(result: CompareResult) -> Table:
     columns = ["", "An hour", "1M tokens", "1M output", "1K good requests", "Tokens/joule"]
     note = "Prices are yours, and the replica is taken to run at that load all the time."
     if any(each.energy == "estimated" for each in result.candidates):
-        note += " An estimate of energy is from rated power; --dcgm measures it."
+        note += " An estimate of energy is from rated power; --dcgm-url measures it."
     return _filled("Cost and energy", columns, rows, note)
 
 

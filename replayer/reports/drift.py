@@ -47,7 +47,7 @@ def before_and_after(since: Since) -> Table:
     figures: dict[str, tuple[str, Callable[[float], str]]] = {
         "Time covered": ("duration_s", format_duration),
         "Requests/s": ("rate_rps", format_number),
-        "Tokens/s": ("tokens_per_s", format_number),
+        "Tokens/s": ("total_tokens_per_s", format_number),
         f"{since.tenant}: share of requests": ("tenant_request_share", percent),
         f"{since.tenant}: share of tokens": ("tenant_token_share", percent),
         f"Requests/s in the busiest {format_duration(since.peak_window_s)}": ("peak_rps", format_number),

@@ -12,14 +12,19 @@ from pathlib import Path
 import msgspec
 
 from replayer.analysis.results import CapacityResult, Point, Result
+from replayer.core.errors import NoAnswerError
 from replayer.core.store import replacing
+from replayer.experiments.folder import has_manifest
+from replayer.experiments.listener import Listener
 from replayer.reports.zones import zone_of
 
+Makers = Mapping[str, Callable[[], bytes]]
 _LEADING_KEYS = ("format", "kind", "simulated", "answer")
 
 
 def result_json(result: msgspec.Struct) -> bytes:
     fields = msgspec.structs.asdict(result)
+    fields.pop("rows", None)  # a table, which has a file of its own
     return msgspec.json.format(msgspec.json.encode(dict.fromkeys(_LEADING_KEYS) | fields)) + b"\n"
 
 
@@ -63,25 +68,27 @@ def prepare_charts() -> None:
         threading.Thread(target=start).start()
 
 
-def write_reports(result: Result, folder: Path) -> list[str]:
-    """Returns what went wrong, if anything."""
+def reports_of(result: Result) -> Makers:
     makers: dict[str, Callable[[], bytes]] = {"result.json": lambda: result_json(result)}
     if isinstance(result, CapacityResult):
         makers |= {"curve.csv": lambda: curve_csv(result), "curve.png": lambda: curve_png(result)}
-    return write_files(makers | {"report.html": lambda: report_html(result)}, folder)
+    return makers | {"report.html": lambda: report_html(result)}
 
 
-def write_files(makers: Mapping[str, Callable[[], bytes]], folder: Path) -> list[str]:
-    problems = []
+def save(makers: Makers, folder: Path, listener: Listener) -> None:
+    """Where there are rows, they are the result and any report can be made again. Elsewhere only a picture may fail."""
+    has_rows = has_manifest(folder)
     for name, make in makers.items():
-        if name.endswith((".html", ".png")) and os.environ.get("REPLAYER_NO_CHARTS"):
+        drawn = name.endswith((".html", ".png"))
+        if drawn and os.environ.get("REPLAYER_NO_CHARTS"):
             continue
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with replacing(folder / name) as draft:
                 draft.write_bytes(make())
         except Exception as error:
-            problems.append(
-                f"Could not write {name}: {error}. What was measured is saved: `replayer report` tries again."
-            )
-    return problems
+            if not (drawn or has_rows):
+                raise NoAnswerError(f"Could not write {folder / name}: {error}. Choose another --out.") from None
+            advice = " What was measured is saved: `replayer report` tries again." * has_rows
+            listener.note(f"Could not write {name}: {error}.{advice}")
+    listener.saved(folder)

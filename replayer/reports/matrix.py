@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from replayer.analysis.results import Diagnosis, Range, StressResult
 from replayer.core.units import format_duration, format_number
 from replayer.reports.tables import Table
@@ -43,12 +45,14 @@ def cases(result: StressResult) -> Table:
             _range(case.e2e_p99_ms, latency),
             _range(case.failed_share, percent),
             _range(case.attainment, percent),
-            _range(case.headroom, lambda share: f"{share:.0%}" if share >= 0 else "none"),
+            _range(case.slo_margin, lambda share: f"{share:.0%}" if share >= 0 else "none"),
         ]
         for case in result.cases
     ]
-    columns = ["Case", "Verdict", "Req/s", "p99 TTFT", "p99 E2E", "Failed", "Good", "Headroom"]
-    note = "Ranges are over the repeats, and the verdict is the worst. Headroom is what was left of the tightest bound."
+    columns = ["Case", "Verdict", "Req/s", "p99 TTFT", "p99 E2E", "Failed", "Good", "Margin"]
+    note = (
+        "Ranges are over the repeats, and the verdict is the worst. The margin is what was left of the tightest bound."
+    )
     for case in result.cases:
         if case.name == "spike":
             back = f"{_range(case.recovery_s, format_duration)} after it" if case.recovery_s else "not seen"
@@ -76,7 +80,11 @@ def stress_tables(result: StressResult) -> list[Table]:
 
 
 def diagnoses(result: StressResult) -> dict[str, Diagnosis]:
-    """By the cases that share a limit. The evidence is that of the first."""
+    """By the cases that share a limit."""
     found = [(case.name, case.diagnosis) for case in result.cases if case.diagnosis]
     alike = {d.limit: [(name, each) for name, each in found if each.limit == d.limit] for _, d in found}
-    return {", ".join(name for name, _ in group): group[0][1] for group in alike.values()}
+    joined = {}
+    for (name, first), *others in alike.values():
+        evidence = [f"Take {name}."] * bool(others) + first.evidence
+        joined[", ".join([name, *(other for other, _ in others)])] = replace(first, evidence=evidence)
+    return joined

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
+from replayer.core.units import DAY_S
 from replayer.fleet.autoscale import SYNC_S, WINDOW_S, Policy
-from replayer.fleet.foresight import DAY_S
 from replayer.fleet.hpa import STEP_PODS
 from replayer.reports.policy_queries import number, recorded, rule_groups, scaling_query
 

@@ -10,7 +10,7 @@ from replayer.reports import profile_tables as tables
 from replayer.reports.charts.drawing import Spec, svg
 from replayer.reports.charts.profile import dispersion_chart, lengths_chart, rate_chart
 from replayer.reports.html import Figure, render
-from replayer.traffic.profile.result import Profile
+from replayer.traffic.profile.result import ProfileResult
 
 
 class _Cell(NamedTuple):
@@ -18,7 +18,7 @@ class _Cell(NamedTuple):
     depth: float  # of its colour, from 0 to 1
 
 
-def _figures(profile: Profile) -> list[Figure]:
+def _figures(profile: ProfileResult) -> list[Figure]:
     figures = [Figure("Mean rate", number(profile.rate_rps), "req/s", f"{profile.requests:,} requests")]
     if profile.peak_multiplier:
         figures.append(Figure("Peak multiplier", tables.times(profile.peak_multiplier), "", "Busiest hour over mean"))
@@ -32,7 +32,7 @@ def _figures(profile: Profile) -> list[Figure]:
     return [figure for figure in figures if figure.value != "-"]
 
 
-def _week(profile: Profile) -> dict[str, list[_Cell]]:
+def _week(profile: ProfileResult) -> dict[str, list[_Cell]]:
     week = profile.hour_of_week_rps or []
     top = max((rate for day in week for rate in day if rate), default=1)
     return {
@@ -42,8 +42,8 @@ def _week(profile: Profile) -> dict[str, list[_Cell]]:
     }
 
 
-def profile_page(profile: Profile) -> str:
-    def picture(wanted: object, chart: Callable[[Profile], Spec]) -> Markup | None:
+def profile_page(profile: ProfileResult) -> str:
+    def picture(wanted: object, chart: Callable[[ProfileResult], Spec]) -> Markup | None:
         return Markup(svg(chart(profile))) if wanted else None
 
     return render(

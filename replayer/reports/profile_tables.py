@@ -8,12 +8,12 @@ from replayer.reports.tables import Table
 from replayer.reports.wording import latency, percent
 from replayer.traffic.profile.clock import Clock, find_zone
 from replayer.traffic.profile.mix import LONG_TOKENS
-from replayer.traffic.profile.result import Cause, Group, Profile, Spread
+from replayer.traffic.profile.result import Cause, Group, ProfileResult, Spread
 
 _NAME_LETTERS = 40
 
 
-def clock_of(profile: Profile) -> Clock:
+def clock_of(profile: ProfileResult) -> Clock:
     return Clock(profile.start_unix_s, find_zone(profile.time_zone or "UTC"))
 
 
@@ -25,7 +25,7 @@ def _lasting(seconds: float | None) -> str:
     return "-" if seconds is None else format_duration(seconds) if seconds else "0 s"
 
 
-def _when(profile: Profile) -> str:
+def _when(profile: ProfileResult) -> str:
     return f"From ({profile.time_zone})" if profile.time_zone else "From"
 
 
@@ -37,7 +37,7 @@ def _facts(title: str, rows: Sequence[tuple[str, str, str]], note: str = "") -> 
     return Table(title, ["", "", ""], [row for row in rows if row[1] != "-"], (0, 2), note)
 
 
-def rates(profile: Profile) -> Table:
+def rates(profile: ProfileResult) -> Table:
     rows = [
         ("Requests/s", number(profile.rate_rps), "mean"),
         ("Input tokens/s", number(profile.input_tokens_per_s), "mean"),
@@ -49,7 +49,7 @@ def rates(profile: Profile) -> Table:
     return _facts("Rates", rows)
 
 
-def peaks(profile: Profile) -> Table:
+def peaks(profile: ProfileResult) -> Table:
     known = [name for name, rate_rps in profile.peak_rps.items() if rate_rps is not None]
     named = [("All", profile.peak_rps), *((g.name, g.peak_rps or {}) for g in profile.groups.get("region", ()))]
     rows = [[printable(name, _NAME_LETTERS), *(number(each.get(key)) for key in known)] for name, each in named]
@@ -57,7 +57,7 @@ def peaks(profile: Profile) -> Table:
     return Table("Peak requests/s, by the length of the window", columns, rows if known else [])
 
 
-def busiest(profile: Profile) -> Table:
+def busiest(profile: ProfileResult) -> Table:
     windows = {"By requests": profile.busiest, "By tokens": profile.busiest_by_tokens}
     rows = [
         [name, clock_of(profile).told(w.start_s), f"{w.start_s:,.3f}", f"{w.requests:,}", number(w.tokens)]
@@ -68,7 +68,7 @@ def busiest(profile: Profile) -> Table:
     return Table(title, ["", _when(profile), "Offset, s", "Requests", "Tokens"], rows, (0, 1))
 
 
-def lengths(profile: Profile) -> Table:
+def lengths(profile: ProfileResult) -> Table:
     named: list[tuple[str, Spread, Callable[[float | None], str]]] = [
         ("Input tokens", profile.input_tokens, number),
         ("Output tokens", profile.output_tokens, number),
@@ -79,7 +79,7 @@ def lengths(profile: Profile) -> Table:
     return Table("Lengths and gaps", ["", *columns], rows)
 
 
-def prompts(profile: Profile) -> Table:
+def prompts(profile: ProfileResult) -> Table:
     long = profile.long_prompts
     held = f"of requests, with {percent(long.token_share)} of all tokens" if long else ""
     rows = [
@@ -107,13 +107,13 @@ def _groups(title: str, groups: Sequence[Group], note: str = "") -> Table:
     return Table(title, columns[:shown], [row[:shown] for row in rows], note=note)
 
 
-def mix(profile: Profile) -> list[Table]:
+def mix(profile: ProfileResult) -> list[Table]:
     labelled = [_groups(f"By {printable(label)}", groups) for label, groups in profile.groups.items()]
     note = "Cut at this trace's own 33rd and 66th percentiles."
     return [*labelled, _groups("By size, in tokens", profile.token_buckets, note)]
 
 
-def burstiness(profile: Profile) -> list[Table]:
+def burstiness(profile: ProfileResult) -> list[Table]:
     found = profile.burstiness
     poisson = f"the CV of a second's count; Poisson gives {number(found.poisson_per_second_cv)}"
     rows = [
@@ -140,14 +140,14 @@ def burstiness(profile: Profile) -> list[Table]:
     ]
 
 
-def _caused(profile: Profile, title: str, columns: list[str], rows: list[list[str]], note: str) -> Table:
+def _caused(profile: ProfileResult, title: str, columns: list[str], rows: list[list[str]], note: str) -> Table:
     """The last cell of each row holds its causes."""
     if profile.causes_by:
         columns = [*columns, f"Caused by {printable(profile.causes_by)}"]
     return Table(title, columns, [row[: len(columns)] for row in rows], (0, 5), note)
 
 
-def seasons(profile: Profile) -> list[Table]:
+def seasons(profile: ProfileResult) -> list[Table]:
     if not (found := profile.seasons):
         return []
     told, zone = clock_of(profile).told, f" ({profile.time_zone})" if profile.time_zone else ""
@@ -176,7 +176,7 @@ def seasons(profile: Profile) -> list[Table]:
     return [table if table.rows else Table(table.title, [""], [["None."]], note=table.note) for table in tables]
 
 
-def events(profile: Profile) -> list[Table]:
+def events(profile: ProfileResult) -> list[Table]:
     named = [(printable(event.name, _NAME_LETTERS), event) for event in profile.events]
     rises = [
         [
@@ -212,5 +212,5 @@ def events(profile: Profile) -> list[Table]:
     ]
 
 
-def left_out(profile: Profile) -> list[str]:
+def left_out(profile: ProfileResult) -> list[str]:
     return [f"{name}: {reason}." for name, reason in profile.left_out.items()]

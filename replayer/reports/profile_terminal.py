@@ -5,16 +5,16 @@ from replayer.core.units import format_number
 from replayer.reports import profile_tables as tables
 from replayer.reports.tables import Table
 from replayer.reports.terminal import print_tables, standard_output
-from replayer.traffic.profile.result import Profile
+from replayer.traffic.profile.result import ProfileResult
 
 
-def next_step(profile: Profile) -> str:
+def next_step(profile: ProfileResult) -> str:
     if not profile.next_command:
         return "Next: give these lengths a rate, with `lengths_from` in a scenario file."
     return f"Next, with --url for your own server: {profile.next_command}"
 
 
-def _week(profile: Profile) -> Table:
+def _week(profile: ProfileResult) -> Table:
     """A digit an hour, which needs neither colour nor Unicode."""
     week, clock = profile.hour_of_week_rps or [], tables.clock_of(profile)
     top = max((rate for day in week for rate in day if rate), default=1)
@@ -34,7 +34,7 @@ def _week(profile: Profile) -> Table:
     )
 
 
-def print_profile(profile: Profile) -> None:
+def print_profile(profile: ProfileResult) -> None:
     console = standard_output()
 
     def say(text: str, style: str = "") -> None:

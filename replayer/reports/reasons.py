@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from replayer.analysis.calibration import Calibration
+from replayer.analysis.calibration import CalibrateResult
 from replayer.analysis.results import Allowance, CapacityResult, Diagnosis, Result, Summary
 from replayer.core.units import format_duration, format_number
 from replayer.reports.tables import Table
@@ -100,7 +100,7 @@ def start(result: Result) -> Table:
     return Table("Cold start", ["", ""], rows)
 
 
-def calibration_table(calibration: Calibration) -> Table:
+def calibration_table(calibration: CalibrateResult) -> Table:
     figures = ("ttft_p50", "ttft_p99", "e2e_p50", "e2e_p99")
     rows = [
         [

@@ -1,11 +1,11 @@
 """A restated result, as tables."""
 
-from replayer.analysis.restate import DEFINITIONS, STATISTICS, Restated, flattened
+from replayer.analysis.restate import DEFINITIONS, STATISTICS, RestatedResult, flattened
 from replayer.core.units import format_number
 from replayer.reports.tables import Table
 
 
-def restated_tables(result: Restated) -> list[Table]:
+def restated_tables(result: RestatedResult) -> list[Table]:
     terms, runs = DEFINITIONS[result.definitions], [flattened(run.figures) for run in result.runs]
 
     def cell(value: float | None) -> str:

@@ -35,7 +35,7 @@ def sizing_tables(plan: SizeResult) -> list[Table]:
     sizing, demand, supply = plan.sizing, plan.demand, plan.supply
     note = f"The peak is from the busiest {format_duration(demand.window_s)}. " if demand.window_s else ""
     note += f"The capacity was measured over {format_duration(supply.window_s)}. " if supply.window_s else ""
-    note += "The range follows from its interval. " * bool(supply.interval_rps)
+    note += "The range follows from its interval. " * bool(supply.capacity_interval_rps)
     note += "A burst is the busiest 10 s, which a queue may absorb." * bool(demand.burst_rps and demand.window_s)
     total = sum(each.replicas for each in sizing.regions)
     steps = Table(
@@ -75,7 +75,7 @@ def cost_tables(plan: SizeResult) -> list[Table]:
         [
             "A successful request",
             number(cost.per_successful_request),
-            f"With the reserve, and {number(cost.attempts_per_success)} attempts for each",
+            f"With the reserve, and attempts for each: {number(cost.attempts_per_success)}",
         ],
     ]
     if cost.per_million_tokens:
@@ -100,9 +100,7 @@ def cost_tables(plan: SizeResult) -> list[Table]:
         found.append(
             Table("The cheapest split", ["Reserved", "On demand, mean", "Spot, mean", "A month"], [row], (), note)
         )
-    charges = [
-        [each.tenant, percent(each.share), f"{each.cents // 100:,}.{each.cents % 100:02d}"] for each in cost.chargeback
-    ]
+    charges = [[each.tenant, percent(each.share), f"{each.per_month:,.2f}"] for each in cost.chargeback]
     return [
         *found,
         Table("Chargeback for a month, by tokens", ["Tenant", "Share", "Amount"], charges if len(charges) > 1 else []),
@@ -112,12 +110,12 @@ def cost_tables(plan: SizeResult) -> list[Table]:
 def assumptions_table(assumptions: Sequence[Assumption]) -> Table:
     checked, rows = any(each.verdict for each in assumptions), []
     for each in assumptions:
-        told = percent if each.name == "hit_rate" else number
+        told = percent if each.name == "prefix_hit_rate" else number
         limits = [f"{word} {told(limit)}" for word, limit in (("under", each.least), ("over", each.most)) if limit]
         outcome = [told(each.measured), each.verdict or ""] * checked
         rows.append([each.title, told(each.value), " or ".join(limits) or "never", *outcome])
     columns = ["", "Assumed", "Invalid if measured", *["Measured", "Verdict"] * checked]
-    note = "" if checked else "`replayer size PLAN --check NEW_TRACE` tests these against fresh traffic."
+    note = "" if checked else "To test these against fresh traffic: replayer size PLAN --check NEW_TRACE"
     return Table("Assumptions", columns, rows, (0, 2, 4), note)
 
 

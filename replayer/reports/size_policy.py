@@ -5,16 +5,13 @@ from datetime import UTC, datetime
 from markupsafe import Markup
 
 from replayer.core.slo import parse_slo
-from replayer.core.units import format_duration, format_number
+from replayer.core.units import DAY_S, format_duration, format_number
 from replayer.fleet.autoscale import BREACH_WINDOWS, WINDOW_S, Policy
 from replayer.fleet.autoscale_result import PolicyReplay, Showing
-from replayer.fleet.foresight import DAY_S
 from replayer.reports.policy_files import policy_files
 from replayer.reports.policy_queries import SIGNALS
 from replayer.reports.tables import Table
 from replayer.reports.wording import latency, percent
-
-__all__ = ["policy_charts", "policy_files", "policy_tables"]
 
 
 def policy_tables(policy: Policy, replayed: PolicyReplay | None) -> list[Table]:

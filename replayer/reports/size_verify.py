@@ -64,12 +64,12 @@ def _loss(lost: LostReplica) -> Table:
 
 
 def _alternatives(alternatives: list[Alternative]) -> Table:
-    hits = any(each.replay.hit_rate is not None for each in alternatives)
+    hits = any(each.replay.prefix_hit_rate is not None for each in alternatives)
     rows, notes = [], []
     for each in alternatives:
         seen = each.replay
         rows.append([each.name, f"{each.replicas:,}" if each.replicas else "none", *_figures(seen)])
-        rows[-1] += [percent(seen.hit_rate)] * hits
+        rows[-1] += [percent(seen.prefix_hit_rate)] * hits
         if len(seen.pools) > 1:
             pools = " + ".join(f"{count:,} ({name})" for name, count in zip(each.pool_names, seen.pools, strict=True))
             notes.append(f"{each.name.capitalize()}: {pools}.")
@@ -94,7 +94,7 @@ def _tenants(alternatives: list[Alternative]) -> Table:
             t.name,
             f"{t.requests:,}",
             percent(t.attainment),
-            f"{t.refused:,}",
+            f"{t.rejected:,}",
         ]
         for each in alternatives
         for seen in (each.replay, each.short)

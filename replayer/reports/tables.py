@@ -150,7 +150,7 @@ def breakdowns(summary: Summary, where: str = "") -> list[Table]:
 
 def behaviour(summary: Summary, where: str = "") -> Table:
     rows = []
-    if hits := summary.prefix_hit_rate:
+    if hits := summary.prefix_hits:
         rows.append(["Prefix hit rate", f"{percent(hits.planned)} planned, {percent(hits.observed)} observed"])
     if (summary.attempts_per_success or 1) > 1:
         rows.append(["Attempts for each success", format_number(summary.attempts_per_success)])

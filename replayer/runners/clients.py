@@ -127,14 +127,6 @@ class Clients:
     def closed(self) -> int:
         return len(self._ledger) // len(_LEDGER)
 
-    def ledger(self, since: int = 0) -> dict[str, Any]:
-        """Columns for the rows that have closed, but for the first `since` of them."""
-        table = np.frombuffer(self._ledger[since * len(_LEDGER) :]).reshape(-1, len(_LEDGER))
-        columns: dict[str, Any] = dict(zip(_LEDGER, table.T, strict=True))
-        rows = columns["row"].astype(np.int64)
-        failed = np.fromiter(map(self._errors.__contains__, rows.data), bool, len(rows))
-        return columns | {"row": rows, "failed": failed, "due_s": np.frombuffer(self.agenda.due_s)[rows]}
-
     def run(self, spans: Floats, renumber: Callable[[Ints], Ints] = np.asarray) -> Run:
         """What was seen, once all have closed. `renumber` turns the engines' step numbers into those of `spans`."""
         plan = self._plan

@@ -12,7 +12,7 @@ from replayer.client.stalls import loop_lag_ms
 from replayer.client.tally import Standing, combined
 from replayer.client.transport import clock
 from replayer.core.journal import Row
-from replayer.core.tables import Ending, Plan, RunInfo, Worker
+from replayer.core.tables import PLANNED_ENDINGS, Ending, Plan, RunInfo, Worker
 from replayer.runners.line import PATIENCE_S, Line, Offset, WorkerLostError, answer
 from replayer.runners.local import Played
 from replayer.runners.recorder import Recorder
@@ -74,7 +74,7 @@ class _Drive:
         for hand in hands:
             if hand.lost:
                 self._write_off(hand)
-            elif self._ending in ("complete", "gave_up"):
+            elif self._ending in PLANNED_ENDINGS:
                 self._measure_drift(hand)
         played = [hand.played for hand in hands if hand.played]
         return self._recorder.conclude(

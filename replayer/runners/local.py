@@ -3,13 +3,10 @@
 import asyncio
 import gc
 import importlib.util
-import os
-import socket
-import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,6 +19,7 @@ from replayer.client.server import Server
 from replayer.client.stalls import loop_lag_ms
 from replayer.client.tally import Standing
 from replayer.client.transport import clock
+from replayer.core.limits import raise_file_limit
 from replayer.core.tables import Ending, Plan, RunInfo, Worker
 from replayer.runners.recorder import Recorder
 
@@ -57,7 +55,7 @@ def play_here(plan: Plan, server: Server, overseer: Overseer) -> Played:
         busy = round((time.thread_time() - spent_s) / (clock() - began), 3)
         return Played(ending, scheduler.standing(), transport.timestamps, scheduler.stalls.packed_lags(), busy)
 
-    _raise_file_limit()
+    raise_file_limit()
     with _quiet_collector(off=link.transport == "fast"):
         return _run_loop(play)
 
@@ -74,23 +72,6 @@ def _run_loop(play: Callable[[], Awaitable[Played]]) -> Played:
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(run).result()
     return run()
-
-
-def _raise_file_limit() -> None:
-    if sys.platform == "win32":
-        return
-    import fcntl
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (1 << 20, 10_240):  # macOS refuses more than the second, whatever its hard limit says
-        with suppress(ValueError, OSError):
-            limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))
-            # Linux stops a threaded process for milliseconds each time its table of descriptors doubles: do it now.
-            with socket.socket() as any_file:
-                os.close(fcntl.fcntl(any_file, fcntl.F_DUPFD, min(limit, 1 << 15) - 1))
-            return
 
 
 @contextmanager

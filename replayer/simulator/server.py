@@ -1,18 +1,17 @@
 """The simulated replica as an OpenAI-compatible server: a bare ASGI application, since it writes once a token."""
 
 import asyncio
-import contextlib
 import errno
 import gc
 import math
 import socket
-import sys
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import uvicorn
 
 from replayer.core.errors import InputError
+from replayer.core.limits import raise_file_limit
 from replayer.core.settings import Replica
 from replayer.simulator import wire
 from replayer.simulator.hardware import QUEUE_FULL, EngineConfig, configure
@@ -49,7 +48,7 @@ def serve(replica: Replica, host: str, port: int, on_ready: Callable[[str], None
         proxy_headers=False,
         backlog=_BACKLOG,
     )
-    _raise_file_limit()
+    raise_file_limit()
     with _listen(host, port) as listener:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         _Server(config, lambda: on_ready(url)).run([listener])
@@ -163,14 +162,3 @@ def _listen(host: str, port: int) -> socket.socket:
         if error.errno == errno.EADDRINUSE:
             raise InputError(f"Port {port} on {host} is in use. Choose another, or 0 for any free one.") from None
         raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another host or port.") from None
-
-
-def _raise_file_limit() -> None:
-    """Every queued request holds a socket, and the usual soft limit would cut the queue off near a thousand."""
-    if sys.platform != "win32":
-        with contextlib.suppress(ImportError, ValueError, OSError):
-            import resource
-
-            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-            wanted = 10_240 if hard == resource.RLIM_INFINITY else hard  # macOS says unlimited, and refuses more
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from replayer.core.tables import Floats, Ints
 from replayer.traces.cells import Column, as_flags, by_value, is_text
 
-MAX_TOKENS = 100_000_000  # far beyond any context window, and within the 32 bits of a run's counts
+MOST_RECORDED_TOKENS = 100_000_000  # far beyond any context window, and within the 32 bits of a run's counts
 
 _SPACERS = "[ '_\u00a0\u2009\u202f\u2019]"  # between thousands, and never a decimal mark
 
@@ -21,11 +21,14 @@ def read_counts(column: Column) -> Ints:
     if pa.types.is_integer(cells.type) or (is_text(cells) and pc.all(pc.ascii_is_decimal(cells)).as_py()):
         with suppress(pa.ArrowInvalid):
             counts: Ints = np.require(cells.cast(pa.int64()), requirements="W")
-            if not cells.null_count and len(counts) and counts.min() >= 0 and counts.max() <= MAX_TOKENS:
+            if not cells.null_count and len(counts) and counts.min() >= 0 and counts.max() <= MOST_RECORDED_TOKENS:
                 return counts
     values = read_numbers(column, whole=True)
     column.require(values >= 0, "is negative, which a token count cannot be. Correct or remove the row.")
-    column.require(values <= MAX_TOKENS, f"is over {MAX_TOKENS:,}, too large for a token count. Correct the row.")
+    column.require(
+        values <= MOST_RECORDED_TOKENS,
+        f"is over {MOST_RECORDED_TOKENS:,}, too large for a token count. Correct the row.",
+    )
     column.require(values == np.floor(values), "is not a whole number of tokens. Correct or remove the row.")
     return values.astype(np.int64)
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from replayer.core.errors import InputError, suggest
 from replayer.core.history import History
-from replayer.core.tables import Floats
+from replayer.core.tables import UNLABELLED, Floats
 from replayer.core.text import printable
 from replayer.core.units import format_duration, parse_duration
 from replayer.traces.prometheus_api import Labels, Prometheus
@@ -19,7 +19,6 @@ from replayer.traces.prometheus_survey import Survey, narrowed, survey
 from replayer.traces.prometheus_time import Period, moments, usual_step_s
 
 SCRAPES_A_WINDOW = 4
-UNLABELLED = "(none)"
 
 _SIDES = "input_tokens", "output_tokens"
 _SELECTOR = r"""(?=[a-zA-Z_:{])[\w:]*\s*(?:\{(?:[^{}"'`]|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`[^`]*`)*\})?"""
@@ -100,14 +99,14 @@ def read_history(
     if by is not None and not re.fullmatch(r"[a-zA-Z_]\w*", by, re.ASCII):
         raise InputError(f"--by takes the name of one label, such as model_name, not {by!r}.")
     if query is not None and (selector or counters):
-        raise InputError("--selector and --counters choose among the usual counters. Put the labels in --query itself.")
+        raise InputError("--selector and --dialect choose among the usual counters. Put the labels in --query itself.")
     if query is not None:
         return _from_query(server, period, query.strip(), by)
     matchers = (selector or "").strip().removeprefix("{").removesuffix("}")
     if not re.fullmatch(_SELECTOR, f"{{{matchers}}}"):
         raise InputError(f"""--selector takes label matchers, such as 'namespace="prod"', not {selector!r}.""")
     if counters is not None and counters.lower() not in COUNTERS:
-        raise InputError(f"--counters: unknown server {counters!r}. {suggest(counters, COUNTERS)}")
+        raise InputError(f"--dialect: unknown server {counters!r}. {suggest(counters, COUNTERS)}")
     kinds = [COUNTERS[counters.lower()]] if counters else list(COUNTERS.values())
     return _from_counters(server, period, kinds, matchers, by)
 

@@ -68,7 +68,10 @@ def stem(source: str | Path) -> str:
 
 
 def listed(sources: Sources) -> list[str | Path]:
-    names = [sources] if isinstance(sources, str | Path) else list(sources)
+    names = list(sources) if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
+    for name in names:
+        if not isinstance(name, str | Path):
+            raise InputError(f"Traffic is named by its file, not by a {type(name).__name__}. Save it with compose.")
     if not names or not all(map(str, names)):
         raise InputError("No file was named. Give a file, a folder, an https address, or - for standard input.")
     return names

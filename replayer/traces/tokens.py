@@ -35,7 +35,7 @@ def load_tokenizer(name: str) -> Any:
         else:
             if tokenizer.vocab_size > 100:  # with its files missing, a tokenizer may load empty
                 return tokenizer
-            cause = "it has no vocabulary"
+            cause = "it has no vocabulary."
     raise InputError(f"Cannot load the tokenizer {name!r}: {cause} Give a hub name or a folder with tokenizer.json.")
 
 

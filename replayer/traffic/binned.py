@@ -31,7 +31,7 @@ class Binned:
     dated: bool
     tenant: str | None
     notes: tuple[str, ...]
-    long_tokens: int | None = None
+    long_prompt: int | None = None
 
     @property
     def times_s(self) -> Floats:
@@ -42,11 +42,12 @@ class Binned:
         if value == "tenant-share" and not self.tenant:
             raise InputError("--value tenant-share needs --tenant NAME.")
         if not set(above) <= set(self.rates):
-            raise InputError(f"This history cannot give {value}. Choose another --value, or use a trace.")
+            advice = "Choose another --value, one --dialect if there are several, or a trace."
+            raise InputError(f"This history cannot give {value}. {advice}")
         values = self.rates[above].sum(axis=1, skipna=False)
         if below:
             values /= self.rates[below[0]].where(self.rates[below[0]] > 0)
-        title += {"tenant-share": f" from {self.tenant}", "long-share": f" (over {self.long_tokens} tokens)"}.get(
+        title += {"tenant-share": f" from {self.tenant}", "long-share": f" (over {self.long_prompt} tokens)"}.get(
             value, ""
         )
         if self.dated:
@@ -65,7 +66,7 @@ def of_tenant(trace: Trace, tenant: str) -> Flags:
     return (trace.rows["tenant"] == tenant).to_numpy()
 
 
-def bin_trace(trace: Trace, step_s: float | None, tenant: str | None, long_tokens: int | None = None) -> Binned:
+def bin_trace(trace: Trace, step_s: float | None, tenant: str | None, long_prompt: int | None = None) -> Binned:
     """Only whole steps, since part of one would look like a fall in traffic."""
     rows, zero_s = trace.rows, trace.start_unix_s or 0.0
     fitting = (
@@ -80,15 +81,15 @@ def bin_trace(trace: Trace, step_s: float | None, tenant: str | None, long_token
             f"{format_duration(step_s)}. Choose another --step, or a longer trace."
         )
     inputs, outputs = rows["input_tokens"].to_numpy(), rows["output_tokens"].to_numpy()
-    long_tokens = long_tokens or int(np.percentile(inputs, 90))
-    weights = {"requests": None, "input_tokens": inputs, "output_tokens": outputs, "long": inputs > long_tokens}
+    long_prompt = long_prompt or int(np.percentile(inputs, 90))
+    weights = {"requests": None, "input_tokens": inputs, "output_tokens": outputs, "long": inputs > long_prompt}
     if tenant:
         own = of_tenant(trace, tenant)
         weights |= {"tenant_requests": own, "tenant_tokens": own * (inputs + outputs)}
     bins = (np.floor((rows["arrival_s"].to_numpy() + (zero_s - start_s)) / step_s).astype(np.int64) + 1).clip(min=0)
     rates = {name: np.bincount(bins, each, count + 1)[1 : count + 1] / step_s for name, each in weights.items()}
     dated = trace.start_unix_s is not None
-    return Binned(pd.DataFrame(rates), float(start_s), step_s, dated, tenant, trace.notes, long_tokens)
+    return Binned(pd.DataFrame(rates), float(start_s), step_s, dated, tenant, trace.notes, long_prompt)
 
 
 def bin_history(history: History, tenant: str | None) -> Binned:

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from replayer.core.tables import Floats, Ints
+from replayer.core.units import DAY_S
 from replayer.traffic.taylor import levels
 
-_DAY_S = 86_400
 _DAYS = (24, 48, 96, 144, 288, 1440)  # the points in a day at the usual steps
 
 
@@ -76,8 +76,8 @@ def _surprise(values: Floats, places: Ints, period: int) -> float:
 def find_period(values: Floats, places: Ints, step_s: float | None) -> int:
     """In steps; 1 if there is none. It takes two cycles to tell a day from a change, and three for any other."""
     span = int(places[-1] - places[0]) + 1
-    if step_s and step_s <= _DAY_S:
-        candidates = [day := round(_DAY_S / step_s), 7 * day]
+    if step_s and step_s <= DAY_S:
+        candidates = [day := round(DAY_S / step_s), 7 * day]
     else:
         power = np.abs(np.fft.rfft(np.diff(values) - np.diff(values).mean(), 8 * len(values)))
         peak = round(8 * len(values) / max(int(power.argmax()), 1))

@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from replayer.core.records import FORMAT, Origin
 from replayer.core.units import format_duration, format_number
 from replayer.traffic.changes import Change
 from replayer.traffic.since import Since
@@ -20,7 +21,7 @@ class Watched(Struct, frozen=True, kw_only=True):
 
 
 class DriftResult(Struct, frozen=True, kw_only=True):
-    format: int = 1
+    format: int = FORMAT
     kind: Literal["drift"] = "drift"
     simulated: bool = False  # whether a capacity that it used was
     answer: str
@@ -35,6 +36,7 @@ class DriftResult(Struct, frozen=True, kw_only=True):
     since: Since | None = None
     watch: Watched | None = None
     notes: list[str]
+    manifest: Origin = field(default_factory=Origin)
 
 
 def when(change: Change) -> str:

@@ -9,17 +9,16 @@ from msgspec import Struct
 
 from replayer.core.errors import InputError
 from replayer.core.tables import Flags, Floats, Trace
-from replayer.core.units import format_duration
+from replayer.core.units import DAY_S, HOUR_S, format_duration
 from replayer.traffic.binned import Binned
 from replayer.traffic.changes import Change, Found
-
-_HOUR_S, _DAY_S = 3600, 86_400
+from replayer.traffic.profile.flow import heaviest
 
 
 class Period(Struct, frozen=True, kw_only=True):
     duration_s: float
     rate_rps: float
-    tokens_per_s: float | None
+    total_tokens_per_s: float | None
     tenant_request_share: float | None
     tenant_token_share: float | None
     peak_rps: float
@@ -65,31 +64,30 @@ def _period(binned: Binned, part: slice, trace: Trace | None, window_s: float) -
         arrivals_s = trace.rows["arrival_s"].to_numpy() + (trace.start_unix_s or 0)
         arrivals_s = arrivals_s[(arrivals_s >= times_s[0]) & (arrivals_s < times_s[-1] + step_s)]
         if (gaps_s := np.diff(arrivals_s)).any():
-            peak_rps = (
-                float((np.searchsorted(arrivals_s, arrivals_s + window_s) - np.arange(len(arrivals_s))).max())
-                / window_s
-            )
+            length_s = min(window_s, len(rates) * step_s)
+            first, last = heaviest(np.rint((arrivals_s - arrivals_s[0]) * 1e6), length_s * 1e6)
+            peak_rps = (last - first) / length_s
             gap_cv = gaps_s.std() / gaps_s.mean()
 
     def figure(above: float, below: float = 1) -> float | None:
         return float(f"{above / below:.6g}") if below and math.isfinite(above / below) else None
 
-    daily = len(rates) * step_s >= _DAY_S and step_s <= _HOUR_S
+    daily = len(rates) * step_s >= DAY_S and step_s <= HOUR_S
     return Period(
         duration_s=len(rates) * step_s,
         rate_rps=figure(means["requests"]) or 0.0,
-        tokens_per_s=figure(tokens),
+        total_tokens_per_s=figure(tokens),
         tenant_request_share=figure(means.get("tenant_requests", math.nan), means["requests"]),
         tenant_token_share=figure(means.get("tenant_tokens", math.nan), tokens),
         peak_rps=figure(peak_rps) or 0.0,
-        peak_multiplier=figure(_busiest(requests, round(_HOUR_S / step_s)), means["requests"]) if daily else None,
+        peak_multiplier=figure(_busiest(requests, round(HOUR_S / step_s)), means["requests"]) if daily else None,
         gap_cv=figure(gap_cv),
     )
 
 
 def _like_with_like(values: Floats, rate: Found, early: Flags) -> tuple[Floats, Floats]:
     """Each side at the hours of the week, or else of the day, that both have; less what those hours had before."""
-    for cycle_s in 7 * _DAY_S, _DAY_S:
+    for cycle_s in 7 * DAY_S, DAY_S:
         phases = rate.places % max(1, round(cycle_s / (rate.step_s or cycle_s)))
         shared = np.isin(phases, np.intersect1d(phases[early], phases[~early]))
         if min((shared & early).sum(), (shared & ~early).sum()) >= 5:

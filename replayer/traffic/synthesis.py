@@ -14,15 +14,15 @@ from replayer.core.errors import InputError
 from replayer.core.history import History
 from replayer.core.tables import Floats
 from replayer.core.text import printable
-from replayer.core.units import format_duration, format_number
+from replayer.core.units import format_duration, format_number, four_digits
 from replayer.traces.buckets import LONG_TAIL
+from replayer.workload.fit import POOR_FIT
 from replayer.workload.scenario import MAX_TOKENS
 
 _STRETCH_S = 3600
 _MOST_CLIENTS = 12
 _PLACEHOLDERS = {"input_tokens": 1000, "output_tokens": 200}
 _QUANTILES = ndtri((np.arange(20_000) + 0.5) / 20_000)
-_POOR_FIT = 0.1
 
 
 def synthesised_scenario(history: History) -> str:
@@ -46,9 +46,9 @@ def synthesised_scenario(history: History) -> str:
     clients = []
     for name, columns in _groups(rates["requests"]).items():
         requests = rates["requests"][columns].sum(axis=1).clip(lower=0)
-        client: dict[str, Any] = {"name": name, "rate": _round(requests.mean())}
+        client: dict[str, Any] = {"name": name, "rate": four_digits(requests.mean())}
         if requests.max() > 1.01 * requests.min():
-            client["curve"] = {"shape": "steps", "times": [_round(each) for each in requests / requests.mean()]}
+            client["curve"] = {"shape": "steps", "times": [four_digits(each) for each in requests / requests.mean()]}
         for side, placeholder in _PLACEHOLDERS.items():
             mean = _mean_length(rates, side, columns) or _mean_length(history.rates, side, everyone)
             if shape := shapes.get(side):
@@ -116,8 +116,14 @@ def _lognormal(shape: dict[str, float], mean: float | None) -> dict[str, Any] | 
         for _ in range(40):
             median = math.sqrt(under * over)
             under, over = (median, over) if (median * spread).clip(low, high).mean() < mean else (under, median)
-    median = min(max(_round(median), low), high)
-    return {"distribution": "lognormal", "median": median, "sigma": _round(shape["sigma"]), "min": low, "max": high}
+    median = min(max(four_digits(median), low), high)
+    return {
+        "distribution": "lognormal",
+        "median": median,
+        "sigma": four_digits(shape["sigma"]),
+        "min": low,
+        "max": high,
+    }
 
 
 def _basis(side: str, shape: dict[str, float] | None, counted: bool) -> str:
@@ -126,10 +132,6 @@ def _basis(side: str, shape: dict[str, float] | None, counted: bool) -> str:
         return f"{what} are all the mean, for want of a histogram. That understates the tail."
     if shape is None:
         return f"{what} were not measured: {_PLACEHOLDERS[side]} tokens is a placeholder. Put in your own."
-    poor = ", which is a poor fit" if shape["distance"] > _POOR_FIT else ""
+    poor = ", which is a poor fit" if shape["distance"] > POOR_FIT else ""
     moved = " Each client's is moved to its own mean." if counted else ""
     return f"{what} are log-normal, within {shape['distance']:.1%} of the histogram's CDF at its edges{poor}.{moved}"
-
-
-def _round(value: float) -> float:
-    return float(f"{value:.4g}")

@@ -37,7 +37,7 @@ class Watch(Struct, frozen=True, kw_only=True):
     points_between_false_alarms: float
     last_place: int
     last_values: str  # a digest, to tell a file that grew from one that was replaced
-    long_tokens: int | None = None  # what counted as a long prompt when it began
+    long_prompt: int | None = None  # what counted as a long prompt when it began
     deviation: float = 0  # of the last point from the level
     sums: tuple[float, float] = (0, 0)  # upwards and downwards
     recent: list[float] = []

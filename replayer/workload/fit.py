@@ -11,6 +11,7 @@ import pandas as pd
 
 from replayer.core.errors import InputError
 from replayer.core.tables import Floats, Ints, Trace
+from replayer.core.units import four_digits
 from replayer.traces.buckets import LONG_TAIL, large_tenants
 from replayer.workload import draws
 from replayer.workload.scenario import Lengths, LogNormal, Normal, ParetoLogNormal, Uniform, Zipf
@@ -50,17 +51,17 @@ def fit_clients(trace: Trace) -> list[FittedClient]:
 
 
 def _client(name: str, rows: pd.DataFrame, duration_s: float) -> FittedClient:
-    keys: dict[str, Any] = {"name": name, "rate": _round(len(rows) / duration_s)}
+    keys: dict[str, Any] = {"name": name, "rate": four_digits(len(rows) / duration_s)}
     arrival_s, choices = rows["arrival_s"].to_numpy(), {}
     edges_s = np.linspace(0, duration_s, _RATE_STEPS + 1)
     counts = np.histogram(arrival_s, edges_s)[0]
     # A rate that moves by more than chance and by a fifth gets a curve, and the gaps are fitted with that taken out.
     if counts.std() > max(3 * counts.mean() ** 0.5, 0.2 * counts.mean()):
-        keys["curve"] = {"shape": "steps", "times": [_round(count / counts.mean()) for count in counts]}
+        keys["curve"] = {"shape": "steps", "times": [four_digits(count / counts.mean()) for count in counts]}
         arrival_s = np.interp(arrival_s, edges_s, np.append(0, np.cumsum(counts)) / len(rows) * duration_s)
     gaps_s = np.diff(arrival_s)
     if len(gaps_s) >= FEWEST_REQUESTS - 1 and gaps_s.any():
-        cv = _round(np.clip(gaps_s.std() / gaps_s.mean(), 0.01, 100))
+        cv = four_digits(np.clip(gaps_s.std() / gaps_s.mean(), 0.01, 100))
         kinds = {"poisson": 1.0, "constant": 0.0, "gamma": cv, "weibull": cv}
         drawn = {
             kind: np.diff(draws.arrivals(kind, 1, each, _DRAWS, np.random.default_rng(0))).round(2)
@@ -75,7 +76,7 @@ def _client(name: str, rows: pd.DataFrame, duration_s: float) -> FittedClient:
         choices[side] = _choose(tokens, drawn_tokens)
         keys[side] = msgspec.to_builtins(specs[choices[side].chosen])
     if "stream" in rows and not rows["stream"].all():
-        keys["stream"] = _round(rows["stream"].mean())
+        keys["stream"] = four_digits(rows["stream"].mean())
     for label in "scenario", "priority":
         if label in rows and rows[label].notna().all() and rows[label].nunique() == 1:
             keys[label] = str(rows[label].iloc[0])
@@ -87,25 +88,25 @@ def _length_candidates(tokens: Ints) -> Iterator[tuple[str, Lengths]]:
     yield "fixed", int(np.median(tokens))
     if low == high:
         return
-    median = float(np.clip(_round(np.exp(logs.mean())), low, high))
-    yield "lognormal", LogNormal(median=median, sigma=_round(logs.std()), min=low, max=high)
-    yield "normal", Normal(mean=_round(tokens.mean()), sigma=_round(tokens.std()), min=low, max=high)
+    median = float(np.clip(four_digits(np.exp(logs.mean())), low, high))
+    yield "lognormal", LogNormal(median=median, sigma=four_digits(logs.std()), min=low, max=high)
+    yield "normal", Normal(mean=four_digits(tokens.mean()), sigma=four_digits(tokens.std()), min=low, max=high)
     yield "uniform", Uniform(min=low, max=high)
     if high - low < 1_000_000:
         ranks, exponents = np.log(np.arange(1, high - low + 2)), np.geomspace(0.2, 5, 40)
         likelihoods = [-s * np.log(tokens - low + 1).mean() - np.log(np.exp(-s * ranks).sum()) for s in exponents]
-        yield "zipf", Zipf(exponent=_round(exponents[np.argmax(likelihoods)]), min=low, max=high)
+        yield "zipf", Zipf(exponent=four_digits(exponents[np.argmax(likelihoods)]), min=low, max=high)
     mixes: dict[str, Lengths] = {}
     for share in 0.03, 0.07, 0.15, 0.25, 0.4, 0.55:
         start = int(np.quantile(tokens, 1 - share))
         body, tail = logs[tokens < start], logs[tokens >= start] - np.log(start)
         if len(body) > 1 and body.std() and tail.any():
             mixes[str(share)] = ParetoLogNormal(
-                median=_round(np.exp(body.mean())),
-                sigma=_round(body.std()),
-                tail_share=_round(len(tail) / len(tokens)),
+                median=four_digits(np.exp(body.mean())),
+                sigma=four_digits(body.std()),
+                tail_share=four_digits(len(tail) / len(tokens)),
                 tail_from=start,
-                alpha=_round(np.clip(1 / tail.mean(), 0.1, 1000)),
+                alpha=four_digits(np.clip(1 / tail.mean(), 0.1, 1000)),
                 min=low,
                 max=high,
             )
@@ -123,10 +124,6 @@ def _choose(data: Floats | Ints, drawn: dict[str, Any]) -> Choice:
         distances[kind] = round(float(max(abs(after - upto).max(), abs(before - upto + counts / len(data)).max())), 3)
     best = min(distances.values())
     return Choice(next(kind for kind, each in distances.items() if each <= best + _CLEARLY_BETTER), distances)
-
-
-def _round(value: Any) -> float:
-    return float(f"{value:.4g}")
 
 
 def scenario_text(name: str, clients: list[FittedClient], duration_s: float) -> str:

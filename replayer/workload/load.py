@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from replayer.core.errors import InputError, suggest
+from replayer.core.errors import InputError, flag_name, suggest
 from replayer.traces import read_text
 from replayer.traces.sources import Sources, is_stream, listed, stem, without_key
 from replayer.workload import servegen
@@ -153,6 +153,4 @@ def _given(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _flag_name(path: str) -> str:
-    if path.startswith(("simulator.", "search.", "stress.", "peak.")):
-        return path
-    return "--" + path.rpartition(".")[2].partition("[")[0].replace("_", "-")
+    return path if path.startswith(("simulator.", "peak.")) else flag_name(path)

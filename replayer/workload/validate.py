@@ -135,8 +135,9 @@ def _interpret_scalar(text: str, kinds: Sequence[inspect.Type], place: str) -> o
             return re.sub(r"(?<=\d),(?=\d\d?(?!\d))", ".", text)
         # Labels must match a trace's, whose accents are normalised. A file's name must stay as it is.
         return text if name in FILE_KEYS else unicodedata.normalize("NFC", text)
-    if isinstance(kinds[0], inspect.LiteralType):
-        choices = {str(value): value for value in kinds[0].values}
+    literal = next((kind for kind in kinds if isinstance(kind, inspect.LiteralType)), None)
+    if literal and (literal is kinds[0] or word in literal.values):
+        choices = {str(value): value for value in literal.values}
         return choices[_choose(re.sub(r"^(\d+)\.0$", r"\1", text), list(choices), place)]
     if inspect.BoolType in types and word in _BOOLEANS:
         return _BOOLEANS[word]

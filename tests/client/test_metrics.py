@@ -55,9 +55,11 @@ def test_metrics_are_stored_on_the_requests_clock_and_the_key_stays_home(tmp_pat
     silent = Scripted()
     trace = write_trace(tmp_path / "t.jsonl", [(100 * i, 20, 2) for i in range(20)])
     try:
-        result = replayer.run(trace, url=server.url, dcgm=exporter.url, metrics_interval="100ms", out=tmp_path / "o")
-        with pytest.raises(replayer.InputError, match=r"--dcgm: .* gives no metric"):
-            replayer.run(trace, url=server.url, dcgm=silent.url, out=tmp_path / "p")
+        result = replayer.run(
+            trace, url=server.url, dcgm_url=exporter.url, metrics_interval="100ms", out=tmp_path / "o"
+        )
+        with pytest.raises(replayer.InputError, match=r"--dcgm-url: .* gives no metric"):
+            replayer.run(trace, url=server.url, dcgm_url=silent.url, out=tmp_path / "p")
     finally:
         server.stop()
         exporter.stop()

@@ -123,7 +123,7 @@ def test_measured_against_simulated_and_partial_results_are_refused(saved, gate,
         gate(saved("run"), copy)
     cut = shutil.copytree(saved("capacity", replayer.capacity), copy.with_name("cut"))
     (cut / "steps" / "finished").unlink()
-    with pytest.raises(replayer.InputError, match="is partial"):
+    with pytest.raises(replayer.NoAnswerError, match="is partial"):
         gate(cut, cut)
 
 

@@ -43,7 +43,7 @@ def test_a_stored_scenario_gives_the_requests_of_its_stored_trace(stored):
 
 
 def test_a_stored_plan_and_profile_are_read(stored, tmp_path):
-    assert replayer.check_plan(stored / "plan", stored / "trace.csv").verdict == "pass"
+    assert replayer.check_size(stored / "plan", stored / "trace.csv").verdict == "pass"
     plan = replayer.size(stored / "capacity", demand=stored / "profile", out=tmp_path / "out")
     assert plan.replicas == saved(stored / "plan")["replicas"]
 

@@ -38,7 +38,7 @@ def test_the_cases_beyond_the_service_rate_fail(matrix):
     rates = [cases[name]["offered_rps"][0] for name in ("low", "normal", "peak", "growth", "mixed")]
     assert rates == pytest.approx([1.5, 5, 10, 20, 5], rel=0.01)
     assert all(len(case["steps"]) == 3 and set(case["tenants"]) == {"a", "b"} for case in cases.values())
-    assert cases["growth"]["headroom"][1] < 0 < cases["peak"]["headroom"][0] < cases["baseline"]["headroom"][0]
+    assert cases["growth"]["slo_margin"][1] < 0 < cases["peak"]["slo_margin"][0] < cases["baseline"]["slo_margin"][0]
     assert cases["growth"]["diagnosis"]["limit"] == "admission"
     assert json.loads(command("report", folder / "out", "--json").stdout) == result
 

@@ -5,7 +5,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-import replayer
 from replayer.analysis.summary import analyse
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
@@ -16,6 +15,7 @@ from replayer.fleet.simulate import simulate
 from replayer.runners.virtual import play_virtual
 from replayer.simulator.hardware import configure
 from tests.fleet.plans import clockwork, plan_of
+from tests.plans import composed
 
 ONE_SEAT = clockwork(max_num_seqs=1)
 
@@ -36,7 +36,7 @@ def busy_plan(seed, size=400):
 )
 def test_a_fleet_of_one_is_the_single_replica(replica):
     config = configure(Replica(**replica))
-    for plan in (busy_plan(1), replayer.compose("agents", duration="40s", amplify=3)):
+    for plan in (busy_plan(1), composed("agents", duration="40s", amplify=3)):
         alone, fleet = play_virtual(plan, config, 3), simulate(plan, config, Fleet((1,), timeout_s=3)).run
         pd.testing.assert_frame_equal(alone.rows, fleet.rows, rtol=1e-6)
         gaps = [np.concatenate([[], *(batch.gaps_us for batch in run.gaps())]) for run in (alone, fleet)]
@@ -83,10 +83,10 @@ def test_least_loaded_passes_over_a_busy_replica():
 
 
 def test_prefix_aware_routing_hits_nearly_all_that_can_be_hit():
-    plan = replayer.compose("agents", duration="1m", amplify=5)
+    plan = composed("agents", duration="1m", amplify=5)
 
     def hits(router):
-        return analyse(simulate(plan, configure(Replica()), Fleet((6,), router)).run, []).summary.prefix_hit_rate
+        return analyse(simulate(plan, configure(Replica()), Fleet((6,), router)).run, []).summary.prefix_hits
 
     aware = hits("prefix-aware")
     assert aware.planned - 0.03 < aware.observed <= aware.planned
@@ -102,14 +102,13 @@ def test_a_controller_adds_after_a_delay_and_drains():
 
     # Each takes 3 s. The second waits behind the first, and the last for a replica to exist.
     plan = plan_of([0.5, 1, 4, 7], 10, 300, duration_s=12)
-    result = simulate(plan, ONE_SEAT, Fleet((1,)), Controller(2, decide, parse_slos(["ttft:p99=1s"])))
+    result = simulate(plan, ONE_SEAT, Fleet((1,)), Controller(2, decide))
     np.testing.assert_allclose(result.run.rows.end_s, [3.5, 6.5, 7, 12], atol=1e-3)
     sizes = [(0, 1, 1), (2, 1, 3), (3, 2, 3), (6, 0, 2), (6.5, 0, 1), (7, 0, 0), (8, 0, 1), (9, 1, 1)]
     np.testing.assert_allclose(result.sizes, sizes, atol=0.01)
     assert result.replica_seconds == pytest.approx(6.5 + 5 + 4 + 4, abs=0.02)
-    assert (seen[0].waiting, seen[0].running, seen[0].arrivals, seen[0].finished) == ([1], [1], 2, 0)
-    assert (seen[3].running, seen[3].unrouted, seen[3].finished, seen[3].misses) == ([], 1, 2, 1)
-    np.testing.assert_allclose(seen[3].ttfts_s, [2.51, 0.01], atol=1e-3)
+    assert (seen[0].waiting, seen[0].running, seen[0].finished) == ([1], [1], 0)
+    assert (seen[3].running, seen[3].finished) == ([], 2)
 
 
 def test_a_lost_replicas_requests_fail_or_resume():

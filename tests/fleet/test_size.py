@@ -34,7 +34,7 @@ def test_the_formula(size, peak, capacity, utilization, spare, replicas):
 
 
 def test_the_command_shows_its_arithmetic(tmp_path):
-    flags = "--peak-rps 20 --capacity-rps 3 --utilization 1 --spare 1 --latency 30s"
+    flags = "--peak-rps 20 --capacity-rps 3 --utilization 1 --spare 1 --mean-e2e 30s"
     done = command("size", *flags.split(), "--out", tmp_path)
     text = " ".join(done.stdout.split())
     assert done.returncode == 0 and json.loads((tmp_path / "result.json").read_text())["replicas"] == 8
@@ -42,9 +42,9 @@ def test_the_command_shows_its_arithmetic(tmp_path):
 
 
 def test_the_check_that_binds_is_named(size):
-    plain = {"peak_rps": 20, "capacity_rps": 3, "utilization": 1, "latency": "30s", "watts": 700}
-    assert size(**plain, seats=100, power_kw=5.6).sizing.binding == "the request rate"
-    assert "Little's law asks for 13" in size(**plain, seats=50).answer
+    plain = {"peak_rps": 20, "capacity_rps": 3, "utilization": 1, "mean_e2e": "30s", "watts": 700}
+    assert size(**plain, slots=100, power_kw=5.6).sizing.binding == "the request rate"
+    assert "Little's law asks for 13" in size(**plain, slots=50).answer
     assert "power allows only 7" in size(**plain, power_kw=5.5).answer
     memory = size(**plain, model_config="llama-3.3-70b", kv_memory_gib=40, input_tokens=1900, output_tokens=296).sizing
     # 600 requests of 2,048 tokens at 320 KiB are 375 GiB, and 85% of 40 is 34.
@@ -61,7 +61,14 @@ def test_growth_compounds_and_the_headroom_has_a_date(size):
 
 
 def test_costs_include_the_reserve_and_the_retries(size):
-    plain = {"peak_rps": 20, "mean_rps": 10, "capacity_rps": 5, "utilization": 1, "price": 7.2, "revenue": 4}
+    plain = {
+        "peak_rps": 20,
+        "mean_rps": 10,
+        "capacity_rps": 5,
+        "utilization": 1,
+        "price": 7.2,
+        "revenue_per_million_tokens": 4,
+    }
     once, retried = (size(**plain, input_tokens=900, output_tokens=100, attempts=n).cost for n in (1, 1.3))
     # Five replicas cost a cent a second, for ten requests; at capacity they would serve 25 and earn ten cents.
     assert (once.per_successful_request, once.per_million_tokens, once.utilization) == pytest.approx((0.001, 1, 0.4))
@@ -70,7 +77,8 @@ def test_costs_include_the_reserve_and_the_retries(size):
 
 @pytest.mark.parametrize(("reserved", "spot"), list(product([0.1, 0.6, 1.1], [None, 0.3, 2])))
 def test_the_split_is_the_cheapest_of_all(size, tmp_path, reserved, spot):
-    options = {"capacity_rps": 2, "utilization": 1, "spare": 0, "price": 1, "peak_window": "1m", "spot_share": 0.5}
+    options = {"capacity_rps": 2, "utilization": 1, "spare": 0, "price": 1, "peak_window": "1m"}
+    options["spot_share"] = spot and 0.5
     split = size(demand=day(tmp_path / "t.jsonl"), price_reserved=reserved, price_spot=spot, **options).cost.split
 
     def hourly(kept, needed):
@@ -85,8 +93,8 @@ def test_charges_sum_to_the_bill_exactly():
     for _ in range(200):
         shares, cents = random.dirichlet(np.ones(random.integers(1, 30))), int(random.integers(10**10))
         found = charges([Tenant(name="t", request_share=0, token_share=share) for share in shares], cents)
-        assert sum(each.cents for each in found) == cents
-        assert np.abs([each.cents for each in found] - shares * cents).max() < 1.1
+        assert sum(round(100 * each.per_month) for each in found) == cents
+        assert np.abs([round(100 * each.per_month) for each in found] - shares * cents).max() < 1.1
 
 
 def test_a_trace_and_its_profile_give_one_plan_with_each_region(size, tmp_path, charts):
@@ -95,7 +103,7 @@ def test_a_trace_and_its_profile_give_one_plan_with_each_region(size, tmp_path, 
     for plan in size(demand=trace, **options), size(demand=tmp_path / "profile", **options):
         assert (plan.demand.peak_rps, plan.replicas) == (20, 8)
         assert {region.name: region.replicas for region in plan.sizing.regions} == {"east": 3, "west": 7}
-        assert sum(each.cents for each in plan.cost.chargeback) == 8 * 73_000
+        assert sum(round(100 * each.per_month) for each in plan.cost.chargeback) == 8 * 73_000
     assert "=1+1" in next(tmp_path.glob("plan-*/report.html")).read_text()
 
 
@@ -115,7 +123,7 @@ def test_a_plan_goes_stale_when_its_assumptions_fail(tmp_path):
 
     def broken(trace, **options):
         return [
-            each.name for each in replayer.check_plan(tmp_path / "p", trace, **options).checks if each.verdict == "fail"
+            each.name for each in replayer.check_size(tmp_path / "p", trace, **options).checks if each.verdict == "fail"
         ]
 
     assert broken(tmp_path / "t.jsonl") == [] and broken(tmp_path / "t.jsonl", attempts=1.3) == ["attempts_per_success"]

@@ -8,15 +8,15 @@ from replayer.cli.size_verify import VERIFY
 from replayer.core.errors import InputError
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
-from replayer.fleet.designs import designs
+from replayer.fleet.designs import VerifySettings, designs
 from replayer.fleet.replays import smallest
-from replayer.fleet.verify import Verification, VerifySettings, verify
+from replayer.fleet.verify import Verification, verify
 from replayer.reports.size_verify import verification_tables
 from replayer.simulator.hardware import configure
 from replayer.workload.validate import convert
 from tests.fleet.plans import clockwork, plan_of
 
-# Five arrive each second and hold a seat for 0.9 s, so five seats leave nobody waiting and four fall behind.
+# Five arrive each second and hold a seat for 0.9 s, so five slots leave nobody waiting and four fall behind.
 STEADY = plan_of(np.arange(300) / 5, 10, 90, ["a", "b", "a", "b", "a"] * 60)
 
 
@@ -57,7 +57,7 @@ def test_designs_are_compared_by_replicas_and_by_tenant():
     quota = named["quota b=1"]
     assert quota.replicas is None
     a, b = quota.short.tenants
-    assert (a.refused, b.refused) == (0, pytest.approx(120 - 60 - 10, abs=1))
+    assert (a.rejected, b.rejected) == (0, pytest.approx(120 - 60 - 10, abs=1))
     assert "Pools by length are left out" in " ".join(found.notes)
     tables = verification_tables(found)
     assert len(tables) == 5
@@ -84,7 +84,7 @@ def test_a_growing_backlog_fails_whatever_the_slo():
 
 
 def test_the_replica_is_lost_where_it_hurts_and_not_where_most_arrive():
-    # Four long answers at once need four seats; the hundreds of short ones later need one.
+    # Four long answers at once need four slots; the hundreds of short ones later need one.
     due_s = [0, *[10] * 4, *np.arange(50, 100, 0.1)]
     found = verified(plan_of(due_s, 10, [1] + [300] * 4 + [1] * 500), ["ttft:p100=1s"], 4, replace_after="20s")
     short = next(each for each in found.tried if each.replicas == 3)
@@ -113,7 +113,7 @@ def test_a_presets_transfer_carries_its_kv_cache():
         ({"quota": "a"}, "batch=2.5"),
         ({"disaggregate": True}, "--kv-token-bytes"),
         ({"replace_after": "5"}, "--replace-after"),
-        ({"request_timeout": "0"}, "above zero"),
+        ({"timeout": "0"}, "above zero"),
         ({"queue_limit": 0}, "queue_limit"),
         ({"router": "random"}, "random"),
     ],

@@ -14,7 +14,7 @@ _NOT_ON_WINDOWS = (
     "uvloop resource fcntl termios select.poll os.fork os.setsid os.killpg os.nice os.getloadavg "
     "socket.MSG_DONTWAIT signal.SIGHUP signal.SIGALRM signal.SIGPIPE signal.setitimer signal.pthread_sigmask"
 )
-LACKING = {"linux": "uvloop", "darwin": _NOT_ON_MACOS, "win32": f"{_NOT_ON_MACOS} {_NOT_ON_WINDOWS}"}[SYSTEM]
+LACKING = _NOT_ON_MACOS if SYSTEM == "darwin" else f"{_NOT_ON_MACOS} {_NOT_ON_WINDOWS}"
 
 for lacking in LACKING.split():
     module, _, attribute = lacking.partition(".")

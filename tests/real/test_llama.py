@@ -59,7 +59,7 @@ def test_the_server_hits_the_planned_share_of_prefixes(llama, tmp_path, sharing)
     client = {"name": "a", "rate": 2, "arrivals": "constant", "input_tokens": 400, "output_tokens": 4} | sharing
     (tmp_path / "s.yaml").write_text(json.dumps({"duration": "6s", "clients": [client]}))
     result = replayer.run(tmp_path / "s.yaml", url=llama, concurrency=1, out=tmp_path / "out")
-    assert result.prefix_hit_rate.observed == pytest.approx(result.prefix_hit_rate.planned, abs=0.03)
+    assert result.prefix_hits.observed == pytest.approx(result.prefix_hits.planned, abs=0.03)
     assert result.lengths.ratio.input == pytest.approx(1, abs=0.01)
 
 

@@ -53,4 +53,4 @@ def test_vllm_sees_the_sharing_of_a_public_trace(rendering, public_traces, tmp_p
     prompts = [body["token_ids"] for body in rendered if body["sampling_params"]["max_tokens"] > 1]
     shared = [max(common_start(p, q) for q in [[], *prompts[:i]]) for i, p in enumerate(prompts)]
     assert sum(shared) / sum(map(len, prompts)) == pytest.approx(5040 / 35_220, abs=0.002)
-    assert result.prefix_hit_rate.planned == pytest.approx(5040 / 35_220, abs=1e-6)
+    assert result.prefix_hits.planned == pytest.approx(5040 / 35_220, abs=1e-6)

@@ -112,7 +112,7 @@ def moments(history):
 
 @pytest.mark.parametrize(("step", "window_s"), [(None, 60), ("15s", 60), ("5m", 300), ("1h", HOUR)])
 def test_vllm_rates_are_the_true_ones_through_a_restart_and_around_a_gap(prometheus, step, window_s):
-    history = load_history(prometheus=prometheus, counters="vllm", step=step)
+    history = load_history(prometheus=prometheus, dialect="vllm", step=step)
     t, requests = moments(history), history.rates["requests"]["all"].to_numpy()
     assert history.start_unix_s % history.step_s == 0
     assert START < t[0] <= START + window_s and END - history.step_s <= t[-1] <= END
@@ -150,7 +150,7 @@ def test_tgi_is_counted_once_and_its_slow_scrapes_widen_the_window(prometheus):
     means = {name: frame["all"].mean() for name, frame in history.rates.items()}
     assert means == pytest.approx({"requests": 2, "input_tokens": 600, "output_tokens": 100}, rel=0.002)
     assert history.step_s == 300 and not history.lengths
-    fine = load_history(prometheus=prometheus, counters="tgi", step="30s")
+    fine = load_history(prometheus=prometheus, dialect="tgi", step="30s")
     assert fine.rates["requests"].notna().all().all() and "mean over 4 min" in fine.notes[0]
 
 
@@ -196,7 +196,7 @@ def test_mistakes_are_named(prometheus, options, said):
 
 
 def test_the_synthesised_scenario_has_the_peak_rate_and_the_lengths(prometheus, tmp_path):
-    text = synthesised_scenario(load_history(prometheus=prometheus, counters="vllm", by="model_name"))
+    text = synthesised_scenario(load_history(prometheus=prometheus, dialect="vllm", by="model_name"))
     assert "Synthesised" in text
     (tmp_path / "s.yaml").write_text(text)
     replayer.compose(tmp_path / "s.yaml", out=tmp_path / "plan.jsonl")
@@ -215,7 +215,7 @@ def test_the_recording_rules_pass_promtool():
 
 
 def test_profile_reads_prometheus_and_its_scenario_runs(prometheus, tmp_path, charts):
-    flags = "--prometheus", prometheus, "--counters", "vllm", "--by", "model_name"
+    flags = "--prometheus", prometheus, "--dialect", "vllm", "--by", "model_name"
     done = command("profile", *flags, "--out", tmp_path / "profile", "--json")
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
@@ -227,7 +227,7 @@ def test_profile_reads_prometheus_and_its_scenario_runs(prometheus, tmp_path, ch
 
 
 def test_drift_finds_the_shift_in_prometheus(prometheus, tmp_path):
-    done = command("drift", "--prometheus", prometheus, "--counters", "tgi", "--step", "1h", "--json", cwd=tmp_path)
+    done = command("drift", "--prometheus", prometheus, "--dialect", "tgi", "--step", "1h", "--json", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     (change,) = json.loads(done.stdout)["changes"]
     assert change["index"] == (SHIFT - START) // HOUR

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from benchmarks.tools import environment
-from replayer.reports.size_policy import policy_files
+from replayer.reports.policy_files import policy_files
 from tests.policies import MEASURED, history, office, policy_for
 
 pytestmark = pytest.mark.real

@@ -76,9 +76,16 @@ def test_a_search_that_finds_nothing_is_still_reported(scenario, tmp_path, optio
     assert "not found" in html and (tmp_path / "out" / "curve.png").exists()
 
 
+def problems_saving(result, folder):
+    notes, listener = [], replayer.Listener()
+    listener.note = notes.append
+    files.save(files.reports_of(result), folder, listener)
+    return notes
+
+
 def test_a_search_with_no_steps_is_still_reported(searched, tmp_path):
     result = capacity_result(searched[0].manifest, (), [], finished=False)
-    assert files.write_reports(result, tmp_path) == []
+    assert problems_saving(result, tmp_path) == []
     html = (tmp_path / "report.html").read_text()
     check_page(html, result)
     assert result.warnings[0] in html and len((tmp_path / "curve.csv").read_text().splitlines()) == 1
@@ -93,7 +100,7 @@ def test_one_request_that_fails_is_still_reported(scenario, tmp_path):
 def test_a_report_that_fails_costs_no_other(searched, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "curve_png", lambda result: 1 / 0)
     monkeypatch.setattr(files, "report_html", lambda result: b"page")
-    (problem,) = files.write_reports(searched[0], tmp_path)
+    (problem,) = problems_saving(searched[0], tmp_path)
     assert "curve.png" in problem
     assert {path.name for path in tmp_path.iterdir()} == {"result.json", "curve.csv", "report.html"}
 

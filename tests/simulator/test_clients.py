@@ -73,19 +73,19 @@ def test_shared_blocks_all_come_back_under_pressure(seed):
 @pytest.mark.parametrize("virtual", [True, False])
 def test_the_observed_hit_rate_is_the_planned_one(play, virtual):
     client = SMALL | {"rate": 30, "arrivals": "constant", "hit_rate": "60%"}
-    hits = play(client, duration="1s", virtual=virtual).prefix_hit_rate
+    hits = play(client, duration="1s", virtual=virtual).prefix_hits
     assert (hits.planned, hits.observed) == pytest.approx((0.58, 0.58), abs=0.01)
 
 
 def test_a_history_is_served_from_the_cache(play):
     client = SMALL | {"rate": 1, "session": {"turns": 4, "think_time": "1s"}}
-    hits = play(client).prefix_hit_rate
+    hits = play(client).prefix_hits
     assert hits.observed == pytest.approx(hits.planned, abs=0.01) and hits.planned == pytest.approx(9660 / 16_060)
     rows = load_run(play.out).rows
     assert (rows.due_s - rows.groupby("session").end_s.shift()).dropna().tolist() == pytest.approx(
         [1] * (len(rows) * 3 // 4)
     )
-    assert play(client, simulator={"enable_prefix_caching": False}).prefix_hit_rate.observed == 0
+    assert play(client, simulator={"enable_prefix_caching": False}).prefix_hits.observed == 0
 
 
 def test_priority_shields_a_tenant_and_each_has_its_own_slo(play):

@@ -78,7 +78,7 @@ def test_points_are_the_ends_of_whole_aligned_steps():
         ({"step": "1s", "start": "2025-01-01"}, "limit is 1,000,000"),
         ({"by": "a) or (b"}, "one label"),
         ({"query": None, "selector": 'a="b"} or c{'}, "label matchers"),
-        ({"query": None, "counters": "vlm"}, "Did you mean 'vllm'"),
+        ({"query": None, "dialect": "vlm"}, "Did you mean 'vllm'"),
         ({"selector": 'a="b"'}, "in --query itself"),
         ({"prometheus_key_env": "NO_SUCH_VARIABLE"}, "holds the key"),
         ({"prometheus_header": "A: b\nC: d"}, "Name: value"),

@@ -114,7 +114,7 @@ def test_an_event_in_a_history_is_synthesised_whole(tmp_path):
         ({"time_zone": "Europe/Berln"}, None, "europe/berlin"),
         ({"time_zone": "../etc"}, None, "not a time zone"),
         ({"window": "1h..2h"}, None, "past the end"),
-        ({"prometheus": "http://127.0.0.1:1"}, None, "either a trace or"),
+        ({"prometheus": "http://127.0.0.1:1"}, None, "either a file or"),
         ({"by": "model"}, None, "--by is for --prometheus"),
         ({}, "name,strat\na,5m", "Did you mean 'start'"),
         ({}, "name,start\na,2025-01-01", "has no dates"),

@@ -122,8 +122,8 @@ def test_factors_are_positive_and_finite(load, key, value):
         ({"window": "busiest:0s"}, "--window: 'busiest:0s' has no length"),
         ({"slo": ["ttft=1s"]}, "SLO 'ttft=1s' needs a percentile"),
         ({"simulator": {"gpus": 0}}, "simulator.gpus: "),
-        ({"search": {"headroom": math.inf}}, "search.headroom: inf is not a finite"),
-        ({"search": {"step_duration": "30"}}, "search.step_duration: '30' is not a duration"),
+        ({"search": {"headroom": math.inf}}, "--headroom: inf is not a finite"),
+        ({"search": {"step_duration": "30"}}, "--step-duration: '30' is not a duration"),
         ({"amplfy": 2}, "unknown setting 'amplfy'. Did you mean 'amplify'?"),
     ],
 )

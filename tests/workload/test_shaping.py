@@ -10,6 +10,7 @@ from scipy import stats
 import replayer
 from replayer.core.prefixes import from_blocks
 from tests.helpers import command, write_trace
+from tests.plans import composed
 
 SEEDS = range(4)
 SMALL = {"rate": 50, "input_tokens": 100, "output_tokens": 10}
@@ -20,7 +21,7 @@ def plan(tmp_path):
     def compose(*clients, **keys):
         named = [{"name": f"c{i}"} | client for i, client in enumerate(clients)]
         (tmp_path / "s.yaml").write_text(json.dumps({"clients": named} | keys, default=str))
-        return replayer.compose(tmp_path / "s.yaml")
+        return composed(tmp_path / "s.yaml")
 
     return compose
 
@@ -176,32 +177,32 @@ def test_the_prefix_tree_hits_what_counting_block_by_block_does(seed):
 )
 def test_public_traces_share_what_is_published_and_copies_add_nothing(public_traces, file, hit_tokens, tokens):
     for copies in 1, 3:
-        made = replayer.compose(public_traces / file, amplify=copies)
+        made = composed(public_traces / file, amplify=copies)
         assert made.rows.input_tokens.sum() == copies * tokens
         assert made.shared_tokens.sum() == pytest.approx(copies * hit_tokens, rel=1e-4 * (copies > 1))
 
 
 def test_a_stated_hit_rate_replaces_the_traces(public_traces):
-    made = replayer.compose(public_traces / "mooncake/conversation_trace.jsonl", hit_rate="60%", amplify=2)
+    made = composed(public_traces / "mooncake/conversation_trace.jsonl", hit_rate="60%", amplify=2)
     assert made.shared_tokens.sum() / made.rows.input_tokens.sum() == pytest.approx(0.6, abs=0.001)
 
 
 def test_a_coarse_clock_is_pointed_out_and_can_be_spread(public_traces):
     file = public_traces / "mooncake/conversation_trace.jsonl"
-    volleys, spread = replayer.compose(file), replayer.compose(file, spread="auto")
+    volleys, spread = composed(file), composed(file, spread="auto")
     assert "ticks every 3 s" in " ".join(volleys.notes)
     assert spread.rows.due_s.is_unique and (spread.rows.due_s - volleys.rows.due_s).between(-0.5, 3).all()
     assert spread.rows.input_tokens.equals(volleys.rows.input_tokens)
-    assert "ticks" not in " ".join(replayer.compose(public_traces / "azure-2023/AzureLLMInferenceTrace_code.csv").notes)
+    assert "ticks" not in " ".join(composed(public_traces / "azure-2023/AzureLLMInferenceTrace_code.csv").notes)
 
 
 def test_servegen_clients_have_their_recorded_rates(plan, public_traces):
     made = plan({"servegen": public_traces / "servegen/m-small", "window": "busiest:10m", "amplify": 0.05})
     assert "1,023,600 s" in made.notes[0] and made.rate_rps == pytest.approx(0.05 * 3879.508, rel=0.02)
-    first = replayer.compose(public_traces / "servegen/m-small/chunk-2-trace.csv", window="busiest:1m")
+    first = composed(public_traces / "servegen/m-small/chunk-2-trace.csv", window="busiest:1m")
     assert set(first.rows.tenant) == {"chunk-2"}
     with pytest.raises(replayer.InputError, match=r"would need 1,420,.* a window"):
-        replayer.compose(public_traces / "servegen/m-small")
+        composed(public_traces / "servegen/m-small")
 
 
 def test_fit_finds_the_distributions_that_made_a_trace(plan, tmp_path):
@@ -222,4 +223,4 @@ def test_fit_finds_the_distributions_that_made_a_trace(plan, tmp_path):
         [2, 500, 0.8], rel=0.05
     )
     assert two["input_tokens"] == steady["input_tokens"]
-    assert replayer.compose(tmp_path / "fit.yaml").rate_rps == pytest.approx(62, rel=0.03)
+    assert composed(tmp_path / "fit.yaml").rate_rps == pytest.approx(62, rel=0.03)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from replayer.analysis.gate import figures
 from replayer.analysis.gate.figures import P99_MS, Figure, Played
 from replayer.analysis.gate.objectives import objectives
-from replayer.analysis.gate.rules import GateCheck, Outcome, Rules, decide, missing
+from replayer.analysis.gate.rules import CheckVerdict, GateCheck, Rules, decide, missing
 from replayer.analysis.gate.shifts import Pairs, Scale, Shift, apart, as_load, pair_up, paired, slope
 from replayer.analysis.manifest import Manifest
 from replayer.analysis.results import CapacityResult
@@ -147,7 +147,7 @@ class Checks:
             )
         elif candidate:
             borne = max((point.level for point in candidate.curve if point.verdict == "pass"), default=0)
-            verdict: Outcome = "pass" if borne >= level else "fail" if not borne else "inconclusive"
+            verdict: CheckVerdict = "pass" if borne >= level else "fail" if not borne else "inconclusive"
             return GateCheck(
                 name="capacity",
                 title="Capacity",
@@ -178,7 +178,8 @@ class Checks:
         )
         if measured or abs(shift.change) < _MOST_MEASURED:
             return check
-        detail = f"It is far {'lower' if shift.change < 0 else 'higher'}. A search of the candidate would say how far."
+        detail = f"It is far {'lower' if shift.change < 0 else 'higher'}."
+        detail += "" if self._sides[1].search else " A search of the candidate would say how far."
         return replace(check, candidate=None, ratio=None, interval=None, detail=detail)
 
     def _latencies(self) -> Iterator[GateCheck]:

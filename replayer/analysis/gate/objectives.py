@@ -7,7 +7,7 @@ import numpy as np
 
 from replayer.analysis.gate import figures
 from replayer.analysis.gate.figures import Played
-from replayer.analysis.gate.rules import GateCheck, Outcome
+from replayer.analysis.gate.rules import CheckVerdict, GateCheck
 from replayer.core.slo import Slo, covered
 
 _MOST_TENANTS = 50
@@ -57,7 +57,7 @@ def _objective(
     our_load: bool,
 ) -> GateCheck:
     (misses, samples, clumping), more = candidate, None
-    verdict: Outcome = "pass"
+    verdict: CheckVerdict = "pass"
     allowed = slo.allowed_misses(samples) + tolerance * samples
     detail = f"{misses:,} of {samples:,} missed, and {math.floor(allowed):,} may."
     usual = baseline[0] / max(baseline[1], 1) * samples

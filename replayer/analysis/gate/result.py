@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+from msgspec import field
 
 from replayer.analysis.alike import differences
-from replayer.analysis.conclude import labelled
+from replayer.analysis.conclude import marked
 from replayer.analysis.gate.checks import Side
 from replayer.analysis.gate.rules import GateCheck
 from replayer.analysis.manifest import Manifest
-from replayer.core.records import Record
+from replayer.core.records import FORMAT, Origin, Record
 from replayer.core.units import format_duration, format_number
 
 GateVerdict = Literal["pass", "fail", "inconclusive"]
@@ -26,7 +27,7 @@ class Contender(Record, frozen=True, kw_only=True):
 
 
 class GateResult(Record, frozen=True, kw_only=True):
-    format: int = 1
+    format: int = FORMAT
     kind: Literal["gate"] = "gate"
     simulated: bool
     answer: str
@@ -39,6 +40,7 @@ class GateResult(Record, frozen=True, kw_only=True):
     warnings: list[str]
     baseline: Contender
     candidate: Contender
+    manifest: Origin = field(default_factory=Origin)
 
 
 def verdict_of(checks: Sequence[GateCheck]) -> GateVerdict:
@@ -96,7 +98,7 @@ def gate_result(
     differing = differences([side.manifest for side in sides])
     return GateResult(
         simulated=simulated,
-        answer=labelled(simulated, answer),
+        answer=marked(simulated, answer),
         verdict=verdict,
         slo=slo,
         checks=checks,

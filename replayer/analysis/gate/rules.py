@@ -9,8 +9,9 @@ from replayer.analysis.gate.shifts import Shift
 from replayer.analysis.results import Range
 from replayer.core.errors import InputError, suggest
 from replayer.core.records import Record
+from replayer.core.units import parse_share
 
-Outcome = Literal["pass", "fail", "inconclusive", "skipped"]
+CheckVerdict = Literal["pass", "fail", "inconclusive", "skipped"]
 
 # Shares of the baseline's figure; for errors, slo and cache, points of a share.
 TOLERANCES = {
@@ -35,7 +36,7 @@ _TO_PASS, _TO_FAIL = 0.95, 0.995
 class GateCheck(Record, frozen=True, kw_only=True):
     name: str
     title: str
-    verdict: Outcome
+    verdict: CheckVerdict
     unit: str = ""
     baseline: float | None = None
     candidate: float | None = None
@@ -69,15 +70,10 @@ def parse_rules(
     pairs = tolerance.items() if isinstance(tolerance, Mapping) else (text.partition("=")[::2] for text in tolerance)
     tolerances, required = dict(TOLERANCES), _names(require, "--require")
     for key, value in pairs:
-        text, names = str(value).strip(), _names([key] if value != "" else [], "--tolerance")
-        try:
-            share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-        except ValueError:
-            share = math.nan
-        # 10 could mean a tenth or ten times.
-        if not 0 <= share < (100 if text.endswith("%") else 1):
-            raise InputError(f"--tolerance takes a check and a percentage, such as ttft=10%, not {key}={text}.")
-        tolerances |= dict.fromkeys(names, share)
+        if value == "":
+            raise InputError(f"--tolerance takes a check and a percentage, such as ttft=10%, not {key}.")
+        names = _names([key], "--tolerance")
+        tolerances |= dict.fromkeys(names, parse_share(value, f"--tolerance {key}"))
         required += names * (len(names) == 1)
     return Rules(tolerances, frozenset(required), frozenset(_names(skip, "--skip")), noise)
 
@@ -102,7 +98,7 @@ def decide(
     is_share = unit == "share"
     limit = tolerance if is_share else -math.log(max(1 - tolerance, 1e-9)) if lower_is_worse else math.log1p(tolerance)
     worse, margin, more = -shift.change if lower_is_worse else shift.change, shift.margin(_TO_PASS), None
-    verdict: Outcome = "inconclusive"
+    verdict: CheckVerdict = "inconclusive"
     if worse > limit + 1e-9 and worse > shift.margin(_TO_FAIL):
         verdict = "fail"
     elif worse + margin <= limit + 1e-9 and shift.samples >= fewest:

@@ -8,13 +8,12 @@ import altair as alt
 import numpy as np
 
 from replayer.core.text import printable
-from replayer.core.units import format_duration
+from replayer.core.units import DAY_S, HOUR_S, format_duration
 from replayer.reports.charts.drawing import BLUE, GREY, INK, ORANGE, RED, SKY, chart, drawn, layered
 from replayer.reports.charts.frame import WIDE_PX
 from replayer.reports.profile_tables import clock_of
-from replayer.traffic.profile.clock import DAY_S, HOUR_S
 from replayer.traffic.profile.levels import ROUND_STEPS_S
-from replayer.traffic.profile.result import Profile, RateSeries, Values
+from replayer.traffic.profile.result import ProfileResult, RateSeries, Values
 
 _MOST_POINTS = 720
 _SMALL_PX = 460
@@ -27,7 +26,7 @@ def _axis(ticks: list[float], labels: list[str], title: str | None) -> alt.Axis:
     return alt.Axis(values=ticks, tickCount=100, labelExpr=expression, title=title, grid=False, labelFlush=False)
 
 
-def _time_axis(profile: Profile, from_s: float, to_s: float) -> alt.Axis:
+def _time_axis(profile: ProfileResult, from_s: float, to_s: float) -> alt.Axis:
     """Labelled here, since Vega knows only UTC and the machine's own zone."""
     clock = clock_of(profile)
     step_s = next(step_s for step_s in _TICKS_S if 9 * step_s >= to_s - from_s)
@@ -55,7 +54,7 @@ def _points(series: RateSeries, values: Values, merged: int) -> list[dict[str, A
 
 
 @drawn
-def rate_chart(profile: Profile) -> alt.VConcatChart:
+def rate_chart(profile: ProfileResult) -> alt.VConcatChart:
     assert profile.series
     series = profile.series
     merged, to_s = math.ceil(len(series.rate_rps) / _MOST_POINTS), series.start_s + profile.duration_s
@@ -95,7 +94,7 @@ def rate_chart(profile: Profile) -> alt.VConcatChart:
 
 
 @drawn
-def lengths_chart(profile: Profile) -> alt.Chart:
+def lengths_chart(profile: ProfileResult) -> alt.Chart:
     rows = [
         {"side": side.replace("_", " ").capitalize(), "tokens": edge, "share": share}
         for side, histogram in profile.histograms.items()
@@ -116,7 +115,7 @@ def lengths_chart(profile: Profile) -> alt.Chart:
 
 
 @drawn
-def dispersion_chart(profile: Profile) -> alt.LayerChart:
+def dispersion_chart(profile: ProfileResult) -> alt.LayerChart:
     rows = [{"s": scale.window_s, "index": max(scale.index, 0.01)} for scale in profile.burstiness.dispersion]
     ticks, indexes = [row["s"] for row in rows], [1, *(row["index"] for row in rows)]
     powers = range(math.floor(math.log10(min(indexes) / 1.1)), math.ceil(math.log10(max(indexes) * 1.1)) + 1)

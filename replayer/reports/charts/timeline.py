@@ -14,11 +14,11 @@ PANELS: dict[str, dict[str, tuple[str, str, list[int]]]] = {
     "p99 latency": {"E2E": ("e2e_p99_ms", ORANGE, [1, 0]), "TTFT": ("ttft_p99_ms", BLUE, [1, 0])},
     "Requests/s": {
         "Offered": ("offered_rps", GREY, [3, 2]),
-        "Completed": ("completed_rps", BLUE, [1, 0]),
+        "Completed": ("throughput_rps", BLUE, [1, 0]),
         "Failed": ("failed_rps", RED, [1, 0]),
     },
     "Requests": {
-        "In flight": ("open_requests", GREY, [3, 2]),
+        "In flight": ("in_flight", GREY, [3, 2]),
         "Running": ("running", BLUE, [1, 0]),
         "Waiting": ("waiting", RED, [1, 0]),
     },

@@ -6,9 +6,8 @@ import msgspec
 
 from replayer.core.errors import InputError
 from replayer.core.tables import Outcome
+from replayer.core.units import DAY_S
 from replayer.traces.peers.record import Benchmark, Count, Request, Time, failure
-
-_DAY_S = 86_400
 
 
 class _Timings(msgspec.Struct):
@@ -111,7 +110,7 @@ def _request(record: _Request, group: str) -> Request | None:
         return None
     due_s = None
     # GuideLLM 0.8.1 can write targets that are not on the wall clock.
-    if times.targeted_start and times.targeted_start > (record.info.scheduler_start_time or sent_s) - _DAY_S:
+    if times.targeted_start and times.targeted_start > (record.info.scheduler_start_time or sent_s) - DAY_S:
         due_s = min(sent_s, max(times.targeted_start, times.predecessor_completed or 0))  # a turn waits for the last
     request = Request(
         sent_s,

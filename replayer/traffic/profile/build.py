@@ -12,13 +12,13 @@ import pandas as pd
 from replayer.core.errors import InputError
 from replayer.core.history import History
 from replayer.core.tables import Floats, Trace
-from replayer.core.units import format_duration, format_number
+from replayer.core.units import DAY_S, format_duration, format_number
 from replayer.traffic.profile import levels, mix
 from replayer.traffic.profile.burstiness import burstiness
-from replayer.traffic.profile.clock import DAY_S, Clock
+from replayer.traffic.profile.clock import Clock
 from replayer.traffic.profile.events import measure_event, place_event
 from replayer.traffic.profile.flow import SIDES, Arrivals, Flow, Samples, fitted
-from replayer.traffic.profile.result import Group, LeftOut, Profile, Spread
+from replayer.traffic.profile.result import Group, LeftOut, ProfileResult, Spread
 from replayer.traffic.profile.seasons import seasons
 from replayer.workload.retime import clock_tick_s
 from replayer.workload.window import Busiest, Span
@@ -35,7 +35,7 @@ class Asked:
     events: Sequence[Mapping[str, str]] = ()
 
 
-def profile_trace(trace: Trace, asked: Asked) -> Profile:
+def profile_trace(trace: Trace, asked: Asked) -> ProfileResult:
     """Every row counts, also one with no tokens."""
     at_us: Floats = trace.rows["arrival_s"].to_numpy() * 1e6
     np.rint(at_us, out=at_us)
@@ -85,7 +85,7 @@ def profile_trace(trace: Trace, asked: Asked) -> Profile:
     return _profile(flow, Clock(trace.start_unix_s, asked.zone), asked, len(rows), sums, tick_s, left_out, figures)
 
 
-def profile_history(history: History, asked: Asked, *, dated: bool = True) -> Profile:
+def profile_history(history: History, asked: Asked, *, dated: bool = True) -> ProfileResult:
     """Time counts from the start of the first sample's step. Means are over the time that has samples."""
     step_s = history.step_s
     span = _span(asked, step_s * len(history.rates["requests"]))
@@ -148,7 +148,7 @@ def _profile(
     tick_s: float,
     left_out: LeftOut,
     figures: dict[str, Any],
-) -> Profile:
+) -> ProfileResult:
     """Adds what follows from the rate over time."""
     duration_s = flow.to_s - flow.from_s
     stated = [place_event(row, number, flow, clock) for number, row in enumerate(asked.events, 1)]
@@ -175,7 +175,7 @@ def _profile(
     uneven = burstiness(flow, requests, tick_s, left_out)
     seasonal, forecast = seasons(flow, clock, causes_by, left_out)
     events = [measure_event(each, flow, regions, causes_by, left_out) for each in stated]
-    profile = Profile(
+    profile = ProfileResult(
         start_unix_s=clock.start_unix_s,
         time_zone=str(clock.zone) if clock.dated else None,
         requests=requests,
@@ -198,7 +198,7 @@ def _profile(
     return msgspec.structs.replace(profile, answer=_answer(profile))
 
 
-def _answer(profile: Profile) -> str:
+def _answer(profile: ProfileResult) -> str:
     text = f"{profile.requests:,} request{'s' * (profile.requests != 1)}"
     if profile.rate_rps:
         days = profile.duration_s / DAY_S

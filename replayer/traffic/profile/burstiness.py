@@ -3,8 +3,7 @@
 import numpy as np
 
 from replayer.core.tables import Floats
-from replayer.core.units import format_duration
-from replayer.traffic.profile.clock import DAY_S, HOUR_S
+from replayer.core.units import DAY_S, HOUR_S, format_duration
 from replayer.traffic.profile.flow import Arrivals, Flow, fitted, grid
 from replayer.traffic.profile.levels import WINDOW_S, too_coarse, too_short
 from replayer.traffic.profile.result import Burstiness, Doublings, Lag, LeftOut, Scale

@@ -9,8 +9,8 @@ import pandas as pd
 
 from replayer.core.errors import InputError, suggest
 from replayer.core.tables import Floats
+from replayer.core.units import DAY_S, HOUR_S
 
-HOUR_S, DAY_S = 3600, 86400
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
 

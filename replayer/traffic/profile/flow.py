@@ -10,12 +10,11 @@ from typing import Protocol
 import numpy as np
 import pandas as pd
 
-from replayer.core.tables import Floats, Ints
+from replayer.core.tables import UNLABELLED, Floats, Ints
 from replayer.traffic.profile.mix import tally
 from replayer.traffic.profile.result import Window
 
 SIDES = ("input_tokens", "output_tokens")
-UNLABELLED = "(none)"
 _FEWEST_BLOCK_ROWS, _SEARCHED_AT_ONCE = 16, 2048
 
 

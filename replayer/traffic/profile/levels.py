@@ -8,8 +8,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from replayer.core.tables import Floats
-from replayer.core.units import format_duration, parse_duration
-from replayer.traffic.profile.clock import DAY_S, HOUR_S, Clock
+from replayer.core.units import DAY_S, HOUR_S, format_duration, parse_duration
+from replayer.traffic.profile.clock import Clock
 from replayer.traffic.profile.flow import SIDES, Flow, Samples, fitted, grid
 from replayer.traffic.profile.result import Days, LeftOut, Peaks, RateSeries, Values
 

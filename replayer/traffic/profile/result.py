@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from replayer.core.records import FORMAT, Origin
 
 Values = list[float | None]
 Peaks = dict[str, float | None]  # requests/s, by the window's length
@@ -145,8 +147,12 @@ class Event(Struct, frozen=True):
     scenario: str | None = None
 
 
-class Profile(Days, frozen=True, kw_only=True):
-    format: int = 1
+class ProfileManifest(Origin, frozen=True, kw_only=True):
+    settings: dict[str, str] = field(default_factory=dict)
+
+
+class ProfileResult(Days, frozen=True, kw_only=True):
+    format: int = FORMAT
     kind: Literal["profile"] = "profile"
     simulated: bool = False
     answer: str = ""
@@ -182,4 +188,4 @@ class Profile(Days, frozen=True, kw_only=True):
     series: RateSeries | None
     left_out: LeftOut
     notes: list[str]
-    manifest: dict[str, object] = {}
+    manifest: ProfileManifest = field(default_factory=ProfileManifest)

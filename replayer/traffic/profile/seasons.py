@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from replayer.core.tables import Flags, Floats, Ints
-from replayer.traffic.profile.clock import DAY_S, HOUR_S, Clock
+from replayer.core.units import DAY_S, HOUR_S
+from replayer.traffic.profile.clock import Clock
 from replayer.traffic.profile.flow import Flow, Samples
 from replayer.traffic.profile.levels import too_coarse, too_short, wall_grid
 from replayer.traffic.profile.result import Burst, Cause, LeftOut, RecurringPeak, Seasons
