@@ -12,7 +12,7 @@ test: bytecode
 # Needs root on Debian, micromamba, chromium, Prometheus and a way to huggingface.co: see docs/development.md.
 test-real: bytecode .venv/installed-ray .cache/llama/bin/llama-server .cache/tiny.gguf .cache/lint/bin/actionlint \
 		.cache/compose/bin/docker-compose .cache/image/base.done
-	$(BIN)/pytest -q -m real
+	$(BIN)/pytest -q -m "real or slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -50,9 +50,7 @@ def cases(result: StressResult) -> Table:
         for case in result.cases
     ]
     columns = ["Case", "Verdict", "Req/s", "p99 TTFT", "p99 E2E", "Failed", "Good", "Margin"]
-    note = (
-        "Ranges are over the repeats, and the verdict is the worst. The margin is what was left of the tightest bound."
-    )
+    note = "Ranges are over the repeats, and the verdict is the worst. Margin is what was left of the tightest bound."
     for case in result.cases:
         if case.name == "spike":
             back = f"{_range(case.recovery_s, format_duration)} after it" if case.recovery_s else "not seen"

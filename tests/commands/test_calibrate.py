@@ -17,6 +17,7 @@ clients:
 """
 
 
+@pytest.mark.slow
 def test_a_calibrated_replica_predicts_a_workload_that_it_has_not_seen(tmp_path):
     hidden = {"gpu": "l40s", "max_num_seqs": 12}
     for name, median in ("seen", 400), ("unseen", 700):

@@ -74,7 +74,11 @@ def test_auto_adds_workers_when_the_plan_needs_them(serve, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("number", "how"), [(signal.SIGKILL, "its process died"), (signal.SIGSTOP, "it stopped answering")]
+    ("number", "how"),
+    [
+        (signal.SIGKILL, "its process died"),
+        pytest.param(signal.SIGSTOP, "it stopped answering", marks=pytest.mark.slow),
+    ],
 )
 def test_a_lost_worker_makes_the_run_invalid_and_hangs_nothing(serve, tmp_path, number, how):
     server = serve(drills.hang_or_answer)
@@ -109,6 +113,7 @@ def test_a_killed_driver_leaves_no_load(serve, tmp_path):
     assert replayer.report(tmp_path / "out").requests.ok > 0
 
 
+@pytest.mark.slow
 def test_a_frozen_driver_leaves_no_load_and_says_so_when_it_wakes(serve, tmp_path):
     server = serve(drills.hang_or_answer)
     with drills.under_way(server, tmp_path, "--workers", 2) as process:

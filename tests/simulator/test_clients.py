@@ -130,6 +130,7 @@ def test_recovery_takes_as_long_as_the_backlog_does_to_clear(play):
     assert result.recovery.recovery_s == pytest.approx((20 - service_rps) * 10 / (service_rps - 4), abs=1)
 
 
+@pytest.mark.slow
 def test_each_axis_finds_the_limit_of_one_seat(play):
     client, seat = SMALL | {"rate": 2, "arrivals": "constant"}, {"max_num_seqs": 1}
     service_s = play(client, simulator=seat).e2e_ms.p50 / 1000 - 0.03
