@@ -61,9 +61,9 @@ class Score:
     late_p99_ms: float
     ttft_error_ms: float  # the p99 that it reported, less the server's own
     most_open: int
-    cpu_s: float
-    own_cpu_s: float  # without its children
-    own_loaded_cpu_s: float  # the part of that between the first request and the last token
+    loaded_cpu_s: float  # between the first request and the last token
+    own_loaded_cpu_s: float  # likewise, without its children
+    own_other_cpu_s: float  # before and after
 
     def exact_within(self, limit_ms: float) -> bool:
         return self.complete and self.late_p99_ms < limit_ms and abs(self.ttft_error_ms) < limit_ms
@@ -76,7 +76,7 @@ def score(tool: Tool, load: Load, timeout_s: float = 600) -> Score:
         with metronome(folder, load.ttft_ms, load.itl_ms) as url:
             places = Places(url, folder / "trace_ms.jsonl", folder / "trace_s.jsonl", folder / "out", load.requests)
             started = time.time()
-            exit_code, cpu_s, peak_mb, own = _watch([str(word) for word in tool.command(places)], folder, timeout_s)
+            exit_code, cpu_s, peak_mb, spent = _watch([str(word) for word in tool.command(places)], folder, timeout_s)
         log = seen(folder)
         log = log[log["max_tokens"] == load.output_tokens]
         reported_ms = late_ms = np.nan
@@ -91,9 +91,9 @@ def score(tool: Tool, load: Load, timeout_s: float = 600) -> Score:
         late_ms = float(np.percentile(offsets_ms, 99) - np.percentile(offsets_ms, 1))
     tokens = int(log["sent_tokens"].sum())
     still_open = np.arange(1, len(log) + 1) - np.searchsorted(np.sort(log["last_us"]), arrived_us)
-    before_s, after_s = np.interp(
-        [log["arrived_us"].min() / 1e6, log["last_us"].max() / 1e6], list(own), [*own.values()]
-    )
+    times_s, tree_s, own_s = np.transpose(spent)
+    loaded = log["arrived_us"].min() / 1e6, log["last_us"].max() / 1e6
+    tree_loaded_s, own_loaded_s = (float(np.ptp(np.interp(loaded, times_s, each))) for each in (tree_s, own_s))
     return Score(
         exit_code=exit_code,
         complete=tokens == load.requests * load.output_tokens,
@@ -103,9 +103,9 @@ def score(tool: Tool, load: Load, timeout_s: float = 600) -> Score:
         late_p99_ms=late_ms,
         ttft_error_ms=reported_ms - float((log["first_us"] - log["arrived_us"]).quantile(0.99)) / 1000,
         most_open=int(still_open.max(initial=0)),
-        cpu_s=cpu_s,
-        own_cpu_s=max(own.values()),
-        own_loaded_cpu_s=after_s - before_s,
+        loaded_cpu_s=tree_loaded_s,
+        own_loaded_cpu_s=own_loaded_s,
+        own_other_cpu_s=float(own_s[-1]) - own_loaded_s,
     )
 
 
@@ -123,9 +123,9 @@ def _write_traces(folder: Path, load: Load) -> Ints:
     return due_ms
 
 
-def _watch(command: list[str], folder: Path, timeout_s: float) -> tuple[int, float, float, dict[float, float]]:
-    """The exit code; the CPU seconds and peak megabytes of the whole process tree; and its root's CPU by the time."""
-    own_cpu_s = {time.time(): 0.0}
+def _watch(command: list[str], folder: Path, timeout_s: float) -> tuple[int, float, float, list[list[float]]]:
+    """The exit code; the process tree's CPU seconds and peak megabytes; and rows of time, its CPU and its root's."""
+    spent = [[time.time(), 0.0, 0.0]]
     with (folder / "command.log").open("w") as out:
         root = subprocess.Popen(command, stdout=out, stderr=out, cwd=folder, start_new_session=True)
     deadline, cpu_s, peak_bytes, own_peak_bytes = time.monotonic() + timeout_s, {}, 0, 0
@@ -137,7 +137,7 @@ def _watch(command: list[str], folder: Path, timeout_s: float) -> tuple[int, flo
             for process in _tree(root.pid):
                 cpu_s[process.pid] = sum(process.cpu_times()[:2])
                 memory += process.memory_info().rss
-            own_cpu_s[time.time()] = cpu_s[root.pid]
+            spent.append([time.time(), sum(cpu_s.values()), cpu_s[root.pid]])
         peak_bytes = max(peak_bytes, memory, own_peak_bytes)
         if time.monotonic() > deadline:
             os.killpg(root.pid, 9)
@@ -145,7 +145,7 @@ def _watch(command: list[str], folder: Path, timeout_s: float) -> tuple[int, flo
     root.returncode = os.waitstatus_to_exitcode(ended[1])
     # The kernel's total is exact, but misses children that nobody waited for; polling misses only the last moment.
     total_s = max(ended[2].ru_utime + ended[2].ru_stime, sum(cpu_s.values()))
-    return root.returncode, total_s, peak_bytes / 1e6, own_cpu_s
+    return root.returncode, total_s, peak_bytes / 1e6, spent
 
 
 def _tree(pid: int) -> list[psutil.Process]:

@@ -1,11 +1,10 @@
 """python -m benchmarks.workers: what workers and their driver cost. Rewrites the tables of docs/workers.md.
 
-Needs Linux, a C compiler, the [ray] extra, two idle cores and about a quarter of an hour.
+Needs Linux, a C compiler, the [ray] extra, two idle cores and about twenty minutes.
 """
 
 import math
 import os
-from collections.abc import Callable
 from statistics import median
 
 from benchmarks import tools
@@ -15,8 +14,8 @@ from benchmarks.referee import Load, Score
 from replayer.core.units import format_number as number
 from replayer.runners.shards import TOKENS_PER_S
 
-_SHORT, _LONG = Load(300, 5), Load(300, 45)
-_ROUNDS = 3
+_SHORT, _LONG = Load(300, 1), Load(300, 20)
+_ROUNDS = 9
 _WAYS = {
     "One process": [],
     "`--workers 2`": ["--workers", "2"],
@@ -27,19 +26,26 @@ _REPLICAS, _REPLICA_RPS, _FLEET_S = 1000, 20, 600
 Pairs = list[tuple[Score, Score]]
 
 
-def us_a_request(pairs: Pairs, cpu_s: Callable[[Score], float]) -> list[float]:
-    """The long run less the short one, which leaves out start-up."""
-    return [(cpu_s(long) - cpu_s(short)) * 1e6 / (_LONG.requests - _SHORT.requests) for short, long in pairs]
+def during_us(pairs: Pairs, *, driver_only: bool) -> list[float]:
+    """CPU for each request, while the load is on."""
+    return [(long.own_loaded_cpu_s if driver_only else long.loaded_cpu_s) * 1e6 / _LONG.requests for _, long in pairs]
+
+
+def around_us(pairs: Pairs) -> float:
+    """The command's own, before and after. The long run less the short one leaves out start-up."""
+    more_s = median(long.own_other_cpu_s - short.own_other_cpu_s for short, long in pairs)
+    return more_s * 1e6 / (_LONG.requests - _SHORT.requests)
+
+
+def tokens_us(pairs: Pairs) -> list[float]:
+    return [(us + around_us(pairs)) / _LONG.output_tokens for us in during_us(pairs, driver_only=False)]
 
 
 def costs(pairs: dict[str, Pairs]) -> str:
-    tokens_us = {
-        way: [us / _LONG.output_tokens for us in us_a_request(its, lambda run: run.cpu_s)] for way, its in pairs.items()
-    }
-    alone_us, rows = tokens_us["One process"], []
+    alone_us, rows = tokens_us(pairs["One process"]), []
     for way, its in pairs.items():
-        token_us = median(tokens_us[way])
-        ratios = sorted(us / alone for us, alone in zip(tokens_us[way], alone_us, strict=True))
+        token_us = median(tokens_us(its))
+        ratios = sorted(us / alone for us, alone in zip(tokens_us(its), alone_us, strict=True))
         ratio = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})" if _WAYS[way] else "1"
         exactness = (median(getattr(long, name) for _, long in its) for name in ("late_p99_ms", "ttft_error_ms"))
         rows.append([way, number(token_us), ratio, f"{round(1e6 / token_us, -3):,.0f}", *map(number, exactness)])
@@ -49,10 +55,7 @@ def costs(pairs: dict[str, Pairs]) -> str:
 
 def driver_us(pairs: Pairs) -> tuple[float, float]:
     """For each request: while the load is on, and before and after."""
-    return (
-        median(us_a_request(pairs, lambda run: run.own_loaded_cpu_s)),
-        median(us_a_request(pairs, lambda run: run.own_cpu_s - run.own_loaded_cpu_s)),
-    )
+    return median(during_us(pairs, driver_only=True)), around_us(pairs)
 
 
 def driver(pairs: dict[str, Pairs]) -> str:
@@ -61,15 +64,15 @@ def driver(pairs: dict[str, Pairs]) -> str:
 
 
 def fleet(pairs: Pairs) -> str:
-    rate_rps, (during_us, around_us) = _REPLICAS * _REPLICA_RPS, driver_us(pairs)
+    rate_rps, (live_us, other_us) = _REPLICAS * _REPLICA_RPS, driver_us(pairs)
     tokens_per_s, requests = rate_rps * _LONG.output_tokens, rate_rps * _FLEET_S
-    token_us = median(us_a_request(pairs, lambda run: run.cpu_s)) / _LONG.output_tokens
+    token_us = median(tokens_us(pairs))
     rows = [
         ["Load", f"{rate_rps:,} requests/s, {tokens_per_s:,} tokens/s"],
         ["Cores kept busy", number(tokens_per_s * token_us / 1e6)],
         [f"Workers, at {TOKENS_PER_S:,} tokens/s each", f"{math.ceil(tokens_per_s / TOKENS_PER_S):,}"],
-        ["The driver's cores during the load", number(rate_rps * during_us / 1e6)],
-        [f"Its time to plan, save and judge {requests:,} requests", f"{number(requests * around_us / 60e6)} min"],
+        ["The driver's cores during the load", number(rate_rps * live_us / 1e6)],
+        [f"Its time to plan, save and judge {requests:,} requests", f"{number(requests * other_us / 60e6)} min"],
     ]
     return table(["On paper", ""], rows)
 

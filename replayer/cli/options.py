@@ -62,7 +62,7 @@ LOAD = (
     flag("max_gap", str, "DURATION", "Shorten a trace's longer silences to this."),
     flag("spread", str, "auto|DURATION", "Spread out the volleys of a trace whose clock is coarse."),
     flag("loop", str, "DURATION", "Repeat a trace until it lasts this long."),
-    flag("duration", str, "DURATION", "How long generated clients last."),
+    flag("duration", str, "DURATION", "How long generated clients last, before --rate or --time-scale."),
     flag("concurrency", int, "N", "A closed loop of N users, in place of the arrival times."),
     flag("window", str, "WINDOW", "Use only 5m..15m, or busiest:10m."),
     flag("seed", int, "N", "Seeds everything in the plan that is random."),

@@ -83,6 +83,6 @@ def diagnoses(result: StressResult) -> dict[str, Diagnosis]:
     alike = {d.limit: [(name, each) for name, each in found if each.limit == d.limit] for _, d in found}
     joined = {}
     for (name, first), *others in alike.values():
-        evidence = [f"Take {name}."] * bool(others) + first.evidence
+        evidence = [f"In the {name} case:"] * bool(others) + first.evidence
         joined[", ".join([name, *(other for other, _ in others)])] = replace(first, evidence=evidence)
     return joined

@@ -30,7 +30,7 @@ def saved(folder):
     return json.loads((folder / "result.json").read_text())
 
 
-@pytest.mark.parametrize("kind", ["run", "capacity", "stress"])
+@pytest.mark.parametrize("kind", ["run", "capacity", "stress", "workers"])
 def test_a_stored_result_gives_its_figures_again(stored, kind, tmp_path, charts):
     done = command("report", stored / kind, "--out", tmp_path / "out", "--json")
     assert holds(json.loads(done.stdout), saved(stored / kind)), done.stderr
