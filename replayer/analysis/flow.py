@@ -44,7 +44,7 @@ def window_s(columns: Columns) -> tuple[float, float]:
     info = columns.run.info
     if not info.concurrency:
         return info.measured_s or (0.0, info.duration_s)
-    sent = ~columns.not_sent
+    sent = columns.played
     if not sent.any():
         return 0.0, 0.0
     last_s = columns.due_s if info.measured_s else columns["end_s"]
@@ -99,7 +99,7 @@ def throughput_rps(everything: Columns, offered_s: tuple[float, float], *, overl
 
 
 def timeline(everything: Columns) -> Timeline:
-    played = ~everything.not_sent
+    played = everything.played
     due_s, ends_s = everything.due_s[played], np.fmax(everything["end_s"], everything.due_s)[played]
     ok, failed = everything.ok[played], everything.failed[played]
     slices = int(np.clip(len(due_s) // 8, 1, _SLICES))

@@ -71,6 +71,8 @@ class Columns:
         kinds = Outcome.OK, Outcome.CANCELLED, Outcome.UNFINISHED, Outcome.NOT_SENT
         self.ok, self.cancelled, self.unfinished, self.not_sent = map(self.ended_as, kinds)
         self.failed = ~(self.ok | self.cancelled | self.unfinished | self.not_sent)
+        # Of a lost worker's undelivered rows, nothing is known.
+        self.played = ~self.not_sent & ~(self.unfinished & np.isnan(self["end_s"]))
         self.stream: Flags = rows["stream"].to_numpy(bool)
         self.due_s = self["due_s"]
 

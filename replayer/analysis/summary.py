@@ -44,7 +44,7 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
 
     info, ok = run.info, columns.ok
     start_s, end_s = window_s(columns)
-    offered = int((~columns.not_sent).sum()) if info.concurrency else columns.size
+    offered = int(columns.played.sum()) if info.concurrency else columns.size
     offered_rps = offered / (end_s - start_s) if end_s > start_s else None
     growing = not info.concurrency and backlog_growing(columns)
     done_rps = throughput_rps(everything, (start_s, end_s), overloaded=growing or info.ending == "gave_up")

@@ -11,6 +11,19 @@ REMEDY = "Add workers (--workers auto, or --ray for more machines), free a core,
 # Requests that were held up reach the server together, and their queue outlasts the stall. It is taken to clear as
 # that of a server with a quarter of its time to spare.
 _CLEARING = 0.25
+_MOST_IDLE = 0.05
+
+
+def _idle_share(columns: Columns) -> float:
+    """Of the users' time. Each worker has a fixed share of a closed loop, and its last answer ends its users' work."""
+    info, ok = columns.run.info, columns.ok
+    if not info.concurrency or len(info.workers) < 2 or info.ending != "complete" or not ok.any():
+        return 0.0
+    rows = columns.run.rows  # with the tail, which keeps a worker's users busy past its measured requests
+    ends_s = rows["end_s"].groupby(rows["worker"]).max()
+    shares = np.array([info.workers[number].requests for number in ends_s.index]) / len(rows)
+    last_s = float(columns.due_s[columns.played].max())
+    return float((last_s - ends_s.to_numpy()).clip(min=0) @ shares / last_s) if last_s > 0 else 0.0
 
 
 class Lag:
@@ -56,6 +69,11 @@ class Lag:
             return (
                 f"The generator ran out of file descriptors or ports for {starved:,} requests, which is no fault of "
                 "the server. Raise the hard limit (ulimit -Hn) or widen net.ipv4.ip_local_port_range."
+            )
+        if (idle := _idle_share(columns)) > _MOST_IDLE:
+            return (
+                f"Some workers ran out of requests early, which left the closed loop {idle:.0%} short of its users. "
+                "Use fewer workers, or more requests."
             )
         return None
 

@@ -15,6 +15,7 @@ from replayer.analysis.gate.rules import GateCheck, Rules
 from replayer.analysis.manifest import Manifest
 from replayer.analysis.results import CapacityResult, Step
 from replayer.analysis.search import Probe
+from replayer.analysis.summary import ENDINGS
 from replayer.analysis.trial import Trial
 from replayer.analysis.validity import REMEDY
 from replayer.client.tally import GiveUp
@@ -88,13 +89,11 @@ def duel(
             for side in (0, 1) if next(turns) % 2 else (1, 0):
                 pair[side] = contests[side](probe, plan, steps.give_up(plan))
                 spent_s += pair[side].step.timeline.length_s
-                if pair[side].step.ending == "interrupted":
-                    raise KeyboardInterrupt
                 if side and pair[side].step.ending == "server_lost":
                     why = f"It stopped taking connections at a load of {format_number(probe.level)}."
                     return sides, [GateCheck(name="errors", title="Staying up", verdict="fail", detail=why)], []
                 if pair[side].step.ending not in PLANNED_ENDINGS:
-                    raise NoAnswerError(f"The {_NAMES[side]} gave no answer. {pair[side].step.warnings[0]}")
+                    raise _stopped(pair[side].step, _NAMES[side])
             if any(each.step.verdict == "invalid" for each in pair.values()):
                 spoiled += 1
                 continue
@@ -143,11 +142,7 @@ def run_duel(
             if not play_search(
                 steps, step_player(benches[0], place, slos, listener, earlier, is_rate=steps.axis.is_rate), warm=warm
             ):
-                raise (
-                    KeyboardInterrupt
-                    if earlier[-1].step.ending == "interrupted"
-                    else NoAnswerError(earlier[-1].step.warnings[0])
-                )
+                raise _stopped(earlier[-1].step, _NAMES[0])
             mark_finished(place)
             search = capacity_result(manifest, slos, earlier, finished=True)
             listener.note(search.answer)
@@ -158,11 +153,12 @@ def run_duel(
             manifests.append(
                 claim(folder / name, make_manifest("stress", scenario, slos, files, steps.workload, bench))
             )
-            play = step_player(bench, folder / name, slos, _Naming(listener, name), [])
+            trials: list[Trial] = []
+            play = step_player(bench, folder / name, slos, _Naming(listener, name), trials)
             if not (search and name == "baseline") and not warmed(
                 steps, steps.snap(USUAL * (limit_of(search) or level)), play, warm=warm
             ):
-                raise KeyboardInterrupt
+                raise _stopped(trials[-1].step, name)
             contests.append(_contest(play, folder / name))
         left_s = budget_s - sum(trial.step.timeline.length_s for trial in earlier)
         sides, checks, warnings = duel(steps, contests, manifests, slos, rules, search, earlier, level, left_s)
@@ -170,6 +166,16 @@ def run_duel(
             mark_finished(folder / name)
     names = [", ".join(bench.server.urls) for bench in benches]
     return gate_result(sides, names, checks, [str(slo) for slo in slos], warnings)
+
+
+def _stopped(step: Step, side: str) -> BaseException:
+    """For a step that ended early."""
+    if step.ending == "interrupted":
+        return KeyboardInterrupt()
+    why = (
+        step.reasons[0] if step.ending == "worker_lost" else f"A run of the {side} is partial: {ENDINGS[step.ending]}."
+    )
+    return NoAnswerError(f"The gate has no answer. {why}")
 
 
 def _contest(play: Player, folder: Path) -> Contest:

@@ -132,7 +132,7 @@ def run_matrix(scenario: Scenario, target: Target, folder: Path, listener: Liste
 
 
 def warmed(steps: Steps, rate_rps: float, play: Player, *, warm: bool) -> bool:
-    """False if it was interrupted."""
+    """False if a step ended early."""
     if (least_s := steps.warm_up_s(warm=warm)) is not None:
         probes = warm_up(float(f"{rate_rps:.4g}"), least_s)
         with suppress(StopIteration):

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, cast
 from unittest.mock import patch
 
 from replayer.client.link import parse_address
@@ -23,6 +23,21 @@ from replayer.runners.line import Line
 from replayer.runners.pipe import Pipe
 
 _PARTING_S = 5.0
+_TOKEN = secrets.token_hex(32)  # for our own clusters. Ray keeps the first that a process gives it.
+
+
+class _Sorter:
+    """Stands in for stdout, where Ray prints its errors and only results belong."""
+
+    def __init__(self, stdout: TextIO) -> None:
+        self._stdout = stdout
+
+    def write(self, text: str) -> int:
+        from_ray = sys._getframe(1).f_globals.get("__name__", "").startswith("ray.")
+        return (sys.stderr if from_ray else self._stdout).write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stdout, name)
 
 
 @contextmanager
@@ -35,9 +50,9 @@ def joined(address: str, local_cores: int) -> Iterator[tuple[Callable[[], Line],
             except ImportError:
                 raise InputError("--ray needs Ray. Install replayer with its [ray] extra, or use --workers.") from None
             if not ray.is_initialized():  # a program that has joined a cluster keeps it
-                stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its errors where only results belong
+                stack.enter_context(redirect_stdout(cast(TextIO, _Sorter(sys.stdout))))
+                stack.callback(_leave, ray)  # first, since a start that fails may leave processes
                 _join(ray, address, local_cores)
-                stack.callback(_leave, ray)
         actors, pipes = [], ray.remote(num_cpus=1, scheduling_strategy="SPREAD", max_restarts=0)(Pipe)
         free = int(ray.available_resources().get("CPU", 0))
 
@@ -57,7 +72,7 @@ def _private(stack: ExitStack) -> dict[str, str]:
     return {
         "HOME": home,
         "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or _TOKEN,
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this makes it use loopback
     }

@@ -16,7 +16,7 @@ from replayer.core.tables import PLANNED_ENDINGS, Ending, Plan, RunInfo, Worker
 from replayer.runners.line import PATIENCE_S, Line, Offset, WorkerLostError, answer
 from replayer.runners.local import Played
 from replayer.runners.recorder import Recorder
-from replayer.runners.shards import shards
+from replayer.runners.shards import session_openers, shards
 from replayer.runners.worker import LEASE_S, News
 
 _POLL_S = 0.25
@@ -156,8 +156,8 @@ class _Drive:
         shard = hand.shard
         ids, due_s = shard.column("request_id"), shard.column("due_s")
         # Some requests are due when the server lets them be, which can be before their place in the plan.
-        unplanned = bool(shard.concurrency) | ~np.isnan(shard.column("think_s"))
-        doubtful = ~self._delivered[ids] & (unplanned | (due_s <= clock() - self._start + LEASE_S))
+        soonest_s = np.where(np.isnan(shard.column("think_s")), due_s, due_s[session_openers(shard)])
+        doubtful = ~self._delivered[ids] & (bool(shard.concurrency) | (soonest_s <= clock() - self._start + LEASE_S))
         for i in ids[doubtful].tolist():
             self._recorder.record(Row(i, worker=hand.number, attempts=None, error=_UNKNOWN))
 

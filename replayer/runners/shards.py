@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from replayer.core.tables import Ints, Plan
+from replayer.core.tables import Flags, Ints, Plan
 
 # About half of what fills a core (docs/workers.md), since a worker is only exact with time to spare.
 TOKENS_PER_S = 25_000
@@ -12,6 +12,7 @@ _REQUESTS_PER_S = 2_000
 _PROMPT_TOKENS_PER_S = 20_000_000
 _USER_TOKENS_PER_S = 100  # a closed loop's pace is the server's, and not known beforehand
 _PEAK_S = 5.0
+_ROUNDS = 16  # of all the users, within which sessions are sorted by their work
 
 
 def workers_needed(plan: Plan) -> float:
@@ -27,11 +28,12 @@ def workers_needed(plan: Plan) -> float:
 
 def shards(plan: Plan, workers: int, urls: int = 1) -> list[Plan]:
     """At most `workers` plans, none empty, that hold each row once. A session stays whole, and clients' headers out."""
-    turns = _turns(plan)
+    openers = session_openers(plan)
+    opens = openers == np.arange(len(openers))
+    turns = np.cumsum(opens)[openers] - 1  # a count of its session, or of itself if it has none
     if plan.concurrency:
-        # Each user gets as many sessions as any other, and each worker as many users.
         workers = min(workers, plan.concurrency)
-        owners = turns % plan.concurrency % workers
+        owners = _users(plan, plan.concurrency, turns, opens, urls)[turns] % workers
     else:
         # Requests take the URLs in turn too. The shift keeps a worker from getting only some of them.
         owners = (turns % urls + turns // urls) % workers
@@ -41,14 +43,28 @@ def shards(plan: Plan, workers: int, urls: int = 1) -> list[Plan]:
     return [_shard(plan, ids, concurrency) for ids, concurrency in zip(parts, users, strict=False) if len(ids)]
 
 
-def _turns(plan: Plan) -> Ints:
-    """For each request, a count from 0 of its session, or of itself if it has none, in order of starting."""
+def _users(plan: Plan, users: int, turns: Ints, opens: Flags, urls: int) -> Ints:
+    """A user for each session of a closed loop. Each gets the same mix of work, so that none runs out early.
+
+    Dealing in turn would fall into step with anything periodic, such as two clients that alternate.
+    """
+    firsts, sessions = np.flatnonzero(opens), plan.column("session")[opens]
+    url_of, places = np.where(sessions < 0, firsts, sessions) % urls, np.arange(len(firsts))
+    tokens = (np.bincount(turns, plan.column(name)) for name in ("input_tokens", "output_tokens"))
+    alike = np.lexsort((*tokens, url_of, places // (_ROUNDS * users * urls)))
+    shifts = np.random.default_rng(0).integers(users, size=len(places))[places // users]
+    dealt = np.empty_like(places)
+    dealt[alike] = (places + shifts) % users
+    return dealt
+
+
+def session_openers(plan: Plan) -> Ints:
+    """For each request, the first of its session, or itself."""
     sessions, openers = plan.column("session"), np.arange(len(plan.rows))
     within = np.flatnonzero(sessions >= 0)
     _, firsts, which = np.unique(sessions[within], return_index=True, return_inverse=True)
     openers[within] = within[firsts][which]
-    started: Ints = np.cumsum(openers == np.arange(len(openers)))
-    return started[openers] - 1
+    return openers
 
 
 def _shard(plan: Plan, ids: Ints, concurrency: int | None) -> Plan:

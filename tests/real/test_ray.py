@@ -147,6 +147,20 @@ def test_a_local_cluster_plays_the_plan_and_goes_with_its_driver(serve, tmp_path
         assert not holding_the_key(Path(folder))
 
 
+def test_a_program_keeps_its_stdout_and_can_start_a_local_cluster_twice(serve, tmp_path):
+    program = f"""
+import replayer
+class Printing(replayer.Listener):
+    def note(self, text):
+        print(text)
+for out in "ab":
+    run = replayer.run("short-qa", duration="1s", url="{serve().url}", ray="local", out=out, listener=Printing())
+    print(run.ending)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=tmp_path, timeout=240)
+    assert done.stdout.count("Plan: ") == done.stdout.count("complete\n") == 2, done.stderr
+
+
 @pytest.mark.parametrize(
     ("ray", "code", "said"),
     [

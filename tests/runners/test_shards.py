@@ -38,6 +38,15 @@ def test_each_worker_has_an_even_share_of_each_url(workers, urls):
         assert np.bincount(part.rows.request_id % urls).tolist() == [10] * urls
 
 
+@pytest.mark.parametrize(("users", "workers", "urls"), [(8, 2, 1), (8, 2, 2), (6, 3, 2), (3, 2, 1), (2, 2, 2)])
+def test_the_users_of_a_closed_loop_get_the_same_mix_of_a_periodic_plan(users, workers, urls):
+    plan = plan_of(2304, output_tokens=np.tile([10, 100, 10, 100, 10, 700], 384), concurrency=users)
+    for part in shards(plan, workers, urls):
+        share, rows = part.concurrency / users, part.rows
+        assert rows.output_tokens.sum() == pytest.approx(share * plan.rows.output_tokens.sum(), rel=0.03)
+        assert np.bincount(rows.request_id % urls) == pytest.approx([share * 2304 / urls] * urls, rel=0.03)
+
+
 def test_the_busiest_seconds_decide_how_many_workers_a_plan_needs():
     # 500 requests/s of 100 tokens: 50,000 / 25,000 for the tokens, and 500 / 2,000 for the requests.
     assert workers_needed(plan_of(30_000, 60.0)) == pytest.approx(2.25, rel=0.01)

@@ -41,6 +41,37 @@ def test_a_closed_loop_has_its_users_in_all_and_a_private_authority_is_trusted(s
     assert (rows.due_s == 0).sum() == 3
 
 
+def test_a_closed_loop_whose_workers_run_out_unevenly_is_invalid(serve, tmp_path):
+    server = serve(by_tokens({9: lambda call: answer(call, gap_s=0.2)}))
+    # One long answer holds up its user, whose other requests no other worker can take.
+    trace = write_trace(tmp_path / "t.jsonl", [(i, 20, 2 if i else 9) for i in range(8)])
+    result = replayer.run(trace, url=server.url, concurrency=2, workers=2, out=tmp_path / "out")
+    assert result.verdict == "invalid" and "short of its users" in result.reasons[0]
+
+
+def test_a_lost_workers_unknown_rows_are_no_offered_load(serve, tmp_path):
+    class Kill(replayer.Listener):
+        def progress(self, progress):
+            if progress.ok > 5 and len(workers := drills.workers_under(os.getpid())) == 2:
+                workers[0].kill()
+
+    server = serve(lambda call: answer(call, gap_s=0.05))
+    trace = write_trace(tmp_path / "t.jsonl", [(i, 20, 2) for i in range(4000)])
+    result = replayer.run(trace, url=server.url, concurrency=2, workers=2, out=tmp_path / "out", listener=Kill())
+    # Two users of answers that take 0.1 s make 20 requests/s at most.
+    assert result.ending == "worker_lost" and result.requests.unfinished > 1000 and result.offered_rps < 30
+
+
+def test_a_gate_that_loses_a_worker_while_warming_up_says_so(serve, tmp_path):
+    class Kill(replayer.Listener):
+        def step_begins(self, *_):
+            drills.workers_under(os.getpid())[0].kill()
+
+    options = {"workload": "short-qa", "rate": 30, "warm_up": "2s", "workers": 2, "listener": Kill()}
+    with pytest.raises(replayer.NoAnswerError, match=r"Worker \d \(local\) was lost: its process died"):
+        replayer.gate(serve().url, serve().url, out=tmp_path / "out", **options)
+
+
 def test_workers_stay_up_between_runs_and_stop_on_what_they_see_together(serve, tmp_path):
     server = serve(by_tokens({3: lambda call: call.pause(200.0), 4: lambda call: answer(call, gap_s=0.2)}))
 
