@@ -101,7 +101,9 @@ def against_budget(parts: list[Part], budget: Mapping[str, str | None] | None) -
 
 def occupancy(columns: Columns, everything: Columns, start_s: float, end_s: float) -> Occupancy | None:
     """In a steady state the mean is what Little's law gives. It falls short while a backlog grows."""
-    sent, measured = ~everything.not_sent, ~columns.not_sent
+    sent, measured = everything.played, columns.played
+    if columns.run.info.ending != "complete":
+        end_s = min(end_s, np.nanmax(everything["end_s"], initial=0))
     if end_s <= start_s or not measured.any():
         return None
     due_s, ends_s = everything.due_s[sent], np.fmax(everything["end_s"], everything.due_s)[sent]

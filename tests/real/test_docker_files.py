@@ -13,6 +13,7 @@ import yaml
 
 from benchmarks.tools import environment
 from replayer.cli import app
+from tests.real.checkers import EACH
 from tests.real.deployed import DASHBOARD, DOCKER, MANIFESTS, compose, pods, services
 
 pytestmark = pytest.mark.real
@@ -30,15 +31,6 @@ def kept(given, read):
         return all(kept(value, read[key]) for key, value in given.items())
     return all(map(kept, given, read)) if isinstance(given, list) else given == read
 def check(file): assert kept(file, json.loads(JSONEncoder().encode(Dashboard.from_json(file))))"""
-EACH = """
-import json, sys
-for file in json.load(sys.stdin):
-    try:
-        check(file)
-        print("checked: ok")
-    except Exception as error:
-        print("checked:", repr(error).replace("\\n", " "))
-"""
 
 
 @pytest.mark.parametrize("profile", ["", "vllm", "tgi"])

@@ -9,6 +9,7 @@ import yaml
 from benchmarks.tools import environment
 from replayer.reports.policy_files import policy_files
 from tests.policies import MEASURED, history, office, policy_for
+from tests.real.checkers import EACH
 
 pytestmark = pytest.mark.real
 
@@ -34,15 +35,6 @@ def check(file):
     assert set(given["autoscaling_config"]) <= set(AutoscalingConfig.model_fields)
     AutoscalingConfig(**given["autoscaling_config"])""",
 }
-EACH = """
-import json, sys
-for file in json.load(sys.stdin):
-    try:
-        check(file)
-        print("checked: ok")
-    except Exception as error:
-        print("checked:", repr(error).replace("\\n", " "))
-"""
 
 
 @pytest.mark.parametrize(

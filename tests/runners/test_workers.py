@@ -119,6 +119,7 @@ def test_a_lost_worker_makes_the_run_invalid_and_hangs_nothing(serve, tmp_path, 
         assert drills.ends_invalid(process, server, tmp_path, delivered)["lost"] == how
     assert drills.gone(workers)
     again = replayer.report(tmp_path / "out")
+    assert again.occupancy.mean > 0.5  # a stream was open throughout the seconds that it lasted
     assert again.verdict == "invalid" and how in again.reasons[0]
 
 
