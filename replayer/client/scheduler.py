@@ -103,10 +103,12 @@ class Scheduler:
         """Open the first connections, and keep them fresh until the start is known."""
         ready_by, self._start = clock() + _WARM_UP_S, math.inf
         while (ending := self._overseer.ending()) is None:
-            if self._transport.expect(self._upcoming(0.0, _LOOK_AHEAD_S)) or clock() > ready_by:
-                self._start = self._overseer.start_at()
-                if self._start < math.inf:
-                    break
+            if not self._transport.expect(self._upcoming(0.0, _LOOK_AHEAD_S)) and clock() < ready_by:
+                await self._transport.pause(0.0005)  # each turn starts only a few dials
+                continue
+            self._start = self._overseer.start_at()
+            if self._start < math.inf:
+                break
             await self._transport.pause(0.003)
         return ending
 

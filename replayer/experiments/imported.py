@@ -14,6 +14,7 @@ from replayer.core.records import FORMAT
 from replayer.core.store import save_run
 from replayer.core.tables import LABELS, Floats, Gaps, Outcome, Plan, Run, planned_rows, run_info, run_rows
 from replayer.core.units import format_duration
+from replayer.core.version import __version__
 from replayer.experiments.folder import claim
 from replayer.experiments.replay import reread_run, slos_for
 from replayer.traces import write_footprints
@@ -50,6 +51,7 @@ def save_imported(
         format=FORMAT,
         kind="run",
         simulated=False,
+        versions={"replayer": __version__, PEERS[benchmark.peer]: benchmark.version or "(version not stated)"},
         scenario={"concurrency": plan.concurrency, "imported": {"peer": benchmark.peer, "window_s": window_s}},
         seed=0,
         slo=[str(each) for each in slos],

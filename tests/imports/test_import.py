@@ -46,6 +46,8 @@ def test_an_import_restated_is_the_tools_own_summary(tmp_path, peer, name, numbe
         gaps = "itl" in key or "chunk" in key  # kept to the microsecond
         assert ours[key] == approx(theirs[key], rel=2e-5, abs=1e-3 * gaps), key
 
+    versions = {"vllm": "(version not stated)", "guidellm": "0.8.1", "aiperf": "0.13.0"}
+    assert list(result.manifest.versions.values()) == [replayer.__version__, versions[peer]]
     assert result.concurrency == concurrency
     assert result.requests.failed > 0
     # The metronome's own timings, and what a busy tool adds.
