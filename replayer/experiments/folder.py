@@ -169,9 +169,9 @@ def _as_path(path: object) -> Path:
 def find_result(path: str | Path) -> tuple[Path, Manifest]:
     """`path` is a result's folder, or any file at the top of it."""
     folder = Path(path).parent if _as_path(path).is_file() else Path(path)
-    if not has_manifest(folder) and (folder / "result.json").is_file():
-        raise InputError(f"{path} holds a report, but no rows. Name the folder that run, capacity or stress wrote.")
-    if not (folder / _MANIFEST).is_file():
+    if not has_manifest(folder):
+        if (folder / "result.json").is_file():
+            raise InputError(f"{path} holds a report, but no rows. Name the folder that run, capacity or stress wrote.")
         raise InputError(
             f"{path} is not a result: it has no {_MANIFEST}. Name a folder that run, capacity or stress wrote."
         )

@@ -6,6 +6,7 @@ from datetime import date, timedelta
 
 from replayer.core.errors import InputError
 from replayer.core.records import Record
+from replayer.core.settings import HEADROOM
 from replayer.core.units import format_duration, parse_duration
 from replayer.fleet.settings import SizeSettings
 from replayer.fleet.terms import Demand, Supply
@@ -147,19 +148,16 @@ def _cross_checks(
 
     if supply.input_tokens and supply.output_tokens and inputs and outputs:
         # The watermark keeps a fifth spare, and here the safety factor does that.
-        stable_rps, grown = min(1.2 * supply.watermark_rps, supply.capacity_rps), planned.rate_rps / demand.peak_rps
+        stable_rps = min((1 + HEADROOM) * supply.watermark_rps, supply.capacity_rps)
+        grown = planned.rate_rps / demand.peak_rps
         wanted = (
             grown * (demand.prefill_tokens_per_s or demand.peak_rps * inputs),
             grown * (demand.decode_tokens_per_s or demand.peak_rps * outputs),
         )
         stable = stable_rps * supply.input_tokens, stable_rps * supply.output_tokens
-        if (supply.prefix_hit_rate or 0) > (
-            demand.prefix_hit_rate or 0
-        ):  # tokens that came from the cache were not prefilled
-            stable = (
-                stable[0] * max(1 - (supply.prefix_hit_rate or 0), 0.01) / (1 - (demand.prefix_hit_rate or 0)),
-                stable[1],
-            )
+        had, has = supply.prefix_hit_rate or 0, demand.prefix_hit_rate or 0
+        if had > has:  # tokens that came from the cache were not prefilled
+            stable = stable[0] * max(1 - had, 0.01) / (1 - has), stable[1]
         replicas = max(above / below for above, below in zip(wanted, stable, strict=True)) * settings.safety
         told = f"max({wanted[0]:,.0f} / {stable[0]:,.0f} prefill, {wanted[1]:,.0f} / {stable[1]:,.0f} decode tokens/s)"
         yield check("the token formula", replicas, f"{told} x {settings.safety:g} = {replicas:,.2f}.")

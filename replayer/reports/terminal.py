@@ -76,8 +76,7 @@ def print_answer(
         console.print(_text(text, console, style), soft_wrap=True)
 
 
-def print_tables(shown: Iterable[tables.Table], console: Console | None = None, *, simulated: bool = False) -> None:
-    console = console or standard_output()
+def print_tables(shown: Iterable[tables.Table], console: Console, *, simulated: bool = False) -> None:
     for table in shown:
         if table.rows:
             console.print()

@@ -41,8 +41,8 @@ class _Sorter:
 
 
 @contextmanager
-def joined(address: str, local_cores: int) -> Iterator[tuple[Callable[[], Line], Callable[[], int]]]:
-    """Gives a function that starts a worker, and one that counts the cores that workers can have."""
+def joined(address: str, local_cores: int) -> Iterator[tuple[Callable[[], Line], int]]:
+    """Gives a function that starts a worker, and the cores that workers can have."""
     with ExitStack() as stack:
         with patch.dict(os.environ, _private(stack) if address == "local" else {}):
             try:
@@ -61,7 +61,7 @@ def joined(address: str, local_cores: int) -> Iterator[tuple[Callable[[], Line],
             return Line(lambda message: actor.ask.remote(message).future().result())
 
         stack.callback(_briefly, lambda: [ray.kill(actor) for actor in actors])
-        yield hire, lambda: max(1, free)
+        yield hire, max(1, free)
 
 
 def _private(stack: ExitStack) -> dict[str, str]:

@@ -36,7 +36,7 @@ class Crew:
         self,
         hire: Callable[[], Line] | None,
         size: int | None,
-        cores: Callable[[], int],
+        cores: int,
         patience_s: float,
         note: Callable[[str], None],
     ) -> None:
@@ -71,7 +71,7 @@ class Crew:
             line.close()
 
     def _grow(self, wanted: int) -> None:
-        if wanted <= len(self._lines) or (size := min(wanted, self._cores())) <= len(self._lines):
+        if (size := min(wanted, self._cores)) <= len(self._lines):
             return
         self._note(f"This load needs {wanted} workers{f', and there are cores for {size}' * (size < wanted)}.")
         self._call_up(size - len(self._lines))
@@ -90,7 +90,7 @@ class Crew:
     def _greet(self) -> None:
         hellos, began = [hello for _, hello in self._newcomers], clock()
         if late := wait(hellos, _SLOW_START_S).not_done:
-            self._note(f"Waiting for {len(late)} of {len(hellos)} workers. There are {self._cores()} cores for them.")
+            self._note(f"Waiting for {len(late)} of {len(hellos)} workers. There are {self._cores} cores for them.")
         if late := wait(hellos, began + self._patience_s - clock()).not_done:
             raise NoAnswerError(
                 f"{len(late)} of {len(hellos)} workers did not start within {format_duration(self._patience_s)}. "
@@ -139,16 +139,16 @@ def _cores() -> int:
 def open_crew(target: Target, note: Callable[[str], None]) -> Iterator[Crew]:
     workers = target.workers or ("auto" if target.ray else 1)
     size, patience_s = None if workers == "auto" else int(workers), max(_START_S, parse_duration(target.wait, "--wait"))
-    hire, cores = None if size == 1 else process_line, _cores
-    if size and target.ray in (None, "local") and size > cores():
-        if size > _MOST_A_CORE * cores():
-            raise InputError(f"--workers {size} is too many for {cores()} cores. For more machines, use --ray.")
-        note(f"There are {cores()} cores here for {size} workers, so they will hold each other up.")
+    hire, cores = None if size == 1 else process_line, _cores()
+    if size and target.ray in (None, "local") and size > cores:
+        if size > _MOST_A_CORE * cores:
+            raise InputError(f"--workers {size} is too many for {cores} cores. For more machines, use --ray.")
+        note(f"There are {cores} cores here for {size} workers, so they will hold each other up.")
     with ExitStack() as stack:
         if target.ray is not None:
             from replayer.runners.cluster import joined
 
-            hire, cores = stack.enter_context(joined(target.ray, max(size or 1, cores())))
+            hire, cores = stack.enter_context(joined(target.ray, max(size or 1, cores)))
         crew = Crew(hire, size, cores, patience_s, note)
         stack.callback(crew.close)
         yield crew

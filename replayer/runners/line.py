@@ -72,7 +72,7 @@ class Line:
 
 def answer(asked: Future[bytes], patience_s: float = PATIENCE_S) -> Any:
     try:
-        message = asked.result(max(0.0, patience_s))
+        message = asked.result(patience_s)
     except Exception as error:  # Ray has many ways to say it
         if not asked.done():
             raise WorkerLostError("it stopped answering") from None

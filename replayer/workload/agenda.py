@@ -37,9 +37,6 @@ class Agenda:
     def retry_of(self, request_id: int) -> Retry | None:
         return self._retries[self._retry_of[request_id]]
 
-    def is_followed(self, request_id: int) -> bool:
-        return request_id in self._later_turn
-
     def pop(self) -> int:
         request_id = heappop(self._waiting)[1]
         if request_id == self._last_start and not self._closed:
