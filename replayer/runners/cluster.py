@@ -12,6 +12,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, TextIO, cast
 from unittest.mock import patch
@@ -23,6 +24,7 @@ from replayer.runners.line import Line
 from replayer.runners.pipe import Pipe
 
 _PARTING_S = 5.0
+_TRIES = 3
 _TOKEN = secrets.token_hex(32)  # for our own clusters. Ray keeps the first that a process gives it.
 
 
@@ -41,7 +43,7 @@ class _Sorter:
 
 
 @contextmanager
-def joined(address: str, local_cores: int) -> Iterator[tuple[Callable[[], Line], int]]:
+def joined(address: str, local_cores: int, note: Callable[[str], None]) -> Iterator[tuple[Callable[[], Line], int]]:
     """Gives a function that starts a worker, and the cores that workers can have."""
     with ExitStack() as stack:
         with patch.dict(os.environ, _private(stack) if address == "local" else {}):
@@ -52,7 +54,7 @@ def joined(address: str, local_cores: int) -> Iterator[tuple[Callable[[], Line],
             if not ray.is_initialized():  # a program that has joined a cluster keeps it
                 stack.enter_context(redirect_stdout(cast(TextIO, _Sorter(sys.stdout))))
                 stack.callback(_leave, ray)  # first, since a start that fails may leave processes
-                _join(ray, address, local_cores)
+                _join(ray, address, local_cores, note)
         actors, pipes = [], ray.remote(num_cpus=1, scheduling_strategy="SPREAD", max_restarts=0)(Pipe)
         free = int(ray.available_resources().get("CPU", 0))
 
@@ -78,19 +80,33 @@ def _private(stack: ExitStack) -> dict[str, str]:
     }
 
 
-def _join(ray: Any, address: str, local_cores: int) -> None:
+def _join(ray: Any, address: str, local_cores: int, note: Callable[[str], None]) -> None:
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address == "local":
         options |= {"num_cpus": local_cores, "num_gpus": 0, "include_dashboard": False, "object_store_memory": 1 << 28}
     elif address != "auto":
         _knock(address)
     handler = signal.getsignal(signal.SIGTERM)
-    try:
-        ray.init(address, **options)
-    except Exception as error:  # Ray raises many kinds
-        raise NoAnswerError(f"Cannot join Ray at {address}: {printable(str(error), 400)}") from None
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            ray.init(address, **options)
+            break
+        except Exception as error:  # Ray raises many kinds
+            # A head forks a process for each ray:// driver, and now and then it dies at once (ray-project/ray#63202).
+            if not (tries_left and isinstance(error, ConnectionAbortedError)):
+                raise NoAnswerError(f"Cannot join Ray at {address}: {_cause(error)}") from None
+            note(f"Ray's head could not take this driver, so it is asked again. It said: {_cause(error)}")
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler or signal.SIG_DFL)
+
+
+def _cause(error: Exception) -> str:
+    """Without the frames of the head's own traceback, which Ray puts first."""
+    text = str(error)
+    if "Traceback" in text:
+        frames = text.rpartition("Traceback")[2].splitlines()[1:]
+        text = " ".join(dropwhile(lambda line: line.startswith(" "), frames))
+    return printable(text, 400)
 
 
 def _knock(address: str) -> None:

@@ -148,7 +148,7 @@ def open_crew(target: Target, note: Callable[[str], None]) -> Iterator[Crew]:
         if target.ray is not None:
             from replayer.runners.cluster import joined
 
-            hire, cores = stack.enter_context(joined(target.ray, max(size or 1, cores)))
+            hire, cores = stack.enter_context(joined(target.ray, max(size or 1, cores), note))
         crew = Crew(hire, size, cores, patience_s, note)
         stack.callback(crew.close)
         yield crew

@@ -28,6 +28,16 @@ import sys, time
 if "replayer.runners.worker" in sys.orig_argv:
     time.time = lambda true=time.time: true() + {AHEAD_S}
 """
+# Each file in `doomed` ends one process that the head forks for a ray:// driver, as Ray's own race does by chance.
+DYING_FORKS = """
+import os, pathlib, sys
+def die():
+    for file in pathlib.Path(__file__).with_name("doomed").iterdir():
+        file.unlink()
+        os._exit(1)
+if "--mode=proxy" in sys.orig_argv:
+    os.register_at_fork(after_in_child=die)
+"""
 
 
 def kill(processes):
@@ -71,11 +81,13 @@ def cluster(token):
         head, first, second, apart = stack.enter_context(hosts(4))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray")))  # a socket's path must be short
         (folder / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud it is in
-        (folder / "wrong").mkdir()
-        (folder / "wrong" / "sitecustomize.py").write_text(WRONG_CLOCK)
+        for name, program in ("wrong", WRONG_CLOCK), ("frail", DYING_FORKS):
+            (folder / name).mkdir()
+            (folder / name / "sitecustomize.py").write_text(program)
+        (doomed := folder / "frail" / "doomed").mkdir()
         address = f"{head.address}:6379"
         leading = "--head", "--num-cpus=0", "--include-dashboard=false", "--ray-client-server-port=10001"
-        stack.enter_context(node(head, folder, *leading))
+        stack.enter_context(node(head, folder, *leading, PYTHONPATH=str(folder / "frail")))
         joining, later = ("--address", address, "--num-cpus=2"), ("unshare", "--time", "--monotonic=1000", "--fork")
         nodes = [
             stack.enter_context(node(first, folder, *joining)),
@@ -87,6 +99,7 @@ def cluster(token):
             second=second,
             apart=apart,
             folder=folder,
+            doomed=doomed,
             flags=("--ray", address, "--workers", 2),
             before=[*head.enter, "env", f"RAY_TMPDIR={folder}", f"HOME={folder}"],
             workers=lambda: [worker for each in nodes for worker in drills.workers_under(each.pid)],
@@ -127,10 +140,23 @@ def test_the_same_requests_come_from_one_start_time_whatever_the_nodes_clocks(cl
     assert not holding_the_key(cluster.folder)
 
 
-def test_a_driver_outside_the_cluster_joins_it_as_a_client(cluster, answering, tmp_path):
+def test_a_driver_outside_the_cluster_joins_it_though_the_head_fails_it_once(cluster, answering, tmp_path):
+    (cluster.doomed / "first").touch()
     flags = "--ray", f"ray://{cluster.head.address}:10001", "--workers", 2
     _, result = drills.mixed_log(answering, tmp_path / "run", *flags, before=cluster.apart.enter)
     assert len(result["workers"]) == 2 and not holding_the_key(cluster.folder)
+    assert not any(cluster.doomed.iterdir())
+
+
+def test_a_head_that_keeps_failing_is_given_up_with_its_reason(cluster, answering, tmp_path):
+    for name in "abc":
+        (cluster.doomed / name).touch()
+    trace = write_trace(tmp_path / "trace.jsonl", [(0, 20, 2), (10, 20, 2)])
+    flags = "--ray", f"ray://{cluster.head.address}:10001"
+    with drills.started(trace, answering.url, tmp_path / "out", *flags, before=cluster.apart.enter) as process:
+        err = process.communicate(timeout=300)[1]
+    assert (process.returncode, answering.load, err.count("asked again")) == (3, [], 2), err
+    assert "Cannot join Ray" in err and "ray_client_server_" in err and "Traceback" not in err, err
 
 
 def test_a_local_cluster_plays_the_plan_and_goes_with_its_driver(serve, tmp_path):
