@@ -1,7 +1,7 @@
 """How many replicas, at what cost, scaled how?"""
 
 from collections.abc import Callable, Mapping, Sequence
-from datetime import date
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from replayer.analysis.conclude import marked
 from replayer.api.options import LoadOptions, Simulator, given_options, several
 from replayer.api.size_inputs import load_demand, load_replica, load_supply, requests_for, saved
 from replayer.core.errors import InputError, flag_name, refuse_unused
+from replayer.core.records import Origin
 from replayer.core.units import parse_share
 from replayer.experiments.capacity import DEFAULT_SLOS
 from replayer.experiments.folder import choose_folder
@@ -88,7 +89,8 @@ def size(
         kv_bytes = find_model(settings.model_config)[1].kv_bytes_per_token(
             1, 1 if settings.kv_cache_dtype == "fp8" else 2
         )
-    sized = sizing.size(wanted, supply, settings, kv_bytes, today := date.today())
+    origin = Origin()
+    sized = sizing.size(wanted, supply, settings, kv_bytes, datetime.fromisoformat(origin.created).date())
     bill = cost(wanted, supply, settings, sized.planned.replicas, sized.planned.rate_rps / wanted.peak_rps)
     notes = list(plan.notes if plan else ())
     for note in notes:
@@ -111,7 +113,6 @@ def size(
     found = SizeResult(
         simulated=supply.simulated,
         answer=marked(supply.simulated, answer),
-        created=today.isoformat(),
         replicas=sized.planned.replicas,
         spare=settings.spare,
         sizing=sized,
@@ -124,6 +125,7 @@ def size(
         notes=notes,
         demand=wanted,
         supply=supply,
+        manifest=origin,
     )
     makers: dict[str, Callable[[], bytes]] = {
         "result.json": lambda: result_json(found),

@@ -11,9 +11,7 @@ AUTOSCALE = (
     flag("deployment", str, "NAME", "The Deployment to scale. Default: llm."),
     flag("namespace", str, "NAME", "Its Kubernetes namespace. Default: default."),
     flag("prometheus_address", str, "URL", "Where KEDA finds Prometheus. It is only written into KEDA's file."),
-    flag(
-        "metric_label", list[str], "KEY=VALUE", "Picks the fleet's series, in place of namespace and pod. Repeatable."
-    ),
+    flag("selector", str, "MATCHERS", "The labels of the fleet's series, such as job=vllm. Default: its pods'."),
     flag("dialect", str, "vllm|sglang|tgi|llamacpp", "Whose metrics to use. Default: the measured server's."),
     flag("ray_app", str, "MODULE:APP", "The import path in Ray Serve's file. Default: serve_llm:app."),
 )

@@ -10,6 +10,7 @@ import numpy as np
 
 from replayer.core.errors import InputError
 from replayer.core.records import Record
+from replayer.core.selector import parse_selector
 from replayer.core.settings import Count, Settings
 from replayer.core.slo import parse_slos
 from replayer.core.units import format_duration, format_number, parse_duration
@@ -41,7 +42,7 @@ class AutoscaleSettings(Settings, frozen=True, kw_only=True):
     deployment: str = "llm"
     namespace: str = "default"
     prometheus_address: str = "http://prometheus-operated.monitoring.svc:9090"
-    metric_label: tuple[str, ...] = ()
+    selector: str | None = None
     dialect: Literal["vllm", "sglang", "tgi", "llamacpp"] | None = None
     ray_app: str = "serve_llm:app"
 
@@ -95,7 +96,7 @@ class Policy(Record, frozen=True, kw_only=True):
     deployment: str
     namespace: str
     prometheus_address: str
-    metric_labels: dict[str, str]
+    selector: str  # PromQL matchers that pick the fleet's series
     ray_app: str
 
     @property
@@ -183,7 +184,7 @@ def derive_policy(demand: Demand, supply: Supply, replicas: int, spare: int, set
         deployment=settings.deployment,
         namespace=settings.namespace,
         prometheus_address=settings.prometheus_address,
-        metric_labels=dict(map(_label, settings.metric_label)),
+        selector=_selector(settings),
         ray_app=settings.ray_app,
     )
 
@@ -211,10 +212,12 @@ def _check_names(settings: AutoscaleSettings) -> None:
         )
 
 
-def _label(text: str) -> tuple[str, str]:
-    if not (form := re.fullmatch(r"(?!__|le=)([a-zA-Z_][a-zA-Z0-9_]*)=(.+)", text)) or not text.isprintable():
-        raise InputError(f"--metric-label: {text!r} is not a label and its value. Write it as job=vllm.")
-    return form[1], form[2]
+def _selector(settings: AutoscaleSettings) -> str:
+    given = parse_selector(settings.selector or "")
+    if taken := [label for label, _ in given if label in ("__name__", "le")]:
+        raise InputError(f"--selector cannot use {taken[0]}, which the policy's queries set. Try job or namespace.")
+    pods = f'namespace="{settings.namespace}", pod=~"{settings.deployment}-[a-z0-9]+-[a-z0-9]+"'
+    return ", ".join(matcher for _, matcher in given) or pods
 
 
 def _cold_start(supply: Supply, settings: AutoscaleSettings) -> tuple[float, str]:

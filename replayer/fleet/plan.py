@@ -20,7 +20,6 @@ class SizeResult(Record, frozen=True, kw_only=True):
     kind: Literal["size"] = "size"
     simulated: bool  # whether the capacity was
     answer: str
-    created: str
     replicas: int
     spare: int
     sizing: Sizing

@@ -1,6 +1,5 @@
 """A scaling policy in PromQL: its signals, and the rules that record them and raise alerts."""
 
-import json
 from typing import Any
 
 from replayer.core.slo import parse_slo
@@ -31,10 +30,7 @@ def _span(seconds: int) -> str:
 
 
 def _series(policy: Policy, name: str | None, *more: str) -> str:
-    # A JSON string is also a PromQL string.
-    given = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in policy.metric_labels.items()]
-    pods = [f'namespace="{policy.namespace}"', f'pod=~"{policy.deployment}-[a-z0-9]+-[a-z0-9]+"']
-    return f"{name}{{{', '.join([*(given or pods), *more])}}}"
+    return f"{name}{{{', '.join([policy.selector, *more])}}}"
 
 
 def _gauge(policy: Policy, name: str | None) -> str:

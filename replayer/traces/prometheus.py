@@ -10,6 +10,7 @@ import pandas as pd
 
 from replayer.core.errors import InputError, suggest
 from replayer.core.history import History
+from replayer.core.selector import parse_selector
 from replayer.core.tables import UNLABELLED, Floats
 from replayer.core.text import printable
 from replayer.core.units import format_duration, parse_duration
@@ -102,9 +103,7 @@ def read_history(
         raise InputError("--selector and --dialect choose among the usual counters. Put the labels in --query itself.")
     if query is not None:
         return _from_query(server, period, query.strip(), by)
-    matchers = (selector or "").strip().removeprefix("{").removesuffix("}")
-    if not re.fullmatch(_SELECTOR, f"{{{matchers}}}"):
-        raise InputError(f"""--selector takes label matchers, such as 'namespace="prod"', not {selector!r}.""")
+    matchers = ",".join(matcher for _, matcher in parse_selector(selector or ""))
     if counters is not None and counters.lower() not in COUNTERS:
         raise InputError(f"--dialect: unknown server {counters!r}. {suggest(counters, COUNTERS)}")
     kinds = [COUNTERS[counters.lower()]] if counters else list(COUNTERS.values())

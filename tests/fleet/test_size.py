@@ -54,9 +54,8 @@ def test_the_check_that_binds_is_named(size):
 def test_growth_compounds_and_the_headroom_has_a_date(size):
     plan = size(peak_rps=100, capacity_rps=80, utilization=1, spare=0, growth="100%", lead_time="30d")
     assert [(case.rate_rps, case.replicas) for case in plan.sizing.cases] == [(100, 2), (200, 3)]
-    assert (
-        plan.sizing.headroom_ends == (date.fromisoformat(plan.created) + timedelta(days=37)).isoformat()
-    )  # 30 log2(2.4)
+    today = date.fromisoformat(plan.manifest.created[:10])
+    assert plan.sizing.headroom_ends == (today + timedelta(days=37)).isoformat()  # 30 log2(2.4)
     assert plan.sizing.one_more_at_rps[3] == 240
 
 

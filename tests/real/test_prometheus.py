@@ -135,7 +135,7 @@ def test_pages_join_where_prometheus_itself_refuses(prometheus):
 
 
 def test_a_split_by_label_and_histograms_with_different_edges(prometheus):
-    history = load_history(prometheus=prometheus, selector='job="vllm"', by="model_name")
+    history = load_history(prometheus=prometheus, selector="job=vllm", by="model_name")
     assert history.label == "model_name" and list(history.rates["input_tokens"]) == ["a", ODD_NAME]
     assert history.rates["requests"][ODD_NAME].dropna().to_numpy() == pytest.approx(1)
     edges, counts = history.lengths["input_tokens"]
@@ -186,7 +186,7 @@ def test_any_query(prometheus, query, rate, said):
         ({"query": "no_such_metric"}, "gives no values"),
         ({"query": "0 / 0"}, "gives no values"),
         ({"by": "tenant"}, "No series has the label tenant"),
-        ({"selector": "job=prod"}, "Check --query and --selector"),
+        ({"selector": "job=~("}, "Check --query and --selector"),
         ({"start": "2020-01-01", "end": "2020-01-02"}, "has no samples of vllm:request_success_total"),
     ],
 )

@@ -17,7 +17,7 @@ SLOS = ("ttft:p99=1s", "itl:p99.9=55ms", "tpot:p95=50ms", "e2e:p90=10s", "queue:
 ODD = 'a "b" \\ {{ c }}: #é😀\''
 POLICIES = [
     policy_for(supply={}),
-    policy_for(history(office(3)), deployment="y", namespace="1e3", metric_label=(f"model_name={ODD}",)),
+    policy_for(history(office(3)), deployment="y", namespace="1e3", selector=f"model_name=`{ODD}`,job!=x"),
     policy_for(history(office(21, weekends=False))),
     *(policy_for(supply=MEASURED | {"slo": SLOS, "dialect": name}) for name in ("vllm", "sglang", "tgi", "llamacpp")),
 ]
