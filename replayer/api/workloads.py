@@ -17,6 +17,7 @@ from replayer.workload import compose as composer
 from replayer.workload.clients import read_files
 from replayer.workload.fit import POOR_FIT, FittedClient, fit_clients, scenario_text
 from replayer.workload.starter import starter_text
+from replayer.workload.window import parse_window
 
 
 class ComposeResult(Record, frozen=True, kw_only=True):
@@ -63,13 +64,16 @@ def compose(workload: Sources, *, out: str | Path | None = None, **options: Unpa
     )
 
 
-def fit(trace: Sources, *, out: str | Path | None = None, **options: Unpack[ReadOptions]) -> FitResult:
+def fit(
+    trace: Sources, *, window: str | None = None, out: str | Path | None = None, **options: Unpack[ReadOptions]
+) -> FitResult:
     """Generated clients: one for each large tenant, and one for the rest. With `out`, their scenario is written."""
     if out is not None:
         refuse_to_overwrite(Path(out))
+    stretch = None if window is None else parse_window(window, "--window")
     recorded = load_trace(trace, **options)
-    clients = fit_clients(recorded)
-    text = scenario_text(Path(out).stem if out else "fitted", clients, recorded.duration_s)
+    clients, duration_s = fit_clients(recorded, stretch)
+    text = scenario_text(Path(out).stem if out else "fitted", clients, duration_s)
     if out is not None:
         Path(out).write_text(text, "utf-8")
     worst = max(

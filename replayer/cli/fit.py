@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import typer
 
 import replayer
-from replayer.cli.options import READING, AsJson, Traces, with_flags
+from replayer.cli.options import READING, WINDOW, AsJson, Traces, with_flags
 
 
-@with_flags(READING)
+@with_flags((WINDOW,), READING)
 def fit(
     trace: Traces,
     out: Annotated[

@@ -39,6 +39,7 @@ SLO = (
         "Such as ttft:p99=800ms (or itl, tpot, e2e, queue) or errors=1%; add @NAME for one tenant. Repeatable.",
     ),
 )
+WINDOW = flag("window", str, "WINDOW", "Use only 5m..15m, or busiest:10m.")
 READING = (
     flag("column", list[str], "ROLE=NAME", "The column for time, input_tokens, output_tokens, tenant... Repeatable."),
     flag("time_unit", str, "s|ms|us|ns", "The unit of a trace's times, where the file cannot tell."),
@@ -64,7 +65,7 @@ LOAD = (
     flag("loop", str, "DURATION", "Repeat a trace until it lasts this long."),
     flag("duration", str, "DURATION", "How long generated clients last, before --rate or --time-scale."),
     flag("concurrency", int, "N", "A closed loop of N users, in place of the arrival times."),
-    flag("window", str, "WINDOW", "Use only 5m..15m, or busiest:10m."),
+    WINDOW,
     flag("seed", int, "N", "Seeds everything in the plan that is random."),
     *READING,
     flag("too_long", str, "skip|clip|send|error", "For requests past the context limit. Default: skip."),

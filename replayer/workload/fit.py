@@ -15,6 +15,7 @@ from replayer.core.units import four_digits
 from replayer.traces.buckets import LONG_TAIL, large_tenants
 from replayer.workload import draws
 from replayer.workload.scenario import Lengths, LogNormal, Normal, ParetoLogNormal, Uniform, Zipf
+from replayer.workload.window import Busiest, Span, busiest, within
 
 FEWEST_REQUESTS = 30
 _DRAWS = 40_000
@@ -38,16 +39,25 @@ class FittedClient:
     choices: dict[str, Choice]
 
 
-def fit_clients(trace: Trace) -> list[FittedClient]:
-    rows = trace.rows[trace.rows["output_tokens"] > 0]
-    if len(rows) < FEWEST_REQUESTS or not trace.duration_s:
-        raise InputError(f"{trace.source} is too short to fit: that takes {FEWEST_REQUESTS} requests over some time.")
+def fit_clients(trace: Trace, window: Span | Busiest | None = None) -> tuple[list[FittedClient], float]:
+    """The clients, and how long they last."""
+    rows, duration_s = trace.rows[trace.rows["output_tokens"] > 0], trace.duration_s
+    if window and len(rows):
+        arrival_s = rows["arrival_s"].to_numpy()
+        span = window if isinstance(window, Span) else busiest(arrival_s, window.length_s)
+        rows, duration_s = rows.iloc[within(arrival_s, span)], min(span.end_s, duration_s) - span.start_s
+        rows = rows.assign(arrival_s=(rows["arrival_s"] - span.start_s).clip(0, duration_s))
+    if len(rows) < FEWEST_REQUESTS or duration_s <= 0:
+        raise InputError(
+            f"{'That window of ' * bool(window)}{trace.source} is too short to fit: "
+            f"that takes {FEWEST_REQUESTS} requests over some time."
+        )
     if "tenant" not in rows:
-        return [_client("all", rows, trace.duration_s)]
+        return [_client("all", rows, duration_s)], duration_s
     sizes = rows["tenant"].value_counts()
     large = [name for name in large_tenants(rows["tenant"]) if sizes[name] >= FEWEST_REQUESTS]
     parts = {name: rows[rows["tenant"] == name] for name in large} | {LONG_TAIL: rows[~rows["tenant"].isin(large)]}
-    return [_client(name, part, trace.duration_s) for name, part in parts.items() if len(part)]
+    return [_client(name, part, duration_s) for name, part in parts.items() if len(part)], duration_s
 
 
 def _client(name: str, rows: pd.DataFrame, duration_s: float) -> FittedClient:

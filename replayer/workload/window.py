@@ -47,11 +47,16 @@ def busiest(arrival_s: Floats, length_s: float) -> Span:
     return Span(start_us / 1e6, (start_us + float(np.rint(length_s * 1e6))) / 1e6)
 
 
+def within(arrival_s: Floats, span: Span) -> slice:
+    return slice(*np.searchsorted(_whole_us(arrival_s), _whole_us(np.array(span))))
+
+
 def cut(requests: Requests, span: Span) -> Requests:
     """The requests within `span`, with time counted from its start."""
-    first, last = np.searchsorted(_whole_us(requests.due_s), _whole_us(np.array(span)))
-    last = min(last, np.searchsorted(requests.due_s, requests.duration_s + 1e-6))  # sessions may run on past the end
-    inside = requests.take(slice(first, last))
+    rows = within(requests.due_s, span)
+    # Sessions may run on past the end.
+    last = min(rows.stop, np.searchsorted(requests.due_s, requests.duration_s + 1e-6))
+    inside = requests.take(slice(rows.start, last))
     duration_s = max(0.0, round(min(span.end_s, requests.duration_s) - span.start_s, 9))
     return replace(inside, due_s=(inside.due_s - span.start_s).clip(0, duration_s), duration_s=duration_s)
 

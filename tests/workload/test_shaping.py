@@ -224,3 +224,21 @@ def test_fit_finds_the_distributions_that_made_a_trace(plan, tmp_path):
     )
     assert two["input_tokens"] == steady["input_tokens"]
     assert composed(tmp_path / "fit.yaml").rate_rps == pytest.approx(62, rel=0.03)
+
+
+def test_fit_takes_the_rate_and_the_lengths_of_its_window(tmp_path):
+    # One request a second for 300 s; and from 100 s, ten a second with longer prompts for 40 s.
+    rows = [(1000 * i, 20, 2) for i in range(301) if not 100 <= i < 140] + [
+        (100_000 + 100 * i, 90, 2) for i in range(400)
+    ]
+    trace = write_trace(tmp_path / "t.jsonl", sorted(rows))
+    for window, rate, tokens, seconds in ("busiest:40s", 10, 90, 40), ("200s..1h", 1.01, 20, 100):
+        found = json.loads(
+            command("fit", trace, "--window", window, "--out", tmp_path / f"{rate}.yaml", "--json").stdout
+        )
+        keys = found["clients"][0]["keys"]
+        assert (keys["rate"], keys["input_tokens"]) == (rate, tokens) and f"duration: {seconds}.000s" in found[
+            "scenario"
+        ]
+    with pytest.raises(replayer.InputError, match=r"That window of .* too short"):
+        replayer.fit(trace, window="1h..")
