@@ -27,10 +27,24 @@ def _cells(check: GateCheck) -> list[str]:
     return [check.title, check.verdict, told(check.baseline), told(check.candidate), ratio, interval, limit]
 
 
+def _loads(result: GateResult) -> str:
+    spans = [check.offered_rps for check in result.checks if check.offered_rps and check.verdict != "skipped"]
+    if not spans:
+        return ""
+    low, high = format_number(min(span[0] for span in spans)), format_number(max(span[1] for span in spans))
+    if low == high:
+        return f" Latencies and SLOs are at {low} requests/s."
+    return (
+        f" Latencies and SLOs are from runs at {low} to {high} requests/s. A latency is an average of those runs' "
+        "p99s, so it can be under the bound of an SLO that the hardest runs missed."
+    )
+
+
 def gate_tables(result: GateResult) -> list[Table]:
     done = [check for check in result.checks if check.verdict != "skipped"]
     columns = ["Check", "Verdict", "Baseline", "Candidate", "Ratio", "90% interval", "Limit"]
     note = "For shares, the interval and the limit are of the difference. An SLO's figure is the share that missed it."
+    note += _loads(result)
     remarks = [
         [c.title, c.verdict, c.detail] for c in result.checks if c.verdict != "pass" and c.detail and not c.interval
     ]

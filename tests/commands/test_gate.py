@@ -60,6 +60,11 @@ def test_the_same_server_passes_and_a_slower_one_fails(saved, gate, kind):
     slower, verdicts = gate(baseline, saved(f"{kind.__name__}-slow", kind, simulator={"gpu": "a100"}, **options))
     assert slower.verdict == "fail" and {"ttft", "e2e"} <= verdicts["fail"]
     assert ("capacity" in verdicts["fail"]) == (kind is replayer.capacity)
+    measured, (low, high) = replayer.report(baseline), next(c.offered_rps for c in same.checks if c.name == "slo")
+    if kind is replayer.run:
+        assert low == high == pytest.approx(measured.offered_rps, rel=0.02)
+    elif kind is replayer.capacity:
+        assert low < high < measured.capacity_rps
 
 
 def test_every_format_tells_of_a_failure(saved, tmp_path, charts):

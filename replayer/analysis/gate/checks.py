@@ -14,7 +14,7 @@ from replayer.analysis.gate.objectives import objectives
 from replayer.analysis.gate.rules import CheckVerdict, GateCheck, Rules, decide, missing
 from replayer.analysis.gate.shifts import Pairs, Scale, Shift, apart, as_load, pair_up, paired, slope
 from replayer.analysis.manifest import Manifest
-from replayer.analysis.results import CapacityResult
+from replayer.analysis.results import CapacityResult, Range
 from replayer.core.slo import Slo
 
 USUAL = 0.7  # of the baseline's capacity: where latencies are compared
@@ -35,6 +35,11 @@ class Side:
 def limit_of(search: CapacityResult | None) -> float | None:
     """The middle of its interval, since a capacity errs low on purpose."""
     return math.sqrt(math.prod(search.capacity_interval)) if search and search.capacity_interval else None
+
+
+def _offered_rps(steps: Sequence[Played]) -> Range | None:
+    rates = [played.step.offered_rps for played in steps if played.step.offered_rps]
+    return (min(rates), max(rates)) if rates else None
 
 
 class Checks:
@@ -196,7 +201,7 @@ class Checks:
                 jitter = _JITTER_MS[metric] / (shift.baseline + (scale.offset or 0)) * bool(self._rules.noise)
                 check = decide(metric, title, "ms", shift, max(self._rules.tolerances[metric], jitter))
                 added = " The ratio is of each with the baseline's p99 TTFT added." * (metric == "queue")
-                yield replace(check, detail=(check.detail + added).strip())
+                yield replace(check, detail=(check.detail + added).strip(), offered_rps=_offered_rps(steps[1]))
 
     def _share(self, name: str, title: str, figure: Figure) -> GateCheck:
         if not (shift := self._shift(figure, Scale(None))):
@@ -245,9 +250,9 @@ class Checks:
     def _objectives(self) -> Iterator[GateCheck]:
         if not self._slos:
             yield missing("slo", "SLO", self._rules, (False, False), "None was set.")
-        yield from objectives(
-            self._usual, self._slos, self._rules.tolerances["slo"], our_load=bool(self._sides[0].search)
-        )
+        usual, searched = self._usual, bool(self._sides[0].search)
+        for check in objectives(usual, self._slos, self._rules.tolerances["slo"], our_load=searched):
+            yield replace(check, offered_rps=_offered_rps(usual[1]))
 
     def _cold_start(self) -> GateCheck:
         starts = [side.manifest.server.cold_start for side in self._sides]

@@ -43,6 +43,7 @@ class GateCheck(Record, frozen=True, kw_only=True):
     ratio: float | None = None
     interval: Range | None = None  # 90%, of the ratio; for a share, of the difference
     tolerance: float | None = None
+    offered_rps: Range | None = None  # for a latency or an SLO: the least and the most of the candidate's runs
     detail: str = ""
     more: float | None = None  # how many times the requests would probably decide it
 
