@@ -32,6 +32,7 @@ _MOST_PAGE_BYTES = 8 * 2**20
 _KEY_VARIABLES = ("REPLAYER_API_KEY", "OPENAI_API_KEY")
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection", "accept-encoding")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----")
+_DER = b"\x30\x82"
 _SHORTEST_SECRET = 4  # hiding anything shorter would shred ordinary messages
 _PIECE = 12  # this much of a secret is hidden even without the rest
 
@@ -212,9 +213,16 @@ def read_authorities(ca_file: str | None) -> str | None:
     if ca_file is None:
         return None
     try:
+        data = Path(ca_file).read_bytes()
+        text = data.decode("ascii", "ignore").replace("\0", "")  # which also reads UTF-16
+        if "BEGIN TRUSTED CERTIFICATE" in text:  # read as plain ones, those that it rejects would be trusted
+            raise InputError(f"{ca_file} has OpenSSL's trust settings. Give the authority's plain certificate.")
         # Only the certificates: the file may also hold a private key.
-        text = "\n".join(_CERTIFICATE.findall(Path(ca_file).read_text("ascii", "ignore")))
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text or "none")
+        text = "\n".join(_CERTIFICATE.findall(text))
+        if not text and not data.startswith(_DER):
+            raise InputError(f"{ca_file} holds no certificate, as PEM or DER.")
+        text = text or ssl.DER_cert_to_PEM_cert(data)
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text)
     except OSError as error:
         raise InputError(f"Cannot read certificates from {ca_file}: {error}") from None
     return text

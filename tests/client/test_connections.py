@@ -1,13 +1,14 @@
 """When requests leave, and on which connections."""
 
 import asyncio
+import ssl
 import threading
 import time
 
 import pytest
 import trustme
 
-from replayer import NoAnswerError
+from replayer import InputError, NoAnswerError
 from tests.client.shapes import ONE
 from tests.scripted import answer, by_tokens
 
@@ -97,6 +98,18 @@ def test_http2_is_spoken_by_httpx_and_a_timeout_stops_the_server(serve, play, au
     assert stalled.hung_up_at < last.at
     assert play(server.url, rows[:1], ca_file=authority.file).outcomes == ["ok"]
     assert ":path" not in server.load[-1].headers
+
+
+def test_an_authority_is_read_however_it_was_saved(serve, play, authority, tmp_path):
+    server, pem, file = serve(authority=authority), authority.cert_pem.bytes().decode(), tmp_path / "saved"
+    key = authority.private_key_pem.bytes()
+    for data in ssl.PEM_cert_to_DER_cert(pem), pem.replace("\n", "\r\n").encode("utf-16"), key + pem.encode():
+        file.write_bytes(data)
+        assert play(server.url, ca_file=str(file)).outcomes == ["ok", "ok"]
+    for data, said in (key, "no certificate"), (pem.replace(" CERT", " TRUSTED CERT").encode(), "trust settings"):
+        file.write_bytes(data)
+        with pytest.raises(InputError, match=said):
+            play(server.url, ca_file=str(file))
 
 
 def test_several_urls_take_turns(serve, play, transport):
