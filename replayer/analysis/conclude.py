@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from replayer.analysis.curve import confirmed_level, knee, points, saturation_rps, tiers
 from replayer.analysis.estimate import estimate
@@ -24,6 +24,8 @@ def marked(simulated: bool, answer: str) -> str:
 
 
 def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> RunResult:
+    if manifest.server.mode == "imported":
+        summary = _with_peers_remedy(summary)
     requests = summary.requests
     parts = [f"{requests.ok:,} of {requests.planned:,} requests succeeded"]
     if summary.concurrency:
@@ -44,6 +46,20 @@ def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> Run
         slo=[str(slo) for slo in slos],
         latency_budget=against_budget(summary.split, manifest.scenario.get("latency_budget")),
         manifest=manifest,
+    )
+
+
+def _with_peers_remedy(summary: Summary) -> Summary:
+    """The lag was another tool's, which our workers cannot mend."""
+
+    def mended(text: str) -> str:
+        return text.replace(REMEDY, "The lag is the other tool's: play this result's trace.jsonl with `replayer run`")
+
+    found = summary.diagnosis
+    return replace(
+        summary,
+        reasons=list(map(mended, summary.reasons)),
+        diagnosis=found and replace(found, evidence=list(map(mended, found.evidence)), advice=mended(found.advice)),
     )
 
 

@@ -48,7 +48,8 @@ def find_capacity(
         manifest = rejoin(folder, manifest) if resume else claim(folder, manifest)
         trials = saved_trials(folder, slos)
         resumed = [f"Going on from {len(trials)} saved steps."] if resume else []
-        forecast = [steps.forecast()] * (not target.virtual)
+        unbounded = ["Virtual time has no use for --budget: --effort sets the work."] * bool(scenario.search.budget)
+        forecast = unbounded if target.virtual else [steps.forecast()]
         for note in (describe_server(bench), f"Workload: {describe_plan(plan)}.", *manifest.notes, *forecast, *resumed):
             listener.note(note)
 

@@ -65,6 +65,8 @@ def test_latencies_count_from_due_where_the_file_says_when_that_was(tmp_path):
     assert result.ttft_ms.mean == approx(ttft_ms + 1000 * lag_s["successful"]["mean"], abs=1e-3)
     assert result.send_lag_ms.max == approx(1000 * lag_s["total"]["max"], abs=1e-3)
     assert result.verdict == "invalid"  # it was over 100 ms late
+    assert "trace.jsonl" in result.reasons[0] and (tmp_path / "trace.jsonl").exists()
+    assert "--workers" not in (tmp_path / "result.json").read_text() + str(replayer.report(tmp_path).reasons)
     assert {(f.outcome, f.count) for f in result.failures} == {("http_error", 1), ("rejected", 1)}
 
 
