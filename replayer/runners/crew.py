@@ -60,7 +60,7 @@ class Crew:
         if self._hire is None:
             return record_run(plan, server, folder, give_up, on_standing, play_local)
         needed = 0.0 if self._size else workers_needed(plan)
-        self._grow(math.ceil(needed * self._dearer))
+        self._grow(math.ceil(needed * self._dearer - 1e-9))
         run = record_run(plan, server, folder, give_up, on_standing, partial(drive, self._lines))
         if needed and any((worker.busy or 0) > _TOO_BUSY for worker in run.info.workers):
             self._dearer = max(self._dearer, 2 * len(self._lines) / needed)

@@ -4,8 +4,10 @@ import json
 import os
 import signal
 import threading
+import time
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 import trustme
 
@@ -102,6 +104,33 @@ def test_auto_adds_workers_when_the_plan_needs_them(serve, tmp_path):
         trace = write_trace(tmp_path / f"{tokens}.jsonl", [(10 * i, 20, tokens) for i in range(10)])
         result = replayer.run(trace, url=server.url, workers="auto", out=tmp_path / str(tokens))
         assert len(result.workers) == expected
+
+
+@pytest.mark.slow
+def test_auto_doubles_the_workers_after_a_busy_run(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr("replayer.runners.crew._TOO_BUSY", 0)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2})
+    scenario = load_scenario(write_trace(tmp_path / "t.jsonl", [(30 * i, 20, 2) for i in range(20)]))
+    plan, target = compose(scenario, read_files(scenario)), Target(urls=(serve().url,), workers="auto")
+    with open_bench(target, scenario, plan, replayer.Listener()) as bench:
+        runs = [bench.play(plan, tmp_path / name, None) for name in "abc"]
+    assert [len(run.info.workers) for run in runs] == [1, 2, 3]
+    assert all(run.rows.outcome.tolist() == ["ok"] * 20 for run in runs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [2, "auto"])
+def test_workers_carry_a_live_gate_to_its_verdict(serve, tmp_path, workers):
+    usual, slower = (serve(lambda call, s=s: (time.sleep(s), answer(call))) for s in (0.5, 1.5))
+    trace = write_trace(tmp_path / "t.jsonl", [(20 * i, 20, 2) for i in range(200)])
+    flags = "--workload", trace, "--rate", 50, "--step-duration", "3s", "--warm-up", "0s", "--slo", "ttft:p90=5s"
+    done = command("gate", usual.url, slower.url, *flags, "--workers", workers, "--out", tmp_path / "out", "--json")
+    ttft = next(check for check in json.loads(done.stdout)["checks"] if check["name"] == "ttft")
+    assert (done.returncode, ttft["verdict"]) == (1, "fail") and ttft["baseline"] >= 500 and ttft["candidate"] >= 1500
+    for name, server in ("baseline", usual), ("candidate", slower):
+        rows = pd.concat(map(pd.read_parquet, (tmp_path / "out" / name).rglob("requests.parquet")))
+        assert (rows.outcome == "ok").sum() <= len(server.load) <= rows.sent_s.notna().sum()
+        assert workers == "auto" or rows.worker.nunique() == 2
 
 
 @pytest.mark.parametrize(
