@@ -87,7 +87,10 @@ def cluster(token):
         (doomed := folder / "frail" / "doomed").mkdir()
         address = f"{head.address}:6379"
         leading = "--head", "--num-cpus=0", "--include-dashboard=false", "--ray-client-server-port=10001"
-        stack.enter_context(node(head, folder, *leading, PYTHONPATH=str(folder / "frail")))
+        # Without gRPC's fork hooks, no fork dies but the doomed ones.
+        stack.enter_context(
+            node(head, folder, *leading, PYTHONPATH=str(folder / "frail"), GRPC_ENABLE_FORK_SUPPORT="0")
+        )
         joining, later = ("--address", address, "--num-cpus=2"), ("unshare", "--time", "--monotonic=1000", "--fork")
         nodes = [
             stack.enter_context(node(first, folder, *joining)),
@@ -156,7 +159,8 @@ def test_a_head_that_keeps_failing_is_given_up_with_its_reason(cluster, answerin
     with drills.started(trace, answering.url, tmp_path / "out", *flags, before=cluster.apart.enter) as process:
         err = process.communicate(timeout=300)[1]
     assert (process.returncode, answering.load, err.count("asked again")) == (3, [], 2), err
-    assert "Cannot join Ray" in err and "ray_client_server_" in err and "Traceback" not in err, err
+    assert "Cannot join Ray" in err and "Traceback" not in err, err
+    assert "ray_client_server_" in err or "psutil" in err, err  # which depends on when the head sees the death
 
 
 def test_a_local_cluster_plays_the_plan_and_goes_with_its_driver(serve, tmp_path):
