@@ -214,8 +214,8 @@ def _check_names(settings: AutoscaleSettings) -> None:
 
 def _selector(settings: AutoscaleSettings) -> str:
     given = parse_selector(settings.selector or "")
-    if taken := [label for label, _ in given if label in ("__name__", "le")]:
-        raise InputError(f"--selector cannot use {taken[0]}, which the policy's queries set. Try job or namespace.")
+    if taken := [label for label, _ in given if label == "le" or label.startswith("__")]:
+        raise InputError(f"--selector cannot use {taken[0]}, which Prometheus reserves. Try job or namespace.")
     pods = f'namespace="{settings.namespace}", pod=~"{settings.deployment}-[a-z0-9]+-[a-z0-9]+"'
     return ", ".join(matcher for _, matcher in given) or pods
 

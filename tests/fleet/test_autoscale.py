@@ -112,6 +112,7 @@ def test_slos_are_watched_as_far_as_the_server_allows():
         {"ray_app": "app"},
         {"selector": "job"},
         {"selector": "job=a,le=1"},
+        {"selector": "__address__=a"},
         {"prometheus_address": "prometheus:9090"},
         {"prometheus_address": "http://me:secret@127.0.0.1:9090"},
     ],
