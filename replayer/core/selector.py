@@ -13,6 +13,11 @@ _MATCHER = re.compile(
 )
 
 
+def quoted(text: str) -> str:
+    """As a PromQL string, which a JSON string also is."""
+    return json.dumps(text, ensure_ascii=False)
+
+
 def parse_selector(text: str) -> list[tuple[str, str]]:
     """Each matcher's label, and the whole matcher as PromQL. Nothing but matchers can get into a query this way."""
     inner, found, at = re.sub(r"^\{(.*)\}$", r"\1", text.strip()).strip(), [], 0
@@ -21,8 +26,7 @@ def parse_selector(text: str) -> list[tuple[str, str]]:
             raise InputError(
                 f"""--selector takes label matchers, such as job=vllm or 'job="vllm",pod=~"llm-.*"', not {text!r}."""
             )
-        label, operator, quoted, bare = form.groups()
-        # A JSON string is also a PromQL string.
-        found.append((label.strip("\"'`"), f"{label}{operator}{quoted or json.dumps(bare, ensure_ascii=False)}"))
+        label, operator, string, bare = form.groups()
+        found.append((label.strip("\"'`"), f"{label}{operator}{string or quoted(bare)}"))
         at = form.end()
     return found

@@ -1,7 +1,6 @@
 """Prometheus's HTTP API: access, errors and paging."""
 
 import base64
-import json
 import os
 import re
 import ssl
@@ -45,11 +44,6 @@ class _Reply(msgspec.Struct):
 
 class _TooHeavyError(NoAnswerError):
     """A shorter range may do."""
-
-
-def quoted(text: str) -> str:
-    """A PromQL string."""
-    return json.dumps(text, ensure_ascii=False)
 
 
 @dataclass

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from replayer.traces.prometheus_api import Prometheus, quoted
+from replayer.core.selector import quoted
+from replayer.traces.prometheus_api import Prometheus
 from replayer.traces.prometheus_time import Period
 
 _PIECES = 400

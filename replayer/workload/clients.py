@@ -19,7 +19,7 @@ from replayer.workload.columns import Requests, from_trace, random_stream, scale
 from replayer.workload.generate import generate
 from replayer.workload.scenario import READING_KEYS, Client, Only, Scenario
 from replayer.workload.texts import Prompt, Texts, read_texts
-from replayer.workload.window import Span, busiest, cut, parse_window
+from replayer.workload.window import cut, parse_window, placed
 
 # By client, what its one file holds.
 Files = Mapping[str, Trace | Texts | list[servegen.Chunk]]
@@ -126,8 +126,7 @@ def finish(source: Source, requests: Requests, seed: int, lap: int) -> tuple[Sou
 
 def _timed(requests: Requests, client: Client) -> Requests:
     if client.window and not client.servegen and len(requests):
-        span = parse_window(client.window)
-        requests = cut(requests, span if isinstance(span, Span) else busiest(requests.due_s, span.length_s))
+        requests = cut(requests, placed(parse_window(client.window), requests.due_s))
     if client.recorded and not len(requests):
         raise InputError(f"the client {client.name!r} has no request left. Check its 'only' and its 'window'.")
     if client.max_gap and client.recorded:

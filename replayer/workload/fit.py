@@ -15,7 +15,7 @@ from replayer.core.units import four_digits
 from replayer.traces.buckets import LONG_TAIL, large_tenants
 from replayer.workload import draws
 from replayer.workload.scenario import Lengths, LogNormal, Normal, ParetoLogNormal, Uniform, Zipf
-from replayer.workload.window import Busiest, Span, busiest, within
+from replayer.workload.window import Busiest, Span, placed, within
 
 FEWEST_REQUESTS = 30
 _DRAWS = 40_000
@@ -44,7 +44,7 @@ def fit_clients(trace: Trace, window: Span | Busiest | None = None) -> tuple[lis
     rows, duration_s = trace.rows[trace.rows["output_tokens"] > 0], trace.duration_s
     if window and len(rows):
         arrival_s = rows["arrival_s"].to_numpy()
-        span = window if isinstance(window, Span) else busiest(arrival_s, window.length_s)
+        span = placed(window, arrival_s)
         rows, duration_s = rows.iloc[within(arrival_s, span)], min(span.end_s, duration_s) - span.start_s
         rows = rows.assign(arrival_s=(rows["arrival_s"] - span.start_s).clip(0, duration_s))
     if len(rows) < FEWEST_REQUESTS or duration_s <= 0:

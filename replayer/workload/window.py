@@ -47,6 +47,10 @@ def busiest(arrival_s: Floats, length_s: float) -> Span:
     return Span(start_us / 1e6, (start_us + float(np.rint(length_s * 1e6))) / 1e6)
 
 
+def placed(window: Span | Busiest, arrival_s: Floats) -> Span:
+    return window if isinstance(window, Span) else busiest(arrival_s, window.length_s)
+
+
 def within(arrival_s: Floats, span: Span) -> slice:
     return slice(*np.searchsorted(_whole_us(arrival_s), _whole_us(np.array(span))))
 
