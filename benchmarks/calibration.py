@@ -1,34 +1,33 @@
 """python -m benchmarks.calibration [SEARCHES [CASE...]]: how good the capacity search is. Rewrites docs/capacity.md.
 
-Everything is simulated, with steps as long as those that a real server gets at the default effort.
+The servers are simulated. The search is the one that a real server gets, and its own CPU time counts against its budget.
 """
 
+import json
 import math
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
-from itertools import product
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from benchmarks.publish import publish, table
-from benchmarks.queues import Runner, equal_servers, exponential_server, straight_line
-from replayer.analysis.conclude import capacity_result
-from replayer.analysis.manifest import ServerFacts
-from replayer.analysis.results import CapacityResult
+from benchmarks.queues import Runner, equal_servers, exponential_server, shared_processor, straight_line
+from benchmarks.simulated import SimulatedSession
+from benchmarks.tools import CACHE
 from replayer.analysis.samples import Columns
-from replayer.analysis.search import Probe
-from replayer.analysis.trial import Trial
+from replayer.capacity import conclusion, limit
+from replayer.capacity.budget import budget_s, effort_within, reserve_s
+from replayer.capacity.conclusion import Conclusion
+from replayer.capacity.loads import Loads
+from replayer.capacity.search import Search, Server
+from replayer.capacity.twin import merged
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slo
-from replayer.core.tables import Plan
+from replayer.core.tables import Plan, Run
 from replayer.core.units import format_duration, format_number as number
-from replayer.experiments.bench import Bench
-from replayer.experiments.capacity import play_search
-from replayer.experiments.folder import StepFacts, make_manifest
-from replayer.experiments.steps import Steps
-from replayer.experiments.trials import as_trial
+from replayer.runners.shards import shards
 from replayer.runners.virtual import play_virtual
 from replayer.simulator.hardware import configure
 from replayer.workload.compose import compose
@@ -38,6 +37,12 @@ from replayer.workload.validate import validate
 UNCAPPED = "bursty, no time cap"
 _BURSTY = {"arrivals": "gamma", "cv": 2}
 ARRIVALS: dict[str, dict[str, Any]] = {"Poisson": {}, "bursty": _BURSTY, UNCAPPED: _BURSTY}
+_TRUTHS = CACHE / "calibration-truths.json"
+
+
+def _lengths(inputs: int, outputs: int) -> dict[str, Any]:
+    medians = {"input_tokens": inputs, "output_tokens": outputs}
+    return {side: {"distribution": "lognormal", "median": median, "sigma": 0.4} for side, median in medians.items()}
 
 
 @dataclass(frozen=True)
@@ -47,59 +52,96 @@ class Case:
     lengths: dict[str, Any] = field(default_factory=lambda: {"input_tokens": 10, "output_tokens": 10})
     truth_requests: int = 2_000_000
     poisson_rps: float | None = None  # in closed form
+    at_first: Runner | None = None  # what the server is for the first four minutes
+    speed_noise: float = 0  # from step to step
 
     def scenario(self, arrivals: str, rps: float, requests: float, seed: int, **keys: Any) -> Scenario:
         client = {"name": "a", "rate": rps, **self.lengths, **ARRIVALS[arrivals]}
         return validate({"duration": f"{requests / rps:f}s", "seed": seed, "clients": [client], **keys})
 
 
-def batching(slo: str, inputs: int, outputs: int, **replica: Any) -> Case:
+def slowed(runner: Runner, factor: float) -> Runner:
+    """A slower server is the same server with a faster clock outside it."""
+
+    def play(plan: Plan, random: np.random.Generator) -> Run:
+        run = runner(replace(plan, rows=plan.rows.assign(due_s=plan.rows["due_s"] / factor)), random)
+        times = {name: run.rows[name] * factor for name in ("sent_s", "first_token_s", "end_s", "max_gap_s")}
+        rows = run.rows.assign(**times, due_s=plan.column("due_s"), measured=plan.measured)
+        return replace(run, rows=rows, metrics=None)
+
+    return play
+
+
+def engine(**replica: Any) -> Runner:
     config = configure(Replica(**replica))
-    lengths = {
-        side: {"distribution": "lognormal", "median": median, "sigma": 0.4}
-        for side, median in (("input_tokens", inputs), ("output_tokens", outputs))
-    }
-    return Case(lambda plan, _: play_virtual(plan, config, 600), slo, lengths, 250_000)
+    return lambda plan, _: play_virtual(plan, config, 600)
 
 
+def router(*replicas: Runner) -> Runner:
+    """Round-robin, with no metrics."""
+
+    def play(plan: Plan, random: np.random.Generator) -> Run:
+        parts = shards(plan, len(replicas))
+        own = (replace(part, rows=part.rows.drop(columns="request_id")) for part in parts)
+        return merged(plan, parts, [runner(part, random) for runner, part in zip(replicas, own, strict=False)])
+
+    return play
+
+
+_TTFT, _A100 = "ttft:p99=800ms", engine(gpu="a100")
 CASES = {
     # The time in an M/M/1 queue is exponential with the rate μ - λ.
     "One exponential server": Case(exponential_server(20), "e2e:p99=1s", poisson_rps=20 - math.log(100)),
-    "Eight equal servers": Case(equal_servers(8, 0.5), "ttft:p99=800ms"),
-    "Batching, limited by prefill": batching("ttft:p99=800ms", 2000, 20),
-    "Batching, limited by decode": batching("tpot:p99=15ms", 100, 200),
-    "Batching, limited by KV cache": batching("ttft:p99=800ms", 400, 200, kv_blocks=2000),
+    "Eight equal servers": Case(equal_servers(8, 0.5), _TTFT),
+    "Batching, limited by prefill": Case(engine(), _TTFT, _lengths(2000, 20), 1_000_000),
+    "Batching, limited by decode": Case(engine(), "tpot:p99=15ms", _lengths(100, 200), 1_000_000),
+    "Batching, limited by KV cache": Case(engine(kv_blocks=2000), _TTFT, _lengths(400, 200), 1_000_000),
+    "Router, three replicas, one 30% slower": Case(
+        router(_A100, _A100, slowed(_A100, 1.3)), _TTFT, _lengths(1000, 60), 500_000
+    ),
+    "Shared processor, speed varying by 3%": Case(
+        shared_processor(0.05), "e2e:p99=1.5s", _lengths(100, 10), speed_noise=0.03
+    ),
+    "Batching, 10% slower after four minutes": Case(
+        slowed(_A100, 1.1), _TTFT, _lengths(1000, 60), 500_000, at_first=_A100
+    ),
 }
-LINE = Case(straight_line(0.05, 0.02), "ttft:p99=800ms")
+LINE = Case(straight_line(0.05, 0.02), _TTFT)
+_UNMODELLED = list(CASES)[-3:]
 
 
-def search(case: Case, arrivals: str, seed: int, start_rps: float | None = None, **settings: Any) -> CapacityResult:
-    """From a start that differs by seed, so that each search has its own grid."""
+def search(
+    case: Case, arrivals: str, seed: int, start_rps: float | None = None, *, cpu: bool = False, **settings: Any
+) -> tuple[Conclusion, SimulatedSession]:
+    """From a start that differs by seed."""
     random, slos = np.random.default_rng(seed), [parse_slo(case.slo)]
     scenario = case.scenario(arrivals, start_rps or random.uniform(2, 8), 4000, seed, search=settings)
-    steps, trials = Steps(scenario, {}, None, slos, virtual=False), list[Trial]()
+    loads, seconds = Loads(scenario, {}, None), budget_s(scenario.search)
 
-    def play(probe: Probe, plan: Plan, repeats: str, _: object) -> Trial:
-        facts = StepFacts(1, len(trials) + 1, probe.role, probe.level, repeats)
-        trials.append(as_trial(case.runner(plan, random), facts, slos))
-        return trials[-1]
+    def server(plan: Plan, spent_s: float) -> Run:
+        runner = case.at_first if case.at_first and spent_s < 240 else case.runner
+        return (slowed(runner, random.lognormal(0, case.speed_noise)) if case.speed_noise else runner)(plan, random)
 
-    finished = play_search(steps, play)
-    bench = Bench(ServerFacts(mode="virtual", model="queue", context_tokens=None), None, True, (), NotImplemented)
-    manifest = make_manifest("capacity", scenario, slos, {}, steps.workload, bench)
-    return capacity_result(manifest, slos, trials, finished=finished)
+    session = SimulatedSession(server, loads.workload, seconds - reserve_s(seconds), cpu=cpu)
+    effort = effort_within(seconds, loads, slos, scenario.search)
+    searched = Search(loads, slos, scenario.search, effort, Server(Replica(), 600, needs_warming=False), session, seed)
+    searched.run()
+    return conclusion.of_search(searched, limit.of_search(searched, precise=True), explain=not cpu), session
 
 
 def _summary(job: tuple[str, str, int]) -> tuple[float, ...]:
     name, arrivals, seed = job
-    budget = "1000h" if arrivals == UNCAPPED else None
-    result = search(CASES.get(name, LINE), arrivals, seed, budget=budget)
-    spent = sum(step.requests.planned for step in result.steps), sum(step.timeline.length_s for step in result.steps)
-    return result.capacity_rps or 0, *(result.capacity_interval_rps or (0, 0)), result.knee_rps or math.nan, *spent
-
-
-def _truth_rps(job: tuple[str, str, float]) -> float:
-    return true_rps(CASES[job[0]], *job[1:])
+    found, session = search(
+        CASES.get(name, LINE), arrivals, seed, cpu=True, budget="1000h" if arrivals == UNCAPPED else None
+    )
+    requests = sum(each.columns.size for each in session.recordings)
+    return (
+        found.level or 0,
+        *(found.interval or (0, 0)),
+        found.knee[0] if found.knee else math.nan,
+        requests,
+        session.spent_s,
+    )
 
 
 def true_rps(case: Case, arrivals: str, guess_rps: float) -> float:
@@ -122,28 +164,44 @@ def true_rps(case: Case, arrivals: str, guess_rps: float) -> float:
         excesses.append(excess(rates[-1]))
 
 
+def _kept_truth(name: str, arrivals: str, guess_rps: float) -> float:
+    kept = json.loads(_TRUTHS.read_text()) if _TRUTHS.exists() else {}
+    if (key := f"{name}, {arrivals.partition(',')[0]}") not in kept:
+        kept[key] = true_rps(CASES[name], arrivals, guess_rps)
+        CACHE.mkdir(exist_ok=True)
+        _TRUTHS.write_text(json.dumps(kept))
+    return float(kept[key])
+
+
+def _kinds(name: str) -> list[str]:
+    return ["Poisson"] if name in _UNMODELLED else list(ARRIVALS)[: 2 if "Batching" in name else 3]
+
+
 def main(searches: int, names: list[str]) -> None:
     rows, knees = [], []
     with ProcessPoolExecutor() as pool:
-        pairs = [pair for pair in product(names, ARRIVALS) if pair[1] != UNCAPPED or "Batching" not in pair[0]]
-        found = [np.array(list(pool.map(_summary, [(*pair, seed) for seed in range(searches)]))).T for pair in pairs]
-        truths = pool.map(_truth_rps, [(*pair, np.median(each[0])) for pair, each in zip(pairs, found, strict=True)])
-        for pair, truth, (capacity, low, high, knee, requests, seconds) in zip(pairs, truths, found, strict=True):
+        for pair in [(name, arrivals) for name in names for arrivals in _kinds(name)]:
+            found = np.array(list(pool.map(_summary, [(*pair, seed) for seed in range(searches)]))).T
+            capacity, low, high, knee, requests, seconds = found
+            truth = _kept_truth(*pair, float(np.median(capacity)))
             error = capacity / truth - 1
-            shares = np.median(abs(error)), np.mean(error > 0.05), np.mean((low <= truth) & (truth <= high))
+            shares = np.mean(error > 0.05), np.mean((low <= truth) & (truth <= high)), np.median(high - low) / truth
             spent = f"{np.median(requests):,.0f}", format_duration(float(np.median(seconds)))
-            width = f"{np.median(high - low) / truth:.0%}"
             rows.append(
-                [", ".join(pair), number(truth), f"{shares[0]:.1%}", *(f"{s:.0%}" for s in shares[1:]), width, *spent]
+                [", ".join(pair), number(truth), f"{np.median(abs(error)):.1%}", *(f"{s:.0%}" for s in shares), *spent]
             )
             known = knee[~np.isnan(knee)]
             middle = np.percentile(known, [10, 50, 90]).tolist() if len(known) else [math.nan] * 3
-            knees.append([", ".join(pair), f"{len(known) / searches:.0%}", *map(number, middle)])
+            knees.append(
+                [", ".join(pair), f"{len(known) / searches:.0%}", *map(number, middle), f"{middle[2] / middle[0]:.2f}"]
+            )
+            print(rows[-1], knees[-1][1:], np.round(100 * np.sort(error), 1).tolist(), flush=True)
         line = np.array(list(pool.map(_summary, [("line", "Poisson", seed) for seed in range(searches)])))[:, 3]
-        knees.append(["A straight line", f"{np.mean(~np.isnan(line)):.0%}", "-", "-", "-"])
+        knees.append(["A straight line", f"{np.mean(~np.isnan(line)):.0%}", *["-"] * 4])
     head = ["Server and arrivals", "Truth", "Median error", "Over 5% too high", "Interval holds it", "Its width"]
     publish("capacity.md", "calibration", table([*head, "Requests", "Time"], rows))
-    publish("capacity.md", "knee", table(["Server and arrivals", "Found", "10th percentile", "Median", "90th"], knees))
+    head = ["Server and arrivals", "Found", "10th percentile", "Median", "90th", "90th over 10th"]
+    publish("capacity.md", "knee", table(head, knees))
 
 
 if __name__ == "__main__":

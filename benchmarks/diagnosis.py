@@ -11,10 +11,10 @@ import numpy as np
 
 from benchmarks.publish import publish, table
 from replayer.analysis.summary import analyse
+from replayer.capacity.command import find_capacity
 from replayer.core.settings import Target
 from replayer.core.slo import parse_slos
 from replayer.core.store import load_run
-from replayer.experiments.capacity import find_capacity
 from replayer.experiments.listener import Listener
 from replayer.workload.validate import validate
 
@@ -53,7 +53,7 @@ def bottlenecks(size: int) -> list[tuple[str, Keys]]:
 
 def named(keys: Keys, seed: int = 0) -> tuple[str, str]:
     """What a search names; and what it would with no metrics and no timings from the server."""
-    search = {"effort": "quick", "step_requests": 1200, "step_duration": "20s"}
+    search = {"effort": "quick"}
     with tempfile.TemporaryDirectory() as scratch:
         settings = validate(json.loads(json.dumps(keys)) | {"seed": seed, "search": search})
         result = find_capacity(settings, Target(virtual=True), Path(scratch), Listener())

@@ -12,23 +12,27 @@ import numpy as np
 
 from benchmarks.diagnosis import client
 from benchmarks.publish import publish, table
-from replayer.analysis.conclude import capacity_result
-from replayer.analysis.gate.figures import Played
-from replayer.analysis.gate.result import verdict_of
-from replayer.analysis.gate.rules import GateCheck, Rules
+from benchmarks.simulated import SimulatedSession
 from replayer.analysis.manifest import ServerFacts
-from replayer.analysis.search import Probe
-from replayer.analysis.trial import Trial
+from replayer.capacity import conclusion, limit
+from replayer.capacity.budget import budget_s, reserve_s
+from replayer.capacity.command import search_manifest
+from replayer.capacity.loads import Loads
+from replayer.capacity.periods import Period
+from replayer.capacity.result import capacity_result
+from replayer.capacity.search import Search, Server
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
 from replayer.core.tables import Plan, Run
-from replayer.core.units import format_duration, parse_duration
+from replayer.core.units import format_duration
 from replayer.experiments.bench import Bench
-from replayer.experiments.capacity import play_search
-from replayer.experiments.duel import DEFAULT_BUDGET, Contest, duel
-from replayer.experiments.folder import StepFacts, make_manifest
+from replayer.experiments.folder import StepFacts
 from replayer.experiments.steps import Steps
 from replayer.experiments.trials import as_trial
+from replayer.gate.figures import Played
+from replayer.gate.paired_runs import SEARCH_SHARE, Contest, PairedRuns, first_effort
+from replayer.gate.result import verdict_of
+from replayer.gate.rules import GateCheck, Rules
 from replayer.runners.virtual import play_virtual
 from replayer.simulator.hardware import configure
 from replayer.workload.validate import validate
@@ -56,30 +60,29 @@ def noisy_run(plan: Plan, slowness: float, random: np.random.Generator) -> Run:
 
 
 def gated(seed: int, slowness: float) -> tuple[list[GateCheck], float]:
-    """The checks, and the seconds of load that they took."""
-    random, budget_s, earlier = np.random.default_rng(seed), parse_duration(DEFAULT_BUDGET), list[Trial]()
-    search = {"effort": "quick", "budget": f"{budget_s / 3}s"}
-    scenario = validate({"duration": "10m", "seed": seed, "clients": CLIENTS, "search": search})
-    steps = Steps(scenario, {}, None, SLOS, virtual=False)
+    """The checks, and the seconds that they took, with the gate's own CPU time."""
+    random, scenario = np.random.default_rng(seed), validate({"duration": "10m", "seed": seed, "clients": CLIENTS})
+    loads, seconds, slow = Loads(scenario, {}, None), budget_s(scenario.search), [1.0]
+    session = SimulatedSession(lambda plan, _: noisy_run(plan, slow[0], random), loads.workload, SEARCH_SHARE * seconds)
+    effort = first_effort(seconds, loads, SLOS, scenario.search)
+    search = Search(loads, SLOS, scenario.search, effort, Server(Replica(), 600, needs_warming=False), session, seed)
+    search.run()
     bench = Bench(ServerFacts(mode="virtual", model="replica", context_tokens=None), None, True, (), NotImplemented)
-    manifest = make_manifest("capacity", scenario, SLOS, {}, steps.workload, bench)
-
-    def trial(probe: Probe, run: Run) -> Trial:
-        return as_trial(run, StepFacts(1, len(earlier) + 1, probe.role, probe.level, "sample", probe.case), SLOS)
-
-    def searching(probe: Probe, plan: Plan, *_: object) -> Trial:
-        earlier.append(trial(probe, noisy_run(plan, 1, random)))
-        return earlier[-1]
+    manifest = search_manifest(scenario, SLOS, {}, loads, bench)
+    concluded = conclusion.of_search(search, limit.of_search(search, precise=False), explain=False)
+    found = capacity_result(manifest, SLOS, [], concluded, finished=True)
+    session.deadline_s = seconds - reserve_s(seconds)
 
     def contest(slowness: float) -> Contest:
-        return lambda probe, plan, _: Played(trial(probe, run := noisy_run(plan, slowness, random)).step, run)
+        def play(case: str, level: float, period: Period) -> Played:
+            slow[0] = slowness
+            each = session.play("case", level, period.plan, period.limit_s)
+            return Played(as_trial(each.run, StepFacts(1, each.number, "case", level, case), SLOS).step, each.run)
 
-    found = capacity_result(manifest, SLOS, earlier, finished=play_search(steps, searching))
-    spent_s = sum(step.timeline.length_s for step in found.steps)
-    sides, checks, _ = duel(
-        steps, [contest(1), contest(slowness)], [manifest] * 2, SLOS, Rules(), found, earlier, 1, budget_s - spent_s
-    )
-    return checks, spent_s + sum(played.step.timeline.length_s for side in sides for played in side.played)
+        return play
+
+    runs = PairedRuns(search, found, 1, [contest(1), contest(slowness)], [manifest] * 2, Rules(), session.left_s)
+    return runs.run(), session.spent_s
 
 
 def true_loss(requests: int = 150_000) -> float:

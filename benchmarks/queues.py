@@ -1,6 +1,7 @@
 """Textbook queues as runners, so that a search can be held against a known limit."""
 
 from collections.abc import Callable
+from heapq import heappop, heappush
 
 import numpy as np
 
@@ -17,7 +18,11 @@ def _waits_s(due_s: Floats, service_s: Floats) -> Floats:
 
 def _run(plan: Plan, waits_s: Floats, service_s: Floats) -> Run:
     due_s = plan.column("due_s")
-    times = {"sent_s": due_s, "first_token_s": due_s + waits_s + 0.01, "end_s": due_s + waits_s + service_s}
+    times = {
+        "sent_s": due_s,
+        "first_token_s": due_s + waits_s + np.minimum(service_s, 0.01),
+        "end_s": due_s + waits_s + service_s,
+    }
     return Run(run_rows(planned_rows(plan), times | {"outcome": "ok", "connect_s": 0}), list, run_info(plan))
 
 
@@ -38,6 +43,27 @@ def equal_servers(count: int, each_s: float) -> Runner:
         for server in range(min(count, len(due_s))):
             waits_s[server::count] = _waits_s(due_s[server::count], service_s[server::count])
         return _run(plan, waits_s, service_s)
+
+    return play
+
+
+def shared_processor(work_s: float) -> Runner:
+    """All requests share one processor equally, as on a CPU. The first token comes after a third of the work."""
+
+    def play(plan: Plan, random: np.random.Generator) -> Run:
+        due_s, size = plan.column("due_s"), len(plan.rows)
+        needs_s = work_s * plan.column("input_tokens") / 100 * random.lognormal(0, 0.1, size)
+        times_s, marks, open_, now_s, served_s = np.empty((2, size)), list[tuple[float, int, int]](), 0, 0.0, 0.0
+        for i, (arrival_s, need_s) in enumerate(zip([*due_s.tolist(), 1e18], [*needs_s.tolist(), 0], strict=True)):
+            # `served_s` is the work that a request present all along would have had.
+            while marks and (at_s := now_s + (marks[0][0] - served_s) * open_) <= arrival_s:
+                served_s, last, which = heappop(marks)
+                times_s[last, which], now_s, open_ = at_s, at_s, open_ - last
+            served_s, now_s, open_ = served_s + ((arrival_s - now_s) / open_ if open_ else 0), arrival_s, open_ + 1
+            heappush(marks, (served_s + need_s / 3, 0, i))
+            heappush(marks, (served_s + need_s, 1, i))
+        times = {"sent_s": due_s, "first_token_s": times_s[0], "end_s": times_s[1]}
+        return Run(run_rows(planned_rows(plan), times | {"outcome": "ok", "connect_s": 0}), list, run_info(plan))
 
     return play
 

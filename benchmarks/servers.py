@@ -1,7 +1,11 @@
 """Real servers on loopback. `make test-real` installs them in .cache/."""
 
+import os
+import shutil
+import signal
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -12,6 +16,9 @@ import httpx
 from benchmarks.tools import CACHE, TORCH, environment, vllm_rs
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_BESIDE = Path(__file__).parents[2] / "shared"
+TIMED_VLLM = Path(os.environ.get("REPLAYER_TIMED_VLLM", _BESIDE / "timed-vllm"))
+TRACES = Path(os.environ.get("REPLAYER_TRACES", _BESIDE / "traces"))
 
 
 def free_port() -> int:
@@ -25,7 +32,7 @@ def serving(command: Sequence[object], folder: Path, ready_route: str = "/health
     url, log = f"http://127.0.0.1:{port}", folder / "server.log"
     with log.open("w") as out:
         server = subprocess.Popen(
-            [*map(str, command), "--host", "127.0.0.1", "--port", str(port)], stdout=out, stderr=out
+            [*map(str, command), "--host", "127.0.0.1", "--port", str(port)], stdout=out, stderr=out, process_group=0
         )
     try:
         deadline = time.monotonic() + 180
@@ -37,7 +44,8 @@ def serving(command: Sequence[object], folder: Path, ready_route: str = "/health
             time.sleep(0.1)
         yield url
     finally:
-        server.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)  # vLLM's engine is a process of its own
         server.wait()
 
 
@@ -54,3 +62,20 @@ def transformers_server(folder: Path) -> AbstractContextManager[str]:
 def llama_server(folder: Path, *flags: object) -> AbstractContextManager[str]:
     model = ["-m", CACHE / "tiny.gguf", "--alias", "tiny", "--threads", 1, "--metrics"]
     return serving([CACHE / "llama/bin/llama-server", *model, "--parallel", 4, "-c", 8192, *flags], folder)
+
+
+def timed_vllm_environment() -> Path:
+    folder = CACHE / "vllm"
+    if not (folder / "installed").exists():
+        # pip builds in the source folder, which may be read-only.
+        with tempfile.TemporaryDirectory() as scratch:
+            source = shutil.copytree(TIMED_VLLM, Path(scratch, "source"))
+            subprocess.run(["chmod", "-R", "u+w", source], check=True)
+            subprocess.run([source / "install", folder], check=True)
+        (folder / "installed").touch()
+    return folder
+
+
+def timed_vllm_server(folder: Path, *flags: object) -> AbstractContextManager[str]:
+    """vLLM's own server, scheduler and KV cache, on a device that computes nothing and takes a stated time a step."""
+    return serving([TIMED_VLLM / "serve", timed_vllm_environment(), *flags], folder)

@@ -4,8 +4,10 @@ Rewrites docs/capacity.md and gate.md. Needs two idle cores and, for `llama`, wh
 """
 
 import json
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -27,7 +29,7 @@ def _scenario(folder: Path, **client: Any) -> Path:
 
 def _told(result: replayer.CapacityResult, other_rps: float | None) -> str:
     assert result.capacity_rps and other_rps, result.answer
-    took = format_duration(sum(step.timeline.length_s for step in result.steps))
+    took = format_duration(result.server_time_s or 0)
     error = result.capacity_rps / other_rps - 1
     return f"{number(result.capacity_rps)} requests/s in {took}, against {number(other_rps)} ({error:+.1%})."
 
@@ -40,20 +42,39 @@ def slots(folder: Path) -> str:
         return _told(replayer.capacity(scenario, url=url, slo="ttft:p99=200ms", out=folder / "out"), truth_rps)
 
 
-def http(folder: Path) -> str:
-    """The same requests at each step, so that only the way of driving the engine differs."""
-    replayer.compose("short-qa", duration="20s", rate=25, out=folder / "trace.csv")
-    options: dict[str, Any] = {"simulator": {"gpu": "a100"}, "whole": True, "slo": "ttft:p99=300ms", "rate": 30}
-    virtual = replayer.capacity(folder / "trace.csv", virtual=True, out=folder / "virtual", **options)
-    return _told(replayer.capacity(folder / "trace.csv", out=folder / "http", **options), virtual.capacity_rps)
+def demo(folder: Path) -> str:
+    """What `make demo` runs, twice, beside the same in virtual time."""
+    virtual = replayer.capacity("quickstart", virtual=True, out=folder / "virtual").capacity_rps
+    found = []
+    for name in "first", "second":
+        words, began = ("-m", "replayer", "capacity", "quickstart", "--json", "--out", folder / name), time.monotonic()
+        rate_rps = json.loads(subprocess.check_output([sys.executable, *words]))["capacity_rps"]
+        found.append(f"{number(rate_rps)} requests/s in {format_duration(time.monotonic() - began)}")
+    return f"{' and '.join(found)}, against {number(virtual)} in virtual time."
 
 
 def llama(folder: Path) -> str:
+    """Five searches of one trace. Each answer is then replayed whole, as it is and a quarter faster."""
     lengths = {"input_tokens": (40, 120), "output_tokens": (4, 12)}
     uniform = {name: {"distribution": "uniform", "min": low, "max": high} for name, (low, high) in lengths.items()}
+    replayer.compose(
+        _scenario(folder, rate=3, arrivals="gamma", cv=1.5, **uniform), out=(trace := folder / "trace.csv")
+    )
+    rows = []
     with llama_server(folder) as url:
-        result = replayer.capacity(_scenario(folder, rate=4, **uniform), url=url, budget="9m", out=folder / "out")
-    return f"{result.answer} {replayer.calibrate(folder / 'out').answer}"
+        options: dict[str, Any] = {"url": url, "slo": "ttft:p99=1.5s"}
+        for n in range(1, 6):
+            found = replayer.capacity(trace, seed=n, out=folder / f"search-{n}", **options)
+            assert found.capacity_rps and found.capacity_interval_rps and found.evidence, found.answer
+            runs = (
+                replayer.run(trace, rate=times * found.capacity_rps, out=folder / f"{n}-{times}", **options)
+                for times in (1, 1.25)
+            )
+            replays = [f"{run.verdict}, {format_duration((run.ttft_ms.p99 or 0) / 1000)}" for run in runs]
+            interval = " to ".join(map(number, found.capacity_interval_rps))
+            rows.append([str(n), number(found.capacity_rps), interval, f"{found.evidence.e2e_error:.0%}", *replays])
+            print(rows[-1], found.evidence, flush=True)
+    return table(["Search", "Capacity", "Interval", "The twin's E2E error", "Replayed whole", "At 1.25 times"], rows)
 
 
 def gates(folder: Path) -> str:
@@ -76,7 +97,7 @@ def gates(folder: Path) -> str:
     return table(["Servers", "Answer"], rows).replace("--:", "---")
 
 
-CASES: dict[str, Callable[[Path], str]] = {case.__name__: case for case in (slots, http, llama, gates)}
+CASES: dict[str, Callable[[Path], str]] = {case.__name__: case for case in (slots, demo, llama, gates)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:

@@ -1,6 +1,8 @@
 """Replay real traffic at an OpenAI-compatible LLM server and find its capacity."""
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from replayer.core.errors import (
@@ -12,8 +14,8 @@ from replayer.core.version import __version__ as __version__
 
 # Each is imported on first use, so that a command waits only for the libraries that it needs.
 _HOMES = {
-    "analysis.calibration": "CalibrateResult",
-    "analysis.gate.result": "GateResult",
+    "capacity.calibrate": "CalibrateResult",
+    "gate.result": "GateResult",
     "analysis.ranking": "CompareResult",
     "analysis.restate": "RestatedResult",
     "analysis.results": "CapacityResult RunResult Step StressResult",
@@ -37,8 +39,6 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from replayer.analysis.calibration import CalibrateResult as CalibrateResult
-    from replayer.analysis.gate.result import GateResult as GateResult
     from replayer.analysis.ranking import CompareResult as CompareResult
     from replayer.analysis.restate import RestatedResult as RestatedResult
     from replayer.analysis.results import (
@@ -64,10 +64,12 @@ if TYPE_CHECKING:
         fit as fit,
         init as init,
     )
+    from replayer.capacity.calibrate import CalibrateResult as CalibrateResult
     from replayer.core.records import Progress as Progress
     from replayer.core.tables import Trace as Trace
     from replayer.experiments.listener import Listener as Listener
     from replayer.fleet.plan import SizeCheckResult as SizeCheckResult, SizeResult as SizeResult
+    from replayer.gate.result import GateResult as GateResult
     from replayer.traffic.drift import DriftResult as DriftResult
     from replayer.traffic.profile.result import ProfileResult as ProfileResult
 else:
@@ -81,3 +83,11 @@ else:
 
     def __dir__() -> list[str]:
         return __all__
+
+    class _Package(ModuleType):
+        def __setattr__(self, name: str, value: object) -> None:
+            # Importing the package `capacity` or `gate` would otherwise hide the function of that name.
+            if not (isinstance(value, ModuleType) and name in __all__):
+                super().__setattr__(name, value)
+
+    sys.modules[__name__].__class__ = _Package

@@ -34,7 +34,6 @@ simulator:
   gpu: h100
   max_num_seqs: 24
 
-# Short steps keep the demo within two minutes. For a real server, leave this out.
+# This keeps the demo to a minute. For a real server, leave it out.
 search:
-  effort: quick
-  step_duration: 4s
+  budget: 1m

@@ -35,6 +35,11 @@ def other_workload(one: Result, other: Result) -> str | None:
     manifests = one.manifest, other.manifest
     if one.kind != other.kind:
         return f"one is a result of {one.kind} and the other of {other.kind}"
+    if one.kind == "capacity" and other.kind == "capacity" and one.meaning != other.meaning:
+        return (
+            "one search is in format 1, which measured a typical stretch, and the other measured the whole workload. "
+            "Search again with this version"
+        )
     if one.kind == "run" and other.kind == "run" and any(each.server.mode == "imported" for each in manifests):
         return _other_load(one, other)
     if manifests[0].workload.traffic != manifests[1].workload.traffic:

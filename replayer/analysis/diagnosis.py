@@ -25,6 +25,11 @@ _WORDS: dict[Limit, tuple[str, str]] = {
         "long requests delaying short ones",
         "Give long prompts a pool of their own, or cap their share of a step (--long-prefill-token-threshold in vLLM).",
     ),
+    "long_prompts": (
+        "the length of the longest prompts",
+        "Loosen the bound, give those prompts an SLO of their own, shorten them, or add compute.",
+    ),
+    "slow_start": ("a slow start", "Warm the server up before it takes traffic, and before you measure it."),
     "noisy_tenant": ("one noisy tenant", "Give that tenant a quota, a lower priority or a pool of its own."),
     "kv_cache": (
         "the KV cache",
@@ -169,6 +174,45 @@ def _errors(scene: _Scene) -> str | None:
     )
 
 
+def _slow_start(scene: _Scene) -> str | None:
+    """The very first request had the server to itself, so no queue explains its wait."""
+    columns, everything = scene.columns, scene.everything
+    last = int(np.percentile(np.flatnonzero(scene.missed), 95, method="higher"))
+    if everything.size > columns.size or not scene.missed[0] or not scene.waited or last >= columns.size / 2:
+        return None
+    waits_s, prompts = (
+        scene.spans_s[1] - columns.due_s,
+        columns["input_tokens"] - np.nan_to_num(columns["cached_tokens"]),
+    )
+    alike = columns.ok & (np.arange(columns.size) > last) & (prompts >= prompts[0])
+    if alike.sum() < 3 or waits_s[0] < 3 * (later_s := float(np.median(waits_s[alike]))):
+        return None
+    return (
+        f"The misses were among the first {last + 1:,} requests. The very first waited "
+        f"{format_duration(float(waits_s[0]))} on an idle server, and later ones as long waited {format_duration(later_s)}."
+    )
+
+
+def _long_prompts(scene: _Scene) -> str | None:
+    """Even at the quickest pace seen, and with every planned prefix cached, they could not have met the bound."""
+    columns = scene.columns
+    bound_ms = min(
+        (c.bound_ms for c in scene.checks if c.metric == "ttft" and c.verdict == "fail" and c.bound_ms), default=0
+    )
+    computed = columns["input_tokens"] - np.nan_to_num(columns["cached_tokens"])
+    known = columns.ok & columns.stream & (computed > 0)
+    if not bound_ms or known.sum() < 10:
+        return None
+    waits_s, own = columns.measured("ttft")[known], columns["input_tokens"] - np.nan_to_num(columns["shared_tokens"])
+    hopeless = own * np.min(waits_s / computed[known]) > bound_ms / 1000
+    allowed = min(check.allowed_misses for check in scene.checks if check.bound_ms == bound_ms)
+    if hopeless.sum() <= allowed or hopeless.mean() > 0.5:
+        return None
+    return (
+        f"{hopeless.sum():,} prompts, of {own[hopeless].min():,.0f} new tokens or more, would miss on an idle server."
+    )
+
+
 def _cold_cache(scene: _Scene) -> str | None:
     columns = scene.columns
     planned, prompts = np.nansum(columns["shared_tokens"][columns.ok]), columns["input_tokens"]
@@ -309,6 +353,8 @@ def _decode(scene: _Scene) -> str | None:
 _RULES: tuple[tuple[Limit, Callable[[_Scene], str | None]], ...] = (
     ("admission", _refusals),
     ("unknown", _errors),
+    ("slow_start", _slow_start),
+    ("long_prompts", _long_prompts),
     ("cold_cache", _cold_cache),
     ("long_requests", _long_requests),
     ("noisy_tenant", _noisy_tenant),

@@ -14,6 +14,10 @@ INPUT_BUCKETS = pd.Index(["up to 256", "256 to 1K", "1K to 4K", "4K to 16K", "16
 _INPUT_EDGES = 256 * 4 ** np.arange(5)
 
 
+def input_buckets(columns: Columns) -> "pd.Categorical[str]":
+    return pd.Categorical.from_codes(np.searchsorted(_INPUT_EDGES, columns["input_tokens"]), INPUT_BUCKETS)
+
+
 def breakdown(columns: Columns, good: Flags, counted: Flags) -> dict[str, Breakdown]:
     """`good` requests met every bound, out of those `counted`."""
     rows = columns.rows
@@ -21,7 +25,7 @@ def breakdown(columns: Columns, good: Flags, counted: Flags) -> dict[str, Breakd
     if np.array_equal(labels["client"].codes, labels["tenant"].codes):
         del labels["client"]
     labels["tokens"] = token_buckets(rows["input_tokens"].to_numpy(), rows["output_tokens"].to_numpy())
-    labels["input"] = pd.Categorical.from_codes(np.searchsorted(_INPUT_EDGES, columns["input_tokens"]), INPUT_BUCKETS)
+    labels["input"] = input_buckets(columns)
     tokens = columns["input_tokens"] + columns["output_tokens"]
     waits_s = {metric: np.where(columns.ok, columns.measured(metric), np.nan) for metric in ("ttft", "tpot", "e2e")}
 

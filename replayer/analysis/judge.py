@@ -51,7 +51,7 @@ def judge(columns: Columns, gaps: GapCounts, slos: Sequence[Slo]) -> Judgement:
         good[kept] &= counts.misses <= np.floor(slo.allowed * counts.samples + 1e-6)
         samples[str(slo)] = its_gaps.samples if slo.metric == "itl" else part.samples(slo.metric)
         checks.append(_check(slo, counts, part, samples[str(slo)]))
-    findings: list[tuple[Verdict, str]] = [(c.verdict, _reason(c)) for c in checks if c.verdict != "pass"]
+    findings: list[tuple[Verdict, str]] = [(c.verdict, reason(c)) for c in checks if c.verdict != "pass"]
     if not slos and (failed := int(columns.failed.sum())):
         findings.append(("fail", f"{failed:,} of {columns.size:,} requests failed."))
     if columns.run.info.ending != "complete":
@@ -63,7 +63,7 @@ def judge(columns: Columns, gaps: GapCounts, slos: Sequence[Slo]) -> Judgement:
         )
     verdict = next(v for v in _PRECEDENCE if v == "pass" or v in dict(findings))
     doubt = lag.spoils_load() or (lag.spoils_figures() if not slos else lag.eased_load() if verdict == "pass" else None)
-    reasons = [reason for _, reason in findings]
+    reasons = [text for _, text in findings]
     return Judgement("invalid" if doubt else verdict, [doubt, *reasons] if doubt else reasons, checks, good, samples)
 
 
@@ -111,7 +111,7 @@ def _check(slo: Slo, counts: _Counts, columns: Columns, samples: Samples) -> Che
     )
 
 
-def _reason(check: Check) -> str:
+def reason(check: Check) -> str:
     things = "gaps" if check.metric == "itl" else "requests"
     if check.verdict == "inconclusive":
         if not check.samples:

@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 from msgspec import field
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from replayer.analysis.alike import adjusted_share, differences
-from replayer.analysis.conclude import marked
-from replayer.analysis.curve import by_level
+from replayer.analysis.conclude import FORMAT_1, marked
+from replayer.analysis.curve import by_level, limit_on, value_at
 from replayer.analysis.results import CapacityResult, Range, RunResult, Summary
 from replayer.analysis.samples import pooled, tidy
 from replayer.analysis.trial import Trial
@@ -98,29 +98,48 @@ def _tokens(step: Summary) -> tuple[float, float]:
     return step.lengths.mean.input or 0.0, step.lengths.mean.output or 0.0
 
 
+def _spots(entry: Entry, result: CapacityResult, metric: str, divisor: float) -> list[Spot]:
+    """A load that the server does not keep up with has no cost."""
+    replicas, steps = _replicas(entry), by_level(entry.trials)
+    loads = [
+        (p.rate_rps, p.p99_ms.get(metric), p.input_tokens + p.output_tokens, p.throughput_rps > 0.98 * p.rate_rps)
+        for p in result.estimated_curve
+    ] or [
+        (
+            p.rate_rps,
+            getattr(p, f"{metric}_p99_ms"),
+            sum(_tokens(runs[0].step)),
+            p.failed_share < 0.01 and not any(t.saturated or t.step.partial for t in runs),
+        )
+        for p in result.curve
+        if (runs := steps.get(p.level))
+    ]
+    return [
+        Spot(
+            rate_rps=tidy(rate_rps / replicas) or 0,
+            p99_ms=p99_ms,
+            cost=tidy(divisor * replicas / (rate_rps * tokens * _MILLION_A_SECOND)) if sustained else None,
+        )
+        for rate_rps, p99_ms, tokens, sustained in loads
+        if p99_ms
+    ]
+
+
 def _candidate(entry: Entry, metric: str, basis: Basis, *, some_pass: bool) -> Contestant:
     result, replicas, labels = entry.result, _replicas(entry), entry.result.manifest.labels
     bare = Contestant(name=entry.name, simulated=result.simulated, labels=labels)
     price, gpus, watts = (figure(labels, key) for key in ("price", "gpus", "watts"))
     if result.kind == "capacity":
-        divisor = _divisor(labels, basis)
-        curve = [
-            Spot(
-                rate_rps=tidy(point.rate_rps / replicas) or 0,
-                p99_ms=p99_ms,
-                cost=tidy(divisor * replicas / (point.rate_rps * sum(_tokens(runs[0].step)) * _MILLION_A_SECOND))
-                if not any(t.saturated or t.step.partial for t in runs) and point.failed_share < 0.01
-                else None,
-            )
-            for point in result.curve
-            if (p99_ms := getattr(point, f"{metric}_p99_ms")) and (runs := by_level(entry.trials)[point.level])
-        ]
-        bare = replace(bare, curve=curve)
+        bare = replace(bare, curve=_spots(entry, result, metric, _divisor(labels, basis)))
         if result.capacity_rps is None or result.partial:
             return replace(bare, remark=result.answer)
-        trials = by_level(entry.trials)[result.levels["capacity"] or 0]
-        rate_rps = result.capacity_rps / replicas
-        good_rps = rate_rps * float(np.mean([trial.step.attainment or 0 for trial in trials]))
+        level, steps = result.levels["capacity"] or 1, by_level(entry.trials)
+        trials = steps[min(steps, key=lambda each: abs(each - level))] if steps else []
+        rate_rps, line = result.capacity_rps / replicas, result.estimated_curve
+        good = value_at(line, level, lambda point: point.goodput_rps / point.rate_rps)
+        good_rps = rate_rps * (good or float(np.mean([trial.step.attainment or 0 for trial in trials])))
+        inputs, outputs = ((each or 0) / result.capacity_rps for each in astuple(result.tokens_per_s["capacity"]))
+        p99_ms = value_at(line, level, lambda point: point.p99_ms.get(metric))
         low, high = result.capacity_interval_rps or (0, 0)
         bare = replace(bare, capacity_rps=tidy(rate_rps), capacity_interval_rps=(low / replicas, high / replicas))
     else:
@@ -131,7 +150,7 @@ def _candidate(entry: Entry, metric: str, basis: Basis, *, some_pass: bool) -> C
             return replace(bare, remark=result.answer)
         trials, rate_rps, good_rps = list(entry.trials), result.throughput_rps / replicas, result.goodput_rps / replicas
         bare = replace(bare, capacity_rps=tidy(good_rps), p99_interval_ms=_p99_interval_ms(trials[0], metric))
-    inputs, outputs = np.mean([_tokens(trial.step) for trial in trials], axis=0).tolist()
+        (inputs, outputs), p99_ms = _tokens(trials[0].step), None
     tokens_per_s = rate_rps * (inputs + outputs)
     drawn = [t.step.server.gpu_power_w / replicas for t in trials if t.step.server and t.step.server.gpu_power_w]
     watts = float(np.mean(drawn)) if drawn else watts
@@ -149,12 +168,16 @@ def _candidate(entry: Entry, metric: str, basis: Basis, *, some_pass: bool) -> C
         cost_per_thousand_good_requests=cost(good_rps, 1e3),
         tokens_per_joule=tidy(tokens_per_s / watts) if watts else None,
         energy="measured" if drawn else "estimated" if watts else None,
-        p99_ms=tidy(np.mean(p99s_ms)) if p99s_ms else None,
+        p99_ms=p99_ms or (tidy(np.mean(p99s_ms)) if p99s_ms else None),
     )
 
 
 def _binding_metric(entries: Sequence[Entry]) -> str:
     """The one that came nearest its bound at any candidate's capacity."""
+    stated = [each.result.binding_slo for each in entries if each.result.kind == "capacity"]
+    binding = [slo.metric for slo in parse_slos(filter(None, stated)) if slo.metric not in ("queue", "errors")]
+    if binding:
+        return binding[0]
     used = [
         (check.observed_ms / check.bound_ms, check.metric)
         for result in (entry.result for entry in entries)
@@ -200,6 +223,14 @@ def _leaders(merits: dict[str, tuple[float, float, float]]) -> list[str]:
 def _tightened_rps(entry: Entry, slos: Sequence[Slo], factor: float, capacity_rps: float) -> float | None:
     from scipy.optimize import isotonic_regression
 
+    result = entry.result
+    if result.kind == "capacity" and (read := limit_on(result.estimated_curve, slos, factor)):
+        rate_rps = read[0] and value_at(result.estimated_curve, min(read[0], 1e9), lambda point: point.rate_rps)
+        return (
+            float(f"{min(rate_rps / _replicas(entry), capacity_rps) if factor < 1 else capacity_rps:.4g}")
+            if rate_rps
+            else None
+        )
     levels = list(by_level(t for t in entry.trials if t.step.role != "scout").values())
     rates = np.array([np.mean([trial.step.rate_rps for trial in runs]) for runs in levels]) / _replicas(entry)
     sizes = np.array([sum(trial.step.requests.planned for trial in runs) for runs in levels], float)
@@ -259,7 +290,10 @@ def rank(entries: Sequence[Entry]) -> CompareResult:
         if abs(((entry.trials[-1].step.lengths.ratio.output if entry.trials else None) or 1) - 1) > 0.05:
             warnings.append(f"{entry.name} did not write the planned number of tokens, so its load was not the same.")
     simulated = any(result.simulated for result in results)
+    if first.kind == "capacity" and first.meaning == "format_1":
+        warnings.append(FORMAT_1)
     return CompareResult(
+        format=first.format,
         simulated=simulated,
         answer=marked(simulated, _answer(ranked, leaders, basis)),
         workload=first.manifest.workload.name,

@@ -7,6 +7,7 @@ from replayer.core.records import Record
 from replayer.core.tables import Ending, Worker
 
 Verdict = Literal["pass", "fail", "inconclusive", "invalid"]
+Range = tuple[float, float]
 
 
 class Distribution(Record, frozen=True, kw_only=True):
@@ -159,7 +160,17 @@ class SlowRequest(Record, frozen=True, kw_only=True):
 
 
 Limit = Literal[
-    "admission", "prefill", "decode", "kv_cache", "noisy_tenant", "long_requests", "cold_cache", "generator", "unknown"
+    "admission",
+    "prefill",
+    "decode",
+    "kv_cache",
+    "noisy_tenant",
+    "long_requests",
+    "long_prompts",
+    "cold_cache",
+    "slow_start",
+    "generator",
+    "unknown",
 ]
 
 
@@ -234,9 +245,10 @@ class RunResult(Summary, frozen=True, kw_only=True):
     manifest: Manifest
 
 
-# scout: short, to get near. search: doubling and bisection. refine: around the limit, to narrow the interval.
-# curve: for the knee and saturation only. warm-up: in no figure. case: of a stress matrix.
-Role = Literal["warm-up", "scout", "search", "refine", "confirm", "curve", "case"]
+# warm-up: in no figure. probe: to fit the twin. busy, random: a period of the workload, near the limit. curve: away
+# from the limit. confirm, search: the whole workload in virtual time, at the capacity and above it. case: of a stress
+# matrix or a gate. scout, refine: only in results of format 1.
+Role = Literal["warm-up", "probe", "busy", "random", "scout", "search", "refine", "confirm", "curve", "case"]
 
 
 class Step(Summary, frozen=True, kw_only=True):
@@ -248,7 +260,7 @@ class Step(Summary, frozen=True, kw_only=True):
 
 
 class Point(Record, frozen=True, kw_only=True):
-    """The curve at one rate, from all its sound steps. Where `at_least`, latencies are lower bounds."""
+    """The whole workload at one load, from the sound steps there. Where `at_least`, latencies are lower bounds."""
 
     rate_rps: float
     level: float
@@ -266,6 +278,56 @@ class Point(Record, frozen=True, kw_only=True):
     failed_share: float
     input_tokens_per_s: float | None
     output_tokens_per_s: float | None
+
+
+class CurvePoint(Record, frozen=True, kw_only=True):
+    """The whole workload at one load, as the twin predicts it, corrected by what was measured."""
+
+    level: float
+    rate_rps: float
+    throughput_rps: float
+    goodput_rps: float
+    failed_share: float
+    p99_ms: dict[str, float]  # of the successes, by metric
+    p99_band_ms: dict[str, Range] = {}
+    percentiles_ms: dict[str, list[float | None]]  # at `curve.PERCENTILES`; None falls among the failures
+    slo_ms: dict[str, float | None]  # each SLO's own percentile, likewise
+    e2e_mean_ms: float | None
+    input_tokens: float  # a mean, as are the rest
+    output_tokens: float
+    running: float | None = None
+    waiting: float | None = None
+    kv_usage: float | None = None
+
+
+class Cause(Record, frozen=True, kw_only=True):
+    """A suspected limit, tested on the twin."""
+
+    limit: Limit
+    change: str
+    gain: float  # in capacity, as a share
+    at_least: bool
+
+
+class IdleMiss(Record, frozen=True, kw_only=True):
+    """An SLO that fails with one request at a time."""
+
+    slo: str
+    idle_ms: float  # its percentile then
+    prompt_tokens: int | None  # the longest prompt that meets its bound
+
+
+class Evidence(Record, frozen=True, kw_only=True):
+    """How much of a capacity was measured, and how well the twin predicted."""
+
+    twin: Literal["engine", "queue"]
+    periods: int
+    requests: int  # in those
+    slow_share: float  # of the requests that the twin puts near or over a bound, those that were replayed
+    ttft_error: float | None  # the median for a request, before the twin had seen its period; as is the next
+    e2e_error: float | None
+    correction: float | None  # the limit over the twin's own, less one
+    drift: float | None  # how far the limit moved during the search, if it surely did
 
 
 class Zones(Record, frozen=True, kw_only=True):
@@ -296,8 +358,14 @@ class CapacityResult(Record, frozen=True, kw_only=True):
     partial: bool
     confirmed: bool  # False for a capacity read off steps that were run for another SLO
     slo: list[str]
+    # A search of format 1 measured a typical stretch of a long trace, unless it was virtual or had --whole.
+    meaning: Literal["whole_workload", "format_1"] = "format_1"
     capacity_rps: float | None
     capacity_interval_rps: tuple[float, float] | None
+    capacity_times: float | None = None  # as a multiple of the workload as given
+    binding_slo: str | None = None
+    sustained_rps: float | None = None  # with the same requests arriving as a Poisson process
+    server_time_s: float | None = None
     highest_pass_rps: float | None
     knee_rps: float | None
     knee_metric: str | None
@@ -307,23 +375,29 @@ class CapacityResult(Record, frozen=True, kw_only=True):
     axis: Axis
     levels: dict[str, float | None]  # capacity, knee, saturation and watermark, on the axis
     capacity_interval: tuple[float, float] | None  # likewise
+    standard_errors: Range = (0, 0)  # as shares: of the measurement, and of the sample of a random workload
     zones: Zones
     tokens_per_s: dict[str, Tokens]  # at capacity, knee, saturation, watermark, and the start of risk and unstable
     diagnosis: Diagnosis | None
-    diagnosed_step: int | None  # the first that failed above the capacity
+    causes: list[Cause] = []
+    idle_miss: IdleMiss | None = None
+    diagnosed_step: int | None  # the one near the capacity with the most misses
     latency_budget: list[Allowance]  # at that step
     tiers: list[Tier]
+    evidence: Evidence | None = None
+    peak_ratios: list[tuple[float, float]] = []  # windows in seconds, each with the workload's peak over its mean
     warm_up_s: float | None
+    outage: bool = False  # whether a lasting one ended the search
     warnings: list[str]
     curve: list[Point]
+    estimated_curve: list[CurvePoint] = []
     steps: list[Step]
     manifest: Manifest
 
 
-Range = tuple[float, float]  # the least and the most over the repeats
-
-
 class StressCase(Record, frozen=True, kw_only=True):
+    """Each range is the least and the most over the repeats."""
+
     name: str
     verdict: Verdict  # of its worst repeat
     steps: list[int]

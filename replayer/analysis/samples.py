@@ -28,7 +28,7 @@ class Samples:
 
     values: Floats
     place: Floats
-    weights: Ints | None = None
+    weights: Ints | Floats | None = None
 
     def quantile(self, share: float) -> float:
         """The lowest value that at least `share` of the samples are within; NaN if there are none."""
@@ -45,7 +45,7 @@ def pooled(runs: Sequence[Samples]) -> Samples:
     return Samples(
         np.concatenate([run.values for run in runs]),
         np.concatenate([(run.place + i) / len(runs) for i, run in enumerate(runs)]),
-        np.concatenate(weights) if weights else None,
+        np.concatenate(weights, dtype=float) if weights else None,
     )
 
 

@@ -19,6 +19,7 @@ from replayer.core.units import format_duration
 
 ENDINGS = {
     "gave_up": "it had already failed, and was stopped",
+    "deadline": "its time was up",
     "interrupted": "it was interrupted",
     "server_lost": "the server stopped taking connections",
     "worker_lost": "a worker died or was cut off",

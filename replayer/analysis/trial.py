@@ -15,8 +15,6 @@ class Trial:
 
     step: Step
     samples: dict[str, Samples]  # by SLO, and for ttft, itl and e2e
-    # `exact`: virtual time and the whole of a fixed workload. `replay`: the same requests, but a real clock.
-    repeats: str = "sample"
 
     @property
     def verdict(self) -> Verdict:
@@ -36,7 +34,7 @@ class Trial:
 
     @property
     def sound(self) -> bool:
-        return self.verdict != "invalid" and self.whole and self.step.role != "warm-up"
+        return self.verdict != "invalid" and self.whole and self.step.role not in ("warm-up", "probe")
 
     @property
     def saturated(self) -> bool:

@@ -13,13 +13,14 @@ from replayer.analysis.alike import other_slo, other_workload
 from replayer.analysis.ranking import CompareResult, Entry, rank
 from replayer.api.measure import capacity
 from replayer.api.options import CapacityOptions, LoadOptions, given_options, replica_keys, settings, several
+from replayer.api.reread import reread, trials_of
 from replayer.core.errors import InputError, NoAnswerError, ReplayerError, refuse_unused, suggest
 from replayer.core.labels import parse_labels
 from replayer.core.settings import Candidate, Replica
 from replayer.core.slo import parse_slos
+from replayer.core.units import parse_duration
 from replayer.experiments.folder import choose_folder, find_result, free_name, is_result
 from replayer.experiments.listener import Listener
-from replayer.experiments.reread import reread, trials_of
 from replayer.reports.compare import compare_page
 from replayer.reports.files import result_json, save
 
@@ -62,7 +63,9 @@ def _entries(paths: Sequence[str | Path], slo: Sequence[str]) -> list[Entry]:
         if entries:
             first = entries[0].result
             varied = manifest.labels.get("varied") and manifest.labels["varied"] == first.manifest.labels.get("varied")
-            if why := (None if varied else other_workload(first, result)) or other_slo(first, result):
+            if why := (
+                None if varied and first.format == result.format else other_workload(first, result)
+            ) or other_slo(first, result):
                 raise InputError(f"{paths[0]} and {folder} cannot be compared: {why}.")
         seen[name] += 1
         entries.append(
@@ -101,6 +104,10 @@ def _search_each(
         if len(jobs) > _MOST_CANDIDATES:
             raise InputError(f"That makes over {_MOST_CANDIDATES} searches. Vary fewer values.")
         settings(workload, jobs[name], CapacityOptions)  # so that a mistake shows before hours are spent
+    if remote := [options for options in jobs.values() if not options["virtual"] and options.get("budget")]:
+        share = f"{parse_duration(remote[0]['budget'], '--budget') / len(remote):f}s"  # the budget is for them all
+        for options in remote:
+            options["budget"] = share
     places, failures, kind = [], [], ReplayerError
     for name, options in jobs.items():
         place = free_name(folder / "candidates", re.sub(r"[^\w.=-]+", "-", name).strip("-.")[:60] or "candidate")
@@ -113,7 +120,7 @@ def _search_each(
             continue
         if result.steps and result.steps[-1].ending in ("worker_lost", "disk_full"):
             raise NoAnswerError(f"{name}: {result.warnings[0]} The finished searches are in {place.parent}.")
-        if result.partial and (not result.steps or result.steps[-1].ending != "server_lost"):
+        if result.partial and not result.outage:
             listener.note(f"The finished searches are in {place.parent}, and `replayer compare` takes them.")
             raise KeyboardInterrupt
         places.append(place)

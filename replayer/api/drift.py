@@ -9,6 +9,7 @@ import pandas as pd
 from replayer.api.history import HistoryOptions, load_history, one_source
 from replayer.api.options import given_options
 from replayer.api.reading import ReadOptions, Sources, load_series, load_trace
+from replayer.api.reread import saved_capacity
 from replayer.core.errors import InputError, refuse_unused, suggest
 from replayer.core.history import Series
 from replayer.core.settings import HEADROOM
@@ -17,7 +18,6 @@ from replayer.core.tables import Trace
 from replayer.core.units import parse_duration, parse_share
 from replayer.experiments.folder import choose_folder
 from replayer.experiments.listener import Listener
-from replayer.experiments.reread import saved_capacity
 from replayer.reports.files import result_json, save
 from replayer.traffic import watch as watching
 from replayer.traffic.binned import VALUES, Binned, bin_history, bin_trace

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from replayer.analysis.results import Result, RunResult
 from replayer.api.options import several
+from replayer.api.reread import reread, runs_of
 from replayer.core.errors import InputError, suggest
 from replayer.core.labels import Labels, parse_labels
 from replayer.core.slo import parse_slos
@@ -14,7 +15,6 @@ from replayer.core.store import refuse_to_overwrite, replacing
 from replayer.experiments.folder import choose_folder, find_result
 from replayer.experiments.imported import TRACE, save_imported
 from replayer.experiments.listener import Listener
-from replayer.experiments.reread import reread, runs_of
 from replayer.reports.exports import Runs, histogram_log, requests_csv
 from replayer.reports.exposition import prometheus_text
 from replayer.reports.files import reports_of, save

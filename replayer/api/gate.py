@@ -9,23 +9,23 @@ from typing import Any, Unpack
 from msgspec.structs import replace
 
 from replayer.analysis.alike import adjusted_share, other_slo, other_workload
-from replayer.analysis.gate import figures
-from replayer.analysis.gate.checks import Checks, Side
-from replayer.analysis.gate.figures import Played
-from replayer.analysis.gate.result import GateResult, gate_result
-from replayer.analysis.gate.rules import Rules, parse_rules
 from replayer.analysis.results import Result
 from replayer.api.options import CapacityOptions, given_options, settings, several
+from replayer.api.reread import reread, trials_of
 from replayer.core.errors import InputError, NoAnswerError, refuse_unused
 from replayer.core.settings import NOT_FOR_A_GATE
 from replayer.core.slo import parse_slos
 from replayer.core.store import load_run
 from replayer.core.tables import PLANNED_ENDINGS
 from replayer.core.units import parse_share
-from replayer.experiments.duel import run_duel
 from replayer.experiments.folder import choose_folder, find_result, step_folder
 from replayer.experiments.listener import Listener
-from replayer.experiments.reread import reread, trials_of
+from replayer.gate import figures
+from replayer.gate.checks import Checks, Side
+from replayer.gate.command import gate_servers
+from replayer.gate.figures import Played
+from replayer.gate.result import GateResult, gate_result
+from replayer.gate.rules import Rules, parse_rules
 from replayer.reports.files import result_json, save
 from replayer.reports.gate import gate_junit, gate_markdown, gate_page, gate_tables
 
@@ -63,7 +63,7 @@ def gate(
             target,
             replace(target, urls=(str(candidate),), model=candidate_model or target.model),
         )
-        result = run_duel(scenario, targets, rules, folder, listener)
+        result = gate_servers(scenario, targets, rules, folder, listener)
     makers: dict[str, Any] = {
         "result.json": result_json,
         "junit.xml": gate_junit,
@@ -95,7 +95,11 @@ def _of_results(paths: Sequence[str | Path], slo: Sequence[str], rules: Rules, n
         if why := _unsound(result):
             raise NoAnswerError(f"The {name}, {path}, is {why} Run it again.")
         steps = [trials_of(folder, manifest, slos)[0].step] if result.kind == "run" else result.steps
-        sound = (s for s in steps if s.role != "warm-up" and s.verdict != "invalid" and s.ending in PLANNED_ENDINGS)
+        sound = (
+            s
+            for s in steps
+            if s.role not in ("warm-up", "probe") and s.verdict != "invalid" and s.ending in PLANNED_ENDINGS
+        )
         played = [Played(s, load_run(folder if result.kind == "run" else step_folder(folder, s.number))) for s in sound]
         sides.append(Side(manifest, played, result if result.kind == "capacity" else None))
     shares = [adjusted_share(result.manifest) for result in results]

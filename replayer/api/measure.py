@@ -11,8 +11,8 @@ from replayer.api.options import (
     settings,
 )
 from replayer.api.reading import Sources
+from replayer.capacity.command import find_capacity
 from replayer.core.errors import InputError
-from replayer.experiments.capacity import find_capacity
 from replayer.experiments.folder import choose_folder
 from replayer.experiments.listener import Listener
 from replayer.experiments.replay import replay

@@ -8,14 +8,14 @@ from typing import TypedDict, Unpack, overload
 from replayer.analysis.restate import DEFINITIONS, RestatedResult
 from replayer.analysis.results import Result
 from replayer.api.options import several
+from replayer.api.reread import reread
+from replayer.api.restated import in_terms_of
 from replayer.core.errors import InputError, suggest
 from replayer.core.labels import Labels, parse_labels
 from replayer.core.slo import parse_slos
 from replayer.core.store import replacing
 from replayer.experiments.folder import choose_folder, find_result, relabel
 from replayer.experiments.listener import Listener
-from replayer.experiments.reread import reread
-from replayer.experiments.restated import in_terms_of
 from replayer.reports.files import reports_of, result_json, save
 
 

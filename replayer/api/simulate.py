@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from replayer.analysis.calibration import CalibrateResult
 from replayer.api.options import Simulator, replica_keys
+from replayer.capacity.calibrate import CalibrateResult, calibrate as fit_result
+from replayer.capacity.stored import replica_text
 from replayer.core.settings import Replica
 from replayer.core.store import refuse_to_overwrite
-from replayer.experiments import calibrate as calibrator
 from replayer.experiments.folder import find_result
 from replayer.experiments.listener import Listener
 from replayer.workload.validate import convert
@@ -17,9 +17,9 @@ def calibrate(result: str | Path, *, out: str | Path | None = None, simulator: S
     """Fit the simulator to a measured result. With `out`, its settings are also written there."""
     if out is not None:
         refuse_to_overwrite(Path(out))
-    calibration = calibrator.calibrate(*find_result(result), replica_keys(simulator))
+    calibration = fit_result(*find_result(result), replica_keys(simulator))
     if out is not None:
-        Path(out).write_text(calibrator.replica_text(calibration), "utf-8")
+        Path(out).write_text(replica_text(calibration.simulator, calibration.answer), "utf-8")
     return calibration
 
 

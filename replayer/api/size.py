@@ -8,16 +8,15 @@ from typing import Any
 
 import msgspec
 
-from replayer.analysis.conclude import marked
+from replayer.analysis.conclude import FORMAT_1, marked
 from replayer.api.options import LoadOptions, Simulator, given_options, several
 from replayer.api.size_inputs import load_demand, load_replica, load_supply, requests_for, saved
 from replayer.core.errors import InputError, flag_name, refuse_unused
-from replayer.core.records import Origin
+from replayer.core.records import FORMAT, SEARCH_FORMAT, Origin
 from replayer.core.units import parse_share
-from replayer.experiments.capacity import DEFAULT_SLOS
 from replayer.experiments.folder import choose_folder
 from replayer.experiments.listener import Listener
-from replayer.experiments.replay import slos_for
+from replayer.experiments.replay import DEFAULT_SLOS, slos_for
 from replayer.fleet import sizing
 from replayer.fleet.assumptions import Assumption, assumptions, tested
 from replayer.fleet.autoscale import AutoscaleSettings, derive_policy
@@ -111,6 +110,7 @@ def size(
             replayed = replay_policy(policy, plan, config, slos, listener.note)
             answer += f" {replayed.answer}" * (not verify)
     found = SizeResult(
+        format=SEARCH_FORMAT if supply.whole else FORMAT,
         simulated=supply.simulated,
         answer=marked(supply.simulated, answer),
         replicas=sized.planned.replicas,
@@ -121,7 +121,7 @@ def size(
         policy=policy,
         policy_replay=replayed,
         assumptions=assumptions(wanted, supply, sized.planned.working),
-        warnings=list(sizing.doubts(wanted, supply)),
+        warnings=[*([FORMAT_1] if result and not supply.whole else []), *sizing.doubts(wanted, supply)],
         notes=notes,
         demand=wanted,
         supply=supply,

@@ -9,16 +9,17 @@ import msgspec
 from msgspec.structs import replace
 
 from replayer.api.options import LoadOptions, Simulator, replica_keys, settings
+from replayer.api.reread import saved_capacity
+from replayer.capacity.calibrate import calibrate
 from replayer.core.errors import InputError, flag_name, refuse_unused
+from replayer.core.records import SEARCH_FORMAT
 from replayer.core.settings import HEADROOM, Replica
 from replayer.core.slo import parse_slos
 from replayer.core.store import check_format
 from replayer.core.tables import Plan, Trace
 from replayer.core.units import parse_duration
-from replayer.experiments.calibrate import calibrate
 from replayer.experiments.folder import find_result
 from replayer.experiments.listener import Listener
-from replayer.experiments.reread import saved_capacity
 from replayer.fleet import demand as demands
 from replayer.fleet.settings import SizeSettings
 from replayer.fleet.supply import of_search
@@ -134,12 +135,12 @@ def load_demand(
         peaks_rps = {length_s: demands.peak_rps(plan.column("due_s"), length_s) for length_s, _ in bursts}
         demand = demands.burstier(demands.of_plan(plan, scenario.name, window_s, recorded), peaks_rps, bursts)
     else:
-        demand = Demand(source=_PLAIN, peak_rps=given.peak_rps or 0)
+        demand = Demand(source=_PLAIN, peak_rps=given.peak_rps or 0, window_s=window_s if given.peak_window else None)
     stated = {name: getattr(given, name) for name in ("mean_rps", "burst_rps", "input_tokens", "output_tokens")}
     demand = replace(demand, **{name: value for name, value in stated.items() if value})
     if (given.mean_rps or 0) > demand.peak_rps or (given.burst_rps or demand.peak_rps) < demand.peak_rps:
         raise InputError("The peak must lie between --mean-rps and --burst-rps.")
-    return demand, plan
+    return demands.less_counted(demand, supply), plan
 
 
 def load_replica(result: str | Path | None, simulator: Simulator, listener: Listener) -> tuple[EngineConfig, list[str]]:
@@ -152,6 +153,10 @@ def load_replica(result: str | Path | None, simulator: Simulator, listener: List
         if manifest.server.simulator:
             keys = manifest.scenario["simulator"] | keys
         elif not keys.keys() & {"timing", "gpu"}:
+            if (twin := folder / "replica.yaml").exists() and manifest.format >= SEARCH_FORMAT:
+                return configure(convert(replica_keys(twin) | keys, Replica)), [
+                    "The replays are simulated, on the search's twin."
+                ]
             listener.note("Fitting the simulator to the measured replica.")
             found = calibrate(folder, manifest, keys)
             return configure(found.simulator), [f"The replays are simulated. {found.answer}"]

@@ -5,8 +5,8 @@ from replayer.cli.options import LOAD, SLO, STEPS, TARGET, AsJson, Out, Workload
 
 SEARCH = (
     flag("scale_by", str, "AXIS", "What to raise: time (default), amplify, peak, input, output, length, concurrency."),
-    flag("effort", str, "quick|standard|thorough", "More takes longer, and narrows the interval."),
-    flag("budget", str, "DURATION", "Fit the search into about this long."),
+    flag("effort", str, "quick|standard|thorough", "Sets the default budget: 5m, 10m or 1h."),
+    flag("budget", str, "DURATION", "End within this long, with the best answer so far. Default: 10m."),
     flag("rates", list[str], "R,R,...", "Try only these levels."),
     *STEPS,
     flag("max_rate", float, "R", "Never offer more than R requests/s."),
@@ -18,8 +18,8 @@ SEARCH = (
 def capacity(workload: Workload, out: Out = None, as_json: AsJson = False, **options: Any) -> None:
     """How much of this traffic can the server take?
 
-    Raises the load until the SLO fails, confirms the highest rate that meets it, and finds where p99 bends.
-    --rate and --time-scale only say where to start.
+    Finds the highest mean rate at which the whole workload, bursts included, meets every SLO. It probes the server,
+    fits a simulated twin, and replays the busy periods that decide the SLO.
 
     Example: replayer capacity trace.csv --url http://localhost:8000 --slo ttft:p99=500ms
     """

@@ -10,7 +10,7 @@ from typing import NoReturn
 import typer
 from msgspec import Struct
 
-from replayer.analysis.results import Result, RunResult, Step
+from replayer.analysis.results import Check, Result, RunResult, Step
 from replayer.core.records import Progress
 from replayer.core.tables import PLANNED_ENDINGS
 from replayer.core.text import printable
@@ -18,11 +18,11 @@ from replayer.core.units import format_duration, format_number
 from replayer.experiments.listener import Listener
 from replayer.reports.files import result_json
 from replayer.reports.tables import step_outcome
+from replayer.reports.wording import METRICS
 
 _PLAIN_EVERY_S = 10.0
 _RUN_CODES = {"pass": 0, "fail": 1, "inconclusive": 3, "invalid": 3}
 _CAPACITY_CODES = {"found": 0, "nothing_failed": 0, "everything_failed": 1, "generator_limit": 3, "unfinished": 3}
-_STEP_LINE = "{:>4}  {:<9}  {:>8}  {:>8}  {:>9}  {:>9}  {:>6}  {}"
 
 
 class Display(Listener):
@@ -31,7 +31,7 @@ class Display(Listener):
     def __init__(self) -> None:
         self.folder: Path | None = None
         self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-        self._label = ""
+        self._label, self._headings = "", list[str]()
         self._plain_at_s = _PLAIN_EVERY_S
 
     def note(self, text: str) -> None:
@@ -46,8 +46,9 @@ class Display(Listener):
             pass
 
     def progress(self, progress: Progress) -> None:
+        of = f"/{progress.duration_s:,.0f}" if progress.elapsed_s <= progress.duration_s or not self._label else ""
         text = (
-            f"{self._label}{progress.elapsed_s:,.0f}/{progress.duration_s:,.0f} s: {progress.sent:,} sent, "
+            f"{self._label}{progress.elapsed_s:,.0f}{of} s: {progress.sent:,} sent, "
             f"{progress.in_flight:,} open, {progress.ok:,} ok, {progress.failed:,} failed"
         )
         if progress.recent_ttft_s is not None:
@@ -59,25 +60,31 @@ class Display(Listener):
             self._line(text)
 
     def step_begins(self, number: int, role: str, level: float) -> None:
-        if not self._label:
-            self._line(
-                "\n" + _STEP_LINE.format("Step", "", "Load", "Requests", "p99 TTFT", "p99 E2E", "Failed", "Verdict")
-            )
         self._label, self._plain_at_s = (
-            f"{number:>4}  {role:<9}  {format_number(level):>8}  ",
+            f"{number:>4}  {role:<9}  {format_number(level or None):>7}  ",
             3 * _PLAIN_EVERY_S,
         )
         if self._live:
             self._line(self._label, end="")
 
     def step_ends(self, step: Step) -> None:
-        ttft, e2e = ("-" if ms is None else format_duration(ms / 1000) for ms in (step.ttft_ms.p99, step.e2e_ms.p99))
         counts = step.requests
-        figures = format_number(step.level), f"{counts.planned - counts.not_sent:,}", ttft, e2e, f"{counts.failed:,}"
-        self._line(_STEP_LINE.format(step.number, step.case or step.role, *figures, step_outcome(step)))
+        cells = {
+            "Step": str(step.number),
+            " " * 9: f"{step.case or step.role:<9}",
+            "   Load": format_number(step.level or None),
+        }
+        cells["Requests"] = f"{counts.planned - counts.not_sent:,}"
+        cells |= {f"{_heading(check):>11}": _observed(check) for check in step.checks if check.metric != "errors"}
+        cells["Failed"] = f"{counts.failed:,}"
+        if list(cells) != self._headings:
+            self._headings = list(cells)
+            self._line("")
+            self._line("  ".join(cells))
+        self._line("  ".join([*(cell.rjust(len(heading)) for heading, cell in cells.items()), step_outcome(step)]))
 
     def saved(self, folder: Path) -> None:
-        self.folder, self._label = folder, ""
+        self.folder, self._label, self._headings = folder, "", []
 
     def serving(self, url: str) -> None:
         print(url, flush=True)
@@ -108,13 +115,27 @@ class Display(Listener):
         raise typer.Exit(_exit_code(result, rebuilt=rebuilt))
 
 
+def _heading(check: Check) -> str:
+    return f"p{check.percentile:g} {METRICS[check.metric]}{printable(''.join(check.slo.partition('@')[1:]))}"
+
+
+def _observed(check: Check) -> str:
+    """With too few samples for the percentile, the figure is only the largest of them."""
+    if check.observed_ms is None:
+        return "failures" if check.misses else "-"
+    few = check.samples * (100 - check.percentile) < 100 - 1e-6
+    return f"{'max ' if few else ''}{format_duration(check.observed_ms / 1000)}"
+
+
 def _exit_code(result: Result, *, rebuilt: bool) -> int:
     if isinstance(result, RunResult):
         ending, code = result.ending, _RUN_CODES[result.verdict]
     else:
         ending = result.steps[-1].ending if result.steps else "complete"
         code = _CAPACITY_CODES[result.finding] if result.kind == "capacity" else _RUN_CODES[result.verdict]
-        if result.partial and ending in PLANNED_ENDINGS:
+        if result.kind == "capacity" and result.outage:
+            ending = "server_lost"
+        elif result.partial and ending in PLANNED_ENDINGS:
             ending = "interrupted"
     if ending == "interrupted" and not rebuilt:
         return 130

@@ -30,7 +30,7 @@ def gate(
 
     Exits with 0 if it passes, 1 if it fails and 3 if the gate cannot tell.
 
-    Example: replayer gate http://old:8000 http://new:8000 --workload trace.csv --budget 30m
+    Example: replayer gate http://old:8000 http://new:8000 --workload trace.csv
     """
     from replayer.cli.display import Display
     from replayer.reports.gate import gate_tables

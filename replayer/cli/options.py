@@ -73,9 +73,9 @@ LOAD = (
 )
 STEPS = (
     flag("warm_up", str, "DURATION", "Warm a real server up for at least this long; 0 for not at all."),
-    flag("step_duration", str, "DURATION", "The least time that a step measures. Default: from the SLO."),
-    flag("step_requests", int, "N", "The fewest requests that a step measures. Default: from the SLO."),
-    flag("whole", bool, None, "Replay the whole workload, however long that takes."),
+    flag("step_duration", str, "DURATION", "How long a step lasts. Default: from the budget or the SLO."),
+    flag("step_requests", int, "N", "The fewest requests that a step measures."),
+    flag("whole", bool, None, "Replay the whole workload in each step, where the budget allows."),
 )
 SIMULATOR = (
     flag(

@@ -99,10 +99,11 @@ class Bodies:
         lead = f"{self._prompts.addition(number, _LEAD_TOKENS).decode()}\n" if self._columns["copy"][i] else ""
         if self._form.api != "chat":
             return msgspec.json.encode(lead + plain_text(prompt))
-        first: dict[str, Any]
-        first, *rest = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages: list[dict[str, Any]] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
         if lead:
-            content = first.get("content") or ""
+            # A system prompt is shared in production too, so it stays as it is.
+            own = next((n for n, each in enumerate(messages) if each.get("role") not in ("system", "developer")), 0)
+            content = messages[own].get("content") or ""
             led = lead + content if isinstance(content, str) else [{"type": "text", "text": lead}, *content]
-            first = first | {"content": led}
-        return msgspec.json.encode([first, *rest])
+            messages[own] = messages[own] | {"content": led}
+        return msgspec.json.encode(messages)

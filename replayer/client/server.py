@@ -47,17 +47,20 @@ class Server:
     def idle_latency_s(self) -> float:
         return min(self.trial_latencies_s, default=0.0)
 
-    def trial_latency_s(self) -> float | None:
+    def trial_latency_s(self, patience_s: float = _TRIAL_TIMEOUT_S) -> float | None:
         """How long the slowest address takes over a one-token request, up to a timeout. None if any fails."""
         with self.link.client(PATIENCE_S) as client, suppress(httpx.HTTPError):
-            replies = [_trial(client, self.link, a, self.form, _trial_text()) for a in self.link.addresses]
+            replies = [_trial(client, self.link, a, self.form, _trial_text(), patience_s) for a in self.link.addresses]
             if all(reply.outcome in (Outcome.OK, Outcome.TIMEOUT) for reply in replies):
                 return max(reply.end_at or 0.0 for reply in replies)
         return None
 
 
-def connect(link: Link, target: Target, plan: Plan) -> Server:
-    """`plan` says what will be needed: which models, and whether priorities and chat histories."""
+def connect(link: Link, target: Target, plan: Plan, patience_s: float | None = None) -> Server:
+    """`plan` says what will be needed: which models, and whether priorities and chat histories.
+
+    No trial request is given longer than `patience_s`.
+    """
     if own := [name for name in target.extra_body if name in OWN_FIELDS]:
         raise InputError(f"--extra-body cannot set {own[0]!r}: the workload and the other flags decide it.")
     try:
@@ -77,7 +80,7 @@ def connect(link: Link, target: Target, plan: Plan) -> Server:
             nonlocal trials
             trials += 1
             with _reaching(link, address):
-                reply = _trial(client, link, address, form, prompt)
+                reply = _trial(client, link, address, form, prompt, patience_s or _TRIAL_TIMEOUT_S)
             if reply.outcome is Outcome.OK and reply.end_at:
                 latencies_s.append(reply.end_at)
             check_access(link, address, reply.status, reply.error or "")
@@ -155,10 +158,10 @@ def _trial_text() -> bytes:
     return " ".join(random.sample(WORDS, _TRIAL_WORDS)).encode()
 
 
-def _trial(client: httpx.Client, link: Link, address: Address, form: Form, prompt: bytes) -> Reply:
+def _trial(client: httpx.Client, link: Link, address: Address, form: Form, prompt: bytes, patience_s: float) -> Reply:
     """Ask for one token. The reply's times count from the sending."""
     template, reply, started = form.template(stream=True), Reply(1), time.perf_counter()
-    timeout_s = min(link.timeout_s, _TRIAL_TIMEOUT_S)
+    timeout_s = min(link.timeout_s, patience_s, _TRIAL_TIMEOUT_S)
     try:
         with client.stream(
             "POST", address.url(template.route), content=template.body(prompt, 1), timeout=timeout_s

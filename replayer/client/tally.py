@@ -18,12 +18,16 @@ BUCKETS_S = tuple(float(f"{step}e{power}") for power in range(-4, 3) for step in
 
 @dataclass(frozen=True)
 class GiveUp:
-    """From `after_s` on, stop once more than `misses` measured requests are past one of these waits."""
+    """From `after_s` on, stop once more than `misses` measured requests are past one of these waits.
 
-    after_s: float
-    misses: int
+    At `until_s`, stop in any case.
+    """
+
+    after_s: float = math.inf
+    misses: int = 0
     first_token_s: float = math.inf
     end_s: float = math.inf
+    until_s: float = math.inf
 
 
 def _no_samples() -> dict[str, list[float]]:

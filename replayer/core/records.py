@@ -8,6 +8,8 @@ from msgspec import Struct, field
 from replayer.core.version import __version__
 
 FORMAT = 1
+# Of a search, and of what rests on one. From 2 on, a capacity is always that of the whole workload.
+SEARCH_FORMAT = 2
 
 
 class Record(Struct, frozen=True, kw_only=True):

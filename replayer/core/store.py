@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.journal import Journal, read_info, read_journal
-from replayer.core.records import FORMAT
+from replayer.core.records import FORMAT, SEARCH_FORMAT
 from replayer.core.tables import OBSERVED, Gaps, Outcome, Plan, Run, RunInfo, planned_rows, run_info, run_rows
 
 _REQUESTS, _GAPS, _PLAN, _JOURNAL = "requests.parquet", "gaps.parquet", "plan.parquet", "rows.journal"
@@ -34,8 +34,10 @@ class _Stamp(msgspec.Struct):
 
 
 def check_format(number: object, path: Path) -> None:
-    if number != FORMAT:
-        raise InputError(f"{path} is in format {number!r}, and this version reads format {FORMAT}. Upgrade replayer.")
+    if number not in (FORMAT, SEARCH_FORMAT):
+        raise InputError(
+            f"{path} is in format {number!r}, and this version reads up to {SEARCH_FORMAT}. Upgrade replayer."
+        )
 
 
 def refuse_to_overwrite(path: Path) -> None:

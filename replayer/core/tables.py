@@ -190,9 +190,10 @@ class Gaps(NamedTuple):
     gaps_us: NDArray[np.uint32]
 
 
-# `gave_up`: stopped because it had already failed. `killed`: the process died, so nothing recorded an end.
-Ending = Literal["complete", "gave_up", "interrupted", "server_lost", "worker_lost", "disk_full", "killed"]
-PLANNED_ENDINGS = ("complete", "gave_up")  # the run went on for as long as it was meant to
+# `gave_up`: stopped because it had already failed. `deadline`: its time was up.
+# `killed`: the process died, so nothing recorded an end.
+Ending = Literal["complete", "gave_up", "deadline", "interrupted", "server_lost", "worker_lost", "disk_full", "killed"]
+PLANNED_ENDINGS = ("complete", "gave_up", "deadline")  # the run went on for as long as it was meant to
 
 
 class Worker(msgspec.Struct, frozen=True, kw_only=True):

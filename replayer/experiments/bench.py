@@ -32,7 +32,6 @@ _FOR_SOCKETS = {
     for key in Target.__struct_fields__
     if key not in _ALSO_VIRTUAL
 }
-_DRAIN_S = 120.0
 _SECRET_NAME = re.compile(r"key$|secret|password|auth|credential|(^|_)token$", re.IGNORECASE)
 
 
@@ -43,21 +42,24 @@ class Bench:
     simulated: bool
     notes: tuple[str, ...]
     play: Callable[[Plan, Path, GiveUp | None], Run]
-    drain: Callable[[], None] = lambda: None
+    drain: Callable[[float], None] = lambda _: None  # waits at most that many seconds for the server to be idle
+    answers: Callable[[float], bool] = lambda _: True  # whether it serves a request within that many seconds
     labels: Mapping[str, str] = field(default_factory=dict)
 
 
 @contextmanager
-def open_bench(target: Target, scenario: Scenario, plan: Plan, listener: Listener) -> Iterator[Bench]:
-    """`plan` is like those that will be played."""
-    with open_benches([target], scenario, plan, listener) as (bench,):
+def open_bench(
+    target: Target, scenario: Scenario, plan: Plan, listener: Listener, patience_s: float | None = None
+) -> Iterator[Bench]:
+    """`plan` is like those that will be played. `patience_s` is for each trial request."""
+    with open_benches([target], scenario, plan, listener, patience_s) as (bench,):
         del plan
         yield bench
 
 
 @contextmanager
 def open_benches(
-    targets: Sequence[Target], scenario: Scenario, plan: Plan, listener: Listener
+    targets: Sequence[Target], scenario: Scenario, plan: Plan, listener: Listener, patience_s: float | None = None
 ) -> Iterator[list[Bench]]:
     """For servers that are played in turn, by the first target's workers."""
     first = targets[0]
@@ -72,13 +74,22 @@ def open_benches(
             live = Live()
             listener.note(f"Live metrics: {stack.enter_context(serving(live, first.serve_metrics))}")
         crew = stack.enter_context(open_crew(first, listener.note))
-        benches = [_socket_bench(stack, each, scenario.simulator, plan, crew, live, listener) for each in targets]
+        benches = [
+            _socket_bench(stack, each, scenario.simulator, plan, crew, live, listener, patience_s) for each in targets
+        ]
         del plan
         yield benches
 
 
 def _socket_bench(
-    stack: ExitStack, target: Target, replica: Replica, plan: Plan, crew: Crew, live: Live | None, listener: Listener
+    stack: ExitStack,
+    target: Target,
+    replica: Replica,
+    plan: Plan,
+    crew: Crew,
+    live: Live | None,
+    listener: Listener,
+    patience_s: float | None,
 ) -> Bench:
     simulator = None
     if not target.urls:
@@ -87,7 +98,7 @@ def _socket_bench(
 
         simulator = configure(replica).describe()
         target = replace(target, urls=(stack.enter_context(embedded(replica)),))
-    server = connect(make_link(target, plan.headers, embedded=simulator is not None), target, plan)
+    server = connect(make_link(target, plan.headers, embedded=simulator is not None), target, plan, patience_s)
     identity, scraped = server.identity, stack.enter_context(scraping(server.link, target))
     crew.meet(server)
 
@@ -125,7 +136,8 @@ def _socket_bench(
         simulated=identity.simulated,
         notes=server.notes,
         play=play,
-        drain=lambda: _drain(server, listener),
+        drain=lambda most_s: _drain(server, listener, most_s),
+        answers=lambda most_s: (server.trial_latency_s(most_s) or most_s) < most_s,
         labels=(_preset_labels(replica) if simulator else {}) | target.labels,
     )
 
@@ -159,10 +171,10 @@ def _preset_labels(replica: Replica) -> dict[str, str]:
     return {"hardware": gpu, "gpus": str(replica.gpus), "watts": str(replica.gpus * GPUS[gpu].watts)}
 
 
-def _drain(server: Server, listener: Listener) -> None:
+def _drain(server: Server, listener: Listener, most_s: float) -> None:
     """Not every server drops a request whose socket has closed. One that is idle answers as it did at first."""
-    deadline = time.monotonic() + _DRAIN_S
-    while (latency_s := server.trial_latency_s()) is not None and latency_s > 2 * server.idle_latency_s + 0.02:
+    deadline = time.monotonic() + most_s
+    while (server.trial_latency_s(max(deadline - time.monotonic(), 0.1)) or 0) > 2 * server.idle_latency_s + 0.02:
         if time.monotonic() > deadline:
             listener.note("The server is still slower than before the search. Is something else using it?")
             return

@@ -36,7 +36,6 @@ class StepFacts(msgspec.Struct, frozen=True):
     number: int
     role: Role
     level: float
-    repeats: str
     case: str | None = None
 
 
@@ -140,10 +139,12 @@ def rejoin(folder: Path, manifest: Manifest) -> Manifest:
 
     def identity(of: Manifest) -> dict[str, object]:
         server = of.server.model, of.server.dialect, of.server.version, of.server.simulator, of.server.mode
-        search = of.kind, of.scenario["search"]
+        search = of.kind, of.scenario["search"] | {"budget": None}
         return {"workload": of.workload.fingerprint, "SLO": of.slo, "search settings": search, "server": server}
 
     saved = find_result(folder)[1]
+    if saved.format != manifest.format:
+        raise InputError(f"The search in {folder} is from an earlier version, with another method. Start a new one.")
     for name, value in identity(manifest).items():
         if identity(saved)[name] != value:
             raise InputError(f"The search in {folder} had another {name}. Resume it with the command that began it.")
@@ -175,7 +176,7 @@ def find_result(path: str | Path) -> tuple[Path, Manifest]:
         raise InputError(
             f"{path} is not a result: it has no {_MANIFEST}. Name a folder that run, capacity or stress wrote."
         )
-    return folder, _read(folder / _MANIFEST, Manifest)
+    return folder, read_record(folder / _MANIFEST, Manifest)
 
 
 def step_folder(folder: Path, number: int) -> Path:
@@ -195,10 +196,11 @@ def next_step_number(folder: Path) -> int:
 def saved_steps(folder: Path) -> Iterator[tuple[Path, StepFacts]]:
     places = (path.parent for path in folder.glob(f"steps/*/{_STEP}") if holds_run(path.parent))
     for place in sorted(places, key=lambda place: (len(place.name), place.name)):
-        yield place, _read(place / _STEP, StepFacts)
+        yield place, read_record(place / _STEP, StepFacts)
 
 
 def mark_finished(folder: Path) -> None:
+    (folder / "steps").mkdir(exist_ok=True)
     (folder / "steps" / _FINISHED).touch()
 
 
@@ -212,7 +214,7 @@ def _write_new(path: Path, record: msgspec.Struct) -> None:
         file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
 
 
-def _read(path: Path, kind: type[T]) -> T:
+def read_record(path: Path, kind: type[T]) -> T:
     try:
         record = msgspec.json.decode(path.read_bytes(), type=dict)
         check_format(record.get("format"), path)

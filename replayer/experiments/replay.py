@@ -22,6 +22,8 @@ from replayer.workload.clients import Files, read_files
 from replayer.workload.compose import compose
 from replayer.workload.scenario import Scenario
 
+DEFAULT_SLOS = ("ttft:p99=800ms", "e2e:p99=12s")
+
 
 def replay(scenario: Scenario, target: Target, folder: Path, listener: Listener) -> RunResult:
     files = read_files(scenario)
@@ -53,6 +55,16 @@ def slos_for(texts: Iterable[str], rows: pd.DataFrame) -> tuple[Slo, ...]:
             advice = suggest(slo.scope, dict.fromkeys(known))
             raise InputError(f"SLO {slo}: no request is from a client or tenant {slo.scope!r}. {advice}")
     return tuple(slo for slo in slos if covered(slo, slos, rows).any())
+
+
+def slos_or_default(scenario: Scenario, plan: Plan) -> tuple[tuple[Slo, ...], str]:
+    """The SLOs, and the sentence that states them."""
+    if not plan.rate_rps:
+        raise InputError("The workload's requests all arrive at once, so it has no rate to vary. Use a longer one.")
+    # A workload that streams nothing has no TTFT.
+    slos = slos_for(scenario.slo_texts or DEFAULT_SLOS[not plan.rows["stream"].any() :], plan.rows)
+    default = "" if scenario.slo_texts else " (the default; set your own with --slo)"
+    return slos, f"SLO: {', '.join(map(str, slos))}{default}."
 
 
 def reread_run(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> RunResult:

@@ -12,7 +12,6 @@ import msgspec
 from replayer.analysis.manifest import Manifest
 from replayer.analysis.matrix import stress_result
 from replayer.analysis.results import StressResult
-from replayer.analysis.search import Probe, warm_up
 from replayer.analysis.trial import Trial
 from replayer.core.errors import InputError
 from replayer.core.settings import Case, Search, Target
@@ -20,12 +19,11 @@ from replayer.core.slo import Slo
 from replayer.core.tables import Plan
 from replayer.core.units import format_duration, format_number, parse_duration
 from replayer.experiments.bench import open_bench
-from replayer.experiments.capacity import slos_or_default
 from replayer.experiments.folder import claim, is_finished, make_manifest, mark_finished
 from replayer.experiments.listener import Listener
-from replayer.experiments.replay import describe_plan, describe_server
+from replayer.experiments.replay import describe_plan, describe_server, slos_or_default
 from replayer.experiments.steps import Steps
-from replayer.experiments.trials import Player, saved_trials, step_player
+from replayer.experiments.trials import Player, Probe, saved_trials, step_player
 from replayer.workload.clients import read_files
 from replayer.workload.columns import check_size
 from replayer.workload.compose import compose
@@ -34,6 +32,7 @@ from replayer.workload.strain import SPIKE_SHARE, busiest_part, long_tailed, spi
 
 _BASELINE_REQUESTS = 20
 _USUAL_PEAK = 2.0
+_MOST_WARM_UPS = 5
 
 
 class _Matrix:
@@ -61,7 +60,7 @@ class _Matrix:
         # The first step's slower answers show how long the server takes to fill.
         fill_s = (earlier[0].step.e2e_ms.p90 or 0) / 1000 if earlier and not earlier[0].step.backlog_growing else 0
         plan = self._plan(probe, fill_s)
-        return play(probe, plan, "sample", None if probe.case in ("mixed", "soak") else self._steps.give_up(plan))
+        return play(probe, plan, None if probe.case in ("mixed", "soak") else self._steps.give_up(plan))
 
     def _plan(self, probe: Probe, fill_s: float) -> Plan:
         def lasting(length_s: float) -> Plan:
@@ -104,7 +103,7 @@ def run_matrix(scenario: Scenario, target: Target, folder: Path, listener: Liste
             "stress varies the rate of arrivals, so it cannot go with a closed loop. Leave out concurrency."
         )
     given = scenario.search
-    search = Search(step_duration=given.step_duration, step_requests=given.step_requests or 1, warm_up=given.warm_up)
+    search = Search(step_duration=given.step_duration, step_requests=given.step_requests)
     # Every client has its part in every case.
     clients = tuple(msgspec.structs.replace(client, fixed=False) for client in scenario.clients)
     files = read_files(scenario)
@@ -125,21 +124,27 @@ def run_matrix(scenario: Scenario, target: Target, folder: Path, listener: Liste
         trials: list[Trial] = []
         play = step_player(bench, folder, slos, listener, trials)
         with suppress(KeyboardInterrupt):
-            warm = warmed(steps, matrix.mean_rps, play, warm=bench.simulated)
+            warm = _warmed(steps, matrix.mean_rps, play, given.warm_up, warm=bench.simulated)
             if warm and all(matrix.play(probe, play, trials).whole for probe in matrix.probes()):
                 mark_finished(folder)
     return stress_result(manifest, slos, [trial.step for trial in trials], finished=is_finished(folder))
 
 
-def warmed(steps: Steps, rate_rps: float, play: Player, *, warm: bool) -> bool:
-    """False if a step ended early."""
-    if (least_s := steps.warm_up_s(warm=warm)) is not None:
-        probes = warm_up(float(f"{rate_rps:.4g}"), least_s)
-        with suppress(StopIteration):
-            probe = next(probes)
-            while (trial := play(probe, *steps.plan(probe, []), None)).whole:
-                probe = probes.send(trial)
+def _warmed(steps: Steps, rate_rps: float, play: Player, least: str | None, *, warm: bool) -> bool:
+    """Short steps, for at least that long and while the server is still getting quicker. False if one ended early."""
+    left_s, extra = parse_duration(least or "0"), 0
+    if not left_s and (least or warm):
+        return True
+    while extra < _MOST_WARM_UPS:
+        trial = play(Probe("warm-up", float(f"{rate_rps:.4g}")), steps.warm_up(rate_rps), None)
+        if not trial.whole:
             return False
+        timeline = trial.step.timeline
+        waits_ms = [ms for ms in timeline.ttft_p99_ms if ms] or [ms for ms in timeline.e2e_p99_ms if ms] or [0.0]
+        if (left_s := left_s - timeline.length_s) <= 0:
+            if waits_ms[0] <= 2 * waits_ms[-1] + 50:
+                break
+            extra += 1
     return True
 
 

@@ -1,12 +1,12 @@
 """Play, save and read back the steps of an experiment that has several."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import asdict
 
-from replayer.analysis.results import Step
-from replayer.analysis.search import Probe
+from replayer.analysis.results import Role, Step
 from replayer.analysis.summary import analyse
 from replayer.analysis.trial import Trial
 from replayer.client.tally import GiveUp
@@ -18,19 +18,37 @@ from replayer.experiments.bench import Bench
 from replayer.experiments.folder import StepFacts, begin_step, find_result, next_step_number, saved_steps
 from replayer.experiments.listener import Listener
 
-Player = Callable[[Probe, Plan, str, GiveUp | None], Trial]
+_DRAIN_S = 120.0
+
+
+@dataclass(frozen=True)
+class Probe:
+    role: Role
+    level: float
+    sample: int = 0  # which of the workload's samples it plays
+    case: str | None = None
+
+
+Player = Callable[[Probe, Plan, GiveUp | None], Trial]
 
 
 def step_player(
-    bench: Bench, folder: Path, slos: Sequence[Slo], listener: Listener, trials: list[Trial], *, is_rate: bool = True
+    bench: Bench,
+    folder: Path,
+    slos: Sequence[Slo],
+    listener: Listener,
+    trials: list[Trial],
+    *,
+    is_rate: bool = True,
+    drain: bool = True,
 ) -> Player:
     """Each step that it plays is added to `trials`."""
 
-    def play(probe: Probe, plan: Plan, repeats: str, give_up: GiveUp | None) -> Trial:
-        facts = StepFacts(FORMAT, next_step_number(folder), probe.role, probe.level, repeats, probe.case)
+    def play(probe: Probe, plan: Plan, give_up: GiveUp | None) -> Trial:
+        facts = StepFacts(FORMAT, next_step_number(folder), probe.role, probe.level, probe.case)
         listener.step_begins(facts.number, probe.case or probe.role, probe.level)
-        if trials:
-            bench.drain()
+        if trials and drain:
+            bench.drain(_DRAIN_S)
         trials.append(as_trial(bench.play(plan, begin_step(folder, facts), give_up), facts, slos, is_rate=is_rate))
         listener.step_ends(trials[-1].step)
         return trials[-1]
@@ -45,6 +63,6 @@ def saved_trials(folder: Path, slos: Sequence[Slo]) -> list[Trial]:
 
 def as_trial(run: Run, facts: StepFacts, slos: Sequence[Slo], *, is_rate: bool = True) -> Trial:
     analysis = analyse(run, slos)
-    rate_rps = facts.level if is_rate and not facts.case else analysis.summary.offered_rps or 0.0
+    rate_rps = facts.level if is_rate and facts.level and not facts.case else analysis.summary.offered_rps or 0.0
     place = {name: getattr(facts, name) for name in ("number", "role", "level", "case")}
-    return Trial(Step(**asdict(analysis.summary), **place, rate_rps=rate_rps), analysis.samples, facts.repeats)
+    return Trial(Step(**asdict(analysis.summary), **place, rate_rps=rate_rps), analysis.samples)

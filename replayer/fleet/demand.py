@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from replayer.core.errors import InputError
 from replayer.core.tables import UNLABELLED, Floats, Plan, Trace
 from replayer.core.units import parse_duration
-from replayer.fleet.terms import Demand, Tenant
+from replayer.fleet.terms import Demand, Supply, Tenant
 from replayer.traffic.profile.flow import heaviest
 from replayer.traffic.profile.result import Peaks, ProfileResult
 
@@ -34,6 +34,19 @@ def burstier(demand: Demand, peaks_rps: Mapping[float, float], bursts: Sequence[
             if rate_rps / ratio > max(1.15 * demand.peak_rps, found.peak_rps):
                 found = replace(demand, peak_rps=rate_rps / ratio, window_s=window_s, counted_ratio=ratio)
     return found
+
+
+def less_counted(demand: Demand, supply: Supply) -> Demand:
+    """A peak over a shorter window than a whole workload's, less what that workload's own peak has counted already."""
+    window_s = demand.window_s or USUAL_WINDOW_S
+    if not (supply.whole and supply.bursts and supply.window_s) or window_s > supply.window_s / 1.05:
+        return demand
+    if demand.counted_ratio > 1 or (demand.duration_s and window_s > demand.duration_s / 1.05):
+        return demand
+    lengths_s, ratios = zip(*supply.bursts, (supply.window_s, 1), strict=True)
+    ratio = round(float(np.interp(np.log(window_s), np.log(lengths_s), ratios)), 4)
+    peak_rps = max(demand.peak_rps / ratio, demand.mean_rps or 0)
+    return replace(demand, peak_rps=peak_rps, window_s=window_s, counted_ratio=demand.peak_rps / peak_rps)
 
 
 def of_plan(plan: Plan, source: str, window_s: float | None, recorded: Trace | None) -> Demand:

@@ -84,8 +84,9 @@ def size(demand: Demand, supply: Supply, settings: SizeSettings, kv_bytes: int |
             planned := need(f"Peak after {format_duration(lead_s)} of growth", demand.peak_rps * grown, supply, spare)
         )
     if demand.burst_rps:
-        cases.append(need("Burst", demand.burst_rps * grown, supply, spare))
-    ends = None
+        counted = supply.bursts[0][1] if supply.whole and supply.bursts else 1
+        cases.append(need("Burst", max(demand.burst_rps / counted, demand.peak_rps) * grown, supply, spare))
+    ends, counted_ratio = None, demand.counted_ratio if supply.whole else 1
     if settings.growth:
         months = math.log(planned.working * supply.watermark_rps / demand.peak_rps) / math.log1p(settings.growth)
         ends = (today + timedelta(days=round(30 * months, 6))).isoformat() if months < 1200 else None
@@ -102,7 +103,9 @@ def size(demand: Demand, supply: Supply, settings: SizeSettings, kv_bytes: int |
         planned=planned,
         cases=cases,
         regions=[
-            need(name, rate * grown, supply, spare) for name, rate in (demand.region_peaks_rps or {}).items() if rate
+            need(name, rate * grown / counted_ratio, supply, spare)
+            for name, rate in (demand.region_peaks_rps or {}).items()
+            if rate
         ],
         one_more_at_rps={count + spare: float(f"{count * supply.watermark_rps:.6g}") for count in steps},
         headroom_ends=ends,
@@ -192,8 +195,8 @@ def doubts(demand: Demand, supply: Supply) -> Iterator[str]:
         yield f"The capacity was measured with {shared}, and the demand {seen}."
     if demand.counted_ratio > 1 and demand.window_s:
         yield (
-            f"The demand is burstier than the measured workload, so its peak is its busiest "
-            f"{format_duration(demand.window_s)} over {demand.counted_ratio:.2f}, the burst which that workload had."
+            f"The peak is the demand's busiest {format_duration(demand.window_s)} divided by {demand.counted_ratio:.2f}, "
+            "since the capacity was measured with such a burst in it."
         )
     if demand.window_s and supply.window_s and demand.window_s > 1.5 * supply.window_s:
         yield (

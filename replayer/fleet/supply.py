@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from replayer.analysis.curve import value_at
 from replayer.analysis.results import CapacityResult, Step
 from replayer.core.labels import figure
 from replayer.fleet.terms import Supply
@@ -16,11 +17,11 @@ def of_search(result: CapacityResult, source: str, utilization: float | None) ->
     replicas, (low, high) = len(server.urls) or 1, result.capacity_interval_rps
     utilization = utilization or round(result.watermark_rps / result.capacity_rps, 6)
     rate_rps = result.capacity_rps * utilization
-    confirming = [step for step in result.steps if step.role == "confirm" and step.level == result.levels["capacity"]]
-    sound = [step for step in result.steps if step.verdict == "pass" and step.role != "warm-up" and step.rate_rps]
+    sound = [step for step in result.steps if step.level and step.role != "warm-up" and step.verdict != "invalid"]
     # The nearest step at or above that load, so that its latency errs high.
     near = min(
-        sound or confirming, key=lambda step: (step.rate_rps < 0.95 * rate_rps, abs(math.log(step.rate_rps / rate_rps)))
+        [step for step in sound if step.verdict == "pass"] or sound or result.steps,
+        key=lambda step: (step.rate_rps < 0.95 * rate_rps, abs(math.log(step.rate_rps / rate_rps))),
     )
     load, latency_s, means = near.server, (near.e2e_ms.mean or 0) / 1000, near.lengths.mean
     kv_tokens = None
@@ -28,12 +29,16 @@ def of_search(result: CapacityResult, source: str, utilization: float | None) ->
         kv_tokens = server.simulator["kv_blocks"] * server.simulator["block_tokens"]
     elif load and load.kv_usage_mean and load.running_mean:
         kv_tokens = load.running_mean / replicas * ((means.input or 0) + (means.output or 0) / 2) / load.kv_usage_mean
-    # Longer steps, and further laps of a trace, only repeat the bursts that one ordinary step has.
-    searched = [step for step in result.steps if step.role == "search"] or confirming
-    ordinary = min(searched, key=lambda step: abs(step.rate_rps - rate_rps / utilization))
-    window_s = min(ordinary.duration_s, *(step.duration_s for step in confirming))
-    if result.manifest.workload.speedup:
-        window_s = min(window_s, result.manifest.workload.requests / result.capacity_rps)
+    waiting, kv_usage = (load.waiting_mean, load.kv_usage_mean) if load else (None, None)
+    if line := result.estimated_curve:  # a step may be a busy period, and the curve is of the whole workload
+        level = (result.levels["capacity"] or 0) * utilization
+        latency_s = (value_at(line, level, lambda point: point.e2e_mean_ms) or 1000 * latency_s) / 1000
+        waiting = waiting and (value_at(line, level, lambda point: point.waiting) or 0.0)
+        kv_usage = kv_usage and (
+            value_at(line, level, lambda point: point.kv_usage if (point.kv_usage or 0) > 1e-6 else None) or kv_usage
+        )
+    whole = result.meaning == "whole_workload"
+    window_s, bursts = (_whole_s(result), tuple(result.peak_ratios)) if whole else _of_steps(result)
     tokens, cold = result.tokens_per_s["capacity"], server.cold_start
     return Supply(
         source=source,
@@ -42,14 +47,15 @@ def of_search(result: CapacityResult, source: str, utilization: float | None) ->
         capacity_interval_rps=(low / replicas, high / replicas),
         utilization=utilization,
         window_s=window_s,
-        bursts=_bursts(confirming[0], window_s),
+        bursts=bursts,
+        whole=whole,
         slo=tuple(result.slo),
         model=server.model,
         dialect=server.dialect or ("vllm" if server.simulator else None),
         latency_s=latency_s,
         in_flight=rate_rps / replicas * latency_s,
-        waiting=load.waiting_mean / replicas if load and load.waiting_mean is not None else None,
-        kv_usage=load.kv_usage_mean if load else None,
+        waiting=waiting and waiting / replicas,
+        kv_usage=kv_usage,
         input_tokens=tokens.input and tokens.input / result.capacity_rps,
         output_tokens=tokens.output and tokens.output / result.capacity_rps,
         prefix_hit_rate=near.prefix_hits.planned if near.prefix_hits else 0.0,
@@ -61,6 +67,25 @@ def of_search(result: CapacityResult, source: str, utilization: float | None) ->
         price=figure(labels, "price"),
         watts=figure(labels, "watts"),
     )
+
+
+def _whole_s(result: CapacityResult) -> float:
+    """How long the workload lasts at the capacity."""
+    workload = result.manifest.workload
+    is_faster = result.axis.is_rate and result.axis.name == "time"
+    return max(workload.requests / (result.capacity_rps or 1) if is_faster else workload.duration_s, 10)
+
+
+def _of_steps(result: CapacityResult) -> tuple[float, tuple[tuple[float, float], ...]]:
+    """A capacity of format 1 is a mean over an ordinary step. Longer ones only repeat the bursts that it has."""
+    capacity_rps, level = result.capacity_rps or 1, result.levels["capacity"]
+    confirming = [step for step in result.steps if step.role == "confirm" and step.level == level]
+    searched = [step for step in result.steps if step.role == "search"] or confirming
+    ordinary = min(searched, key=lambda step: abs(step.rate_rps - capacity_rps))
+    window_s = min(step.duration_s for step in (ordinary, *confirming))
+    if result.manifest.workload.speedup:
+        window_s = min(window_s, result.manifest.workload.requests / capacity_rps)
+    return window_s, _bursts((confirming or [ordinary])[0], window_s)
 
 
 def _bursts(step: Step, window_s: float) -> tuple[tuple[float, float], ...]:

@@ -42,7 +42,8 @@ class Supply(Record, frozen=True, kw_only=True):
     capacity_rps: float
     capacity_interval_rps: Range | None = None
     utilization: float  # capacity times this is the load to run at
-    window_s: float | None = None  # the length of the steps that confirmed the capacity
+    window_s: float | None = None  # that the capacity is a mean over
+    whole: bool = False  # whether it is the mean of a whole workload, with its peaks
     bursts: tuple[tuple[float, float], ...] = ()  # shorter windows, each with the peak over the mean that it bore
     slo: tuple[str, ...] = ()
     model: str | None = None  # as the server names it

@@ -3,10 +3,10 @@
 import re
 from xml.etree import ElementTree
 
-from replayer.analysis.gate.result import GateResult
-from replayer.analysis.gate.rules import GateCheck
 from replayer.core.text import printable
 from replayer.core.units import format_number
+from replayer.gate.result import GateResult
+from replayer.gate.rules import GateCheck
 from replayer.reports.compare import both_widths, differences, p99_bound_ms
 from replayer.reports.html import Figure, render
 from replayer.reports.tables import Table

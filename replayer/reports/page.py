@@ -10,7 +10,7 @@ from markupsafe import Markup
 from replayer.analysis.manifest import Manifest
 from replayer.analysis.results import CapacityResult, Result, RunResult, StressResult, Summary
 from replayer.core.units import format_duration, format_number
-from replayer.reports import matrix, reasons, tables
+from replayer.reports import capacity, matrix, reasons, tables
 from replayer.reports.charts.curve import latency_chart, throughput_chart
 from replayer.reports.charts.drawing import Spec, svg
 from replayer.reports.charts.frame import NARROW_PX, WIDE_PX
@@ -45,12 +45,19 @@ def page(result: Result) -> str:
 
 def _why(result: RunResult | CapacityResult) -> dict[str, Any] | None:
     if not (about := reasons.explained(result)):
-        return None
+        alone: dict[str, Any] = {
+            "where": "",
+            "diagnosis": result.diagnosis,
+            "tables": [],
+            "pictures": [],
+            "slowest": tables.Table("", [], []),
+        }
+        return alone if result.diagnosis else None
     where, summary = about
     sent = summary.requests.planned > summary.requests.not_sent
     return {
         "where": where,
-        "diagnosis": summary.diagnosis,
+        "diagnosis": result.diagnosis,
         "tables": [reasons.split(summary, result.latency_budget, where), reasons.server(summary, where)],
         "pictures": _timelines(
             {"": summary} if sent else {}, result.simulated, ("p99 latency", "Requests") if where else ()
@@ -104,7 +111,9 @@ def _run(result: RunResult) -> dict[str, Any]:
 
 def _capacity(result: CapacityResult) -> dict[str, Any]:
     remarks = {
-        "capacity": "The most that meets the SLO",
+        "capacity": "The most that meets the SLO, bursts included"
+        if result.meaning == "whole_workload"
+        else "In format 1",
         "knee": "Where p99 starts to climb",
         "saturation": "The most the server completes",
         "watermark": f"Run here: {format_number(100 * result.headroom)}% headroom",
@@ -124,18 +133,26 @@ def _capacity(result: CapacityResult) -> dict[str, Any]:
 
     def both_widths(build: Callable[[CapacityResult, int], Spec]) -> list[Markup]:
         # A wide chart shrunk to a phone cannot be read.
-        return [Markup(svg(build(result, width_px))) for width_px in (WIDE_PX, NARROW_PX)] if result.curve else []
+        return (
+            [Markup(svg(build(result, width_px))) for width_px in (WIDE_PX, NARROW_PX)]
+            if result.curve or result.estimated_curve
+            else []
+        )
 
     steps = result.steps
-    deciding = [step for step in steps if step.role == "confirm" or step.verdict in ("fail", "invalid")] or steps
+    deciding = [
+        step for step in steps if step.level and (step.role == "confirm" or step.verdict in ("fail", "invalid"))
+    ] or steps
     named = {
-        f"Step {s.number}: {format_number(s.level)}{'/s' * result.axis.is_rate}, {tables.step_outcome(s)}": s
+        f"Step {s.number}: {format_number(s.level) + '/s' * result.axis.is_rate if s.level else s.role}, {tables.step_outcome(s)}": s
         for s in steps
     }
     return {
         "figures": figures,
         "latency_chart": both_widths(latency_chart),
         "throughput_chart": both_widths(throughput_chart),
+        "evidence": capacity.evidence(result),
+        "causes": capacity.causes(result),
         "findings": tables.findings(result),
         "why": _why(result),
         "tables": [

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from replayer.analysis.calibration import CalibrateResult
 from replayer.analysis.results import Allowance, CapacityResult, Diagnosis, Result, Summary
+from replayer.capacity.calibrate import CalibrateResult
 from replayer.core.units import format_duration, format_number
 from replayer.reports.tables import Table
 from replayer.reports.wording import latency, percent

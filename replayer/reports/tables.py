@@ -167,13 +167,15 @@ def behaviour(summary: Summary, where: str = "") -> Table:
 
 
 def step_at_capacity(result: CapacityResult) -> Step | None:
-    steps = [step for step in result.steps if step.level == result.levels["capacity"]]
+    level = result.levels["capacity"] or 0
+    steps = [step for step in result.steps if abs(step.level - level) < 0.1 * level and step.verdict != "invalid"]
+    steps = [step for step in steps if step.level == level] or steps
     return max(steps, key=lambda step: step.requests.ok, default=None)
 
 
 def at_capacity(result: CapacityResult) -> list[Table]:
     step = step_at_capacity(result)
-    where = " at capacity"
+    where = f" in step {step.number}, near capacity" if step and result.evidence else " at capacity"
     return [behaviour(step, where), workers(step, where), *breakdowns(step, where)] if step else []
 
 
@@ -207,9 +209,11 @@ def curve(result: CapacityResult) -> Table:
         "Zone",
     ]
     note = "Done/s is throughput and Good/s is goodput. Each p99 is of successes."
+    if result.evidence:
+        note += " A row is the twin's figure for the whole workload, times measured over predicted in the periods at that load."
     if any(point.at_least for point in result.curve):
         note += " >= marks a lower bound, from a step that was stopped early."
-    return Table("Curve", columns, rows, words=(len(columns) - 2, len(columns) - 1), note=note)
+    return Table("Measured points", columns, rows, words=(len(columns) - 2, len(columns) - 1), note=note)
 
 
 def findings(result: CapacityResult) -> Table:
@@ -228,7 +232,7 @@ def findings(result: CapacityResult) -> Table:
         return [
             name,
             *(
-                "-" if unit is None else span(low * unit / rate_rps, high and high * unit / rate_rps)
+                "-" if unit is None else span(low * (unit / rate_rps), high and high * (unit / rate_rps))
                 for unit in at(mark, rate_rps)
             ),
         ]
@@ -239,6 +243,11 @@ def findings(result: CapacityResult) -> Table:
         rows.append([name.capitalize(), *figures])
         if name == "capacity" and result.capacity_interval_rps:
             rows.append(between("Capacity interval", result.capacity_interval_rps))
+    if result.sustained_rps and result.sustained_rps > 1.02 * (result.capacity_rps or 0):
+        times = result.sustained_rps / (result.capacity_rps or 1)
+        rows.append(
+            ["Without bursts", *(format_number(each and each * times) for each in at("capacity", result.capacity_rps))]
+        )
     for name, edges_rps in zone_ranges(result.zones).items():
         title = f"{name.capitalize()} zone"
         rows.append(between(title, edges_rps) if edges_rps else [title, NOT_FOUND, "-", "-"])
@@ -276,9 +285,11 @@ def _findings_note(result: CapacityResult) -> str:
 
 
 def step_outcome(step: Step) -> str:
-    """A scout is too short to pass, which is no fault of the server's."""
-    if step.role == "warm-up":
-        return "not counted"
+    """A period is not the whole workload, so it has no verdict; nor is a short step the server's fault."""
+    if step.role in ("warm-up", "probe"):
+        return "not counted" if step.role == "warm-up" else "fits the twin"
+    if step.role in ("busy", "random") or (step.role == "curve" and step.timestamps != "virtual"):
+        return "left out" if step.verdict == "invalid" else f"{percent(step.attainment)} within the bounds"
     short = step.role == "scout" or step.case == "baseline"
     verdict = "no miss yet" if short and step.verdict == "inconclusive" and step.attainment == 1 else step.verdict
     return ", ".join([verdict, *["backlog grows"] * step.backlog_growing, *["stopped early"] * step.partial])
@@ -289,7 +300,7 @@ def steps(result: CapacityResult | StressResult) -> Table:
         [
             str(step.number),
             step.case or step.role,
-            format_number(step.level),
+            format_number(step.level or None),
             f"{step.requests.planned - step.requests.not_sent:,}",
             f"{step.requests.failed:,}",
             *(latency(figures.p99) for figures in (step.ttft_ms, step.e2e_ms, step.send_lag_ms)),

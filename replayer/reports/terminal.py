@@ -12,6 +12,7 @@ from rich.text import Text
 from replayer.analysis.results import Result
 from replayer.core.text import printable
 from replayer.reports import tables
+from replayer.reports.capacity import marks, summary_lines
 from replayer.reports.matrix import diagnoses, stress_tables
 from replayer.reports.reasons import explained, sentences, split
 from replayer.reports.wording import labelled, subject
@@ -38,14 +39,19 @@ def print_result(result: Result, console: Console) -> None:
         # The terminal wraps these itself, so that in a pipe each stays one line.
         console.print(_text(text, console, style), soft_wrap=True)
 
+    if result.kind == "capacity":
+        say(subject(result.manifest) + f"; SLO {', '.join(result.slo)}")
+        print_tables([marks(result)], console, simulated=result.simulated)
+        console.print()
+        for text in summary_lines(result):
+            say(text)
+        for warning in result.warnings:
+            say(f"Warning: {warning}", "yellow")
+        say(result.answer, f"bold {_STYLES.get(result.finding, '')}")
+        return
     reasons, why = [], []
     if result.kind == "run":
         shown, reasons, outcome = tables.run_tables(result), result.reasons, str(result.verdict)
-    elif result.kind == "capacity":
-        shown, outcome = (
-            [tables.curve(result), *tables.at_capacity(result)[:2], tables.findings(result)],
-            result.finding,
-        )
     else:
         shown, outcome = stress_tables(result), result.verdict
         why = [f"Why ({names}): {sentences(found)}" for names, found in diagnoses(result).items()]

@@ -56,6 +56,8 @@ class Recorder:
             self._ending = "complete"
         elif rule and standing.elapsed_s >= rule.after_s and standing.misses > rule.misses:
             self._ending = "gave_up"
+        elif rule and standing.elapsed_s >= rule.until_s:
+            self._ending = "deadline"
 
     def conclude(self, ending: Ending, last: Standing, **observed: Any) -> RunInfo:
         self._on_standing(last)

@@ -1,4 +1,4 @@
-"""The plan for one step of a search: part of a workload, or several laps of it, at a given rate."""
+"""The plan for one step: part of a workload, or several laps of it, at a given rate."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -37,6 +37,22 @@ def stretch(laps: Laps, first_row: int, requests: int, rate_rps: float, warm_up_
         rows["think_s"] *= scale
     speedup = speedup and speedup / scale
     return replace(laps(1), rows=rows, duration_s=end_s, speedup=speedup, measured_s=(warm_up_s, end_s), peak_s=None)
+
+
+def joined_laps(laps: Laps, count: int) -> Plan:
+    """Laps 1 to `count`, end to end."""
+    each = [laps(lap + 1) for lap in range(count)]
+    rows = _rows(lambda lap: each[lap - 1], 0, sum(len(plan.rows) for plan in each))
+    return replace(each[0], rows=rows, duration_s=sum(map(_period_s, each)), peak_s=None)
+
+
+def unsent(plan: Plan) -> Plan:
+    """With users' own prompts marked as copies, so that none is found in the cache from an earlier step."""
+    return (
+        replace(plan, rows=plan.rows.assign(copy=np.where(plan.column("text") < 0, plan.column("copy"), 1)))
+        if plan.texts
+        else plan
+    )
 
 
 def _period_s(lap: Plan) -> float:
@@ -96,10 +112,3 @@ def typical_starts(plan: Plan, requests: int, count: int) -> list[int]:
         if all(abs(start - other) >= requests for other in chosen):
             chosen.append(start)
     return (chosen * count)[:count]
-
-
-def peak_ratio(plan: Plan, requests: int) -> float:
-    """The rate of the busiest `requests` rows in a row, over the mean rate."""
-    due_s = plan.rows["due_s"].to_numpy()
-    shortest_s = float((due_s[requests:] - due_s[:-requests]).min()) if requests < len(due_s) else 0.0
-    return requests / shortest_s * plan.duration_s / len(due_s) if shortest_s else 1.0

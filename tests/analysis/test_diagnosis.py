@@ -42,6 +42,22 @@ def test_a_limit_on_seats_is_named_through_a_networks_jitter(tmp_path):
     assert found.limit == "admission" and "about 24 requests" in found.evidence[0]
 
 
+def test_a_slow_start_is_not_called_a_queue():
+    summary = analyse(made_run(np.where(np.arange(120) < 10, 2.05, 0.05)), parse_slos(["ttft:p99=500ms"])).summary
+    assert summary.diagnosis.limit == "slow_start"
+
+
+def test_more_seats_are_advised_only_if_they_would_help_and_the_gain_is_true(play):
+    def search(seats, *lengths):
+        keys = scenario("ttft:p99=800ms", client("a", *lengths), max_num_seqs=seats, gpu="a100")
+        return play(replayer.capacity, keys, effort="quick")[0]
+
+    full, few, many = search(64, 1500, 100), search(16, 200, 100), search(2048, 200, 100)
+    assert full.diagnosis.limit == "prefill" and "max-num-seqs" not in full.diagnosis.advice
+    assert few.causes[0].limit == "admission"
+    assert 1 + few.causes[0].gain == pytest.approx(many.capacity_rps / few.capacity_rps, rel=0.12)
+
+
 def test_our_own_lag_is_not_blamed_on_the_server():
     summary = analyse(made_run(np.full(200, 1.0), lag_s=0.9), parse_slos(["ttft:p99=800ms"])).summary
     assert summary.diagnosis.limit == "generator"

@@ -9,9 +9,9 @@ import pytest
 from scipy.signal import lfilter
 
 import replayer
-from replayer.analysis.gate.figures import P99_MS, Played
-from replayer.analysis.gate.shifts import Scale, apart
 from replayer.analysis.summary import analyse
+from replayer.gate.figures import P99_MS, Played
+from replayer.gate.shifts import Scale, apart
 from tests.helpers import command
 from tests.queues import made_run
 from tests.scripted import Scripted, answer, delta, sse, usage
@@ -56,15 +56,18 @@ def test_the_same_server_passes_and_a_slower_one_fails(saved, gate, kind):
     options = {"repeats": 1, "case": ["normal", "peak"]} if kind is replayer.stress else {}
     baseline = saved(kind.__name__, kind, **options)
     same, verdicts = gate(baseline, baseline)
-    assert same.verdict == "pass" and {"ttft", "itl", "e2e", "queue", "errors", "slo", "tokens"} <= verdicts["pass"]
+    assert (
+        same.verdict == "pass"
+        and {"ttft", "itl", "tpot", "e2e", "queue", "errors", "slo", "tokens"} <= verdicts["pass"]
+    )
     slower, verdicts = gate(baseline, saved(f"{kind.__name__}-slow", kind, simulator={"gpu": "a100"}, **options))
-    assert slower.verdict == "fail" and {"ttft", "e2e"} <= verdicts["fail"]
+    assert slower.verdict == "fail" and {"ttft", "tpot", "e2e"} <= verdicts["fail"]
     assert ("capacity" in verdicts["fail"]) == (kind is replayer.capacity)
     measured, (low, high) = replayer.report(baseline), next(c.offered_rps for c in same.checks if c.name == "slo")
     if kind is replayer.run:
         assert low == high == pytest.approx(measured.offered_rps, rel=0.02)
     elif kind is replayer.capacity:
-        assert low < high < measured.capacity_rps
+        assert low <= high < measured.capacity_rps
 
 
 def test_every_format_tells_of_a_failure(saved, tmp_path, charts):

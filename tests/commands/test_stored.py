@@ -21,19 +21,35 @@ def holds(new, old):
     return new == (pytest.approx(old) if isinstance(old, float) else old)
 
 
-@pytest.fixture(params=sorted(STORED.glob("format-*")), ids=lambda path: path.name)
-def stored(request, tmp_path):
-    return Path(shutil.copytree(request.param, tmp_path / "stored"))
+@pytest.fixture
+def stored(tmp_path):
+    return Path(shutil.copytree(STORED / "format-1", tmp_path / "stored"))
 
 
 def saved(folder):
     return json.loads((folder / "result.json").read_text())
 
 
-@pytest.mark.parametrize("kind", ["run", "capacity", "stress", "workers"])
-def test_a_stored_result_gives_its_figures_again(stored, kind, tmp_path, charts):
-    done = command("report", stored / kind, "--out", tmp_path / "out", "--json")
-    assert holds(json.loads(done.stdout), saved(stored / kind)), done.stderr
+def test_a_search_of_format_1_keeps_its_meaning_and_is_never_mixed_with_a_later_one(tmp_path):
+    old, new = (shutil.copytree(STORED / f"format-{n}" / "capacity", tmp_path / str(n)) for n in (1, 2))
+    assert (replayer.report(old).meaning, replayer.report(new).meaning) == ("format_1", "whole_workload")
+    assert "in format 1" in command("report", old).stdout and "format 1" not in command("report", new).stdout
+    assert "in format 1" in replayer.size(old, peak_rps=100, out=tmp_path / "size").warnings[0]
+    assert "in format 1" in replayer.compare(old, old, out=tmp_path / "compare").warnings[0]
+    assert replayer.gate(old, old, out=tmp_path / "gate").verdict != "fail"
+    for both in replayer.gate, replayer.compare:
+        with pytest.raises(replayer.InputError, match="one search is in format 1"):
+            both(old, new, out=tmp_path / "both")
+    other = replayer.report(old, slo="ttft:p90=400ms")
+    assert not other.confirmed and other.capacity_rps >= saved(old)["capacity_rps"]
+
+
+@pytest.mark.parametrize(
+    "name", sorted(str(path.parent.relative_to(STORED)) for path in STORED.glob("*/*/manifest.json"))
+)
+def test_a_stored_result_gives_its_figures_again(name, tmp_path, charts):
+    done = command("report", shutil.copytree(STORED / name, tmp_path / "stored"), "--out", tmp_path / "out", "--json")
+    assert holds(json.loads(done.stdout), saved(STORED / name)), done.stderr
     assert (tmp_path / "out" / "report.html").exists()
 
 

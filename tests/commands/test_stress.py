@@ -64,6 +64,6 @@ def test_a_soak_shows_drift_only_where_there_is_some(matrix, tmp_path, growth):
     assert [case.name for case in soak.cases] == ["soak"] and "nothing drifted" in soak.answer
     ttft_s = np.random.default_rng(1).lognormal(-3, 0.3, 20_000) * np.linspace(1, growth, 20_000)
     slos = parse_slos(soak.slo)
-    step = as_trial(made_run(ttft_s), StepFacts(1, 1, "case", 10, "sample", "soak"), slos).step
+    step = as_trial(made_run(ttft_s), StepFacts(1, 1, "case", 10, "soak"), slos).step
     trend = stress_result(soak.manifest, slos, [step], finished=True).drift[0]
     assert (trend.drifts, trend.end / trend.start) == (growth > 1, pytest.approx(growth, rel=0.08))

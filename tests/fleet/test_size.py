@@ -158,3 +158,22 @@ def test_a_spike_that_the_capacity_never_met_is_not_averaged_away(size, tmp_path
     assert (
         plan.demand.peak_rps == pytest.approx(60, rel=0.1) and size(tmp_path / "c", demand=steady).demand.window_s > 600
     )
+
+
+def test_a_traces_peaks_count_once_however_the_demand_is_given(size, tmp_path):
+    # Half an hour, in which five minutes have four times the rate.
+    times_ms = np.cumsum([25 if 6000 <= i < 18_000 else 100 for i in range(27_000)])
+    trace = write_trace(tmp_path / "t.jsonl", [(int(ms), 100, 10) for ms in times_ms])
+    found = replayer.capacity(trace, virtual=True, simulator={"max_num_seqs": 1}, out=tmp_path / "c")
+    replayer.profile(trace, out=tmp_path / "profile")
+    demands = (
+        {"demand": trace},
+        {"demand": tmp_path / "profile"},
+        {"demand": trace, "peak_window": "1m"},
+        {"peak_rps": 40},
+    )
+    for demand in demands:
+        plan = size(tmp_path / "c", utilization=1, spare=0, **demand)
+        assert plan.demand.peak_rps == pytest.approx(15, rel=0.03) and plan.replicas == np.ceil(
+            1 / found.capacity_times
+        )

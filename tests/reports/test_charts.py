@@ -22,12 +22,24 @@ def test_the_curve_names_what_it_shows(searched):
     result = searched[0]
     result = replace(result, curve=[replace(result.curve[0], at_least=True), *result.curve[1:]])
     picture = svg(latency_chart(result, standalone=True))
-    for text in "Simulated: capacity", "SLO: p99 ≤ 800 ms<", "SLO: p90 ≤ 50 ms (the curve is p99)", "Lower bound":
+    for text in (
+        "Simulated: one replica takes",
+        "SLO: p99 ≤ 800 ms<",
+        "SLO: p90 ≤ 50 ms (the curve is p99)",
+        "Lower bound",
+    ):
         assert text in picture
     assert all(
         name in picture for name in ("Knee", "Capacity", "Saturation", "Watermark", "Stable", "Risk", "Unstable")
     )
     assert "simulated" not in json.dumps(latency_chart(replace(result, simulated=False)))
+
+
+def test_the_chart_says_if_lengths_were_scaled(searched):
+    result = searched[0]
+    scaled = replace(result.manifest, scenario=result.manifest.scenario | {"output_scale": 0.25})
+    assert "Answers were scaled to 0.25 times" in json.dumps(latency_chart(replace(result, manifest=scaled)))
+    assert "scaled to" not in json.dumps(latency_chart(result))
 
 
 def test_far_overload_is_named_and_left_off(searched):

@@ -10,7 +10,8 @@ import pytest
 from msgspec.structs import replace
 
 import replayer
-from replayer.analysis.conclude import capacity_result
+from replayer.capacity.conclusion import Conclusion
+from replayer.capacity.result import capacity_result
 from replayer.reports import files
 
 pytestmark = pytest.mark.usefixtures("charts")
@@ -63,7 +64,7 @@ def test_the_csv_is_the_curve(searched):
     assert [float(row["ttft_p99_ms"]) for row in rows] == [point.ttft_p99_ms for point in result.curve]
     assert {(row["queue_p99_ms"], row["simulated"]) for row in rows} == {("", "true")}
     zones = {float(row["rate_rps"]): row["zone"] for row in rows}
-    assert (zones[min(zones)], zones[result.zones.unstable[0]]) == ("stable", "unstable")
+    assert (zones[min(zones)], zones[max(zones)]) == ("stable", "unstable")
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def problems_saving(result, folder):
 
 
 def test_a_search_with_no_steps_is_still_reported(searched, tmp_path):
-    result = capacity_result(searched[0].manifest, (), [], finished=False)
+    result = capacity_result(searched[0].manifest, (), [], Conclusion(), finished=False)
     assert problems_saving(result, tmp_path) == []
     html = (tmp_path / "report.html").read_text()
     check_page(html, result)

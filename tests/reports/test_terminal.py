@@ -38,9 +38,7 @@ def test_capacity_shows_every_mark_in_requests_and_tokens(searched):
 
     for name in "capacity", "knee", "saturation", "watermark":
         assert row(text, name.capitalize()).split()[1:] == figures(getattr(result, f"{name}_rps"))
-    edges = zip(*map(figures, result.zones.risk), strict=True)
-    assert row(text, "Risk zone") == "Risk zone " + " ".join(f"{low} to {high}" for low, high in edges)
-    assert "p99 TPOT" in text and all(len(line) <= 80 for line in text.splitlines()[1:-2])
+    assert len(text.splitlines()) <= 16 and text.splitlines()[-1] == result.answer
     assert row(shown(replace(result, knee_rps=None)), "Knee") == "Knee not found - -"
 
 

@@ -23,6 +23,19 @@ _LONG_NAMES = {
     "queue": "wait in the server's queue",
 }
 _LABEL_PX = 70
+_SOURCES = (
+    "The line and its band are the twin's prediction for the whole workload, corrected by the measured points.",
+    "The line is the whole workload in virtual time, and the points are the saved steps.",
+)
+
+
+def _scaled_lengths(result: CapacityResult) -> str:
+    scenario, told = result.manifest.scenario, []
+    for key, name in ("input_scale", "Prompts"), ("output_scale", "Answers"):
+        scales = {client.get(key) or scenario.get(key) or 1 for client in scenario.get("clients", ())}
+        if scales - {1}:
+            told.append(f"{name} were scaled to {' or '.join(map(format_number, sorted(scales)))} times their length.")
+    return " ".join(told)
 
 
 def spread(wanted_px: Sequence[float], gap_px: float, low_px: float, high_px: float) -> list[float]:
@@ -105,18 +118,27 @@ def _panel(result: CapacityResult, frame: Frame, metric: str, height_px: int) ->
     ]
     bounds_ms = [1000 * slo.bound_s for slo in slos]
     # The top holds the panel's name, and an SLO's label needs room under it.
-    values_ms = [*(row["ms"] for row in rows), *bounds_ms]
+    fitted = [
+        {"level": point.level, "ms": point.p99_ms[metric], "low": band[0], "high": band[1]}
+        for point in frame.line
+        if (band := point.p99_band_ms.get(metric))
+    ]
+    values_ms = [*(row["ms"] for row in (*rows, *fitted)), *bounds_ms]
     if bounds_ms:
         values_ms.append(max(bounds_ms) * (max(bounds_ms) / max(min(values_ms), 0.1)) ** 0.3)
     y = latency_y("ms", values_ms, height_px, None)
-    line = chart(rows).encode(x=frame.x(), y=y)
-    name = f"p99 {METRICS[metric]}: {_LONG_NAMES[metric] if rows else 'not measured'}"
+    low_ms, high_ms = y["scale"]["domain"]
+    ends = [row | {"ms": max(row["low"], low_ms), "high": min(row["high"], high_ms)} for row in fitted]
+    band = chart(ends).mark_area(color=BLUE, opacity=0.18, interpolate="monotone")
+    line, points = (chart(each).encode(x=frame.x(), y=y) for each in (fitted or rows, rows))
+    name = f"p99 {METRICS[metric]}: {_LONG_NAMES[metric] if rows or fitted else 'not measured'}"
     layers = [
         zone_bands(result, frame),
         chart({"level": rate} for rate in frame.marks.values()).mark_rule(color=GREY, opacity=0.7).encode(x=frame.x()),
         *_slo_lines(slos, y, height_px),
-        line.mark_line(color=BLUE, strokeWidth=2.2),
-        line.mark_point(size=55, opacity=1, strokeWidth=1.6).encode(**_symbols(frame)),
+        band.encode(x=frame.x(), y=y, y2=alt.Y2("high:Q")),
+        line.mark_line(color=BLUE, strokeWidth=2.2, interpolate="monotone" if fitted else "linear"),
+        points.mark_point(size=55, opacity=1, strokeWidth=1.6).encode(**_symbols(frame)),
         chart([{"name": name}])
         .mark_text(align="left", x=8, y=11, fontSize=13, fontWeight="bold", color=BLUE)
         .encode(text=alt.Text("name:N")),
@@ -136,7 +158,7 @@ def latency_chart(result: CapacityResult, width_px: int = WIDE_PX, *, standalone
         if metric != metrics[-1]:  # a gap between panels only: the labels and the strip must touch theirs
             parts.append(layered([chart([]).mark_rule().encode(x=frame.x())], width_px, 16))
     parts.append(zone_strip(result, frame))
-    notes = [frame.beyond]
+    notes = [_SOURCES[result.evidence is None] if frame.line else "", _scaled_lengths(result), frame.beyond]
     if any(point.at_least for point in frame.points):
         notes.append("A triangle is a lower bound: its step was stopped early.")
     if any(point.failed_share for point in frame.points):
@@ -153,17 +175,20 @@ def latency_chart(result: CapacityResult, width_px: int = WIDE_PX, *, standalone
 def throughput_chart(result: CapacityResult, width_px: int = WIDE_PX) -> alt.VConcatChart:
     frame = load_frame(result, width_px, reach=2.5)
     series = {"Throughput": "throughput_rps", "Goodput": "goodput_rps"}
-    rows = [
-        {"level": point.level, "done": getattr(point, field), "series": name}
-        for name, field in series.items()
-        for point in frame.points
-    ]
-    top_rps = 1.2 * max([result.saturation_rps or 0, *(row["done"] or 0 for row in rows)]) or frame.right
+    rows, fitted = (
+        [
+            {"level": p.level, "done": getattr(p, field), "series": name}
+            for name, field in series.items()
+            for p in points
+        ]
+        for points in (frame.points, frame.line)
+    )
+    top_rps = 1.2 * max([result.saturation_rps or 0, *(row["done"] or 0 for row in rows + fitted)]) or frame.right
     y = alt.Y("done:Q", scale=alt.Scale(domain=[0, top_rps], nice=False))
     y = y.axis(title="Requests/s", tickCount=5, format=",~r")
     offered = [(rate, rate) for rate in (0, min(top_rps, frame.right))]
     if not result.axis.is_rate:
-        offered = [(point.level, point.rate_rps) for point in frame.points if point.rate_rps <= top_rps]
+        offered = [(point.level, point.rate_rps) for point in frame.line or frame.points if point.rate_rps <= top_rps]
     diagonal = [{"level": level, "done": rate, "series": "Offered"} for level, rate in offered]
     names = [*series, "Offered"]
     key = frame.legend(symbolType="stroke", symbolSize=400, symbolStrokeWidth=2)
@@ -173,7 +198,7 @@ def throughput_chart(result: CapacityResult, width_px: int = WIDE_PX) -> alt.VCo
     layers = [
         zone_bands(result, frame),
         chart(diagonal).mark_line(strokeWidth=1.3).encode(x=frame.x(), y=y, stroke=stroke, strokeDash=dash),
-        measured.mark_line(strokeWidth=2.2).encode(strokeDash=dash),
+        chart(fitted or rows).mark_line(strokeWidth=2.2).encode(x=frame.x(), y=y, stroke=stroke, strokeDash=dash),
         measured.mark_point(size=30, opacity=1, fill="white"),
     ]
     if saturation_rps := result.saturation_rps:

@@ -7,7 +7,7 @@ from typing import Any
 import altair as alt
 
 from replayer.analysis.manifest import Axis
-from replayer.analysis.results import CapacityResult, Point
+from replayer.analysis.results import CapacityResult, CurvePoint, Point
 from replayer.core.units import format_number
 from replayer.reports.charts.drawing import INK, RED, SKY, chart, layered, lines
 from replayer.reports.wording import span
@@ -25,6 +25,7 @@ class Frame:
     width_px: int
     right: float
     points: list[Point]
+    line: list[CurvePoint]
     marks: dict[str, float]
     beyond: str  # what lies further right, in words
 
@@ -58,8 +59,10 @@ def load_frame(result: CapacityResult, width_px: int, reach: float) -> Frame:
     if far := [format_number(point.level) for point in result.curve if point.level > limit]:
         hidden.append(f"{'steps' if len(far) > 1 else 'a step'} at {', '.join(far)}")
     right = max([1.1 * last, *(point.level for point in points), *shown.values()]) or 1.0
+    line = [point for point in result.estimated_curve if point.level <= max(right, min(limit, 1.3 * last)) or not last]
+    right = max([right, *(point.level for point in line)])
     beyond = f"Off the chart: {'; '.join(hidden)} {result.axis.unit}." if hidden else ""
-    return Frame(result.axis, width_px, 1.04 * right, points, shown, beyond)
+    return Frame(result.axis, width_px, 1.04 * right, points, line, shown, beyond)
 
 
 def _zone_rows(result: CapacityResult, frame: Frame) -> list[dict[str, Any]]:

@@ -5,9 +5,9 @@ from pathlib import Path
 from replayer.analysis.conclude import marked
 from replayer.analysis.restate import DEFINITIONS, RestatedResult, RestatedRun, flattened, restate
 from replayer.analysis.results import Result
+from replayer.api.reread import runs_of
 from replayer.core.records import FORMAT
 from replayer.core.units import format_duration
-from replayer.experiments.reread import runs_of
 from replayer.traces.peers.record import PEERS
 
 

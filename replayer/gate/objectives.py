@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from replayer.analysis.gate import figures
-from replayer.analysis.gate.figures import Played
-from replayer.analysis.gate.rules import CheckVerdict, GateCheck
 from replayer.core.slo import Slo, covered
+from replayer.gate import figures
+from replayer.gate.figures import Played
+from replayer.gate.rules import CheckVerdict, GateCheck
 
 _MOST_TENANTS = 50
 

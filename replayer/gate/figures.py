@@ -95,7 +95,7 @@ def _p99_ms(metric: str) -> Figure:
     return figure
 
 
-P99_MS = {metric: _p99_ms(metric) for metric in ("ttft", "itl", "e2e", "queue")}
+P99_MS = {metric: _p99_ms(metric) for metric in ("ttft", "itl", "tpot", "e2e", "queue")}
 
 
 def strain(slos: Sequence[Slo]) -> Figure:

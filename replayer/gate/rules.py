@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from replayer.analysis.gate.shifts import Shift
 from replayer.analysis.results import Range
 from replayer.core.errors import InputError, suggest
 from replayer.core.records import Record
 from replayer.core.units import parse_share
+from replayer.gate.shifts import Shift
 
 CheckVerdict = Literal["pass", "fail", "inconclusive", "skipped"]
 
@@ -19,6 +19,7 @@ TOLERANCES = {
     "knee": 0.2,
     "ttft": 0.15,
     "itl": 0.15,
+    "tpot": 0.15,
     "e2e": 0.15,
     "queue": 0.15,
     "errors": 0.005,
@@ -29,7 +30,7 @@ TOLERANCES = {
     "cold_start": 0.25,
     "overload": 0.25,
 }
-_LATENCIES = ("ttft", "itl", "e2e", "queue")
+_LATENCIES = ("ttft", "itl", "tpot", "e2e", "queue")
 _TO_PASS, _TO_FAIL = 0.95, 0.995
 
 

@@ -9,11 +9,11 @@ from msgspec import field
 
 from replayer.analysis.alike import differences
 from replayer.analysis.conclude import marked
-from replayer.analysis.gate.checks import Side
-from replayer.analysis.gate.rules import GateCheck
 from replayer.analysis.manifest import Manifest
 from replayer.core.records import FORMAT, Origin, Record
 from replayer.core.units import format_duration, format_number
+from replayer.gate.checks import Side
+from replayer.gate.rules import GateCheck
 
 GateVerdict = Literal["pass", "fail", "inconclusive"]
 
@@ -54,7 +54,9 @@ def verdict_of(checks: Sequence[GateCheck]) -> GateVerdict:
     )
 
 
-def _curve(side: Side, metric: str, *, by_load: bool) -> list[tuple[float, float]]:
+def _curve(side: Side, metric: str, *, by_load: bool, searched: bool) -> list[tuple[float, float]]:
+    if searched and side.search and side.search.estimated_curve:
+        return [(point.level, point.p99_ms[metric]) for point in side.search.estimated_curve if metric in point.p99_ms]
     steady = [played for played in side.played if played.step.case not in ("baseline", "spike", "long-tail", "mixed")]
     waits_s: dict[float, list[np.ndarray]] = {}
     for played in steady if by_load else side.played:
@@ -75,7 +77,10 @@ def gate_result(
         Contender(
             name=name,
             requests=sum(played.columns.size for played in side.played),
-            curves={metric: _curve(side, metric, by_load=by_load) for metric in ("ttft", "e2e")},
+            curves={
+                metric: _curve(side, metric, by_load=by_load, searched=all(each.search for each in sides))
+                for metric in ("ttft", "e2e")
+            },
             manifest=side.manifest,
         )
         for side, name in zip(sides, names, strict=True)
@@ -97,6 +102,7 @@ def gate_result(
     simulated = any(side.manifest.simulated for side in sides)
     differing = differences([side.manifest for side in sides])
     return GateResult(
+        format=max(side.search.format if side.search else FORMAT for side in sides),
         simulated=simulated,
         answer=marked(simulated, answer),
         verdict=verdict,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replayer.analysis.gate.figures import SECTIONS, Drawn, Figure, Played
 from replayer.core.tables import Floats
+from replayer.gate.figures import SECTIONS, Drawn, Figure, Played
 
 Pairs = Sequence[tuple[Played, Played]]
 

@@ -1,25 +1,31 @@
 """The gate's checks."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from msgspec.structs import replace
 
-from replayer.analysis.gate import figures
-from replayer.analysis.gate.figures import P99_MS, Figure, Played
-from replayer.analysis.gate.objectives import objectives
-from replayer.analysis.gate.rules import CheckVerdict, GateCheck, Rules, decide, missing
-from replayer.analysis.gate.shifts import Pairs, Scale, Shift, apart, as_load, pair_up, paired, slope
 from replayer.analysis.manifest import Manifest
 from replayer.analysis.results import CapacityResult, Range
 from replayer.core.slo import Slo
+from replayer.gate import figures
+from replayer.gate.curves import USUAL, Curves, limit_of
+from replayer.gate.figures import P99_MS, Figure, Played
+from replayer.gate.objectives import objectives
+from replayer.gate.rules import CheckVerdict, GateCheck, Rules, decide, missing
+from replayer.gate.shifts import Pairs, Scale, Shift, apart, as_load, pair_up, paired, slope
 
-USUAL = 0.7  # of the baseline's capacity: where latencies are compared
 _NEAR = 0.8, 1.35
-_JITTER_MS = {"ttft": 5.0, "itl": 2.0, "e2e": 5.0, "queue": 5.0}  # a host's own, below which no rise counts
+_JITTER_MS = {
+    "ttft": 5.0,
+    "itl": 2.0,
+    "tpot": 1.0,
+    "e2e": 5.0,
+    "queue": 5.0,
+}  # a host's own, below which no rise counts
 _BEYOND = " where the baseline failed"
 _MOST_MEASURED = 0.3  # in log load: pairs lie too close together to measure a larger shift
 _HIGH_CASES = ("peak", "growth", "spike")
@@ -32,21 +38,30 @@ class Side:
     search: CapacityResult | None = None
 
 
-def limit_of(search: CapacityResult | None) -> float | None:
-    """The middle of its interval, since a capacity errs low on purpose."""
-    return math.sqrt(math.prod(search.capacity_interval)) if search and search.capacity_interval else None
-
-
 def _offered_rps(steps: Sequence[Played]) -> Range | None:
     rates = [played.step.offered_rps for played in steps if played.step.offered_rps]
     return (min(rates), max(rates)) if rates else None
 
 
 class Checks:
-    def __init__(self, sides: Sequence[Side], slos: Sequence[Slo], rules: Rules, strain: Figure) -> None:
+    def __init__(
+        self,
+        sides: Sequence[Side],
+        slos: Sequence[Slo],
+        rules: Rules,
+        strain: Figure,
+        shifts: Mapping[str, Shift] | None = None,
+    ) -> None:
+        """`shifts` are those of the capacity and the knee, where pairs of live runs have measured them."""
         baseline, candidate = sides
         self._sides, self._slos, self._rules, self._strain = (baseline, candidate), slos, rules, strain
         self._limit, self._pairs = limit_of(baseline.search), pair_up(baseline.played, candidate.played)
+        self._curves, self._shifts = None, shifts
+        if baseline.search and candidate.search and baseline.search.meaning == "whole_workload":
+            self._curves = curves = Curves(baseline.search, candidate.search, rules.noise)
+            self._shifts = {
+                name: shift for name, shift in (("capacity", curves.capacity()), ("knee", curves.knee())) if shift
+            }
 
     def all(self) -> list[GateCheck]:
         found = [*self._loads(), *self._latencies(), self._errors(), *self._objectives(), self._squeeze()]
@@ -65,7 +80,14 @@ class Checks:
                 else max((p.step.level for p in baseline.played if p.step.verdict == "pass"), default=0)
             )
             top = max(top, min(played.step.level for played in baseline.played))
-            return {"": [[played for played in side.played if played.step.level <= top] for side in self._sides]}
+            # A busy period is harder than the workload, by as much as the twin that chose it saw fit.
+            steps = [[p for p in side.played if p.step.level <= top and p.step.role != "busy"] for side in self._sides]
+            if self._curves:
+                steps = [
+                    own or [min(side.played, key=lambda p: p.step.level)]
+                    for own, side in zip(steps, self._sides, strict=True)
+                ]
+            return {"": steps}
         cases = {played.step.case for played in baseline.played}
         borne = (
             cases - {p.step.case for p in baseline.played if p.step.verdict == "fail" or p.step.backlog_growing}
@@ -88,6 +110,8 @@ class Checks:
         shift = paired(pair_up(baseline, candidate), figure, scale)
         if shift and (shift.samples >= 100 or not self._sides[1].search):
             return shift
+        if self._curves:
+            return apart(baseline, candidate, figure, scale, None)
         searched = self._sides[0].search
         level = self._limit * USUAL if self._limit else max(p.step.level for p in baseline) if searched else None
         return apart(baseline, candidate, figure, scale, level)
@@ -104,8 +128,6 @@ class Checks:
         sides: Sequence[Sequence[Played]] = [
             [p for p in side.played if p.step.level <= 1.5 * level] for side in self._sides
         ]
-        if not self._sides[1].search and len({pair[0].step.level for pair in pairs}) > 1:
-            sides = list(zip(*pairs, strict=True))  # a duel plays each sample at each level, so their luck cancels
         steepness = slope(sides, figure, Scale(0), level)
         scale = Scale(0, self._rules.noise * steepness)
         telling = [
@@ -130,6 +152,9 @@ class Checks:
         yield self._capacity(baseline, candidate, limit)
         if not (knee := baseline.levels["knee"]):
             yield missing("knee", "Knee", rules, (False, False), "The baseline's p99 shows no knee.")
+            return
+        if self._shifts is not None:
+            yield self._given("knee", baseline.axis.unit)
             return
         level = min(knee, limit)
         pairs = self._pairs_between(level / 1.6, level * 1.3)
@@ -161,21 +186,25 @@ class Checks:
                 baseline=level,
                 detail=candidate.answer,
             )
+        if self._shifts is not None:
+            return self._given("capacity", baseline.axis.unit)
         pairs = self._pairs_between(_NEAR[0] * limit, _NEAR[1] * limit)
         shift = self._load_shift(self._strain, limit, pairs) if pairs else None
         if shift and alone:
             # Pairs are surer, but a large change moves the curve out of the range in which they can measure it.
             agree = abs(shift.change - alone.change) < 3 * alone.error and shift.error < alone.error
             shift = shift._replace(baseline=level, candidate=alone.candidate) if agree else None
-        elif shift:
-            shift = shift._replace(baseline=level, candidate=level * math.exp(shift.change))
-        if not (shift := shift or alone):
-            return replace(
-                missing("capacity", "Capacity", rules, (True, False)),
-                detail="No pair of runs near it was sound.",
-                more=2,
-            )
-        return self._load_check("capacity", baseline.axis.unit, shift, measured=alone is not None)
+        shift = shift or alone
+        assert shift
+        return self._load_check("capacity", baseline.axis.unit, shift, measured=True)
+
+    def _given(self, name: str, unit: str) -> GateCheck:
+        if shift := (self._shifts or {}).get(name):
+            return self._load_check(name, unit, shift, measured=bool(self._curves))
+        detail = "The candidate's curve does not show it." if self._curves else "No pair of runs near it was sound."
+        return GateCheck(
+            name=name, title=name.capitalize(), verdict="inconclusive", detail=detail, more=None if self._curves else 2
+        )
 
     def _load_check(self, name: str, unit: str, shift: Shift, *, measured: bool) -> GateCheck:
         check = decide(
@@ -194,14 +223,21 @@ class Checks:
                 title = f"p99 {'queue time' if metric == 'queue' else metric.upper()}{where}"
                 # A queue time may be zero, so it is judged by what it adds to the TTFT.
                 scale = Scale(max(ttft_ms, 1) if metric == "queue" else 1e-3, 2 * self._rules.noise)
-                if not (shift := self._shift(figure, scale, steps)):
+                by_curves = self._curves if all(self._has(figure)) else None
+                shift = by_curves.latency(metric, scale.offset or 0) if by_curves else self._shift(figure, scale, steps)
+                if not shift:
                     yield missing(metric, title, self._rules, self._has(figure))
                     continue
                 ttft_ms = shift.baseline if metric == "ttft" else ttft_ms
                 jitter = _JITTER_MS[metric] / (shift.baseline + (scale.offset or 0)) * bool(self._rules.noise)
                 check = decide(metric, title, "ms", shift, max(self._rules.tolerances[metric], jitter))
                 added = " The ratio is of each with the baseline's p99 TTFT added." * (metric == "queue")
-                yield replace(check, detail=(check.detail + added).strip(), offered_rps=_offered_rps(steps[1]))
+                loads = (
+                    (by_curves.level(),) * 2
+                    if by_curves and self._sides[0].manifest.axis.is_rate
+                    else _offered_rps(steps[1])
+                )
+                yield replace(check, detail=(check.detail + added).strip(), offered_rps=loads)
 
     def _share(self, name: str, title: str, figure: Figure) -> GateCheck:
         if not (shift := self._shift(figure, Scale(None))):
@@ -240,6 +276,8 @@ class Checks:
         ]
         if any(np.isnan(waits_s).all() for waits_s in long_s):
             return missing("squeeze", title, self._rules, (False, False), "No streamed prompt is twice the median.")
+        if self._curves and not pair_up(*self._usual):
+            return missing("squeeze", title, self._rules, (False, False), "The two searches played no run alike.")
         figure = figures.squeeze(max(float(np.nanmedian(waits_s)) for waits_s in long_s))
         if not (shift := self._shift(figure, Scale(0))):
             return missing(

@@ -6,12 +6,12 @@ from pathlib import Path
 from replayer.analysis.manifest import Manifest
 from replayer.analysis.results import CapacityResult, Result, Step
 from replayer.analysis.trial import Trial
+from replayer.capacity.command import reread_capacity
 from replayer.core.errors import InputError
 from replayer.core.records import FORMAT
 from replayer.core.slo import Slo, parse_slos
 from replayer.core.store import load_run
 from replayer.core.tables import Run
-from replayer.experiments.capacity import reread_capacity
 from replayer.experiments.folder import StepFacts, find_result, step_folder
 from replayer.experiments.replay import reread_run
 from replayer.experiments.stress import reread_stress
@@ -28,7 +28,7 @@ def trials_of(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> list[Tri
     """A run counts as one step."""
     if manifest.kind != "run":
         return saved_trials(folder, slos)
-    return [as_trial(load_run(folder), StepFacts(FORMAT, 1, "case", 1, "sample", "run"), slos)]
+    return [as_trial(load_run(folder), StepFacts(FORMAT, 1, "case", 1, "run"), slos)]
 
 
 def saved_result(path: str | Path) -> Result:
@@ -41,6 +41,8 @@ def saved_capacity(path: str | Path) -> CapacityResult:
     result = saved_result(path)
     if result.kind != "capacity":
         raise InputError(f"{path} is a result of {result.kind}. Name one of `replayer capacity`.")
+    if result.partial:
+        raise InputError(f"{path} holds a search that did not finish. Finish it with `replayer capacity --resume`.")
     if result.capacity_rps is None:
         raise InputError(f"{path} holds no capacity. {result.answer}")
     return result

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from replayer.analysis.knee import find_knee
+from replayer.capacity.knee import find_knee
 
 RATES = np.array([5, 10, 20, 30, 40, 50, 60, 66, 72, 78, 84, 90, 95])
 

@@ -1,0 +1,171 @@
+"""All that a search concluded. It is saved beside the steps, since it cannot be had again without the workload."""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+
+import numpy as np
+from msgspec import field
+from msgspec.structs import replace
+
+from replayer.analysis.curve import value_at
+from replayer.analysis.results import Cause, CurvePoint, Diagnosis, Evidence, Finding, IdleMiss, Point, Range, Tier
+from replayer.capacity import causes, curve
+from replayer.capacity.comparison import Comparison
+from replayer.capacity.limit import Limit
+from replayer.capacity.loads import Loads, Sample
+from replayer.capacity.periods import nearness
+from replayer.capacity.prediction import Prediction
+from replayer.capacity.queue_twin import QueueTwin
+from replayer.capacity.search import Search
+from replayer.capacity.session import Spoiler
+from replayer.core.records import SEARCH_FORMAT, Record
+from replayer.core.slo import Slo
+from replayer.core.tables import Plan
+
+POOR_FIT = 0.25
+
+
+class Conclusion(Record, frozen=True, kw_only=True):
+    """Levels are on the search's axis."""
+
+    format: int = SEARCH_FORMAT
+    finding: Finding = "unfinished"
+    level: float | None = None
+    interval: Range | None = None
+    given_level: float | None = None
+    binding_slo: str | None = None
+    sustained_rps: float | None = None
+    saturation_rps: float | None = None
+    knee: tuple[float, str] | None = None
+    curve: list[CurvePoint] = field(default_factory=list)
+    points: list[Point] | None = None  # None where the steps played the whole workload, and are the points
+    tiers: list[Tier] = field(default_factory=list)
+    diagnosis: Diagnosis | None = None
+    causes: list[Cause] = field(default_factory=list)
+    idle_miss: IdleMiss | None = None
+    evidence: Evidence | None = None
+    peak_ratios: list[tuple[float, float]] = field(default_factory=list)
+    errors: Range = (0, 0)  # as in Limit: of the measurement, and of the sample
+    server_time_s: float | None = None
+    spoiled: dict[int, Spoiler] = field(default_factory=dict)  # by step, as is the next
+    replayed_rows: dict[int, tuple[int, int]] = field(default_factory=dict)
+    outage: bool = False  # whether a lasting one ended the search
+
+
+def brief(limit: Limit, loads: Loads, slos: Sequence[Slo]) -> Conclusion:
+    return Conclusion(
+        finding=limit.finding,
+        level=limit.level,
+        interval=limit.interval,
+        given_level=loads.given,
+        binding_slo=None if limit.binding is None else str(slos[limit.binding]),
+        errors=(round(limit.error, 5), round(limit.sample_error, 5)),
+    )
+
+
+def of_search(search: Search, limit: Limit, *, explain: bool) -> Conclusion:
+    if not search.prediction:
+        return brief(limit, search.loads, search.slos)
+    found = in_full(limit, search.prediction, search.slos, search.comparisons, explain=explain, misfit=search.misfit)
+    return replace(found, evidence=_evidence(search, search.prediction, limit))
+
+
+def in_full(
+    limit: Limit,
+    prediction: Prediction,
+    slos: Sequence[Slo],
+    comparisons: Sequence[Comparison] | None = None,
+    *,
+    explain: bool = True,
+    misfit: float = 0,
+) -> Conclusion:
+    """With the curve, and with the causes if `explain`. There are no `comparisons` in virtual time."""
+    loads, found = prediction.loads, brief(limit, prediction.loads, slos)
+    own = prediction.known_limit() if limit.finding == "found" else 0
+    tried = [each.recording.level for each in comparisons or ()]
+    ends = {"nothing_failed": loads.highest, "everything_failed": loads.given}
+    around = own if 0 < own < math.inf else limit.centre or max(tried, default=ends.get(limit.finding, loads.given))
+    factor = limit.centre / around if limit.centre and not loads.closed else 1.0
+    saturation = None
+    if limit.centre and loads.axis.name in ("time", "amplify", "concurrency"):
+        saturation = curve.saturation_rps(prediction, around)
+    levels = curve.curve_levels(prediction, around, saturation if loads.axis.is_rate else None)
+    raw, misses = zip(*(curve.predicted_point(prediction, level) for level in levels), strict=True)
+    points, is_rate = None, loads.axis.is_rate
+    if comparisons is not None:
+        edge = limit.centre or (0 if limit.finding == "everything_failed" else math.inf)
+        points = curve.measured_points(raw, comparisons, edge, is_rate=is_rate)
+    shifted = [curve.moved(point, factor, is_rate=is_rate) for point in raw]
+    line = curve.through(shifted, points or (), math.hypot(limit.error, limit.sample_error), misfit)
+    found = replace(found, curve=line, points=points, tiers=curve.tiers(line, misses, max(slo.allowed for slo in slos)))
+    slowdown = math.exp(_log_slowdown(comparisons or (), slos[limit.binding or 0]))
+    if limit.finding == "everything_failed":
+        miss = causes.idle_miss(prediction, slowdown)
+        return replace(found, idle_miss=miss, diagnosis=miss and causes.idle_diagnosis(miss))
+    if not limit.level:
+        return found
+    rate_rps = limit.level if is_rate else value_at(line, limit.level, lambda point: point.rate_rps) or 0
+    saturation = saturation and max(saturation / slowdown, rate_rps)
+    bend = curve.knee(line)
+    if bend and saturation and is_rate:
+        bend = min(bend[0], saturation), bend[1]
+    found = replace(found, saturation_rps=saturation, knee=bend, peak_ratios=_peak_ratios(loads, limit.level))
+    if explain and around == own:
+        if is_rate:
+            found = replace(found, sustained_rps=max(_sustained_rps(prediction, own) * limit.level / own, limit.level))
+        # A twin that far off would name the limit of some other server.
+        if misfit < POOR_FIT and 0.7 < factor < 1.4:
+            tested = causes.causes(prediction, own)
+            found = replace(found, causes=tested, diagnosis=causes.diagnosis(tested))
+    return found
+
+
+def _log_slowdown(comparisons: Sequence[Comparison], slo: Slo) -> float:
+    return median([match.log_slowdown for each in comparisons if (match := each.match(slo))] or [0])
+
+
+def slowdown(search: Search, limit: Limit) -> float:
+    """Of the real server against its twin, where the binding SLO is decided."""
+    return math.exp(_log_slowdown(search.comparisons, search.slos[limit.binding or 0]))
+
+
+def _sustained_rps(prediction: Prediction, limit: float) -> float:
+    plan = prediction.sample(prediction.loads.snap(limit)).plan
+    steady = Prediction(prediction.twin, prediction.loads, prediction.slos, lambda rps: Sample(curve.steady(plan, rps)))
+    return min(steady.limit_like(prediction, limit, 0.04), prediction.loads.highest)
+
+
+def _peak_ratios(loads: Loads, level: float) -> list[tuple[float, float]]:
+    """For each length of window, the peak over the mean: at the capacity or as given, whichever is lower."""
+
+    def ratio(plan: Plan, window_s: float) -> float:
+        due_s = plan.column("due_s")
+        most = (np.searchsorted(due_s, due_s + window_s) - np.arange(len(due_s))).max()
+        return max(float(most / window_s * plan.duration_s / len(due_s)), 1.0)
+
+    if loads.closed:
+        return []
+    plans = loads.workload, loads.lap(level)
+    windows_s = [each for each in (10.0, 30.0, 60.0, 300.0, 900.0, 3600.0, 21_600.0) if each < plans[1].duration_s]
+    return [(each, round(min(ratio(plan, each) for plan in plans), 4)) for each in windows_s]
+
+
+def _evidence(search: Search, prediction: Prediction, limit: Limit) -> Evidence:
+    played = prediction.played(
+        search.loads.snap(search.twin_limit if 0 < search.twin_limit < math.inf else search.loads.given)
+    )
+    slow = nearness(played, search.slos) * (1 if played.weights is None else played.weights[np.argsort(played.ids)])
+    replayed = ~search.unplayed(played.columns.size)
+    errors = {name: [each[name] for each in search.errors if each[name] is not None] for name in ("ttft", "e2e")}
+    return Evidence(
+        twin="queue" if isinstance(prediction.twin, QueueTwin) else "engine",
+        periods=len(search.replays),
+        requests=sum(each.columns.size for each in search.replays),
+        slow_share=round(float(slow[replayed].sum() / max(slow.sum(), 1e-300)), 4),
+        **{f"{name}_error": round(median(each), 4) if each else None for name, each in errors.items()},  # type: ignore[type-var,arg-type]
+        correction=round(limit.centre / search.twin_limit - 1, 4)
+        if limit.centre and 0 < search.twin_limit < math.inf
+        else None,
+        drift=round(math.expm1(limit.drift), 4) or None,
+    )

@@ -1,0 +1,234 @@
+"""The curve of the whole workload: the twin's, moved to pass through what was measured."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from msgspec import structs
+
+from replayer.analysis.curve import FEWEST_FOR_P99, PERCENTILES, value_at
+from replayer.analysis.flow import throughput_rps
+from replayer.analysis.groups import INPUT_BUCKETS, input_buckets
+from replayer.analysis.results import CurvePoint, Point, Tier
+from replayer.analysis.samples import tidy
+from replayer.capacity.comparison import Comparison
+from replayer.capacity.knee import find_knee
+from replayer.capacity.loads import Sample, at_rate
+from replayer.capacity.periods import nearness
+from replayer.capacity.prediction import Played, Prediction, samples_of
+from replayer.core.slo import LATENCIES
+from replayer.core.tables import Plan
+
+_SHARES = (0.08, 0.16, 0.3, 0.45, 0.6, 0.73, 0.85, 0.93, 1, 1.07, 1.15, 1.3, 1.5)
+_REACH = 0.35  # in log level: how far a measured point bends the curve
+
+
+def curve_levels(prediction: Prediction, around: float, saturation: float | None) -> list[float]:
+    """On past a tight SLO, since the knee does not depend on it."""
+    levels = [around * share for share in _SHARES]
+    while saturation and levels[-1] < min(1.1 * saturation, 30 * around):
+        levels.append(min(levels[-1] * 1.5, 1.15 * saturation))
+    return sorted({prediction.loads.snap(level) for level in levels})
+
+
+def _digits(value: float) -> float | None:
+    return float(f"{value:.5g}") if math.isfinite(value) else None
+
+
+def predicted_point(prediction: Prediction, level: float) -> tuple[CurvePoint, dict[str, float]]:
+    """Also gives the share of requests that miss, for each length of prompt."""
+    played = prediction.played(level)
+    columns, weights, everyone = played.columns, played.weights, np.ones(played.columns.size, bool)
+    percentiles, p99s = {}, {}
+    for metric in LATENCIES:
+        samples = samples_of(columns, metric, everyone, weights)
+        if len((succeeded := samples.where(np.isfinite(samples.values))).values):
+            shares = np.array(PERCENTILES) / 100 - 1e-12
+            seconds = np.quantile(samples.values, shares, method="inverted_cdf", weights=samples.weights)
+            percentiles[metric] = [_digits(1000 * each) for each in seconds]
+            p99s[metric] = _digits(1000 * succeeded.quantile(0.99)) or 0.0
+    missed = nearness(played, prediction.slos)[played.ids] > 0.5
+    rate_rps, done = _rates(prediction, played, level)
+    gauges = columns.run.metrics
+    load = {} if gauges is None or not len(gauges) else gauges[["running", "waiting", "kv_usage"]].mean().to_dict()
+    buckets = input_buckets(columns)
+    point = CurvePoint(
+        level=level,
+        rate_rps=rate_rps,
+        throughput_rps=rate_rps * done,
+        goodput_rps=rate_rps * min(done, float(np.average(~missed, weights=weights))),
+        failed_share=float(np.average(columns.failed, weights=weights)),
+        p99_ms=p99s,
+        percentiles_ms=percentiles,
+        slo_ms={
+            str(slo): _digits(1000 * played.samples(slo).quantile(1 - slo.allowed))
+            for slo in prediction.slos
+            if slo.metric != "errors"
+        },
+        e2e_mean_ms=_digits(1000 * columns.measured("e2e")[columns.ok].mean()) if columns.ok.any() else None,
+        input_tokens=float(np.average(columns["input_tokens"], weights=weights)),
+        output_tokens=float(np.average(columns["output_tokens"], weights=weights)),
+        running=_digits(load.get("running", math.nan)),
+        waiting=_digits(load.get("waiting", math.nan)),
+        kv_usage=_digits(load.get("kv_usage", math.nan)),
+    )
+    tiers = {
+        name: float(missed[own].mean()) for name in INPUT_BUCKETS if (own := np.asarray(buckets == name)).sum() >= 50
+    }
+    return point, tiers
+
+
+def _rates(prediction: Prediction, played: Played, level: float) -> tuple[float, float]:
+    """The offered rate, and the share of it that was completed meanwhile."""
+    columns, plan = played.columns, played.plan
+    if plan.concurrency:
+        ends_s = np.sort(columns["end_s"])[: columns.size - plan.concurrency]
+        return len(ends_s) / float(ends_s[-1]), float(columns.ok.mean())
+    offered_rps = columns.size / plan.duration_s
+    done = min((throughput_rps(columns, (0, plan.duration_s), overloaded=False) or 0) / offered_rps, 1)
+    return level if prediction.loads.axis.is_rate else offered_rps, done
+
+
+def steady(plan: Plan, rate_rps: float) -> Plan:
+    """The same requests as a Poisson process."""
+    random, rows = np.random.default_rng(0), plan.rows
+    if "session" not in rows and plan.prefixes is None:  # their order would matter
+        rows = rows.iloc[random.permutation(len(rows))].reset_index(drop=True)
+    due_s = np.sort(random.uniform(0, plan.duration_s, len(rows)))
+    return at_rate(replace(plan, rows=rows.assign(due_s=due_s), peak_s=None), rate_rps)
+
+
+def saturation_rps(prediction: Prediction, near: float) -> float | None:
+    """What the twin completes when it has more than it can do."""
+    loads, best = prediction.loads, 0.0
+    plan = prediction.sample(loads.snap(near)).plan
+    plan = replace(plan, rows=plan.rows.head(6_000), duration_s=float(plan.rows["due_s"].head(6_000).max()))
+    for users in (16, 64, 256, 1024):
+        columns = Played(prediction.twin, Sample(replace(steady(plan, 1e6), concurrency=users)), ()).columns
+        ends_s = np.sort(columns["end_s"][columns.ok])
+        ends_s = ends_s[ends_s < columns.due_s.max()][users // 2 :]
+        if columns.failed.mean() > 0.5:  # it refuses what it cannot hold, and a closed loop then only spins
+            return _shedding_rps(prediction, plan, best or near)
+        if len(ends_s) < 100 or not np.ptp(ends_s):
+            return None
+        if (rate_rps := len(ends_s) / float(np.ptp(ends_s))) < 1.5 * best:
+            return max(rate_rps, best)
+        best = rate_rps
+    return None
+
+
+def _shedding_rps(prediction: Prediction, plan: Plan, near_rps: float) -> float | None:
+    columns = Played(prediction.twin, Sample(steady(replace(plan, concurrency=None), 6 * near_rps)), ()).columns
+    return float(columns.ok.sum() / np.ptp(columns.due_s)) or None
+
+
+def moved(point: CurvePoint, factor: float, *, is_rate: bool) -> CurvePoint:
+    rates = {
+        name: getattr(point, name) * (factor if is_rate else 1)
+        for name in ("rate_rps", "throughput_rps", "goodput_rps")
+    }
+    return structs.replace(
+        point, level=float(f"{point.level * factor:.5g}"), **{k: float(f"{v:.5g}") for k, v in rates.items()}
+    )
+
+
+def measured_points(
+    raw: Sequence[CurvePoint], comparisons: Sequence[Comparison], limit: float, *, is_rate: bool
+) -> list[Point]:
+    """A period is busier or quieter than the whole. So its point is the twin's whole, times measured over predicted."""
+    groups: list[list[Comparison]] = []
+    for each in sorted(comparisons, key=lambda each: each.recording.level):
+        if groups and each.recording.level < 1.03 * groups[-1][0].recording.level:
+            groups[-1].append(each)
+        else:
+            groups.append([each])
+    return [_measured_point(raw, group, limit, is_rate=is_rate) for group in groups]
+
+
+def _measured_point(raw: Sequence[CurvePoint], group: Sequence[Comparison], limit: float, *, is_rate: bool) -> Point:
+    sizes = np.array([each.recording.columns.size for each in group])
+    level = float(f"{np.average([each.recording.level for each in group], weights=sizes):.4g}")
+    ratios: dict[str, list[tuple[float, int]]] = defaultdict(list)
+    for each, size in zip(group, sizes.tolist(), strict=True):
+        for metric, ratio in each.tail_ratios().items():
+            ratios[metric].append((math.log(ratio), size))
+
+    def p99_ms(metric: str) -> float | None:
+        whole_ms = value_at(raw, level, lambda point: point.p99_ms.get(metric))
+        if not whole_ms or metric not in ratios or sizes.sum() < FEWEST_FOR_P99:
+            return None
+        logs, weights = zip(*ratios[metric], strict=True)
+        return _digits(whole_ms * math.exp(np.average(logs, weights=weights)))
+
+    def share(name: str) -> float:
+        return value_at(raw, level, lambda point: getattr(point, name) / point.rate_rps + 1e-9) or 0.0
+
+    failed_share = float(sum(each.recording.columns.failed.sum() for each in group) / sizes.sum())
+    rate_rps = level if is_rate else value_at(raw, level, lambda point: point.rate_rps) or 0.0
+    done_rps = rate_rps * min(share("throughput_rps"), 1 - failed_share)
+    return Point(
+        rate_rps=tidy(rate_rps) or 0.0,
+        level=level,
+        verdict="pass" if level <= limit else "fail",
+        steps=sorted(each.recording.number for each in group),
+        requests=int(sizes.sum()),
+        at_least=False,
+        **{f"{metric}_p99_ms": p99_ms(metric) for metric in LATENCIES},
+        throughput_rps=_digits(done_rps),
+        goodput_rps=_digits(min(rate_rps * share("goodput_rps"), done_rps)),
+        failed_share=failed_share,
+        input_tokens_per_s=_digits(done_rps * (value_at(raw, level, lambda point: point.input_tokens) or 0)),
+        output_tokens_per_s=_digits(done_rps * (value_at(raw, level, lambda point: point.output_tokens) or 0)),
+    )
+
+
+def through(
+    curve: Sequence[CurvePoint], points: Sequence[Point], level_error: float, misfit: float
+) -> list[CurvePoint]:
+    """Bent towards the measured points, never falling, and with a band of two standard errors."""
+    from scipy.optimize import isotonic_regression
+
+    places = np.log([point.level for point in curve])
+    found = [structs.replace(p, p99_ms={}, percentiles_ms={}, slo_ms=dict(p.slo_ms), p99_band_ms={}) for p in curve]
+    for metric in (metric for metric in LATENCIES if all(metric in point.p99_ms for point in curve)):
+        logs = np.log([max(point.p99_ms[metric], 1e-3) for point in curve])
+        seen = [(math.log(p.level), math.log(ms), p.requests) for p in points if (ms := getattr(p, f"{metric}_p99_ms"))]
+        bend, doubt = np.zeros(len(curve)), np.full(len(curve), misfit)
+        if seen:
+            at, values, sizes = np.array(seen).T
+            errors = values - np.interp(at, places, logs)
+            weights = np.exp(-0.5 * ((places[:, None] - at) / _REACH) ** 2) * np.sqrt(sizes / sizes.mean())
+            bend = weights @ errors / (weights.sum(axis=1) + 0.3)
+            scatter = float(np.std(errors - np.interp(at, places, bend)))
+            doubt = np.hypot(scatter / np.sqrt(1 + weights.sum(axis=1)), misfit / (1 + 3 * weights.sum(axis=1)))
+        smooth = isotonic_regression(logs + bend).x
+        low, high = (np.interp(places + 2 * way * level_error, places, smooth) + 2 * way * doubt for way in (-1, 1))
+        for i, (point, old) in enumerate(zip(found, curve, strict=True)):
+            ratio = math.exp(smooth[i] - logs[i])
+            point.p99_ms[metric] = _digits(math.exp(smooth[i])) or 0.0
+            point.p99_band_ms[metric] = _digits(math.exp(low[i])) or 0.0, _digits(math.exp(high[i])) or 0.0
+            point.percentiles_ms[metric] = [ms and _digits(ms * ratio) for ms in old.percentiles_ms[metric]]
+    return found
+
+
+def knee(curve: Sequence[CurvePoint]) -> tuple[float, str] | None:
+    """The lower of the knees in TTFT and in E2E, and which it is."""
+    found = []
+    for metric in (metric for metric in ("ttft", "e2e") if curve and metric in curve[0].p99_ms):
+        if level := find_knee([point.level for point in curve], [point.p99_ms[metric] for point in curve]):
+            found.append((level, metric))
+    return min(found, default=None)
+
+
+def tiers(curve: Sequence[CurvePoint], misses: Sequence[Mapping[str, float]], allowed: float) -> list[Tier]:
+    """For each length of prompt, the load from which more of its requests miss than the SLOs allow."""
+    loads = [float(f"{point.rate_rps * (point.input_tokens + point.output_tokens):.4g}") for point in curve]
+    found = []
+    for name in (name for name in INPUT_BUCKETS if any(name in each for each in misses)):
+        known = [(load, each[name] > allowed) for load, each in zip(loads, misses, strict=True) if name in each]
+        breaks = min((load for load, broke in known if broke), default=None)
+        holds = max((load for load, _ in known if load < (breaks or math.inf)), default=None)
+        found.append(Tier(input_tokens=name, holds_to_tokens_per_s=holds, breaks_at_tokens_per_s=breaks))
+    return found

@@ -1,0 +1,274 @@
+"""Fit a twin to recordings: the engine's step costs and limits, by replaying the requests against it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+from msgspec import structs
+
+from replayer.analysis.inside import gauge
+from replayer.analysis.samples import Columns
+from replayer.capacity.queue_twin import fit_queue, room_of
+from replayer.capacity.recording import Recording
+from replayer.capacity.twin import UNLIMITED, EngineTwin, Twin
+from replayer.core.settings import Replica, Timing
+from replayer.core.tables import Floats
+from replayer.runners.clients import request_maker
+from replayer.runners.virtual import play_virtual
+from replayer.simulator.engine import Engine, Request
+from replayer.simulator.hardware import BLOCK_TOKENS, EngineConfig, configure
+
+FEWEST_TO_FIT = 5
+_GROUPS = 24
+_PLAIN_QUEUE = 0.1  # the most that a queue's service times may depend on the load
+_TOKEN_BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16_384, 32_768)
+_UNITS = np.array([1e3, 1e3, 1e3, 1e3, 1e6, 1e6, 1e9, 1e9])  # of Timing's fields, in a second
+# In the units of `_scales`. Batching is nearly free on a GPU, and not on a CPU.
+_GUESSES = ([0.3, 0.2, 0.75, 0.02, 0.9, 0.02, 0.03, 0.2], [0.2, 0.6, 0.02, 0.1, 0.8, 0.5, 0.03, 0.05])
+_NUDGE = 0.025
+
+
+class _Data:
+    """The first requests of one recording, with the lengths that the server counted."""
+
+    def __init__(self, recording: Recording, most: int, weight: float) -> None:
+        recording = recording.as_counted()
+        columns, plan = recording.columns, recording.plan
+        chosen = ~columns.failed & (np.arange(columns.size) < most)
+        self.plan = replace(plan, rows=plan.rows[chosen].reset_index(drop=True), retries={})
+        make = request_maker(self.plan)
+        made = (make(i, due_s) for i, due_s in enumerate(self.plan.column("due_s").tolist()))
+        self._requests = [(r.arrival_s, r.prompt_tokens, r.output_tokens, r.priority, r.path) for r in made]
+        self._urls = np.nan_to_num(columns["url_index"][chosen]).astype(int).tolist()
+        # Those that outlast the last arrival here would have met the requests that are left out.
+        until_s = columns.due_s[most] if most < columns.size else math.inf
+        self.due_s, first_s = columns.due_s[chosen], columns["first_token_s"][chosen]
+        end_s = np.where(columns.ok, columns["end_s"], np.nan)[chosen]
+        self.first_s, self.end_s = (np.where(each <= until_s, each, np.nan) for each in (first_s, end_s))
+        self.max_gap_s = columns["max_gap_s"][chosen]
+        self.size, self._streamed = len(self.due_s), ~np.isnan(first_s)
+        self._groups = np.arange(self.size) * min(_GROUPS, self.size) // max(self.size, 1)
+        self._seen, self._weight = self._logs(self.first_s, self.end_s), weight
+
+    def _logs(self, first_s: Floats, end_s: Floats) -> Floats:
+        seconds = [first_s - self.due_s, end_s - np.where(self._streamed, first_s, self.due_s)]
+        return np.log(np.clip(seconds, 0, 1e6) + 1e-3)
+
+    def errors(self, config: EngineConfig) -> Floats:
+        """Two rows: the log of simulated over measured, up to the first token and after it."""
+        delay_s, engines = config.front_end_s, [Engine(config) for _ in range(max(self._urls) + 1)]
+        requests = [Request(due_s + delay_s, *rest) for due_s, *rest in self._requests]  # type: ignore[arg-type]
+        for request, url in zip(requests, self._urls, strict=True):
+            engines[url].add(request)
+        for engine in engines:
+            while engine.next_step_s < math.inf:
+                engine.step(math.inf)
+        first_s, end_s = np.array([(each.first_token_s, each.end_s) for each in requests]).T
+        errors: Floats = self._logs(first_s, end_s) - self._seen
+        return errors
+
+    def residuals(self, config: EngineConfig) -> Floats:
+        """Means over groups of requests, which move smoothly where single requests jump about."""
+        sums = [
+            np.bincount(self._groups, np.nan_to_num(each)) / np.bincount(self._groups, ~np.isnan(each)).clip(min=1)
+            for each in self.errors(config)
+        ]
+        return np.asarray(self._weight * np.concatenate(sums))
+
+    def held(self, moments_s: Floats) -> tuple[Floats, Floats]:
+        """The requests that were streaming at each moment, and about the tokens that they had stored."""
+        first_s, end_s = np.fmin(self.first_s, self.end_s), np.nan_to_num(self.end_s, nan=math.inf)
+        live = (first_s <= moments_s[:, None]) & (end_s > moments_s[:, None])
+        done = np.nan_to_num((moments_s[:, None] - first_s) / (end_s - first_s + 1e-9)).clip(0, 1)
+        tokens = self.plan.column("input_tokens") + done * self.plan.column("output_tokens") + BLOCK_TOKENS / 2
+        return live.sum(axis=1), (live * tokens).sum(axis=1)
+
+
+def fit_twin(
+    recordings: Sequence[Recording], known: Replica, timeout_s: float, replicas: int, requests: int, last: Twin | None
+) -> Twin:
+    """The engine, unless the server is a plain queue. `last` is an earlier fit to start from."""
+    queue = fit_queue(recordings, known, timeout_s)
+    if queue.misfit < _PLAIN_QUEUE and (replicas == 1 or queue.seats == UNLIMITED):
+        return queue
+    start = last.replica if isinstance(last, EngineTwin) else None
+    engine = fit_engine(recordings, known, timeout_s, replicas, requests, start)
+    recent = recordings[-3:]
+    return queue if _error(queue, recent) < 0.7 * _error(engine, recent) else engine
+
+
+def _error(twin: Twin, recordings: Sequence[Recording]) -> float:
+    errors = []
+    for each in recordings:
+        predicted = Columns(twin.play(each.plan), np.ones(each.columns.size, bool))
+        errors += [latency_error(each, predicted, metric) for metric in ("ttft", "e2e")]
+    return float(np.mean([error for error in errors if error is not None] or [1]))
+
+
+def latency_error(recording: Recording, predicted: Columns, metric: str) -> float | None:
+    """The median over the requests, as a share of what was measured."""
+    errors = np.abs(predicted.measured(metric) / recording.columns.measured(metric).clip(min=1e-4) - 1)
+    errors = errors[recording.columns.ok & predicted.ok & ~np.isnan(errors)]
+    return float(np.median(errors)) if len(errors) else None
+
+
+def fit_engine(
+    recordings: Sequence[Recording],
+    known: Replica,
+    timeout_s: float,
+    replicas: int = 1,
+    requests: int = 3_000,
+    start: Replica | None = None,
+) -> EngineTwin:
+    """`known` has what need not be guessed. About `requests` are simulated for each try."""
+    probes = [each for each in recordings if each.role == "probe"]
+    others = [each for each in recordings if each.role != "probe"][-4:]
+    data = [_Data(each, requests // (8 if others else 4), 0.4 if others else 1) for each in probes]
+    data += [_Data(each, max(requests * 2 // 3 // len(others), 300), 1) for each in others]
+    data = [each for each in data if each.size]
+    fit = _Fit(data, _choices(recordings, data, known, replicas), scanned=start is not None)
+    if start is None:
+        limits = fit.chosen(fit.timed(fit.usual(known), np.array(_GUESSES[0])))
+        start = min((fit.refined(fit.timed(limits, np.array(each)), 3) for each in _GUESSES), key=fit.loss)
+    replica = start = fit.refined(fit.chosen(start), 4)
+    if (replica := fit.chosen(replica)) != start:
+        replica = fit.refined(replica, 4)
+    if (room := room_of(recordings)) < UNLIMITED and known.max_num_queued_reqs is None:
+        seats = min(replica.max_num_seqs or room, math.ceil(room / replicas))
+        replica = structs.replace(replica, max_num_seqs=seats, max_num_queued_reqs=max(room // replicas - seats, 0))
+    errors = np.abs(np.concatenate([each.errors(configure(replica)) for each in data[len(probes) :] or data], axis=1))
+    misfit = np.mean([np.nanmedian(each) for each in errors if not np.isnan(each).all()] or [1])
+    twin = EngineTwin.of(replica, timeout_s, replicas)
+    return replace(twin, length_ratios=_length_ratios(others or probes), misfit=float(misfit))
+
+
+def _length_ratios(recordings: Sequence[Recording]) -> tuple[float, float]:
+    ratios = []
+    for counted, planned in ("prompt_tokens", "input_tokens"), ("completion_tokens", "output_tokens"):
+        pairs = np.concatenate([[each.columns[counted], each.columns[planned]] for each in recordings], axis=1)
+        sums = pairs[:, pairs[0] > 0].sum(axis=1)
+        ratios.append(float(sums[0] / sums[1]) if sums[1] and abs(sums[0] / sums[1] - 1) > 0.02 else 1.0)
+    return ratios[0], ratios[1]
+
+
+def _choices(
+    recordings: Sequence[Recording], data: Sequence[_Data], known: Replica, replicas: int
+) -> dict[str, list[Any]]:
+    """For each limit that is not known, the values that the recordings suggest."""
+    peaks = [each.held(np.unique(each.first_s[~np.isnan(each.first_s)])[:: 1 + each.size // 300]) for each in data]
+    streams, tokens = (max(side.max(initial=1) for side in sides) / replicas for sides in zip(*peaks, strict=True))
+    running = max(gauge(each.run, "running")[1].max(initial=0) for each in recordings) / replicas
+    seats = {math.ceil(streams) + more for more in (0, 1, 2)} | {round(max(running, streams))}
+    longest = max(int((each.plan.rows["input_tokens"] + each.plan.rows["output_tokens"]).max()) for each in data)
+    longest = max(longest, known.max_model_len or 0)  # a server's pool holds its longest request
+    reported = list(_pools_reported(recordings))
+    pool = float(np.median(reported)) / replicas if len(reported) >= 3 else None
+    pools = [pool * share for share in (1, 0.96, 1.04, 0.9)] if pool else []
+    pools += [tokens * share for share in (1.05, 1, 0.94, 0.87, 0.8, 0.7)] if not pool or tokens > 0.8 * pool else []
+    blocks = [math.ceil(max(each, longest) / BLOCK_TOKENS) + 1 for each in pools]
+    choices: dict[str, list[Any]] = {
+        "max_num_seqs": [2048 if streams > 1000 else None, *sorted(seats)],
+        "kv_blocks": blocks if pool else [None, *blocks],
+    }
+    if known.max_num_batched_tokens is None:
+        choices["max_num_batched_tokens"] = [2048, *(budget for budget in _TOKEN_BUDGETS if budget > streams)]
+    choices = {name: list(dict.fromkeys(values)) for name, values in choices.items() if getattr(known, name) is None}
+    if known.enable_prefix_caching and any(each.plan.shared_tokens.any() for each in data):
+        choices["enable_prefix_caching"] = [True, False]
+    return choices
+
+
+def _pools_reported(recordings: Sequence[Recording]) -> Iterator[float]:
+    """The tokens that the KV cache holds, from each sample of its use."""
+    for recording in recordings:
+        moments_s, usage = (each[:200] for each in gauge(recording.run, "kv_usage"))
+        if len(usage) and recording.columns.ok.any() and not recording.plan.shared_tokens.any():
+            inside = moments_s < recording.columns.due_s[min(recording.columns.size, 2_000) - 1] + 60
+            streams, tokens = _Data(recording, 2_000, 1).held(moments_s[inside])
+            yield from (tokens / usage[inside].clip(min=1e-9))[(streams >= 4) & (usage[inside] > 0.005)].tolist()
+
+
+class _Fit:
+    def __init__(self, data: Sequence[_Data], choices: dict[str, list[Any]], *, scanned: bool) -> None:
+        """Once a limit's values have been `scanned`, only those near the present one are tried."""
+        self._data, self._choices, self._scales = data, choices, _scales(data) * _UNITS
+        self._residuals, self._scanned = cache(self._residuals_of), set(choices if scanned else ())
+
+    def usual(self, replica: Replica) -> Replica:
+        return structs.replace(replica, **{name: values[0] for name, values in self._choices.items()})
+
+    def timed(self, replica: Replica, costs: Floats) -> Replica:
+        values = (float(f"{cost:.5g}") for cost in (costs * self._scales).clip(1e-6, 1e9))
+        return structs.replace(replica, timing=Timing(**dict(zip(Timing.__struct_fields__, values, strict=True))))
+
+    def _residuals_of(self, replica: Replica) -> Floats:
+        return np.concatenate([each.residuals(configure(replica)) for each in self._data])
+
+    def loss(self, replica: Replica) -> float:
+        return float(np.abs(self._residuals(replica)).mean())
+
+    def _gap_loss(self, replica: Replica) -> float:
+        """A stream's longest gap is a step that prompts have filled, so it shows the token budget."""
+        errors = []
+        for each in sorted(self._data, key=lambda each: -np.nanmax(each.max_gap_s, initial=0))[:2]:
+            gaps_s = play_virtual(each.plan, configure(replica), 1e9).rows["max_gap_s"].to_numpy(float)
+            errors.append(np.abs(np.log((gaps_s + 1e-3) / (each.max_gap_s + 1e-3))))
+        known = (joined := np.concatenate(errors))[~np.isnan(joined)]
+        return self.loss(replica) + 0.2 * float(np.median(known) if len(known) else 0)
+
+    def chosen(self, replica: Replica) -> Replica:
+        """With the best value of each limit in turn. The first value stands unless another clearly beats it."""
+        for name, values in self._choices.items():
+            loss = self._gap_loss if name == "max_num_batched_tokens" else self.loss
+            if (now := getattr(replica, name)) and len(values) > 4 and name in self._scanned:
+                values = [values[0], now, *sorted(values[1:], key=lambda value: abs(math.log(value / now)))[:3]]
+            tries = [structs.replace(replica, **{name: value}) for value in dict.fromkeys(values)]
+            losses = [loss(each) for each in tries]
+            replica = tries[int(np.argmin(losses)) if min(losses) < 0.97 * losses[0] else 0]
+            self._scanned.add(name)
+        return replica
+
+    def refined(self, replica: Replica, rounds: int) -> Replica:
+        """Gauss-Newton on the absolute error, with costs that stay positive."""
+        from scipy.optimize import nnls
+
+        assert replica.timing
+        costs, here = np.array(structs.astuple(replica.timing)) / self._scales, self._residuals(replica)
+        for _ in range(rounds):
+            nudged = (self._residuals(self.timed(replica, costs + nudge)) for nudge in _NUDGE * np.eye(len(costs)))
+            slopes = np.column_stack([(each - here) / _NUDGE for each in nudged])
+            weights, before = 1 / np.sqrt(np.abs(here) + 0.02), np.abs(here).mean()
+            for damping in 1, 5, 25:
+                above = np.vstack([slopes * weights[:, None], damping * np.eye(len(costs))])
+                tried = nnls(above, np.append((slopes @ costs - here) * weights, damping * costs))[0]
+                if np.abs(there := self._residuals(self.timed(replica, tried))).mean() < before:
+                    costs, here = tried, there
+                    break
+            if np.abs(here).mean() > 0.985 * before:
+                break
+        return self.timed(replica, costs)
+
+
+def _scales(data: Sequence[_Data]) -> Floats:
+    """For each cost, in seconds, about the value at which it alone would explain the time that it is a part of."""
+    first_s, end_s, due_s = (
+        np.concatenate([getattr(each, name) for each in data]) for name in ("first_s", "end_s", "due_s")
+    )
+    prompts, outputs = (
+        np.concatenate([each.plan.column(name) for each in data]) for name in ("input_tokens", "output_tokens")
+    )
+    ttft_s = np.where(np.isnan(first_s), (end_s - due_s) / outputs, first_s - due_s)
+    paces_s = (end_s - due_s - ttft_s) / np.where(outputs > 1, outputs - 1, np.nan)
+    least_s = max(float(np.nanmin(ttft_s, initial=10)), 1e-4)
+    step_s = least_s / 2 if np.isnan(paces_s).all() else max(float(np.nanpercentile(paces_s, 2)), 1e-4)
+    longer = (prompts >= np.median(prompts)) & ~np.isnan(ttft_s)
+    token_s = float(np.min((ttft_s[longer] - least_s / 2) / prompts[longer], initial=1))
+    streams = max(each.held(np.nan_to_num(each.first_s)[:: 1 + each.size // 50])[0].mean() for each in data) + 1
+    context = streams * (prompts.mean() + outputs.mean() / 2)
+    pair_s = 2 * token_s * prompts.sum() / (prompts.astype(float) ** 2).sum()
+    return np.array(
+        [least_s, step_s, step_s, token_s * prompts.mean(), token_s, step_s / streams, pair_s, step_s / context]
+    )

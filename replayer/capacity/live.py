@@ -1,0 +1,80 @@
+"""A search's session with a real server: its deadline, its saved steps and its outages."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from replayer.analysis.results import Role
+from replayer.analysis.trial import Trial
+from replayer.capacity.loads import Loads
+from replayer.capacity.recording import Recording
+from replayer.capacity.session import Spoiler, StoppedError
+from replayer.client.tally import GiveUp
+from replayer.core.slo import Slo
+from replayer.core.store import load_run
+from replayer.core.tables import PLANNED_ENDINGS, Plan
+from replayer.core.units import format_duration
+from replayer.experiments.bench import Bench
+from replayer.experiments.folder import step_folder
+from replayer.experiments.listener import Listener
+from replayer.experiments.trials import Probe, step_player
+
+_MOST_OUTAGE_S = 120.0  # time enough for a server to load its weights again
+_STOPPING_S = 0.3  # a run learns of its deadline this late
+
+
+class LiveSession:
+    def __init__(
+        self,
+        bench: Bench,
+        folder: Path,
+        slos: Sequence[Slo],
+        listener: Listener,
+        loads: Loads,
+        deadline: float,
+        trials: list[Trial],
+    ) -> None:
+        """`deadline` is by `time.monotonic`. Each step that is played is added to `trials`."""
+        self.deadline, self.trials, self.outage = deadline, trials, False
+        self.spoiled: dict[int, Spoiler] = {}
+        self.on_progress: Callable[[], object] = lambda: None
+        self._bench, self._folder, self._listener, self._workload = bench, folder, listener, loads.workload
+        self._play = step_player(bench, folder, slos, listener, trials, is_rate=loads.axis.is_rate, drain=False)
+        self._first: float | None = None
+        self.server_time_s = 0.0
+
+    def left_s(self) -> float:
+        return self.deadline - time.monotonic() - _STOPPING_S
+
+    def play(self, role: Role, level: float, plan: Plan, limit_s: float, case: str | None = None) -> Recording:
+        if self._first and (self.trials[-1].step.partial or plan.measured_s):
+            self._bench.drain(min(self.left_s() / 10, 30))
+        self._first = self._first or time.monotonic()
+        stop = GiveUp(until_s=max(min(limit_s, self.left_s()), 0))
+        step = self._play(Probe(role, level, case=case), plan, stop).step
+        self.server_time_s = time.monotonic() - self._first
+        if step.ending == "interrupted":
+            raise KeyboardInterrupt
+        if step.ending not in (*PLANNED_ENDINGS, "server_lost"):
+            raise StoppedError
+        return Recording(step.number, role, level, load_run(step_folder(self._folder, step.number)), self._workload)
+
+    def spoil(self, recording: Recording, cause: Spoiler) -> None:
+        self.spoiled[recording.number] = cause
+        why = "The generator fell behind" if cause == "generator" else "Requests failed, perhaps in an outage"
+        self._listener.note(f"{why}, so step {recording.number} does not count.")
+
+    def wait_for_server(self) -> None:
+        patience_s = max(min(_MOST_OUTAGE_S, self.left_s() / 2), 0)
+        until, told = time.monotonic() + patience_s, False
+        while not self._bench.answers(max(until - time.monotonic(), 1)):
+            if time.monotonic() > until:
+                self.outage = True
+                raise StoppedError
+            if not told:
+                self._listener.note(f"The server is not answering. Waiting up to {format_duration(patience_s)} for it.")
+            told = True
+            time.sleep(0.25)
+
+    def progressed(self) -> None:
+        self.on_progress()

@@ -1,0 +1,118 @@
+"""A played step, in the form that a twin is fitted to and compared with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from replayer.analysis.results import Role
+from replayer.analysis.samples import Columns
+from replayer.analysis.validity import MATERIAL_LAG_S, Lag
+from replayer.core.slo import Slo
+from replayer.core.tables import EXTRAS, LABELS, Flags, Floats, Outcome, Plan, Run
+
+_PLANNED = ("due_s", "input_tokens", "output_tokens", "stream", "client", *LABELS, *EXTRAS)
+_STALL_S = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """Times count from when each request was sent, so that the generator's lag is not held against the server."""
+
+    number: int
+    role: Role
+    level: float
+    run: Run
+    workload: Plan | None = None  # for the prefixes and priorities that the rows refer to
+
+    @cached_property
+    def columns(self) -> Columns:
+        """The requests that were sent, in that order."""
+        raw = self.run.rows
+        rows = raw.assign(due_s=(raw["sent_s"] - raw["connect_s"].fillna(0)).fillna(raw["due_s"]))
+        sent = Columns(replace(self.run, rows=rows), (raw["outcome"] != Outcome.NOT_SENT).to_numpy())
+        if not (hung := _hung(sent)).any():
+            return sent
+        outcomes = rows["outcome"].astype(str).mask(rows.index.isin(sent.rows.index[hung]), Outcome.TIMEOUT.value)
+        run = replace(self.run, rows=rows.assign(outcome=outcomes.astype("category")))
+        return Columns(run, (raw["outcome"] != Outcome.NOT_SENT).to_numpy())
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The same requests at the same moments, whatever they waited for."""
+        names = [name for name in _PLANNED if name in self.columns.rows and name != "think_s"]
+        rows, like = self.columns.rows[names].reset_index(drop=True), self.workload
+        plan = Plan(rows, max(float(rows["due_s"].max()), 1e-3))
+        if like is None:
+            return replace(plan, rows=rows.drop(columns=["history"], errors="ignore"))
+        known = like.prefixes is not None and "prefix" in rows and rows["prefix"].max() < len(like.prefixes)
+        return replace(plan, prefixes=like.prefixes if known else None, retries=like.retries, ranks=like.ranks)
+
+    def as_counted(self) -> "Recording":
+        """With the lengths that the server counted in place of the planned ones.
+
+        Without the workload, the rows do not say which prompts were alike. What came from the cache is then left out,
+        since it cost nothing.
+        """
+        rows = self.run.rows.astype(dict.fromkeys(("prompt_tokens", "completion_tokens", "cached_tokens"), float))
+        cached = rows["cached_tokens"].fillna(0) if self.workload is None else 0
+        counted = {"input_tokens": rows["prompt_tokens"] - cached, "output_tokens": rows["completion_tokens"]}
+        lengths = {name: each.fillna(rows[name]).clip(lower=1).astype(np.int64) for name, each in counted.items()}
+        return replace(self, run=replace(self.run, rows=rows.assign(**lengths)))
+
+    @cached_property
+    def refused(self) -> Flags:
+        columns = self.columns
+        overloaded = (
+            columns.rows["error"].astype("string").str.contains("overloaded|queue is full", case=False, na=False)
+        )
+        return columns.failed & (np.isin(columns["status"], (429, 503)) | overloaded.to_numpy(bool))
+
+    @cached_property
+    def broken(self) -> Flags:
+        """Failures that no twin predicts."""
+        return self.columns.failed & ~self.refused & ~self.columns.ended_as(Outcome.TIMEOUT)
+
+    @cached_property
+    def in_flight(self) -> Floats:
+        """For each request, the earlier ones that the server had taken and not yet finished."""
+        columns = self.columns
+        taken = ~(self.refused | self.broken)
+        ends_s = np.sort(np.fmax(columns["end_s"], columns.due_s)[taken])
+        return (np.cumsum(taken) - taken - np.searchsorted(ends_s, columns.due_s)).astype(float)
+
+    @property
+    def length_s(self) -> float:
+        return float(np.nanmax(self.columns["end_s"], initial=0))
+
+    @property
+    def shows_outage(self) -> bool:
+        """A server that sheds load does so when it is full. One that is down fails request after request as it empties."""
+        columns, metrics = self.columns, self.run.metrics
+        if self.run.info.ending == "server_lost" or (metrics is not None and np.ptp(metrics.get("restarts", 0))):
+            return True
+        down = columns.failed & ~(columns["status"] // 100 == 4) & ~columns.ended_as(Outcome.TIMEOUT)
+        down &= self.in_flight <= 0.7 * self.in_flight.max(initial=0)
+        return bool((down[2:] & down[1:-1] & down[:-2]).any() or (down.size and down.all()))
+
+    def lagged(self, slos: Sequence[Slo]) -> bool:
+        """Whether the generator was too late, in sending or reading, for the step to tell of the server."""
+        lag = Lag(Columns(self.run, (self.run.rows["outcome"] != Outcome.NOT_SENT).to_numpy()))
+        lags_s = np.append(lag.send_s + lag.read_s, 0)
+        bound_s = min((slo.bound_s for slo in slos if slo.metric in ("ttft", "e2e", "queue")), default=1.0)
+        stalled = np.nanmax(self.columns["stall_s"], initial=lags_s.max()) > _STALL_S
+        return bool(lag.spoils_load() or stalled or np.percentile(lags_s, 95) > max(2 * MATERIAL_LAG_S, bound_s / 5))
+
+
+def _hung(columns: Columns) -> Flags:
+    """Streams that had stopped when the step ended. Left open, they would have timed out."""
+    paces_s = columns.measured("tpot")[columns.ok]
+    if np.isnan(paces_s).all():
+        return np.zeros(columns.size, bool)
+    expected_s = np.nanmax(paces_s) * np.fmax(columns["chunks"], 1)
+    hung: Flags = columns.unfinished & (columns["end_s"] - columns["first_token_s"] > 10 * expected_s + 1)
+    # Preempted requests pause too, but only while the server has others to serve.
+    alone = columns["end_s"] - np.max(columns["end_s"][columns.ok]) > 0.5
+    earlier = columns["first_token_s"] < np.percentile(columns.due_s[columns.ok], 50)
+    return hung & (alone | earlier)

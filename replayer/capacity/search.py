@@ -1,0 +1,336 @@
+"""The search of a real server: probe it, fit a twin, and replay the periods that the twin says decide the SLOs.
+
+It does no I/O and reads no clock: both are the session's.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from replayer.analysis.results import Role
+from replayer.analysis.samples import Columns
+from replayer.capacity import periods, probes
+from replayer.capacity.budget import Effort
+from replayer.capacity.comparison import Comparison
+from replayer.capacity.estimate import FAR, Belief, Observation, belief
+from replayer.capacity.fit import FEWEST_TO_FIT, fit_twin, latency_error
+from replayer.capacity.loads import Loads, Sample
+from replayer.capacity.prediction import Played, Prediction, samples_of
+from replayer.capacity.queue_twin import QueueTwin
+from replayer.capacity.recording import Recording
+from replayer.capacity.session import Measurer, Session
+from replayer.core.settings import Replica, Search as SearchSettings
+from replayer.core.slo import Slo, covered
+from replayer.core.tables import Flags, Floats
+from replayer.core.units import parse_duration
+from replayer.workload.stretch import unsent
+
+_PROBING = 0.15  # of the time
+# What each step plays, and at what share of the estimated limit. The low ones are for the curve.
+_ROUND: tuple[tuple[Role, float], ...] = (
+    *(("busy", 1), ("busy", 1), ("random", 1), ("busy", 1), ("curve", 0.7), ("busy", 1)),
+    *(("busy", 1), ("random", 1), ("busy", 1), ("curve", 0.4), ("busy", 1), ("busy", 1)),
+)
+_REFITS = (1, 3, 6, 12)
+_GOOD_ENOUGH, _SURPRISE = 0.015, 0.15  # a log slowdown that needs no new fit, and one that needs it at once
+_GRID = 0.015  # in log level, so that the twin's runs can be used again
+_PRESSURES = (1, 1.04, 1.1, 1.2)
+_NEIGHBOURS = (0.6, 0.85, 1.15, 1.5)
+_SHORTEST_S = 0.5
+_CLOSING_RUNS = 50  # of the twin, that the curve and the causes take
+
+
+@dataclass
+class Server:
+    """What is known of the server beforehand."""
+
+    known: Replica
+    timeout_s: float
+    replicas: int = 1
+    needs_warming: bool = True
+
+
+@dataclass
+class Search:
+    loads: Loads
+    slos: Sequence[Slo]
+    settings: SearchSettings
+    effort: Effort
+    server: Server
+    session: Session
+    seed: int = 0
+    recordings: list[Recording] = field(default_factory=list)
+    replayed_rows: dict[int, tuple[int, int]] = field(default_factory=dict)  # by step
+    errors: list[dict[str, float | None]] = field(default_factory=list)  # of the twin, before it had seen each step
+    prediction: Prediction | None = None
+    comparisons: list[Comparison] = field(default_factory=list)
+    twin_limit: float = math.inf
+    ceiling: float = math.inf  # a level that the generator could carry, after one that it could not
+
+    def __post_init__(self) -> None:
+        self._measure = Measurer(self.session, self.slos).measure
+        self._closing_s = 0.0  # what is kept back for the conclusion, by how quick the twin has been
+
+    @property
+    def replays(self) -> list[Recording]:
+        return [each for each in self.recordings if each.role != "probe"]
+
+    @property
+    def misfit(self) -> float:
+        """A queue's single requests are random, so its errors of prediction do not count against it."""
+        if not self.prediction:
+            return 1.0
+        twin, errors = self.prediction.twin, [each["e2e"] or 0 for each in self.errors[-4:]]
+        return twin.misfit if isinstance(twin, QueueTwin) else max(twin.misfit, float(np.median(errors or [0])))
+
+    def run(self) -> None:
+        warm_up(self.loads, self.settings, self.session, self.server)
+        if not self.settings.rates and not self.replays:
+            self._probe()
+        self.refit()
+        count = len(self.settings.rates) + 3 if self.settings.rates else self.effort.steps
+        for number in range(len(self.replays), count):
+            if self.unmeasurable() or self._settled() or not self._replay(number, count - number):
+                break
+            self.session.progressed()
+        if self.prediction and isinstance(self.prediction.twin, QueueTwin):  # it gains from every request
+            self.refit()
+
+    def _probe(self) -> None:
+        session, max_rps = self.session, self.settings.max_rate if self.loads.axis.is_rate else None
+        allowed_s = _PROBING * session.left_s()
+        until_s = session.left_s() - allowed_s
+        alone = self._measure("probe", 0, probes.alone(self.loads.workload, max_rps), allowed_s / 3)
+        if alone is None:
+            return
+        self.recordings.append(alone)
+        paces_s = alone.columns.measured("tpot")[alone.columns.ok]
+        pace_s = 0.01 if np.isnan(paces_s).all() else float(np.nanmedian(paces_s))
+        longest = max(8, round(allowed_s / 25 / max(pace_s, 1e-4)))
+        requests = self.loads.sample(self.loads.snap(self.loads.given), self.effort.small).plan
+        first, count, rates = 0, 4, list[float]()
+        while first + count <= len(requests.rows) and (left_s := session.left_s() - until_s) > 0:
+            volley = probes.volley(requests, first, count, longest, max_rps)
+            if not (played := self._measure("probe", 0, volley, 1.3 * left_s + _SHORTEST_S)):
+                return
+            self.recordings.append(played)
+            rates.append(played.columns.ok.sum() / max(played.length_s, 1e-3))
+            fitting = int(1.2 * rates[-1] * (session.left_s() - until_s))
+            first_s, ends_s = played.columns["first_token_s"], played.columns["end_s"][played.columns.ok]
+            queued = len(ends_s) and np.mean(first_s > np.median(ends_s)) > 0.3 and played.in_flight.max() > count / 2
+            saturated = count >= 64 and (queued or rates[-1] < 1.3 * rates[-2])
+            if saturated or fitting < 1.5 * count or count >= 1000:
+                return
+            first, count = first + count, min(4 * count, fitting, 1024)
+
+    def refit(self) -> None:
+        usable = [each for each in self.recordings if each.columns.ok.any()]
+        if sum(each.columns.ok.sum() for each in usable) < FEWEST_TO_FIT:
+            return
+        server, last = self.server, self.prediction.twin if self.prediction else None
+        requests = min(self.effort.small // 4, 3_000)
+        twin = fit_twin(usable, server.known, server.timeout_s, server.replicas, requests, last)
+        sample = partial(self.loads.sample, requests=self.effort.small)
+        prediction = Prediction(twin, self.loads, self._less_background(), sample)
+        began_s, known = self.session.left_s(), last and 0 < self.twin_limit < math.inf
+        limit = prediction.limit(self.twin_limit if known else self.loads.given, reach=0.04 if known else 0.4)
+        for share in _NEIGHBOURS if 0 < limit < math.inf else ():
+            prediction.excesses(limit * share)
+        self.prediction, self.twin_limit = prediction, limit
+        run_s = (began_s - self.session.left_s()) / len(prediction.known)
+        runs = _CLOSING_RUNS + 1.5 * self.effort.large / self.effort.small * self.loads.random
+        self._closing_s = min(max(self._closing_s, run_s * runs), self.effort.budget_s / 5)
+        self.comparisons = [Comparison(each, twin, self.slos) for each in self.replays]
+
+    def _background(self) -> float:
+        """The share of requests that fail at any load."""
+        shares = [each.broken.mean() for each in self.replays] or [0]
+        usual = [each for each in self.replays if each.broken.mean() <= 3 * np.median(shares) + 2 / each.columns.size]
+        return sum(each.broken.sum() for each in usual) / max(sum(each.columns.size for each in usual), 1)
+
+    def _less_background(self) -> list[Slo]:
+        """Those failures use up part of what each SLO allows."""
+        return [replace(slo, allowed=max(slo.allowed - self._background(), 0)) for slo in self.slos]
+
+    def _observation(self, comparison: Comparison, index: int) -> Observation | None:
+        assert self.prediction
+        recording, level, slo = comparison.recording, comparison.recording.level, self.slos[index]
+        if not any(1 / 1.25 < level / known < 1.25 for known in self.prediction.known):
+            self.prediction.excesses(level)
+        match, tolerated = comparison.match(slo), max(2 * slo.allowed * recording.columns.size, 2)
+        if recording.broken.all() or recording.broken.sum() > (0 if self._background() > slo.allowed else tolerated):
+            return Observation(recording.number, math.log(level), FAR, match.weight if match else 0)
+        if not match:
+            return None
+        distance = math.log(level) - self.prediction.crossing(index, match.log_slowdown, level)
+        # Where the twin is far off and the period itself says otherwise, the period is believed.
+        if abs(distance) >= FAR and distance * match.excess < 0 and abs(match.log_slowdown) > _SURPRISE:
+            distance = match.excess
+        return Observation(recording.number, math.log(level), distance, match.weight)
+
+    def observations(self, index: int) -> list[Observation]:
+        """Of one SLO, from each replay that has requests for it."""
+        return [found for each in self.comparisons if (found := self._observation(each, index))]
+
+    def distance(self, comparison: Comparison) -> float:
+        """How far a replay was above the limit of the SLO that it came nearest to failing."""
+        found = (self._observation(comparison, index) for index in range(len(self.slos)))
+        return max((each.distance for each in found if each), default=-FAR)
+
+    def unmeasurable(self) -> bool:
+        """Whether some SLO needs a figure that this server does not give."""
+        for slo in (slo for slo in self.slos if slo.metric != "errors"):
+            judged = [
+                (each.columns, each.columns.ok & covered(slo, self.slos, each.columns.rows)) for each in self.replays
+            ]
+            samples = (len(samples_of(columns, slo.metric, kept).values) for columns, kept in judged)
+            if sum(kept.sum() for _, kept in judged) >= 20 and not any(samples):
+                return True
+        return False
+
+    def belief(self, since: int = 0) -> tuple[Belief, int] | None:
+        """Of the level at which the first SLO fails, and which that is. It rests on the steps from `since` on."""
+        if not (prediction := self.prediction):
+            return None
+        seen = [[each for each in self.observations(index) if each.step >= since] for index in range(len(self.slos))]
+        finite = 0 < self.twin_limit < math.inf
+        if not finite and not any(seen):
+            return None
+        expected = self.twin_limit if finite else self.replays[-1].level
+        nearest = int(prediction.excesses(expected * 1.15).argmax())
+        close = [i for i, each in enumerate(seen) if any(one.distance > -FAR / 2 for one in each)] or [nearest]
+        beliefs = {i: belief(seen[i], expected, self.misfit) for i in close}
+        binding = min(beliefs, key=lambda i: beliefs[i].quantile(0.5))
+        return replace(beliefs[binding], below=np.max([each.below for each in beliefs.values()], axis=0)), binding
+
+    def distances(self) -> list[float]:
+        if not self.prediction:
+            return [FAR for each in self.replays if each.columns.failed.any()]
+        return list(map(self.distance, self.comparisons))
+
+    def _settled(self) -> bool:
+        """Whether the limit lies beyond an end of the axis, so that more steps would tell nothing."""
+        if self.settings.rates or not (replays := self.replays):
+            return False
+        if len(distances := self.distances()) >= 2 and min(distances) >= FAR:
+            return self.twin_limit == 0 or replays[-1].in_flight.max() == 0 or not self.prediction
+        top = self.loads.snap(self.ceiling)
+        return bool(replays[-1].level >= top and (found := self.belief()) and found[0].quantile(0.1) > top)
+
+    def _next(self, number: int) -> tuple[Role, float]:
+        rates, found = sorted(set(self.settings.rates)), self.belief()
+        if number < len(rates):
+            return "busy", rates[number]
+        tried = [each.level for each in self.replays]
+        if not found:
+            probed = [each.columns.ok.sum() / each.length_s for each in self.recordings if self.loads.axis.is_rate]
+            start = min(tried, default=self.loads.given) / 4 if not self.prediction or not self.twin_limit else 0
+            return "busy", rates[0] if rates else start or max([self.loads.given, *probed])
+        level = found[0].quantile(0.5)
+        if rates:
+            return "busy", min(rates, key=lambda rate: abs(math.log(rate / level)))
+        if self.twin_limit == math.inf and max(self.distances()) <= -FAR:
+            level = 3 * max(tried)
+        if 0 < self.twin_limit < math.inf:
+            level = self.twin_limit * math.exp(_GRID * round(math.log(level / self.twin_limit) / _GRID))
+        role, share = _ROUND[number % len(_ROUND)]
+        # A step away from the limit is only worth its time once the limit is near.
+        near = found[0].error < 0.1 and level < min(self.ceiling, self.loads.highest)
+        return (role, level * share) if near else ("busy", level)
+
+    def _replay(self, number: int, steps_left: int) -> bool:
+        """False if there is no time for it."""
+        role, level = self._next(number)
+        level, random = self.loads.snap(min(level, self.ceiling)), np.random.default_rng([self.seed, number])
+        played = self.prediction and self.prediction.played(level)
+        latency_s = periods.usual_latency_s(played) if played else 0.0
+        left_s = self.session.left_s() - self._closing_s
+        if left_s < _SHORTEST_S or (self.replays and left_s < 1.5 * latency_s):
+            return False
+        length_s = self._length_s(level, latency_s, steps_left) * (0.6 if role == "curve" else 1)
+        lap = self.loads.lap(level) if self.settings.whole and not self.loads.closed else None
+        if lap and lap.duration_s + 3 * latency_s < left_s:
+            period = periods.Period(unsent(lap), (0, len(lap.rows)), 1.2 * lap.duration_s + 5 * latency_s + 1)
+        elif not played:
+            period = periods.at_random(self.loads.sample(level, self.effort.small).plan, length_s, random)
+        elif role == "busy":
+            level, period = self.busy_period(level, length_s, random)
+        else:
+            period = periods.choose(played, None, length_s, random, skip_idle=self._may_skip(level))
+        if not (recording := self._measure(role, level, period.plan, period.limit_s)):
+            self.ceiling = level / 1.4 if self.session.left_s() > _SHORTEST_S else self.ceiling
+            return self.ceiling > self.loads.lowest
+        self.recordings.append(recording)
+        self.replayed_rows[recording.number] = period.rows
+        self._compare(recording)
+        return True
+
+    def _length_s(self, level: float, latency_s: float, steps_left: int) -> float:
+        left_s, settings = self.session.left_s() - self._closing_s, self.settings
+        steps = max(min(steps_left, max(left_s / (4 * latency_s + 1), 4 - len(self.replays))), 1)
+        length_s = parse_duration(settings.step_duration) if settings.step_duration else 0.92 * left_s / int(steps)
+        if settings.step_requests and self.loads.axis.is_rate:
+            length_s = max(length_s, settings.step_requests / level + 2.5 * latency_s)
+        return min(length_s, 0.9 * left_s)
+
+    def _may_skip(self, level: float) -> bool:
+        """Skipping idle time raises the rate that is offered."""
+        return level < (self.settings.max_rate or math.inf) / 4
+
+    def unplayed(self, size: int) -> Flags:
+        """Of a sample's rows. The laps of a workload that is not random are all alike."""
+        lap = size if self.loads.random else min(len(self.loads.workload.rows), size)
+        fresh = np.ones(lap, bool)
+        for first, last in self.replayed_rows.values():
+            fresh[np.arange(first, last) % lap] = False
+        return fresh[np.arange(size) % lap]
+
+    def _scores(self, played: Played) -> Floats:
+        return periods.nearness(played, self.slos) * np.where(self.unplayed(played.columns.size), 1, 0.05)
+
+    def busy_period(self, level: float, length_s: float, random: np.random.Generator) -> tuple[float, periods.Period]:
+        """Steady traffic may take longer than a step to miss its SLO at the limit, and is then played a little faster."""
+        assert self.prediction
+        for pressure in _PRESSURES:
+            pressed = self.loads.snap(min(level * pressure, self.ceiling))
+            played = self.prediction.played(pressed)
+            period = periods.choose(played, self._scores(played), length_s, random, skip_idle=self._may_skip(pressed))
+            if self.settings.rates or not 0.9 < level / max(self.twin_limit, 1e-300) < 1.1:
+                break
+            if Played(self.prediction.twin, Sample(period.plan), self.slos).excesses().max() > -0.35:
+                break
+        return pressed, period
+
+    def _compare(self, recording: Recording) -> None:
+        off = math.inf
+        if self.prediction:
+            twin = self.prediction.twin
+            predicted = Columns(twin.play(recording.plan), np.ones(recording.columns.size, bool))
+            self.errors.append({metric: latency_error(recording, predicted, metric) for metric in ("ttft", "e2e")})
+            self.comparisons.append(comparison := Comparison(recording, twin, self.slos))
+            matches = filter(None, map(comparison.match, self.slos))
+            nearest = max(matches, key=lambda match: match.weight, default=None)
+            off = max(abs(nearest.log_slowdown) if nearest else 0, self.misfit / 4)
+        count = len(self.replays)
+        if off == math.inf or (off > _SURPRISE and count < 5) or (off > _GOOD_ENOUGH and count in _REFITS):
+            self.refit()
+
+
+def warm_up(loads: Loads, settings: SearchSettings, session: Session, server: Server) -> None:
+    """For at least --warm-up, and for as long as the server is still getting quicker."""
+    least_s = parse_duration(settings.warm_up) if settings.warm_up else None
+    if least_s == 0 or (least_s is None and not server.needs_warming):
+        return
+    began_s, rounds, measure = session.left_s(), 0, Measurer(session, ()).measure
+    plan = probes.warm_up(loads.workload, settings.max_rate if loads.axis.is_rate else None)
+    most_s = min(max(0.1 * began_s, least_s or 0), began_s / 2)
+    while (spent_s := began_s - session.left_s()) < most_s:
+        if not (played := measure("warm-up", 0, plan, most_s - spent_s)):
+            return
+        rounds, waits_s = rounds + 1, played.columns.measured("e2e")[played.columns.ok]
+        steady = not len(waits_s) or waits_s.max() < 2 * waits_s.min() + 0.05
+        if rounds >= 2 and (steady or rounds >= 6) and began_s - session.left_s() >= (least_s or 0):
+            return

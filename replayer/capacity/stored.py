@@ -1,0 +1,63 @@
+"""A search's own files: its conclusion, its twin, and the results that format 1 stored."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import yaml
+from msgspec.structs import replace
+
+from replayer.analysis.manifest import Manifest
+from replayer.analysis.results import CapacityResult
+from replayer.analysis.trial import Trial
+from replayer.capacity.conclusion import Conclusion
+from replayer.capacity.result import capacity_result
+from replayer.core.settings import Replica
+from replayer.core.slo import Slo
+from replayer.core.store import replacing
+from replayer.experiments.folder import read_record
+from replayer.workload.scenario import FORMAT as SCENARIO_FORMAT
+
+_CONCLUSION = "conclusion.json"
+
+
+def _write(path: Path, text: bytes) -> None:
+    # A full disk must not cost the answer, which is still printed.
+    with suppress(OSError), replacing(path) as draft:
+        draft.write_bytes(text)
+
+
+def save_conclusion(folder: Path, found: Conclusion) -> None:
+    _write(folder / _CONCLUSION, msgspec.json.encode(found) + b"\n")
+
+
+def load_conclusion(folder: Path) -> Conclusion:
+    return read_record(folder / _CONCLUSION, Conclusion) if (folder / _CONCLUSION).exists() else Conclusion()
+
+
+def replica_text(replica: Replica, remark: str) -> str:
+    """What `--simulator FILE` reads, and a scenario can hold."""
+    plain, settings = msgspec.to_builtins(Replica()), msgspec.to_builtins(replica)
+    changed = {key: value for key, value in settings.items() if value != plain[key]}
+    return f"# {remark}\n" + yaml.safe_dump({"format": SCENARIO_FORMAT, "simulator": changed}, sort_keys=False)
+
+
+def save_replica(folder: Path, replica: Replica, remark: str) -> None:
+    _write(folder / "replica.yaml", replica_text(replica, remark).encode())
+
+
+def format_1_result(
+    folder: Path, manifest: Manifest, slos: Sequence[Slo], trials: Sequence[Trial], *, finished: bool
+) -> CapacityResult:
+    """Its figures are those that it stored. Under other SLOs, or with none stored, they are read off its steps."""
+    if not (folder / "result.json").exists():
+        result = capacity_result(manifest, slos, trials, Conclusion(), finished=finished)
+        return replace(result, confirmed=False)
+    kept = read_record(folder / "result.json", CapacityResult)
+    if {str(slo) for slo in slos} == set(kept.slo):
+        return replace(kept, manifest=manifest)
+    knee = (level, kept.knee_metric or "") if (level := kept.levels["knee"]) else None
+    return capacity_result(
+        manifest, slos, trials, Conclusion(knee=knee, saturation_rps=kept.saturation_rps), finished=finished
+    )

@@ -1,0 +1,182 @@
+"""Play the same periods at a baseline and a candidate, in turn, until the gate can decide. No I/O."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count, cycle
+
+import numpy as np
+
+from replayer.analysis.curve import value_at
+from replayer.analysis.manifest import Manifest
+from replayer.analysis.results import CapacityResult
+from replayer.analysis.validity import REMEDY
+from replayer.capacity import periods
+from replayer.capacity.budget import Effort, effort_within
+from replayer.capacity.comparison import Comparison
+from replayer.capacity.estimate import FAR
+from replayer.capacity.loads import Loads
+from replayer.capacity.periods import Period
+from replayer.capacity.recording import Recording
+from replayer.capacity.search import Search
+from replayer.core.errors import NoAnswerError
+from replayer.core.settings import Search as SearchSettings
+from replayer.core.slo import Slo
+from replayer.core.units import format_number, parse_duration
+from replayer.gate import figures
+from replayer.gate.checks import Checks, Side
+from replayer.gate.curves import USUAL, limit_of, p99_ms
+from replayer.gate.figures import Played
+from replayer.gate.result import verdict_of
+from replayer.gate.rules import GateCheck, Rules
+from replayer.gate.shifts import Shift
+
+Contest = Callable[[str, float, Period], Played]
+
+SEARCH_SHARE = 0.22  # of the budget, for finding where to look
+_PAIRS = 16  # that the rest is divided into
+_FEWEST_ROUNDS, _FEWEST_WITH_CAPACITY = 2, 4
+_PRIOR_PAIRS = 4  # what --noise counts for, beside the scatter that the pairs show
+
+
+def first_effort(budget_s: float, loads: Loads, slos: Sequence[Slo], settings: SearchSettings) -> Effort:
+    """For the search of the baseline, which need only get near."""
+    return effort_within(SEARCH_SHARE * budget_s, loads, slos, settings)._replace(steps=3, large=0)
+
+
+@dataclass
+class PairedRuns:
+    """`search` was of the baseline. If it has no twin, only `level` is played."""
+
+    search: Search
+    found: CapacityResult | None
+    level: float
+    contests: Sequence[Contest]
+    manifests: Sequence[Manifest]
+    rules: Rules
+    left_s: Callable[[], float]
+    played: tuple[list[Played], list[Played]] = field(default_factory=lambda: ([], []))
+    spoiled: int = 0
+    _changes: dict[str, list[float]] = field(default_factory=lambda: {"capacity": [], "knee": []})
+
+    @property
+    def sides(self) -> list[Side]:
+        return [Side(self.manifests[0], self.played[0], self.found), Side(self.manifests[1], self.played[1])]
+
+    def run(self) -> list[GateCheck]:
+        checks, length_s, turns = list[GateCheck](), self.left_s() / 2 / _PAIRS, cycle([(1, 0), (0, 1)])
+        for number in count():
+            played_any = False
+            for case, level in self._loads(checks, number).items():
+                if not (period := self._period(case, level, length_s, number)):
+                    continue
+                played_any, pair = True, {}
+                # Each goes first in turn, so that a trend in the machine favours neither.
+                for side in next(turns):
+                    pair[side] = self.contests[side](case, *period)
+                    if side and pair[side].step.ending == "server_lost":
+                        why = f"It stopped taking connections at a load of {format_number(level)}."
+                        return [GateCheck(name="errors", title="Staying up", verdict="fail", detail=why)]
+                self._keep(case, pair[0], pair[1])
+            if any(each.step.case == "usual" for each in self.played[0]):
+                slos = self.search.slos
+                checks = Checks(self.sides, slos, self.rules, figures.strain(slos), self._shifts()).all()
+            curable = not checks or any(check.verdict == "inconclusive" and check.more for check in checks)
+            fewest = _FEWEST_WITH_CAPACITY if self._changes["capacity"] else _FEWEST_ROUNDS
+            if not played_any or (number + 1 >= fewest and (verdict_of(checks) == "fail" or not curable)):
+                break
+        if not checks:
+            why = (
+                f"The generator's own lag spoiled every run. {REMEDY}" if self.spoiled else "It needs a longer --budget"
+            )
+            raise NoAnswerError(f"The gate has no answer. {why}.")
+        return checks
+
+    def _knee_case(self) -> str:
+        knee, limit = self.found and self.found.levels["knee"], limit_of(self.found)
+        return "usual" if knee and limit and knee < 0.85 * limit else "limit"
+
+    def _loads(self, checks: Sequence[GateCheck], number: int) -> dict[str, float]:
+        """By name: only those that an open check needs."""
+        if not (self.found and self.search.prediction and (limit := limit_of(self.found))):
+            return {"usual": self.level}
+        cases = {"capacity": "limit", "knee": self._knee_case()}
+        wanted = {cases.get(check.name, "usual") for check in checks if check.verdict == "inconclusive" and check.more}
+        loads = {"usual": USUAL * limit, "limit": limit}
+        loads = {
+            case: level
+            for case, level in loads.items()
+            if case in wanted or number < _FEWEST_WITH_CAPACITY or not checks
+        }
+        if (
+            not number
+            and self.found.saturation_rps
+            and self.found.axis.is_rate
+            and "overload" not in self.rules.skipped
+        ):
+            loads["overload"] = 1.5 * self.found.saturation_rps
+        return loads
+
+    def _period(self, case: str, level: float, length_s: float, number: int) -> tuple[float, Period] | None:
+        """None if there is no time to play it at both."""
+        search, settings, random = self.search, self.search.settings, np.random.default_rng([self.search.seed, number])
+        level, most_s = search.loads.snap(level), self.left_s() / 2.3
+        length_s = parse_duration(settings.step_duration) if settings.step_duration else length_s
+        if search.prediction and case != "overload":
+            latency_s = periods.usual_latency_s(search.prediction.played(level))
+            length_s = max(length_s, min(3 * latency_s, most_s / (1 if number else 3)))
+            level, period = search.busy_period(level, length_s, random)
+            search.replayed_rows[-len(search.replayed_rows) - 1] = period.rows
+        else:
+            plan = search.loads.sample(level, search.effort.small).plan
+            requests = max(settings.step_requests or 1, 10 * (plan.concurrency or 0), 200 * bool(plan.concurrency))
+            period = periods.at_random(plan, length_s, random, requests)
+            if case != "overload":  # with no twin, how long the last answers take is not known
+                period = period._replace(limit_s=max(most_s, length_s))
+        return (level, period._replace(limit_s=min(period.limit_s, most_s))) if length_s <= most_s else None
+
+    def _keep(self, case: str, *pair: Played) -> None:
+        search = self.search
+        recordings = [
+            Recording(p.step.number, "case", p.step.level, p.columns.run, search.loads.workload) for p in pair
+        ]
+        if any(not each.columns.size or each.lagged(search.slos) for each in recordings):
+            self.spoiled += 1
+            return
+        for side, each in zip(self.played, pair, strict=True):
+            side.append(each)
+        if not (self.found and search.prediction and limit_of(self.found)) or case == "overload":
+            return
+        comparisons = [Comparison(each, search.prediction.twin, search.slos) for each in recordings]
+        if case == "limit":
+            before, after = (min(max(search.distance(each), -FAR), FAR) for each in comparisons)
+            self._changes["capacity"].append(before - after)
+        if case == self._knee_case() and (metric := self.found.knee_metric):
+            slo = Slo(metric, 0.01, (p99_ms(self.found, metric, pair[0].step.level) or 1) / 1000)
+            if all(matches := [each.match(slo) for each in comparisons]):
+                before, after = (match.log_slowdown for match in matches if match)
+                self._changes["knee"].append(
+                    (before - after) * self._sensitivity(metric, self.found.levels["knee"] or 1)
+                )
+
+    def _sensitivity(self, metric: str, level: float) -> float:
+        """By how many percent the load at which p99 has its present value falls, on a server that is 1% slower."""
+        assert self.found
+        curve = self.found.estimated_curve
+        low, high = (
+            value_at(curve, level * share, lambda point: point.p99_ms.get(metric)) or 1 for share in (0.9, 1.1)
+        )
+        return self.search.loads.load_per_slowdown(level) + 1 / max(math.log(high / low) / 0.2, 0.5)
+
+    def _shifts(self) -> dict[str, Shift]:
+        shifts = {}
+        for name, changes in self._changes.items():
+            if changes and self.found and (level := self.found.levels[name]):
+                metric = self.found.knee_metric if name == "knee" else (self.found.binding_slo or "").partition(":")[0]
+                least = 2 * (self.rules.noise * self._sensitivity(metric or "", level)) ** 2
+                change, freedom = float(np.mean(changes)), _PRIOR_PAIRS + len(changes) - 1
+                variance = max((_PRIOR_PAIRS * least + len(changes) * float(np.var(changes))) / freedom, least)
+                samples = sum(each.columns.size for each in self.played[1])
+                error = math.sqrt(variance / len(changes))
+                shifts[name] = Shift(level, level * math.exp(change), change, error, freedom, samples, len(changes))
+        return shifts
