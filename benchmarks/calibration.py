@@ -1,9 +1,9 @@
 """python -m benchmarks.calibration [SEARCHES [CASE...]]: how good the capacity search is. Rewrites docs/capacity.md.
 
 The servers are simulated. The search is the one that a real server gets, and its own CPU time counts against its budget.
+Each row is kept in .cache/calibration, and the tables have all that are there.
 """
 
-import json
 import math
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.publish import publish, table
-from benchmarks.queues import Runner, equal_servers, exponential_server, shared_processor, straight_line
+from benchmarks.queues import Runner, equal_servers, exponential_server, shared_processor
 from benchmarks.simulated import SimulatedSession
 from benchmarks.tools import CACHE
 from replayer.analysis.samples import Columns
@@ -34,10 +34,10 @@ from replayer.workload.compose import compose
 from replayer.workload.scenario import Scenario
 from replayer.workload.validate import validate
 
-UNCAPPED = "bursty, no time cap"
+LONGER = "bursty, budget of an hour"
 _BURSTY = {"arrivals": "gamma", "cv": 2}
-ARRIVALS: dict[str, dict[str, Any]] = {"Poisson": {}, "bursty": _BURSTY, UNCAPPED: _BURSTY}
-_TRUTHS = CACHE / "calibration-truths.json"
+ARRIVALS: dict[str, dict[str, Any]] = {"Poisson": {}, "bursty": _BURSTY, LONGER: _BURSTY}
+_KEPT = CACHE / "calibration"
 
 
 def _lengths(inputs: int, outputs: int) -> dict[str, Any]:
@@ -106,7 +106,6 @@ CASES = {
         slowed(_A100, 1.1), _TTFT, _lengths(1000, 60), 500_000, at_first=_A100
     ),
 }
-LINE = Case(straight_line(0.05, 0.02), _TTFT)
 _UNMODELLED = list(CASES)[-3:]
 
 
@@ -131,9 +130,7 @@ def search(
 
 def _summary(job: tuple[str, str, int]) -> tuple[float, ...]:
     name, arrivals, seed = job
-    found, session = search(
-        CASES.get(name, LINE), arrivals, seed, cpu=True, budget="1000h" if arrivals == UNCAPPED else None
-    )
+    found, session = search(CASES[name], arrivals, seed, cpu=True, budget="1h" if arrivals == LONGER else None)
     requests = sum(each.columns.size for each in session.recordings)
     return (
         found.level or 0,
@@ -164,46 +161,41 @@ def true_rps(case: Case, arrivals: str, guess_rps: float) -> float:
         excesses.append(excess(rates[-1]))
 
 
-def _kept_truth(name: str, arrivals: str, guess_rps: float) -> float:
-    kept = json.loads(_TRUTHS.read_text()) if _TRUTHS.exists() else {}
-    if (key := f"{name}, {arrivals.partition(',')[0]}") not in kept:
-        kept[key] = true_rps(CASES[name], arrivals, guess_rps)
-        CACHE.mkdir(exist_ok=True)
-        _TRUTHS.write_text(json.dumps(kept))
-    return float(kept[key])
-
-
 def _kinds(name: str) -> list[str]:
     return ["Poisson"] if name in _UNMODELLED else list(ARRIVALS)[: 2 if "Batching" in name else 3]
 
 
+def _rows(name: str, arrivals: str) -> tuple[list[str], list[str]]:
+    """For the table of errors, and that of knees."""
+    capacity, low, high, knee, requests, seconds = np.loadtxt(_KEPT / f"{name}, {arrivals}.txt", ndmin=2).T
+    if not (kept := _KEPT / f"{name}, {arrivals.partition(',')[0]}.truth").exists():
+        kept.write_text(str(true_rps(CASES[name], arrivals, float(np.median(capacity)))))
+    truth = float(kept.read_text())
+    error, title = capacity / truth - 1, [f"{name}, {arrivals}", str(len(capacity))]
+    shares = np.mean(error > 0.05), np.mean((low <= truth) & (truth <= high)), np.median(high - low) / truth
+    spent = f"{np.median(requests):,.0f}", format_duration(float(np.median(seconds)))
+    known = knee[~np.isnan(knee)]
+    middle = np.percentile(known, [10, 50, 90]).tolist() if len(known) else [math.nan] * 3
+    return (
+        [*title, number(truth), f"{np.median(abs(error)):.1%}", *(f"{share:.0%}" for share in shares), *spent],
+        [title[0], f"{len(known) / len(knee):.0%}", *map(number, [*middle, middle[2] / middle[0]])],
+    )
+
+
 def main(searches: int, names: list[str]) -> None:
-    rows, knees = [], []
+    _KEPT.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor() as pool:
-        for pair in [(name, arrivals) for name in names for arrivals in _kinds(name)]:
-            found = np.array(list(pool.map(_summary, [(*pair, seed) for seed in range(searches)]))).T
-            capacity, low, high, knee, requests, seconds = found
-            truth = _kept_truth(*pair, float(np.median(capacity)))
-            error = capacity / truth - 1
-            shares = np.mean(error > 0.05), np.mean((low <= truth) & (truth <= high)), np.median(high - low) / truth
-            spent = f"{np.median(requests):,.0f}", format_duration(float(np.median(seconds)))
-            rows.append(
-                [", ".join(pair), number(truth), f"{np.median(abs(error)):.1%}", *(f"{s:.0%}" for s in shares), *spent]
-            )
-            known = knee[~np.isnan(knee)]
-            middle = np.percentile(known, [10, 50, 90]).tolist() if len(known) else [math.nan] * 3
-            knees.append(
-                [", ".join(pair), f"{len(known) / searches:.0%}", *map(number, middle), f"{middle[2] / middle[0]:.2f}"]
-            )
-            print(rows[-1], knees[-1][1:], np.round(100 * np.sort(error), 1).tolist(), flush=True)
-        line = np.array(list(pool.map(_summary, [("line", "Poisson", seed) for seed in range(searches)])))[:, 3]
-        knees.append(["A straight line", f"{np.mean(~np.isnan(line)):.0%}", *["-"] * 4])
-    head = ["Server and arrivals", "Truth", "Median error", "Over 5% too high", "Interval holds it", "Its width"]
-    publish("capacity.md", "calibration", table([*head, "Requests", "Time"], rows))
+        for name, arrivals in [(name, arrivals) for name in names for arrivals in _kinds(name)]:
+            found = list(pool.map(_summary, [(name, arrivals, seed) for seed in range(searches)]))
+            np.savetxt(_KEPT / f"{name}, {arrivals}.txt", found)
+            print(*_rows(name, arrivals), flush=True)
+    rows = [_rows(name, kind) for name in CASES for kind in _kinds(name) if (_KEPT / f"{name}, {kind}.txt").exists()]
+    head = ["Server and arrivals", "Searches", "Truth", "Median error", "Over 5% too high", "Interval holds it"]
+    publish("capacity.md", "calibration", table([*head, "Its width", "Requests", "Time"], [row for row, _ in rows]))
     head = ["Server and arrivals", "Found", "10th percentile", "Median", "90th", "90th over 10th"]
-    publish("capacity.md", "knee", table(head, knees))
+    publish("capacity.md", "knee", table(head, [row for _, row in rows]))
 
 
 if __name__ == "__main__":
-    chosen = [name for name in CASES if any(word in name for word in sys.argv[2:] or [""])]
-    main(int(sys.argv[1]) if sys.argv[1:] else 100, chosen)
+    words = sys.argv[2:] or [""]
+    main(int(sys.argv[1]) if sys.argv[1:] else 100, [name for word in words for name in CASES if word in name])

@@ -35,7 +35,9 @@ class Case:
 
     @property
     def flags(self) -> list[object]:
-        return ["--additional-config", json.dumps(self.device), "--max-model-len", self.context_tokens]
+        flags = ["--additional-config", json.dumps(self.device), "--max-model-len", self.context_tokens]
+        # The truth is computed with no prefix cache. With one, a preempted request resumes sooner.
+        return [*flags, "--no-enable-prefix-caching"] if "kv_tokens" in self.device else flags
 
     def trace(self, folder: Path) -> Path:
         """A generated one has bursts, and a rise and fall."""

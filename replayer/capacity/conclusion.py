@@ -90,8 +90,9 @@ def in_full(
     saturation = None
     if limit.centre and loads.axis.name in ("time", "amplify", "concurrency"):
         saturation = curve.saturation_rps(prediction, around)
-    levels = curve.curve_levels(prediction, around, saturation if loads.axis.is_rate else None)
-    raw, misses = zip(*(curve.predicted_point(prediction, level) for level in levels), strict=True)
+    raw, misses = zip(
+        *curve.predicted_curve(prediction, around, saturation if loads.axis.is_rate else None), strict=True
+    )
     points, is_rate = None, loads.axis.is_rate
     if comparisons is not None:
         edge = limit.centre or (0 if limit.finding == "everything_failed" else math.inf)
@@ -156,7 +157,7 @@ def _evidence(search: Search, prediction: Prediction, limit: Limit) -> Evidence:
         search.loads.snap(search.twin_limit if 0 < search.twin_limit < math.inf else search.loads.given)
     )
     slow = nearness(played, search.slos) * (1 if played.weights is None else played.weights[np.argsort(played.ids)])
-    replayed = ~search.unplayed(played.columns.size)
+    replayed = search.times_played(played.columns.size) > 0
     errors = {name: [each[name] for each in search.errors if each[name] is not None] for name in ("ttft", "e2e")}
     return Evidence(
         twin="queue" if isinstance(prediction.twin, QueueTwin) else "engine",

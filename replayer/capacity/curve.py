@@ -21,23 +21,35 @@ from replayer.capacity.prediction import Played, Prediction, samples_of
 from replayer.core.slo import LATENCIES
 from replayer.core.tables import Plan
 
-_SHARES = (0.08, 0.16, 0.3, 0.45, 0.6, 0.73, 0.85, 0.93, 1, 1.07, 1.15, 1.3, 1.5)
+_SHARES = (0.08, 0.16, 0.3, 0.45, 0.6, 0.73, 0.85, 0.93, 1.06, 1.15, 1.3, 1.5)
 _REACH = 0.35  # in log level: how far a measured point bends the curve
 
 
-def curve_levels(prediction: Prediction, around: float, saturation: float | None) -> list[float]:
-    """On past a tight SLO, since the knee does not depend on it."""
-    levels = [around * share for share in _SHARES]
+def predicted_curve(
+    prediction: Prediction, around: float, saturation: float | None
+) -> list[tuple[CurvePoint, dict[str, float]]]:
+    """It goes on past a tight SLO, since the knee does not depend on that."""
+    passing = [level for level in prediction.known if 0.97 * around < level <= around]
+    levels = [max(passing, default=around), *(around * share for share in _SHARES)]
     while saturation and levels[-1] < min(1.1 * saturation, 30 * around):
-        levels.append(min(levels[-1] * 1.5, 1.15 * saturation))
-    return sorted({prediction.loads.snap(level) for level in levels})
+        levels.append(min(levels[-1] * (1.25 if levels[-1] > 0.4 * saturation else 1.7), 1.15 * saturation))
+    found = {level: _predicted_point(prediction, level) for level in set(map(prediction.loads.snap, levels))}
+    for _ in range(2):  # a sharp knee needs close neighbours
+        levels = sorted(found)
+        if bend := knee([found[level][0] for level in levels]):
+            high = min((level for level in levels if level >= bend[0]), default=levels[-1])
+            low = levels[max(levels.index(high) - 1, 0)]
+            if high > 1.03 * low and found[high][0].p99_ms[bend[1]] > 2 * found[low][0].p99_ms[bend[1]]:
+                middle = prediction.loads.snap(math.sqrt(low * high))
+                found[middle] = _predicted_point(prediction, middle)
+    return [found[level] for level in sorted(found)]
 
 
 def _digits(value: float) -> float | None:
     return float(f"{value:.5g}") if math.isfinite(value) else None
 
 
-def predicted_point(prediction: Prediction, level: float) -> tuple[CurvePoint, dict[str, float]]:
+def _predicted_point(prediction: Prediction, level: float) -> tuple[CurvePoint, dict[str, float]]:
     """Also gives the share of requests that miss, for each length of prompt."""
     played = prediction.played(level)
     columns, weights, everyone = played.columns, played.weights, np.ones(played.columns.size, bool)
@@ -216,8 +228,9 @@ def through(
 def knee(curve: Sequence[CurvePoint]) -> tuple[float, str] | None:
     """The lower of the knees in TTFT and in E2E, and which it is."""
     found = []
-    for metric in (metric for metric in ("ttft", "e2e") if curve and metric in curve[0].p99_ms):
-        if level := find_knee([point.level for point in curve], [point.p99_ms[metric] for point in curve]):
+    for metric in (metric for metric in ("ttft", "e2e") if all(metric in point.p99_ms for point in curve)):
+        p99s_ms = [point.p99_ms[metric] for point in curve]
+        if level := find_knee([point.level for point in curve], p99s_ms, curve[0].e2e_mean_ms or 0):
             found.append((level, metric))
     return min(found, default=None)
 

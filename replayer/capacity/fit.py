@@ -23,7 +23,7 @@ from replayer.simulator.hardware import BLOCK_TOKENS, EngineConfig, configure
 
 FEWEST_TO_FIT = 5
 _GROUPS = 24
-_PLAIN_QUEUE = 0.1  # the most that a queue's service times may depend on the load
+_PLAIN_QUEUE = 0.03  # the most that a queue's service times may depend on the load
 _TOKEN_BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16_384, 32_768)
 _UNITS = np.array([1e3, 1e3, 1e3, 1e3, 1e6, 1e6, 1e9, 1e9])  # of Timing's fields, in a second
 # In the units of `_scales`. Batching is nearly free on a GPU, and not on a CPU.
@@ -97,7 +97,7 @@ def fit_twin(
     start = last.replica if isinstance(last, EngineTwin) else None
     engine = fit_engine(recordings, known, timeout_s, replicas, requests, start)
     recent = recordings[-3:]
-    return queue if _error(queue, recent) < 0.7 * _error(engine, recent) else engine
+    return queue if _error(queue, recent) < 0.9 * _error(engine, recent) else engine
 
 
 def _error(twin: Twin, recordings: Sequence[Recording]) -> float:

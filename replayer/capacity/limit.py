@@ -118,7 +118,7 @@ def of_twin(small: Prediction, requests: int, rates: Sequence[float]) -> tuple[L
         return Limit("everything_failed", binding=binding), large
     error = 0.0 if rates else _sample_error(small, large, low, binding)
     ends = [float(f"{end:.4g}") for end in np.multiply([low, high], np.exp([-2 * error, 2 * error]))]
-    return Limit("found", low, math.sqrt(low * high), (ends[0], ends[1]), binding, sample_error=error), large
+    return Limit("found", low, large.known_limit(), (ends[0], ends[1]), binding, sample_error=error), large
 
 
 def _among(prediction: Prediction, rates: Sequence[float]) -> tuple[float | None, float | None]:

@@ -19,7 +19,7 @@ from replayer.workload.scenario import Scenario
 from replayer.workload.stretch import joined_laps
 
 # A short workload is looped to this size, so that an overload has the time to show.
-_LEAST_REQUESTS, _LEAST_S = 4_000, 60.0
+_LEAST_REQUESTS, _LEAST_S = 1_500, 60.0
 _MOST_LAPS = 32
 _BLOCKS = 40
 _MAX_RPS = 20_000.0

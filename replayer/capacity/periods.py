@@ -94,6 +94,7 @@ def _cut(plan: Plan, clock_s: Floats, edges: tuple[int, int, int, int], limit_s:
     first, start, end, last = edges
     due_s = clock_s - clock_s[first]
     rows = plan.rows.iloc[first:last].assign(due_s=due_s[first:last]).reset_index(drop=True)
-    end_s = max(float(due_s[min(end, len(due_s) - 1)]), float(due_s[end - 1]) + 1e-6)
+    last_s, next_s = float(due_s[end - 1]), float(due_s[min(end, len(due_s) - 1)])
+    end_s = last_s + max(min(next_s - last_s, last_s / (end - first)), 1e-6)
     cut = replace(plan, rows=rows, duration_s=end_s, measured_s=(float(due_s[start]), end_s), peak_s=None)
     return Period(unsent(cut), (first, last), limit_s)

@@ -15,7 +15,7 @@ from replayer.analysis.samples import Columns
 from replayer.capacity import periods, probes
 from replayer.capacity.budget import Effort
 from replayer.capacity.comparison import Comparison
-from replayer.capacity.estimate import FAR, Belief, Observation, belief
+from replayer.capacity.estimate import FAR, Belief, Observation, belief, change
 from replayer.capacity.fit import FEWEST_TO_FIT, fit_twin, latency_error
 from replayer.capacity.loads import Loads, Sample
 from replayer.capacity.prediction import Played, Prediction, samples_of
@@ -24,7 +24,7 @@ from replayer.capacity.recording import Recording
 from replayer.capacity.session import Measurer, Session
 from replayer.core.settings import Replica, Search as SearchSettings
 from replayer.core.slo import Slo, covered
-from replayer.core.tables import Flags, Floats
+from replayer.core.tables import Floats, Ints
 from replayer.core.units import parse_duration
 from replayer.workload.stretch import unsent
 
@@ -96,8 +96,11 @@ class Search:
             if self.unmeasurable() or self._settled() or not self._replay(number, count - number):
                 break
             self.session.progressed()
-        if self.prediction and isinstance(self.prediction.twin, QueueTwin):  # it gains from every request
-            self.refit()
+        if found := self.belief():
+            since, _ = change(self.observations(found[1]))
+            # A queue gains from every request, and no twin can be two servers at once.
+            if since or (self.prediction and isinstance(self.prediction.twin, QueueTwin)):
+                self.refit(since)
 
     def _probe(self) -> None:
         session, max_rps = self.session, self.settings.max_rate if self.loads.axis.is_rate else None
@@ -126,14 +129,16 @@ class Search:
                 return
             first, count = first + count, min(4 * count, fitting, 1024)
 
-    def refit(self) -> None:
-        usable = [each for each in self.recordings if each.columns.ok.any()]
+    def refit(self, since: int = 0) -> None:
+        """To the probes, and to the replays from step `since` on."""
+        usable = [r for r in self.recordings if r.columns.ok.any() and (r.role == "probe" or r.number >= since)]
         if sum(each.columns.ok.sum() for each in usable) < FEWEST_TO_FIT:
             return
         server, last = self.server, self.prediction.twin if self.prediction else None
         requests = min(self.effort.small // 4, 3_000)
         twin = fit_twin(usable, server.known, server.timeout_s, server.replicas, requests, last)
-        sample = partial(self.loads.sample, requests=self.effort.small)
+        cheap = isinstance(twin, QueueTwin) and self.loads.random  # so a larger sample steadies the curve
+        sample = partial(self.loads.sample, requests=self.effort.small * (3 if cheap else 1))
         prediction = Prediction(twin, self.loads, self._less_background(), sample)
         began_s, known = self.session.left_s(), last and 0 < self.twin_limit < math.inf
         limit = prediction.limit(self.twin_limit if known else self.loads.given, reach=0.04 if known else 0.4)
@@ -280,16 +285,17 @@ class Search:
         """Skipping idle time raises the rate that is offered."""
         return level < (self.settings.max_rate or math.inf) / 4
 
-    def unplayed(self, size: int) -> Flags:
-        """Of a sample's rows. The laps of a workload that is not random are all alike."""
+    def times_played(self, size: int) -> Ints:
+        """For each of a sample's rows. The laps of a workload that is not random are all alike."""
         lap = size if self.loads.random else min(len(self.loads.workload.rows), size)
-        fresh = np.ones(lap, bool)
+        counts = np.zeros(lap, np.int64)
         for first, last in self.replayed_rows.values():
-            fresh[np.arange(first, last) % lap] = False
-        return fresh[np.arange(size) % lap]
+            counts[np.arange(first, last) % lap] += 1
+        return counts[np.arange(size) % lap]
 
     def _scores(self, played: Played) -> Floats:
-        return periods.nearness(played, self.slos) * np.where(self.unplayed(played.columns.size), 1, 0.05)
+        """Another period is worth more than the same one again, unless that one decides the SLO alone."""
+        return periods.nearness(played, self.slos) * 0.08 ** self.times_played(played.columns.size)
 
     def busy_period(self, level: float, length_s: float, random: np.random.Generator) -> tuple[float, periods.Period]:
         """Steady traffic may take longer than a step to miss its SLO at the limit, and is then played a little faster."""

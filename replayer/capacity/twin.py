@@ -77,7 +77,14 @@ class EngineTwin:
             return self._with(kv_blocks=UNLIMITED)
         if limit == "cold_cache":
             return self._with(kv_blocks=UNLIMITED, prefix_caching=True)
-        return self._scaled(_PREFILL if limit == "prefill" else _DECODE, 0.5)
+        # A decoding request's token goes through the layers as a prompt's does, and only one of the two may gain.
+        faster, half_s = (
+            self._scaled(_PREFILL if limit == "prefill" else _DECODE, 0.5),
+            self.config.roofline.token_s / 2,
+        )
+        roofline = faster.config.roofline
+        roofline = replace(roofline, sample_s=roofline.sample_s + (half_s if limit == "prefill" else -half_s))
+        return replace(self, config=replace(self.config, roofline=roofline))
 
     def _with(self, **changes: float) -> "EngineTwin":
         return replace(self, config=replace(self.config, **changes))  # type: ignore[arg-type]

@@ -22,7 +22,12 @@ def test_the_knee_of_a_queue_does_not_depend_on_the_grid():
     grids = RATES, np.geomspace(8, 96, 12), np.linspace(10, 90, 9)
     knees = [find_knee(rates, 4605 / (100 - rates)) for rates in grids]
     assert max(knees) / min(knees) < 1.05
-    assert 60 < knees[0] < 75
+    assert 70 < knees[0] < 82
+
+
+def test_the_first_small_wait_is_no_knee():
+    p99_ms = np.where(RATES < 30, 10, 60) + 1000 * np.clip(RATES - 78, 0, None)
+    assert find_knee(RATES, p99_ms) < 30 and find_knee(RATES, p99_ms, request_ms=500) == pytest.approx(80, rel=0.03)
 
 
 def test_a_lone_spike_is_no_knee():

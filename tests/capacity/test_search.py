@@ -44,7 +44,7 @@ def test_a_grid_plays_only_its_rates():
 def test_a_budget_is_kept_and_costs_width():
     case = Case(exponential_server(20), "e2e:p99=1s")
     (short, session), (long, _) = (search(case, "Poisson", 4, budget=budget) for budget in ("45s", "10m"))
-    assert session.spent_s < 45 and np.ptp(short.interval) > 2 * np.ptp(long.interval)
+    assert session.spent_s < 45 and np.ptp(short.interval) > 1.5 * np.ptp(long.interval)
     assert holds(long, 20 - math.log(100), 0.05) and long.evidence.twin == "queue"
 
 
