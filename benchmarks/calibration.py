@@ -1,6 +1,6 @@
 """python -m benchmarks.calibration [SEARCHES [CASE...]]: how good the capacity search is. Rewrites docs/capacity.md.
 
-The servers are simulated. The search is the one that a real server gets, and its own CPU time counts against its budget.
+The servers are simulated. The search is a real server's, and its own CPU time counts against its budget.
 Each row is kept in .cache/calibration, and the tables have all that are there.
 """
 
@@ -185,7 +185,7 @@ def _rows(name: str, arrivals: str) -> tuple[list[str], list[str]]:
 def main(searches: int, names: list[str]) -> None:
     _KEPT.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor() as pool:
-        for name, arrivals in [(name, arrivals) for name in names for arrivals in _kinds(name)]:
+        for name, arrivals in [(each, kind) for each in names for kind in _kinds(each)]:
             found = list(pool.map(_summary, [(name, arrivals, seed) for seed in range(searches)]))
             np.savetxt(_KEPT / f"{name}, {arrivals}.txt", found)
             print(*_rows(name, arrivals), flush=True)

@@ -189,7 +189,7 @@ def _slow_start(scene: _Scene) -> str | None:
         return None
     return (
         f"The misses were among the first {last + 1:,} requests. The very first waited "
-        f"{format_duration(float(waits_s[0]))} on an idle server, and later ones as long waited {format_duration(later_s)}."
+        f"{format_duration(float(waits_s[0]))} on an idle server, and later ones waited {format_duration(later_s)}."
     )
 
 

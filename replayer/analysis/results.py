@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec import field
+
 from replayer.analysis.manifest import Axis, Manifest
 from replayer.core.records import Record
 from replayer.core.tables import Ending, Worker
@@ -289,7 +291,7 @@ class CurvePoint(Record, frozen=True, kw_only=True):
     goodput_rps: float
     failed_share: float
     p99_ms: dict[str, float]  # of the successes, by metric
-    p99_band_ms: dict[str, Range] = {}
+    p99_band_ms: dict[str, Range] = field(default_factory=dict)
     percentiles_ms: dict[str, list[float | None]]  # at `curve.PERCENTILES`; None falls among the failures
     slo_ms: dict[str, float | None]  # each SLO's own percentile, likewise
     e2e_mean_ms: float | None
@@ -379,18 +381,19 @@ class CapacityResult(Record, frozen=True, kw_only=True):
     zones: Zones
     tokens_per_s: dict[str, Tokens]  # at capacity, knee, saturation, watermark, and the start of risk and unstable
     diagnosis: Diagnosis | None
-    causes: list[Cause] = []
+    causes: list[Cause] = field(default_factory=list)
     idle_miss: IdleMiss | None = None
     diagnosed_step: int | None  # the one near the capacity with the most misses
     latency_budget: list[Allowance]  # at that step
     tiers: list[Tier]
     evidence: Evidence | None = None
-    peak_ratios: list[tuple[float, float]] = []  # windows in seconds, each with the workload's peak over its mean
+    # Windows in seconds, each with the workload's peak over its mean.
+    peak_ratios: list[tuple[float, float]] = field(default_factory=list)
     warm_up_s: float | None
     outage: bool = False  # whether a lasting one ended the search
     warnings: list[str]
     curve: list[Point]
-    estimated_curve: list[CurvePoint] = []
+    estimated_curve: list[CurvePoint] = field(default_factory=list)
     steps: list[Step]
     manifest: Manifest
 

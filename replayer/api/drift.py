@@ -18,6 +18,8 @@ from replayer.core.tables import Trace
 from replayer.core.units import parse_duration, parse_share
 from replayer.experiments.folder import choose_folder
 from replayer.experiments.listener import Listener
+from replayer.fleet.demand import counted_ratio
+from replayer.fleet.supply import of_search
 from replayer.reports.files import result_json, save
 from replayer.traffic import watch as watching
 from replayer.traffic.binned import VALUES, Binned, bin_history, bin_trace
@@ -87,7 +89,9 @@ def drift(
     _require(not watch or Path(watch).parent.is_dir(), f"--watch {watch}: there is no such folder.")
     _require(long_prompt is None or long_prompt > 0, "--long-prompt must be above zero.")
     _require(parse_duration(options.get("step", "1s"), "--step") > 0, "--step must be above zero.")
-    fleet, simulated = _fleet(capacity, capacity_rps, replicas)
+    window_s = parse_duration(peak_window or "5m", "--peak-window")
+    _require(window_s > 0, "--peak-window must be above zero.")
+    fleet, simulated = _fleet(capacity, capacity_rps, replicas, window_s)
     kept = _read_watch(Path(watch)) if watch and Path(watch).exists() else None
     if kept and kept.step_s and not options.get("step"):
         options["step"] = f"{kept.step_s:f}s"
@@ -119,8 +123,6 @@ def drift(
             rate = (
                 found if value in (None, "rate") else find_changes(binned.series("rate"), confidence, method, seed=seed)
             )
-            window_s = parse_duration(peak_window or "5m", "--peak-window")
-            _require(window_s > 0, "--peak-window must be above zero.")
             compared = before_and_after(
                 binned, trace, rate, since, _moment_s(since, binned, time_zone), window_s, fleet
             )
@@ -197,7 +199,9 @@ def _moment_s(since: str, binned: Binned, time_zone: str | None) -> float:
         ) from None
 
 
-def _fleet(capacity: str | Path | None, capacity_rps: float | None, replicas: int) -> tuple[Fleet | None, bool]:
+def _fleet(
+    capacity: str | Path | None, capacity_rps: float | None, replicas: int, window_s: float
+) -> tuple[Fleet | None, bool]:
     if capacity is None:
         _require(capacity_rps is None or 0 < capacity_rps < 1e12, "--capacity-rps must be above zero.")
         return Fleet(replicas, capacity_rps / (1 + HEADROOM), None) if capacity_rps else None, False
@@ -205,7 +209,8 @@ def _fleet(capacity: str | Path | None, capacity_rps: float | None, replicas: in
     assert result.watermark_rps
     tokens, measured = result.tokens_per_s["watermark"], max(1, len(result.manifest.server.urls))
     each = (tokens.input or 0) / result.watermark_rps, (tokens.output or 0) / result.watermark_rps
-    return Fleet(replicas, result.watermark_rps / measured, each), result.simulated
+    peak_rps = result.watermark_rps * counted_ratio(of_search(result, str(capacity), None), window_s)
+    return Fleet(replicas, peak_rps / measured, each), result.simulated
 
 
 def _points_between(text: str | None, step_s: float | None) -> float:

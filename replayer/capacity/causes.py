@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -28,11 +29,17 @@ def causes(base: Prediction, limit: float) -> list[Cause]:
     found = []
     for name, change, twin, alter in _suspects(base, base.played(base.loads.snap(limit))):
         if twin:
-            tried = Prediction(twin, base.loads, base.slos, lambda level, alter=alter: alter(base.sample(level)))  # type: ignore[misc]
+            tried = Prediction(twin, base.loads, base.slos, partial(_altered, base, alter))
             gain = min(tried.limit_like(base, limit, 0.08) / limit - 1, _MOST_GAIN)
             found.append(Cause(limit=name, change=change, gain=round(max(gain, 0), 3), at_least=gain == _MOST_GAIN))
+    # A cause in the traffic that gains nothing is not worth a line.
+    found = [each for each in found if each.gain >= 0.03 or each.limit not in ("long_requests", "noisy_tenant")]
     found.sort(key=lambda cause: (cause.limit in _COMPUTE or cause.gain < _WORTH_NAMING, -cause.gain))
     return found
+
+
+def _altered(base: Prediction, alter: Change, level: float) -> Sample:
+    return alter(base.sample(level))
 
 
 def _suspects(base: Prediction, played: Played) -> Iterator[tuple[Limit, str, Twin | None, Change]]:
@@ -52,7 +59,7 @@ def _suspects(base: Prediction, played: Played) -> Iterator[tuple[Limit, str, Tw
     yield "decode", "decode twice as fast", twin.without("decode"), same
     bound = round(_LONG * float(np.median(columns["input_tokens"])))
     if 0 < (share := float(np.mean(columns["input_tokens"] >= bound))) < 0.05:
-        change = f"the prompts of {bound:,} tokens or more ({format_number(float(f'{100 * share:.2g}'))}% of all) served elsewhere"
+        change = f"the {100 * share:.2g}% of prompts with {bound:,} tokens or more served elsewhere"
         yield "long_requests", change, twin, lambda sample: _shorter_than(sample, bound)
     if tenant := _burstiest(plan):
         yield "noisy_tenant", f"the requests of {tenant} spread evenly", twin, lambda sample: _spread(sample, tenant)
@@ -95,7 +102,7 @@ def diagnosis(found: list[Cause]) -> Diagnosis:
 
     first, *others = found
     evidence = [f"The twin predicts that with {first.change}, capacity would be {gain(first)}."]
-    evidence += [f"With {cause.change}, it would be {gain(cause)}." for cause in others]
+    evidence += [f"With {cause.change}, it would be {gain(cause)}." for cause in others[:1]]
     return named(first.limit, evidence)
 
 

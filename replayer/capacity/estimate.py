@@ -74,7 +74,7 @@ def belief(observations: Sequence[Observation], expected: float, misfit: float) 
 
 
 def change(observations: Sequence[Observation]) -> tuple[int, float]:
-    """The step from which the limit was another, and the log of how far it moved. Zeros, unless that is beyond chance."""
+    """The step from which the limit was another, and the log of its move. Zeros, unless that is beyond chance."""
     near = [each for each in observations if abs(each.distance) < FAR / 2]
     limits, found, surest = np.array([each.log_level - each.distance for each in near]), (0, 0.0), 4.5
     for cut in range(2, len(limits) - 1):

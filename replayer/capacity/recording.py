@@ -34,7 +34,7 @@ class Recording:
         sent = Columns(replace(self.run, rows=rows), (raw["outcome"] != Outcome.NOT_SENT).to_numpy())
         if not (hung := _hung(sent)).any():
             return sent
-        outcomes = rows["outcome"].astype(str).mask(rows.index.isin(sent.rows.index[hung]), Outcome.TIMEOUT.value)
+        outcomes = rows["outcome"].astype(str).mask(rows.index.isin(sent.rows.index[hung]), Outcome.CUT.value)
         run = replace(self.run, rows=rows.assign(outcome=outcomes.astype("category")))
         return Columns(run, (raw["outcome"] != Outcome.NOT_SENT).to_numpy())
 
@@ -88,7 +88,7 @@ class Recording:
 
     @property
     def shows_outage(self) -> bool:
-        """A server that sheds load does so when it is full. One that is down fails request after request as it empties."""
+        """A server that sheds load does so when it is full. One that is down fails them all, even as it empties."""
         columns, metrics = self.columns, self.run.metrics
         if self.run.info.ending == "server_lost" or (metrics is not None and np.ptp(metrics.get("restarts", 0))):
             return True
@@ -106,13 +106,15 @@ class Recording:
 
 
 def _hung(columns: Columns) -> Flags:
-    """Streams that had stopped when the step ended. Left open, they would have timed out."""
+    """Streams that had stopped when the step ended. Left open, they would have failed."""
     paces_s = columns.measured("tpot")[columns.ok]
     if np.isnan(paces_s).all():
         return np.zeros(columns.size, bool)
-    expected_s = np.nanmax(paces_s) * np.fmax(columns["chunks"], 1)
-    hung: Flags = columns.unfinished & (columns["end_s"] - columns["first_token_s"] > 10 * expected_s + 1)
-    # Preempted requests pause too, but only while the server has others to serve.
-    alone = columns["end_s"] - np.max(columns["end_s"][columns.ok]) > 0.5
-    earlier = columns["first_token_s"] < np.percentile(columns.due_s[columns.ok], 50)
-    return hung & (alone | earlier)
+    stopped_s = columns["first_token_s"] + 10 * np.nanmax(paces_s) * np.fmax(columns["chunks"], 1) + 0.5
+    # A preempted request pauses too, but then no later one starts, and the server has others to finish.
+    passed = stopped_s < np.nanmax(columns["first_token_s"][columns.ok])
+    idle = columns["end_s"] > np.fmax(stopped_s, np.max(columns["end_s"][columns.ok]) + 0.5)
+    hung: Flags = (
+        columns.unfinished & ~np.isnan(stopped_s) & (passed | idle) & (columns["chunks"] < columns["output_tokens"])
+    )
+    return hung

@@ -221,7 +221,9 @@ def _answer(result: CapacityResult) -> str:
         steps = [step for step in result.steps if step.level and step.verdict != "invalid"]
         lowest = min(steps, key=lambda step: step.level, default=None)
         why = [failure.message for failure in lowest.failures[:1]] if lowest else []
-        told_why = f" {lowest.reasons[0]}" if lowest and lowest.reasons else ""
+        told_why = f" {lowest.reasons[0]}" if lowest and lowest.verdict == "fail" and lowest.reasons else ""
+        if not told_why and any(step.requests.unfinished for step in steps):
+            told_why = " Some streams stopped part-way and never ended."
         told_why += f" The commonest failure: {why[0]}" if why and why[0] else ""
         down = f", down to {told(lowest.level)}" if lowest else ""
         return f"No load met the SLO{down}, so there is no capacity and no knee.{told_why}"

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from replayer.analysis.curve import FEWEST_FOR_P99
 from replayer.analysis.results import Role
 from replayer.analysis.samples import Columns
 from replayer.capacity import periods, probes
@@ -168,8 +169,8 @@ class Search:
         match, tolerated = comparison.match(slo), max(2 * slo.allowed * recording.columns.size, 2)
         if recording.broken.all() or recording.broken.sum() > (0 if self._background() > slo.allowed else tolerated):
             return Observation(recording.number, math.log(level), FAR, match.weight if match else 0)
-        if not match:
-            return None
+        if not match or (self._background() > slo.allowed and self._background() * recording.columns.size < 5):
+            return None  # in the second case it was too short to meet those failures
         distance = math.log(level) - self.prediction.crossing(index, match.log_slowdown, level)
         # Where the twin is far off and the period itself says otherwise, the period is believed.
         if abs(distance) >= FAR and distance * match.excess < 0 and abs(match.log_slowdown) > _SURPRISE:
@@ -214,7 +215,8 @@ class Search:
     def distances(self) -> list[float]:
         if not self.prediction:
             return [FAR for each in self.replays if each.columns.failed.any()]
-        return list(map(self.distance, self.comparisons))
+        indexes = range(len(self.slos))
+        return [self.distance(each) for each in self.comparisons if any(self._observation(each, i) for i in indexes)]
 
     def _settled(self) -> bool:
         """Whether the limit lies beyond an end of the axis, so that more steps would tell nothing."""
@@ -237,7 +239,7 @@ class Search:
         level = found[0].quantile(0.5)
         if rates:
             return "busy", min(rates, key=lambda rate: abs(math.log(rate / level)))
-        if self.twin_limit == math.inf and max(self.distances()) <= -FAR:
+        if self.twin_limit == math.inf and max(self.distances(), default=0) <= -FAR:
             level = 3 * max(tried)
         if 0 < self.twin_limit < math.inf:
             level = self.twin_limit * math.exp(_GRID * round(math.log(level / self.twin_limit) / _GRID))
@@ -255,7 +257,10 @@ class Search:
         left_s = self.session.left_s() - self._closing_s
         if left_s < _SHORTEST_S or (self.replays and left_s < 1.5 * latency_s):
             return False
-        length_s = self._length_s(level, latency_s, steps_left) * (0.6 if role == "curve" else 1)
+        length_s = self._length_s(level, latency_s, steps_left)
+        if role == "curve" and played:  # it need only be long enough for a p99
+            rate_rps = played.columns.size / max(float(np.ptp(played.columns.due_s)), 1e-9)
+            length_s = min(length_s * min(max(1.3 * FEWEST_FOR_P99 / rate_rps / length_s, 0.6), 1.3), 0.9 * left_s)
         lap = self.loads.lap(level) if self.settings.whole and not self.loads.closed else None
         if lap and lap.duration_s + 3 * latency_s < left_s:
             period = periods.Period(unsent(lap), (0, len(lap.rows)), 1.2 * lap.duration_s + 5 * latency_s + 1)
@@ -298,7 +303,7 @@ class Search:
         return periods.nearness(played, self.slos) * 0.08 ** self.times_played(played.columns.size)
 
     def busy_period(self, level: float, length_s: float, random: np.random.Generator) -> tuple[float, periods.Period]:
-        """Steady traffic may take longer than a step to miss its SLO at the limit, and is then played a little faster."""
+        """Steady traffic may take longer than a step to miss its SLO, and is then played a little faster."""
         assert self.prediction
         for pressure in _PRESSURES:
             pressed = self.loads.snap(min(level * pressure, self.ceiling))

@@ -218,6 +218,6 @@ def read_record(path: Path, kind: type[T]) -> T:
     try:
         record = msgspec.json.decode(path.read_bytes(), type=dict)
         check_format(record.get("format"), path)
-        return msgspec.convert(record, kind)
+        return msgspec.convert(record, kind, str_keys=True)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is damaged: {error}") from None

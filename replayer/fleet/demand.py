@@ -14,7 +14,7 @@ from replayer.traffic.profile.flow import heaviest
 from replayer.traffic.profile.result import Peaks, ProfileResult
 
 USUAL_WINDOW_S = 300.0
-_BURST_S = 10.0
+BURST_S = 10.0
 _MOST_STEPS = 2016
 _MOST_TENANTS = 50
 
@@ -36,15 +36,20 @@ def burstier(demand: Demand, peaks_rps: Mapping[float, float], bursts: Sequence[
     return found
 
 
-def less_counted(demand: Demand, supply: Supply) -> Demand:
-    """A peak over a shorter window than a whole workload's, less what that workload's own peak has counted already."""
-    window_s = demand.window_s or USUAL_WINDOW_S
+def counted_ratio(supply: Supply, window_s: float) -> float:
+    """The peak over the mean, in such a window, that the capacity of a whole workload has in it already."""
     if not (supply.whole and supply.bursts and supply.window_s) or window_s > supply.window_s / 1.05:
-        return demand
-    if demand.counted_ratio > 1 or (demand.duration_s and window_s > demand.duration_s / 1.05):
-        return demand
+        return 1.0
     lengths_s, ratios = zip(*supply.bursts, (supply.window_s, 1), strict=True)
-    ratio = round(float(np.interp(np.log(window_s), np.log(lengths_s), ratios)), 4)
+    return round(float(np.interp(np.log(window_s), np.log(lengths_s), ratios)), 4)
+
+
+def less_counted(demand: Demand, supply: Supply) -> Demand:
+    """So that no peak counts twice. A demand no longer than its window has only a mean, which stands."""
+    window_s = demand.window_s or USUAL_WINDOW_S
+    ratio = counted_ratio(supply, window_s)
+    if ratio == 1 or demand.counted_ratio > 1 or (demand.duration_s and window_s > demand.duration_s / 1.05):
+        return demand
     peak_rps = max(demand.peak_rps / ratio, demand.mean_rps or 0)
     return replace(demand, peak_rps=peak_rps, window_s=window_s, counted_ratio=demand.peak_rps / peak_rps)
 
@@ -79,7 +84,7 @@ def of_plan(plan: Plan, source: str, window_s: float | None, recorded: Trace | N
         peak_rps=max(peak_rps(due_s, window_s), len(rows) / duration_s),
         window_s=window_s,
         mean_rps=len(rows) / duration_s,
-        burst_rps=peak_rps(due_s, _BURST_S) if window_s > _BURST_S else None,
+        burst_rps=peak_rps(due_s, BURST_S) if window_s > BURST_S else None,
         duration_s=duration_s,
         start_unix_s=recorded.start_unix_s if recorded else None,
         step_s=step_s,
@@ -120,7 +125,7 @@ def of_profile(profile: ProfileResult, window_s: float | None) -> Demand:
         peak_rps=peak(profile.peak_rps),
         window_s=length_s,
         mean_rps=profile.rate_rps,
-        burst_rps=profile.peak_rps.get("10s") if length_s > _BURST_S else None,
+        burst_rps=profile.peak_rps.get("10s") if length_s > BURST_S else None,
         duration_s=profile.duration_s,
         start_unix_s=profile.start_unix_s and profile.start_unix_s + (series.start_s if series else 0),
         step_s=series.step_s if series else None,

@@ -8,6 +8,7 @@ from replayer.core.errors import InputError
 from replayer.core.records import Record
 from replayer.core.settings import HEADROOM
 from replayer.core.units import format_duration, parse_duration
+from replayer.fleet.demand import BURST_S, counted_ratio
 from replayer.fleet.settings import SizeSettings
 from replayer.fleet.terms import Demand, Supply
 
@@ -84,9 +85,9 @@ def size(demand: Demand, supply: Supply, settings: SizeSettings, kv_bytes: int |
             planned := need(f"Peak after {format_duration(lead_s)} of growth", demand.peak_rps * grown, supply, spare)
         )
     if demand.burst_rps:
-        counted = supply.bursts[0][1] if supply.whole and supply.bursts else 1
-        cases.append(need("Burst", max(demand.burst_rps / counted, demand.peak_rps) * grown, supply, spare))
-    ends, counted_ratio = None, demand.counted_ratio if supply.whole else 1
+        burst_rps = max(demand.burst_rps / counted_ratio(supply, BURST_S), demand.peak_rps)
+        cases.append(need("Burst", burst_rps * grown, supply, spare))
+    ends, counted = None, demand.counted_ratio if supply.whole else 1
     if settings.growth:
         months = math.log(planned.working * supply.watermark_rps / demand.peak_rps) / math.log1p(settings.growth)
         ends = (today + timedelta(days=round(30 * months, 6))).isoformat() if months < 1200 else None
@@ -103,7 +104,7 @@ def size(demand: Demand, supply: Supply, settings: SizeSettings, kv_bytes: int |
         planned=planned,
         cases=cases,
         regions=[
-            need(name, rate * grown / counted_ratio, supply, spare)
+            need(name, rate * grown / counted, supply, spare)
             for name, rate in (demand.region_peaks_rps or {}).items()
             if rate
         ],
@@ -195,8 +196,8 @@ def doubts(demand: Demand, supply: Supply) -> Iterator[str]:
         yield f"The capacity was measured with {shared}, and the demand {seen}."
     if demand.counted_ratio > 1 and demand.window_s:
         yield (
-            f"The peak is the demand's busiest {format_duration(demand.window_s)} divided by {demand.counted_ratio:.2f}, "
-            "since the capacity was measured with such a burst in it."
+            f"The peak is the demand's busiest {format_duration(demand.window_s)} divided by "
+            f"{demand.counted_ratio:.2f}, since the capacity was measured with such a burst in it."
         )
     if demand.window_s and supply.window_s and demand.window_s > 1.5 * supply.window_s:
         yield (

@@ -23,8 +23,9 @@ def evidence(result: CapacityResult) -> str | None:
         return None
     if not found.periods:
         return "Measured: only the probes, so this is the twin's prediction."
+    periods = f"{found.periods} periods" if found.periods > 1 else "one period"
     text = (
-        f"Measured: {found.requests:,} requests in {found.periods} {'periods' if found.periods > 1 else 'period'}, with "
+        f"Measured: {found.requests:,} requests in {periods}, with "
         f"{found.slow_share:.0%} of the workload's slowest, in {format_duration(result.server_time_s or 0)}."
     )
     errors = [

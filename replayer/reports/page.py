@@ -143,10 +143,9 @@ def _capacity(result: CapacityResult) -> dict[str, Any]:
     deciding = [
         step for step in steps if step.level and (step.role == "confirm" or step.verdict in ("fail", "invalid"))
     ] or steps
-    named = {
-        f"Step {s.number}: {format_number(s.level) + '/s' * result.axis.is_rate if s.level else s.role}, {tables.step_outcome(s)}": s
-        for s in steps
-    }
+    unit = "/s" if result.axis.is_rate else ""
+    loads = {step.number: format_number(step.level) + unit if step.level else step.role for step in steps}
+    named = {f"Step {step.number}: {loads[step.number]}, {tables.step_outcome(step)}": step for step in steps}
     return {
         "figures": figures,
         "latency_chart": both_widths(latency_chart),

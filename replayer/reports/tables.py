@@ -210,7 +210,7 @@ def curve(result: CapacityResult) -> Table:
     ]
     note = "Done/s is throughput and Good/s is goodput. Each p99 is of successes."
     if result.evidence:
-        note += " A row is the twin's figure for the whole workload, times measured over predicted in the periods at that load."
+        note += " Each is the twin's figure for the whole workload, times measured over predicted in its periods."
     if any(point.at_least for point in result.curve):
         note += " >= marks a lower bound, from a step that was stopped early."
     return Table("Measured points", columns, rows, words=(len(columns) - 2, len(columns) - 1), note=note)
@@ -289,7 +289,8 @@ def step_outcome(step: Step) -> str:
     if step.role in ("warm-up", "probe"):
         return "not counted" if step.role == "warm-up" else "fits the twin"
     if step.role in ("busy", "random") or (step.role == "curve" and step.timestamps != "virtual"):
-        return "left out" if step.verdict == "invalid" else f"{percent(step.attainment)} within the bounds"
+        unfinished = f", {step.requests.unfinished:,} unfinished" if step.requests.unfinished else ""
+        return "left out" if step.verdict == "invalid" else f"{percent(step.attainment)} within the bounds{unfinished}"
     short = step.role == "scout" or step.case == "baseline"
     verdict = "no miss yet" if short and step.verdict == "inconclusive" and step.attainment == 1 else step.verdict
     return ", ".join([verdict, *["backlog grows"] * step.backlog_growing, *["stopped early"] * step.partial])

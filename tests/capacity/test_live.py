@@ -102,6 +102,17 @@ def test_streams_that_never_end_do_not_outlast_the_budget(steady, serve, tmp_pat
     assert result.capacity_rps is None and {step.ending for step in result.steps} == {"deadline"}
 
 
+@pytest.mark.slow
+def test_a_share_of_streams_that_never_end_leaves_no_capacity(steady, serve, tmp_path):
+    def some_endless(call):
+        return call.stream(delta(content="a"), 200.0) if len(server.load) % 4 == 3 else answer(call, gap_s=0.005)
+
+    server = serve(some_endless)
+    options = {"slo": "ttft:p90=2s", "budget": "40s", "warm_up": "0", "max_rate": 20}
+    result = replayer.capacity(steady, url=server.url, out=tmp_path / "out", **options)
+    assert result.finding == "everything_failed" and "never ended" in result.answer
+
+
 def test_a_cold_start_is_waited_out_and_kept_off_the_curve(steady, serve, tmp_path):
     def cold_at_first(call):
         time.sleep(0.5 if len(server.calls) < 4 and not server.load else 0.4 if 0 < len(server.load) < 9 else 0)

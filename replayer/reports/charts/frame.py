@@ -51,7 +51,7 @@ def load_frame(result: CapacityResult, width_px: int, reach: float) -> Frame:
     limit, last = float("inf"), 0.0
     if result.capacity_interval:
         last = max(*result.capacity_interval, result.zones.unstable[0] if result.zones.unstable else 0)
-        last = max([last, *(rate for rate in marks.values() if rate <= 3 * last)])
+        last = max([last, *(rate for rate in marks.values() if rate <= reach * last)])
         limit = reach * last
     points = [point for point in result.curve if point.level <= limit]
     shown = {name: rate for name, rate in marks.items() if rate <= limit}
