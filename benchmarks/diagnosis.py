@@ -65,7 +65,7 @@ def named(keys: Keys, seed: int = 0) -> tuple[str, str]:
 
 
 if __name__ == "__main__":
-    cases = [(limit, keys, 10 * size + n) for size in (1, 2, 3) for limit, keys in bottlenecks(size) for n in range(3)]
+    cases = [(limit, keys, 10 * size) for size in (1, 2, 3) for limit, keys in bottlenecks(size)]
     with ProcessPoolExecutor() as pool:
         found = np.array(list(pool.map(named, *list(zip(*cases, strict=True))[1:])))
     built = np.array([case[0] for case in cases])

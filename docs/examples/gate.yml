@@ -27,7 +27,7 @@ jobs:
           BASELINE: ${{ vars.BASELINE_URL }}
           CANDIDATE: ${{ vars.CANDIDATE_URL }}
           REPLAYER_API_KEY: ${{ secrets.LLM_API_KEY }}
-        run: replayer gate "$BASELINE" "$CANDIDATE" --workload traffic.yaml --wait 10m --budget 30m --out gate
+        run: replayer gate "$BASELINE" "$CANDIDATE" --workload traffic.yaml --wait 10m --out gate
       - name: Comment on the pull request
         if: ${{ !cancelled() && hashFiles('gate/gate.md') != '' }}
         env:
