@@ -30,7 +30,7 @@ def causes(base: Prediction, limit: float) -> list[Cause]:
     for name, change, twin, alter in _suspects(base, base.played(base.loads.snap(limit))):
         if twin:
             tried = Prediction(twin, base.loads, base.slos, partial(_altered, base, alter))
-            gain = min(tried.limit_like(base, limit, 0.08) / limit - 1, _MOST_GAIN)
+            gain = min(tried.limit_near(base, limit, 0.08) / limit - 1, _MOST_GAIN)
             found.append(Cause(limit=name, change=change, gain=round(max(gain, 0), 3), at_least=gain == _MOST_GAIN))
     # A cause in the traffic that gains nothing is not worth a line.
     found = [each for each in found if each.gain >= 0.03 or each.limit not in ("long_requests", "noisy_tenant")]

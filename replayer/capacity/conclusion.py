@@ -134,7 +134,7 @@ def slowdown(search: Search, limit: Limit) -> float:
 def _sustained_rps(prediction: Prediction, limit: float) -> float:
     plan = prediction.sample(prediction.loads.snap(limit)).plan
     steady = Prediction(prediction.twin, prediction.loads, prediction.slos, lambda rps: Sample(curve.steady(plan, rps)))
-    return min(steady.limit_like(prediction, limit, 0.04), prediction.loads.highest)
+    return min(steady.limit_near(prediction, limit, 0.05), prediction.loads.highest)
 
 
 def _peak_ratios(loads: Loads, level: float) -> list[tuple[float, float]]:

@@ -139,6 +139,13 @@ class Prediction:
             level = self.loads.snap(level * min(max(factor, 0.5), 2))
         return self.limit(level, 2 * tolerance, 3 * tolerance)
 
+    def limit_near(self, other: "Prediction", limit: float, width: float) -> float:
+        """The limit, starting from `other`'s, whose curve may have another shape."""
+        level = min(other.known, key=lambda each: abs(each - limit))
+        if np.allclose(self.excesses(level), other.known[level], atol=0.01):
+            return limit
+        return self.limit(level, width, 0.3)
+
     def crossing(self, index: int, log_slowdown: float, near: float) -> float:
         """The log level at which that SLO would fail on a slower twin, from the levels played so far.
 

@@ -1,17 +1,72 @@
-"""Short loads that expose a server's costs and limits, before anything is known of it."""
+"""The warm-up, and short loads that expose a server's costs and limits."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from replayer.capacity.loads import Loads
+from replayer.capacity.recording import Recording
+from replayer.capacity.session import Measurer, Session
+from replayer.core.settings import Search
 from replayer.core.tables import LABELS, Plan
+from replayer.core.units import parse_duration
 from replayer.workload.stretch import unsent
 
+_PROBING = 0.15  # of the time
 _SHORT_PROMPT = 32
 _VOLLEY_RPS = 400.0  # any faster, and the server's front end is what is measured
 
 
-def one_at_a_time(workload: Plan, prompts: list[int], outputs: int, max_rps: float | None) -> Plan:
+def warm_up(loads: Loads, settings: Search, session: Session, *, needed: bool) -> None:
+    """For at least --warm-up, and for as long as the server is still getting quicker."""
+    least_s = parse_duration(settings.warm_up) if settings.warm_up else None
+    if least_s == 0 or (least_s is None and not needed):
+        return
+    began_s, rounds, measure = session.left_s(), 0, Measurer(session, ()).measure
+    prompt = min(int(loads.workload.rows["input_tokens"].median()), 256)
+    plan = _one_at_a_time(loads.workload, [prompt] * 6, settings.max_rate if loads.axis.is_rate else None)
+    most_s = min(max(0.1 * began_s, least_s or 0), began_s / 2)
+    while (spent_s := began_s - session.left_s()) < most_s:
+        if not (played := measure("warm-up", 0, plan, most_s - spent_s)):
+            return
+        rounds, waits_s = rounds + 1, played.columns.measured("e2e")[played.columns.ok]
+        steady = not len(waits_s) or waits_s.max() < 2 * waits_s.min() + 0.05
+        if rounds >= 2 and (steady or rounds >= 6) and began_s - session.left_s() >= (least_s or 0):
+            return
+
+
+def probe(loads: Loads, settings: Search, measurer: Measurer, requests: int) -> Iterator[Recording]:
+    """Ever larger volleys, until the server queues them or the time for probes is up."""
+    session, max_rps = measurer.session, settings.max_rate if loads.axis.is_rate else None
+    allowed_s = _PROBING * session.left_s()
+    until_s = session.left_s() - allowed_s
+    alone = measurer.measure("probe", 0, _alone(loads.workload, max_rps), allowed_s / 3)
+    if alone is None:
+        return
+    yield alone
+    paces_s = alone.columns.measured("tpot")[alone.columns.ok]
+    pace_s = 0.01 if np.isnan(paces_s).all() else float(np.nanmedian(paces_s))
+    longest = max(8, round(allowed_s / 25 / max(pace_s, 1e-4)))
+    sample = loads.sample(loads.snap(loads.given), requests).plan
+    first, count, rates = 0, 4, list[float]()
+    while first + count <= len(sample.rows) and (left_s := session.left_s() - until_s) > 0:
+        volley = _volley(sample, first, count, longest, max_rps)
+        if not (played := measurer.measure("probe", 0, volley, 1.3 * left_s + 0.5)):
+            return
+        yield played
+        rates.append(played.columns.ok.sum() / max(played.length_s, 1e-3))
+        fitting = int(1.2 * rates[-1] * (session.left_s() - until_s))
+        first_s, ends_s = played.columns["first_token_s"], played.columns["end_s"][played.columns.ok]
+        queued = len(ends_s) and np.mean(first_s > np.median(ends_s)) > 0.3 and played.in_flight.max() > count / 2
+        saturated = count >= 64 and (queued or rates[-1] < 1.3 * rates[-2])
+        if saturated or fitting < 1.5 * count or count >= 1000:
+            return
+        first, count = first + count, min(4 * count, fitting, 1024)
+
+
+def _one_at_a_time(workload: Plan, prompts: list[int], max_rps: float | None) -> Plan:
+    outputs = min(int(workload.rows["output_tokens"].max()), 8)
     labels = workload.rows[["client", *LABELS]].iloc[[0] * len(prompts)].reset_index(drop=True)
     rows = labels.assign(
         due_s=np.arange(len(prompts), dtype=float), input_tokens=prompts, output_tokens=outputs, stream=True
@@ -23,24 +78,14 @@ def one_at_a_time(workload: Plan, prompts: list[int], outputs: int, max_rps: flo
     )
 
 
-def warm_up(workload: Plan, max_rps: float | None) -> Plan:
-    return one_at_a_time(
-        workload, [min(int(workload.rows["input_tokens"].median()), 256)] * 6, _answer(workload), max_rps
-    )
-
-
-def alone(workload: Plan, max_rps: float | None) -> Plan:
+def _alone(workload: Plan, max_rps: float | None) -> Plan:
     """Prefill against length, and decode against context. The longest come last, in case time runs out."""
     lengths = np.percentile(workload.column("input_tokens"), [5, 25, 50, 50, 75, 90, 97, 99.5], method="lower").tolist()
     short = min(_SHORT_PROMPT, lengths[0])
-    return one_at_a_time(workload, [short, short, max(lengths[0] // 2, short), *lengths], _answer(workload), max_rps)
+    return _one_at_a_time(workload, [short, short, max(lengths[0] // 2, short), *lengths], max_rps)
 
 
-def _answer(workload: Plan) -> int:
-    return min(int(workload.rows["output_tokens"].max()), 8)
-
-
-def volley(workload: Plan, first: int, count: int, longest_answer: int, max_rps: float | None) -> Plan:
+def _volley(workload: Plan, first: int, count: int, longest_answer: int, max_rps: float | None) -> Plan:
     """The workload's own requests, nearly at once: decode against batch, the token budget, seats and the KV pool."""
     gap_s = 1 / min(max_rps or _VOLLEY_RPS, _VOLLEY_RPS)
     rows = workload.rows.iloc[first : first + count].drop(columns=["think_s", "cancel_tokens"], errors="ignore")

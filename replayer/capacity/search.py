@@ -29,7 +29,6 @@ from replayer.core.tables import Floats, Ints
 from replayer.core.units import parse_duration
 from replayer.workload.stretch import unsent
 
-_PROBING = 0.15  # of the time
 # What each step plays, and at what share of the estimated limit. The low ones are for the curve.
 _ROUND: tuple[tuple[Role, float], ...] = (
     *(("busy", 1), ("busy", 1), ("random", 1), ("busy", 1), ("curve", 0.7), ("busy", 1)),
@@ -72,7 +71,7 @@ class Search:
     ceiling: float = math.inf  # a level that the generator could carry, after one that it could not
 
     def __post_init__(self) -> None:
-        self._measure = Measurer(self.session, self.slos).measure
+        self._measurer = Measurer(self.session, self.slos)
         self._closing_s = 0.0  # what is kept back for the conclusion, by how quick the twin has been
 
     @property
@@ -88,9 +87,10 @@ class Search:
         return twin.misfit if isinstance(twin, QueueTwin) else max(twin.misfit, float(np.median(errors or [0])))
 
     def run(self) -> None:
-        warm_up(self.loads, self.settings, self.session, self.server)
+        probes.warm_up(self.loads, self.settings, self.session, needed=self.server.needs_warming)
         if not self.settings.rates and not self.replays:
-            self._probe()
+            for recording in probes.probe(self.loads, self.settings, self._measurer, self.effort.small):
+                self.recordings.append(recording)  # one by one, so that Ctrl-C loses none
         self.refit()
         count = len(self.settings.rates) + 3 if self.settings.rates else self.effort.steps
         for number in range(len(self.replays), count):
@@ -102,33 +102,6 @@ class Search:
             # A queue gains from every request, and no twin can be two servers at once.
             if since or (self.prediction and isinstance(self.prediction.twin, QueueTwin)):
                 self.refit(since)
-
-    def _probe(self) -> None:
-        session, max_rps = self.session, self.settings.max_rate if self.loads.axis.is_rate else None
-        allowed_s = _PROBING * session.left_s()
-        until_s = session.left_s() - allowed_s
-        alone = self._measure("probe", 0, probes.alone(self.loads.workload, max_rps), allowed_s / 3)
-        if alone is None:
-            return
-        self.recordings.append(alone)
-        paces_s = alone.columns.measured("tpot")[alone.columns.ok]
-        pace_s = 0.01 if np.isnan(paces_s).all() else float(np.nanmedian(paces_s))
-        longest = max(8, round(allowed_s / 25 / max(pace_s, 1e-4)))
-        requests = self.loads.sample(self.loads.snap(self.loads.given), self.effort.small).plan
-        first, count, rates = 0, 4, list[float]()
-        while first + count <= len(requests.rows) and (left_s := session.left_s() - until_s) > 0:
-            volley = probes.volley(requests, first, count, longest, max_rps)
-            if not (played := self._measure("probe", 0, volley, 1.3 * left_s + _SHORTEST_S)):
-                return
-            self.recordings.append(played)
-            rates.append(played.columns.ok.sum() / max(played.length_s, 1e-3))
-            fitting = int(1.2 * rates[-1] * (session.left_s() - until_s))
-            first_s, ends_s = played.columns["first_token_s"], played.columns["end_s"][played.columns.ok]
-            queued = len(ends_s) and np.mean(first_s > np.median(ends_s)) > 0.3 and played.in_flight.max() > count / 2
-            saturated = count >= 64 and (queued or rates[-1] < 1.3 * rates[-2])
-            if saturated or fitting < 1.5 * count or count >= 1000:
-                return
-            first, count = first + count, min(4 * count, fitting, 1024)
 
     def refit(self, since: int = 0) -> None:
         """To the probes, and to the replays from step `since` on."""
@@ -147,7 +120,8 @@ class Search:
             prediction.excesses(limit * share)
         self.prediction, self.twin_limit = prediction, limit
         run_s = (began_s - self.session.left_s()) / len(prediction.known)
-        runs = _CLOSING_RUNS + 1.5 * self.effort.large / self.effort.small * self.loads.random
+        large = self.effort.large if self.loads.random else min(self.effort.large, len(self.loads.workload.rows))
+        runs = _CLOSING_RUNS + 1.5 * large / self.effort.small
         self._closing_s = min(max(self._closing_s, run_s * runs), self.effort.budget_s / 5)
         self.comparisons = [Comparison(each, twin, self.slos) for each in self.replays]
 
@@ -233,7 +207,9 @@ class Search:
             return "busy", rates[number]
         tried = [each.level for each in self.replays]
         if not found:
-            probed = [each.columns.ok.sum() / each.length_s for each in self.recordings if self.loads.axis.is_rate]
+            probed = [
+                each.columns.ok.sum() / max(each.length_s, 1e-3) for each in self.recordings if self.loads.axis.is_rate
+            ]
             start = min(tried, default=self.loads.given) / 4 if not self.prediction or not self.twin_limit else 0
             return "busy", rates[0] if rates else start or max([self.loads.given, *probed])
         level = found[0].quantile(0.5)
@@ -270,7 +246,7 @@ class Search:
             level, period = self.busy_period(level, length_s, random)
         else:
             period = periods.choose(played, None, length_s, random, skip_idle=self._may_skip(level))
-        if not (recording := self._measure(role, level, period.plan, period.limit_s)):
+        if not (recording := self._measurer.measure(role, level, period.plan, period.limit_s)):
             self.ceiling = level / 1.4 if self.session.left_s() > _SHORTEST_S else self.ceiling
             return self.ceiling > self.loads.lowest
         self.recordings.append(recording)
@@ -328,20 +304,3 @@ class Search:
         count = len(self.replays)
         if off == math.inf or (off > _SURPRISE and count < 5) or (off > _GOOD_ENOUGH and count in _REFITS):
             self.refit()
-
-
-def warm_up(loads: Loads, settings: SearchSettings, session: Session, server: Server) -> None:
-    """For at least --warm-up, and for as long as the server is still getting quicker."""
-    least_s = parse_duration(settings.warm_up) if settings.warm_up else None
-    if least_s == 0 or (least_s is None and not server.needs_warming):
-        return
-    began_s, rounds, measure = session.left_s(), 0, Measurer(session, ()).measure
-    plan = probes.warm_up(loads.workload, settings.max_rate if loads.axis.is_rate else None)
-    most_s = min(max(0.1 * began_s, least_s or 0), began_s / 2)
-    while (spent_s := began_s - session.left_s()) < most_s:
-        if not (played := measure("warm-up", 0, plan, most_s - spent_s)):
-            return
-        rounds, waits_s = rounds + 1, played.columns.measured("e2e")[played.columns.ok]
-        steady = not len(waits_s) or waits_s.max() < 2 * waits_s.min() + 0.05
-        if rounds >= 2 and (steady or rounds >= 6) and began_s - session.left_s() >= (least_s or 0):
-            return

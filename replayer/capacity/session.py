@@ -34,12 +34,12 @@ class Session(Protocol):
 
 class Measurer:
     def __init__(self, session: Session, slos: Sequence[Slo]) -> None:
-        self._session, self._slos = session, slos
+        self.session, self._slos = session, slos
         self._fails_from = math.inf  # the lowest level at which failures came again in a repeat
 
     def measure(self, role: Role, level: float, plan: Plan, limit_s: float) -> Recording | None:
         """Failures count once they recur. None if time ran out, or the generator twice could not keep up."""
-        session, lags, failures = self._session, 0, 0
+        session, lags, failures = self.session, 0, 0
         while lags < 2 and session.left_s() > 0:
             recording = session.play(role, level, plan, limit_s)
             if not recording.columns.size:

@@ -13,8 +13,9 @@ from replayer.capacity.command import known_of, measure, search_manifest
 from replayer.capacity.live import LiveSession
 from replayer.capacity.loads import Loads
 from replayer.capacity.periods import Period
+from replayer.capacity.probes import warm_up
 from replayer.capacity.result import capacity_result
-from replayer.capacity.search import Search, warm_up
+from replayer.capacity.search import Search
 from replayer.capacity.session import StoppedError
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.records import Progress
@@ -66,14 +67,14 @@ def gate_servers(
             listener.note(found.answer)
             level = _level_without_a_capacity(found) or level
         manifests, contests = [], []
-        for name, bench, target in zip(_NAMES, benches, targets, strict=True):
+        for name, bench in zip(_NAMES, benches, strict=True):
             manifests.append(
                 claim(folder / name, make_manifest("stress", scenario, slos, files, loads.workload, bench))
             )
             session = LiveSession(bench, folder / name, slos, _Naming(listener, name), loads, until, [])
             if not (found and name == "baseline"):
                 try:
-                    warm_up(loads, scenario.search, session, known_of(bench, target))
+                    warm_up(loads, scenario.search, session, needed=not bench.simulated)
                 except StoppedError:
                     raise _stopped(session, name) from None
             contests.append(_contest(session, name))

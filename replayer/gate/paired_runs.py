@@ -126,6 +126,7 @@ class PairedRuns:
             latency_s = periods.usual_latency_s(search.prediction.played(level))
             length_s = max(length_s, min(3 * latency_s, most_s / (1 if number else 3)))
             level, period = search.busy_period(level, length_s, random)
+            # So that the next period is another. The key need only differ from those of the search's own steps.
             search.replayed_rows[-len(search.replayed_rows) - 1] = period.rows
         else:
             plan = search.loads.sample(level, search.effort.small).plan
