@@ -23,7 +23,8 @@ from replayer.simulator.hardware import BLOCK_TOKENS, EngineConfig, configure
 
 FEWEST_TO_FIT = 5
 _GROUPS = 24
-_PLAIN_QUEUE = 0.03  # the most that a queue's service times may depend on the load
+# How far service times depend on the load: up to the first it is surely a queue, and from the second surely not.
+_PLAIN_QUEUE, _NO_QUEUE = 0.03, 0.2
 _TOKEN_BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16_384, 32_768)
 _UNITS = np.array([1e3, 1e3, 1e3, 1e3, 1e6, 1e6, 1e9, 1e9])  # of Timing's fields, in a second
 # In the units of `_scales`. Batching is nearly free on a GPU, and not on a CPU.
@@ -97,6 +98,8 @@ def fit_twin(
     start = last.replica if isinstance(last, EngineTwin) else None
     engine = fit_engine(recordings, known, timeout_s, replicas, requests, start)
     recent = recordings[-3:]
+    if queue.misfit > _NO_QUEUE:
+        return engine
     return queue if _error(queue, recent) < 0.9 * _error(engine, recent) else engine
 
 

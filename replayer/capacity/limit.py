@@ -35,7 +35,7 @@ def of_search(search: Search, *, precise: bool) -> Limit:
     if search.unmeasurable():
         return Limit("unfinished")
     loads, distances, found = search.loads, search.distances(), search.belief()
-    if len(distances) >= 2 - (not 0 < search.twin_limit < math.inf) and min(distances) >= FAR:
+    if len(distances) >= 2 - (not 0 < search.twin_limit < math.inf) and search.nothing_passes():
         return Limit("everything_failed", binding=found and found[1])
     if not found or not search.prediction:
         return Limit("generator_limit" if search.ceiling < math.inf else "unfinished")

@@ -192,11 +192,20 @@ class Search:
         indexes = range(len(self.slos))
         return [self.distance(each) for each in self.comparisons if any(self._observation(each, i) for i in indexes)]
 
+    def nothing_passes(self) -> bool:
+        """Every replay was far beyond the limit, and a lower load would not help, by more than a poor twin's word."""
+        if not (distances := self.distances()) or min(distances) < FAR:
+            return False
+        levels = [each.level for each in self.replays]
+        idle = any(np.median(each.in_flight) <= 1 for each in self.replays)
+        trusted = self.twin_limit == 0 and self.misfit < 0.1
+        return idle or trusted or min(levels) <= max(max(levels) / 8, self.loads.lowest) or not self.prediction
+
     def _settled(self) -> bool:
         """Whether the limit lies beyond an end of the axis, so that more steps would tell nothing."""
         if self.settings.rates or not (replays := self.replays):
             return False
-        if len(distances := self.distances()) >= 2 and min(distances) >= FAR:
+        if len(self.distances()) >= 2 and self.nothing_passes():
             return self.twin_limit == 0 or replays[-1].in_flight.max() == 0 or not self.prediction
         top = self.loads.snap(self.ceiling)
         return bool(replays[-1].level >= top and (found := self.belief()) and found[0].quantile(0.1) > top)
@@ -230,6 +239,8 @@ class Search:
         level, random = self.loads.snap(min(level, self.ceiling)), np.random.default_rng([self.seed, number])
         played = self.prediction and self.prediction.played(level)
         latency_s = periods.usual_latency_s(played) if played else 0.0
+        if self.replays:  # a poor twin may see a long queue where the server has none
+            latency_s = min(latency_s, max(each.length_s for each in self.replays))
         left_s = self.session.left_s() - self._closing_s
         if left_s < _SHORTEST_S or (self.replays and left_s < 1.5 * latency_s):
             return False

@@ -64,6 +64,14 @@ def test_a_server_that_no_twin_explains_is_judged_by_the_replays():
     assert holds(found, (0.79 / math.exp(0.2326) - 0.05) / 0.02, 0.2)
 
 
+@pytest.mark.slow
+def test_a_router_is_judged_by_the_replays():
+    case = replace(CASES["Router, three replicas, one 30% slower"], truth_requests=40_000)
+    found, _ = search(case, "Poisson", 7, effort="quick")
+    assert holds(found, true_rps(case, "Poisson", found.level), 0.15) and found.evidence.e2e_error > 0.1
+
+
+@pytest.mark.slow
 def test_a_limit_that_the_twin_cannot_see_is_found():
     def breaking(plan, random):
         """Past 8 requests/s, a fifth of them fail."""
