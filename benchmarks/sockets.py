@@ -64,7 +64,7 @@ def llama(folder: Path) -> str:
     with llama_server(folder) as url:
         options: dict[str, Any] = {"url": url, "slo": "ttft:p99=1.5s"}
         for n in range(1, 6):
-            found = replayer.capacity(trace, seed=n, out=folder / f"search-{n}", **options)
+            found = replayer.capacity(trace, seed=n, budget="5m", out=folder / f"search-{n}", **options)
             assert found.capacity_rps and found.capacity_interval_rps and found.evidence, found.answer
             runs = (
                 replayer.run(trace, rate=times * found.capacity_rps, out=folder / f"{n}-{times}", **options)

@@ -84,3 +84,20 @@ def change(observations: Sequence[Observation]) -> tuple[int, float]:
         if (sureness := abs(moved) / math.sqrt((variance + 2e-4) * (1 / len(early) + 1 / len(late)))) > surest:
             found, surest = (near[cut].step, moved), sureness
     return found
+
+
+def decline(observations: Sequence[Observation]) -> tuple[float, float]:
+    """If the limit fell steadily: the logs of its fall over these periods, and from their mean to a little after them.
+
+    llama.cpp does that, as its store of old prompts grows.
+    """
+    from scipy.stats import linregress
+
+    near = [each for each in observations if abs(each.distance) < FAR / 2]
+    if len(near) < 5:
+        return 0.0, 0.0
+    steps = np.array([each.step for each in near])
+    line = linregress(steps, [each.log_level - each.distance for each in near])
+    if line.slope > -2.2 * line.stderr or line.slope * np.ptp(steps) > -0.04:
+        return 0.0, 0.0
+    return float(line.slope * np.ptp(steps)), float(line.slope * (steps.max() + 0.3 * np.ptp(steps) - steps.mean()))

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from replayer.analysis.results import Finding, Range
-from replayer.capacity.estimate import FAR, change
+from replayer.capacity.estimate import FAR, change, decline
 from replayer.capacity.prediction import Prediction, miss_share
 from replayer.capacity.search import Search
 
@@ -55,6 +55,8 @@ def of_search(search: Search, *, precise: bool) -> Limit:
     since, moved = change(search.observations(binding))
     if since:  # the answer is for the server as it now is, or as it was if that is lower
         belief = (search.belief(since) or found)[0].shifted(math.exp(-max(moved, 0)), 0)
+    fall, ahead = decline([each for each in search.observations(binding) if each.step >= since])
+    belief, moved = belief.shifted(math.exp(ahead), abs(ahead) / 3), moved + fall
     # The twin carries what was measured over to the rest of the workload, and does so only as well as it fits.
     carried = math.hypot(_LEAST_ERROR, 0.06 * min(search.misfit, 0.5))
     error, whole = math.hypot(belief.error, carried), belief.shifted(factor, math.hypot(carried, sample_error))

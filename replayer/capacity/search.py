@@ -257,7 +257,7 @@ class Search:
             level, period = self.busy_period(level, length_s, random)
         else:
             period = periods.choose(played, None, length_s, random, skip_idle=self._may_skip(level))
-        if not (recording := self._measurer.measure(role, level, period.plan, period.limit_s)):
+        if not (recording := self._measurer.measure(role, level, period.plan, min(period.limit_s, left_s))):
             self.ceiling = level / 1.4 if self.session.left_s() > _SHORTEST_S else self.ceiling
             return self.ceiling > self.loads.lowest
         self.recordings.append(recording)

@@ -7,7 +7,7 @@ import pytest
 from replayer.analysis.samples import Columns
 from replayer.capacity import periods
 from replayer.capacity.comparison import Comparison
-from replayer.capacity.estimate import FAR, Observation, belief, change
+from replayer.capacity.estimate import FAR, Observation, belief, change, decline
 from replayer.capacity.loads import Loads, Sample
 from replayer.capacity.prediction import Played, Prediction
 from replayer.capacity.recording import Recording
@@ -52,6 +52,15 @@ def test_a_change_is_told_from_scatter():
 
     assert sum(bool(found(seed, 0)[0]) for seed in range(100)) <= 3
     assert found(0, 0.15) == (6, pytest.approx(-0.15, abs=0.03))
+
+
+def test_a_steady_decline_is_followed_past_the_last_period():
+    def found(seed, slope):
+        noise = np.random.default_rng(seed).normal(0, 0.02, 11)
+        return decline([Observation(i, 0, each + slope * i, 1) for i, each in enumerate(noise)])
+
+    assert sum(bool(found(seed, 0)[0]) for seed in range(100)) <= 5 and found(0, -0.015) == (0, 0)
+    assert found(0, 0.015) == pytest.approx((-0.15, -0.12), abs=0.04)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -67,7 +67,7 @@ HASTE = {
 FOREIGN_FLAGS = {
     "vLLM": "--enable-per-request-metrics --enable-force-include-usage --save-result --save-detailed",
     "SGLang": "--enable-metrics",
-    "llama.cpp": "--metrics --ubatch-size",
+    "llama.cpp": "--metrics --ubatch-size --cache-ram",
     "pip": "--no-deps",
     "Docker": "--build-arg --profile",
 }
