@@ -52,7 +52,7 @@ def of_search(search: Search, *, precise: bool) -> Limit:
     factor, sample_error = 1.0, 0.0
     if 0 < search.twin_limit < math.inf:
         factor, sample_error = _on_more(search.prediction, search.twin_limit, search.effort.large * precise, binding)
-    since, moved = change(search.observations(binding))
+    since, moved = search.changed or change(search.observations(binding))
     if since:  # the answer is for the server as it now is, or as it was if that is lower
         belief = (search.belief(since) or found)[0].shifted(math.exp(-max(moved, 0)), 0)
     fall, ahead = decline([each for each in search.observations(binding) if each.step >= since])

@@ -28,7 +28,9 @@ def nearness(played: Played, slos: Sequence[Slo]) -> Floats:
     columns, worst = played.columns, np.zeros(played.columns.size)
     for slo in slos:
         values = columns["max_gap_s"] if slo.metric == "itl" else columns.judged(slo.metric)
-        ratios = np.where(columns.failed, 1e3, 0 if slo.metric == "errors" else np.nan_to_num(values) / slo.bound_s)
+        ratios = np.where(
+            columns.failed, 1e3, 0 if slo.metric == "errors" else np.nan_to_num(values, posinf=0) / slo.bound_s
+        )
         worst = np.maximum(worst, ratios.clip(0, 1e3) * covered(slo, slos, columns.rows))
     odds = worst[np.argsort(played.ids)] ** (1 / SOFTNESS)
     return odds / (1 + odds)

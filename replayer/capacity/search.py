@@ -68,6 +68,7 @@ class Search:
     prediction: Prediction | None = None
     comparisons: list[Comparison] = field(default_factory=list)
     twin_limit: float = math.inf
+    changed: tuple[int, float] | None = None  # as `change` gives it, once all the periods have been played
     ceiling: float = math.inf  # a level that the generator could carry, after one that it could not
 
     def __post_init__(self) -> None:
@@ -98,7 +99,7 @@ class Search:
                 break
             self.session.progressed()
         if found := self.belief():
-            since, _ = change(self.observations(found[1]))
+            self.changed = since, _ = change(self.observations(found[1]))
             # A queue gains from every request, and no twin can be two servers at once.
             if since or (self.prediction and isinstance(self.prediction.twin, QueueTwin)):
                 self.refit(since)

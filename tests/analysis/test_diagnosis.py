@@ -22,6 +22,7 @@ def play(tmp_path):
     return play
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "keys"), bottlenecks(2), ids=lambda value: value if isinstance(value, str) else "")
 def test_a_built_bottleneck_is_named(limit, keys):
     assert named(keys)[0] == limit
@@ -47,6 +48,7 @@ def test_a_slow_start_is_not_called_a_queue():
     assert summary.diagnosis.limit == "slow_start"
 
 
+@pytest.mark.slow
 def test_more_seats_are_advised_only_if_they_would_help_and_the_gain_is_true(play):
     def search(seats, *lengths):
         keys = scenario("ttft:p99=800ms", client("a", *lengths), max_num_seqs=seats, gpu="a100")

@@ -31,7 +31,7 @@ def test_a_server_that_sheds_load_has_the_capacity_of_erlangs_formula():
         ends_s = plan.column("due_s") + np.where(refused, 0.001, 0.5)
         return replace(run, rows=run.rows.assign(outcome=outcomes, status=np.where(refused, 429, 200), end_s=ends_s))
 
-    found, _ = search(Case(shedding, "ttft:p99=800ms"), "Poisson", 2, effort="quick")
+    found, _ = search(Case(shedding, "ttft:p99=800ms"), "Poisson", 2)
     assert holds(found, 12.03 / 0.5, 0.08)  # 20 lines lose 1% at 12.03 erlangs
     assert found.diagnosis.limit == "admission"
 

@@ -92,7 +92,8 @@ def test_own_prompts_go_as_they_are_and_then_behind_new_words(serve, run, tmp_pa
     result, _ = run(server, {"name": "a", "rate": 20, "arrivals": "constant", "prompts": "p.jsonl"})
     sent = [call.json["messages"] for call in sorted(server.load, key=lambda call: call.headers["x-request-id"])]
     assert sent[:2] == [[{"role": "user", "content": "Why?"}], chat]
-    assert sent[2][0]["content"].endswith("\nWhy?") and sent[3][1] == chat[1]
+    assert sent[2][0]["content"].endswith("\nWhy?") and sent[3][0] == chat[0]
+    assert sent[3][1]["content"].endswith("\n" + chat[1]["content"])
     assert not result.warnings
 
 

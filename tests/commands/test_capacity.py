@@ -81,19 +81,19 @@ def test_a_search_runs_over_http(tmp_path):
     assert (result.finding, result.simulated) == ("nothing_failed", True)
 
 
-def test_an_interrupted_search_resumes_where_it_stopped(tmp_path):
+def test_an_interrupted_search_resumes_where_it_stopped(one_seat, tmp_path):
     class Impatient(replayer.Listener):
         def step_begins(self, number, role, level):
             if number == 3:
                 raise KeyboardInterrupt
 
     options = {"virtual": True, "effort": "quick"}
-    whole = replayer.capacity("short-qa", out=tmp_path / "whole", **options)
-    cut = replayer.capacity("short-qa", out=tmp_path / "cut", listener=Impatient(), **options)
+    whole = replayer.capacity(one_seat, out=tmp_path / "whole", **options)
+    cut = replayer.capacity(one_seat, out=tmp_path / "cut", listener=Impatient(), **options)
     assert (cut.partial, len(cut.steps), cut.capacity_rps) == (True, 2, whole.capacity_rps)
     with pytest.raises(replayer.InputError, match="another SLO"):
-        replayer.capacity("short-qa", out=tmp_path / "cut", resume=True, slo="ttft:p99=1s", **options)
-    resumed = replayer.capacity("short-qa", out=tmp_path / "cut", resume=True, **options)
+        replayer.capacity(one_seat, out=tmp_path / "cut", resume=True, slo="ttft:p99=1s", **options)
+    resumed = replayer.capacity(one_seat, out=tmp_path / "cut", resume=True, **options)
     assert (resumed.partial, resumed.steps, resumed.answer) == (False, whole.steps, whole.answer)
 
 
