@@ -37,6 +37,8 @@ from replayer.workload.clients import Files, read_files
 from replayer.workload.compose import compose
 from replayer.workload.scenario import Scenario
 
+_MANY_REQUESTS = 200_000  # from which each step in virtual time takes many seconds
+
 
 def known_of(bench: Bench, target: Target) -> Server:
     server = bench.server
@@ -145,7 +147,7 @@ def _simulate(
     listener.note("Virtual time has no deadline: --effort sets the work.")
     effort = EFFORTS[settings.effort]
     # The deciding steps are saved, and those of a random workload would be large.
-    effort = sized(effort._replace(large=effort.large // 3) if loads.random else effort, loads, slos, settings)
+    effort = sized(effort._replace(large=min(effort.large, 5 * effort.small)), loads, slos, settings)
     twin = EngineTwin.of(scenario.simulator, parse_duration(target.timeout, "--timeout"))
     small, found = Prediction(twin, loads, slos, partial(loads.sample, requests=effort.small)), Conclusion()
     play = step_player(bench, folder, slos, listener, trials, is_rate=loads.axis.is_rate)
@@ -153,7 +155,8 @@ def _simulate(
         at, large = limit.of_twin(small, effort.large, settings.rates)
         found = conclusion.brief(at, loads, slos)
         for role, level in _virtual_steps(at, large, settings.rates)[len(trials) :]:
-            play(Probe(role, level), (small if role == "curve" else large).sample(level).plan, None)
+            requests = effort.small if role == "curve" else effort.large
+            play(Probe(role, level), loads.sample(level, requests, whole=True).plan, None)
         found = conclusion.in_full(at, small, slos)
         stored.save_replica(folder, scenario.simulator, "The simulated replica of this search.")
         mark_finished(folder)
@@ -172,6 +175,8 @@ def _virtual_steps(at: limit.Limit, prediction: Prediction, rates: Sequence[floa
     lower = sorted({loads.snap(2 ** (power / 2)) for power in (top - 3, top - 1, top)} - {at.level})
     failing = min(level for level in prediction.known if level > at.level)
     beyond = [("curve", level) for level in {loads.snap(1.4 * at.level)} if level > failing]
+    if len(loads.workload.rows) > _MANY_REQUESTS:
+        lower, beyond = lower[-1:], []
     return [*(("curve", level) for level in lower), ("confirm", at.level), ("search", failing), *beyond]  # type: ignore[list-item]
 
 

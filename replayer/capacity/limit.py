@@ -110,8 +110,9 @@ def of_twin(small: Prediction, requests: int, rates: Sequence[float]) -> tuple[L
     if not all(len(small.played(loads.snap(loads.given)).samples(slo).values) for slo in small.slos):
         return Limit("unfinished"), small
     low, high = _among(small, rates) if rates else small.bracket(loads.given, 0.02, 0.4)
-    if low and high and len(loads.sample(low, requests).plan.rows) > len(small.sample(low).plan.rows):
-        large = Prediction(small.twin, loads, small.slos, partial(loads.sample, requests=requests))
+    sample = partial(loads.sample, requests=requests, whole=True)
+    if low and high and len(sample(low).plan.rows) > len(small.sample(low).plan.rows):
+        large = Prediction(small.twin, loads, small.slos, sample)
         low = low if rates else large.limit_like(small, low, 0.1) or low
     if low and high:
         low, high = _among(large, rates) if rates else large.bracket(low, _EXACT * (1 + 3 * loads.random), 0.018)

@@ -95,15 +95,18 @@ class Loads:
             return 1.0
         return 1 + (len(self.workload.rows) / self.workload.duration_s - self._own_rps) / level
 
-    def sample(self, level: float, requests: int) -> Sample:
-        """All of the workload if it has at most that many requests. Whatever is random is drawn up to that many."""
+    def sample(self, level: float, requests: int, *, whole: bool = False) -> Sample:
+        """All of the workload if it has about that many requests at most, or if `whole`.
+
+        Whatever is random is drawn up to that many.
+        """
         size = len(self.workload.rows) * (1 if self._plain or self.axis.name in _AXES else level / self._own_rps)
         rate_rps = level if self.axis.name not in _AXES else self._own_rps
         wanted = min(requests, max(_LEAST_REQUESTS, _LEAST_S * rate_rps, 20 * level * self.closed))
         laps = 2 ** math.ceil(math.log2(max(wanted / size, 1)))
         if self.random:
             laps = max(laps, min(int(requests / size), 4 if self.recorded else requests))
-        plan, weights = self._sample(0 if self._plain or self.closed else level, laps, requests)
+        plan, weights = self._sample(0 if self._plain or self.closed else level, laps, math.inf if whole else requests)
         if self.closed:
             return Sample(replace(plan, concurrency=round(level)), weights)
         if not self._plain:
@@ -120,7 +123,7 @@ class Loads:
             return self._scenario
         return grown(self._scenario, self.axis.name, level if self.axis.name in _AXES else level / self._own_rps)
 
-    def _build(self, level: float, laps: int, requests: int) -> Sample:
+    def _build(self, level: float, laps: int, requests: float) -> Sample:
         scenario = self._at(level)
         if laps == 1:
             plan = self._compose(scenario) if level else self.workload
@@ -131,7 +134,7 @@ class Loads:
             first = self._compose(scenario) if level else self.workload
             drawn = lru_cache(lambda lap: self._compose(scenario, lap=lap) if lap and self.random else first)
             plan = joined_laps(lambda lap: drawn((lap - 1) % _MOST_LAPS), laps)
-        return _blocks(plan, requests) if laps == 1 and len(plan.rows) > 1.2 * requests else Sample(plan)
+        return _blocks(plan, int(requests)) if laps == 1 and len(plan.rows) > 1.2 * requests else Sample(plan)
 
 
 def _rate(plan: Plan) -> float:

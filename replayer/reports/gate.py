@@ -34,6 +34,9 @@ def _loads(result: GateResult) -> str:
     low, high = format_number(min(span[0] for span in spans)), format_number(max(span[1] for span in spans))
     if low == high:
         return f" Latencies and SLOs are at {low} requests/s."
+    at = {check.offered_rps for check in result.checks if check.unit == "ms" and check.offered_rps}
+    if len(at) == 1 and (only := at.pop())[0] == only[1]:
+        return f" Latencies are at {format_number(only[0])} requests/s, and SLOs are from runs at {low} to {high}."
     return (
         f" Latencies and SLOs are from runs at {low} to {high} requests/s. A latency is an average of those runs' "
         "p99s, so it can be under the bound of an SLO that the hardest runs missed."

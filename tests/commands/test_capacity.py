@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -143,3 +144,11 @@ def test_the_live_table_has_every_slo_and_the_binding_one_is_as_it_was_typed(one
     done = command("capacity", one_seat, "--virtual", *slos, "--out", tmp_path / "out", "--json")
     assert "p90 TPOT" in done.stderr and "p50 E2E" in done.stderr
     assert json.loads(done.stdout)["binding_slo"] == "e2e:p50=2000ms"
+
+
+def test_every_virtual_step_plays_all_of_a_long_trace(tmp_path):
+    times_ms = np.cumsum(np.random.default_rng(0).exponential(100, 13_000))
+    trace = write_trace(tmp_path / "t.jsonl", [(int(ms), 100, 2) for ms in times_ms])
+    found = replayer.capacity(trace, virtual=True, effort="quick", simulator={"max_num_seqs": 1}, out=tmp_path / "out")
+    assert {step.requests.planned for step in found.steps} == {13_000}
+    assert [point.verdict for point in found.curve if point.level <= found.capacity_rps] == ["pass"] * 4
