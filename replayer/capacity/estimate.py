@@ -98,6 +98,6 @@ def decline(observations: Sequence[Observation]) -> tuple[float, float]:
         return 0.0, 0.0
     steps = np.array([each.step for each in near])
     line = linregress(steps, [each.log_level - each.distance for each in near])
-    if line.slope > -2.2 * line.stderr or line.slope * np.ptp(steps) > -0.04:
+    if line.slope > -1.7 * line.stderr or line.slope * np.ptp(steps) > -0.03:
         return 0.0, 0.0
     return float(line.slope * np.ptp(steps)), float(line.slope * (steps.max() + 0.3 * np.ptp(steps) - steps.mean()))

@@ -13,6 +13,7 @@ from replayer.capacity.prediction import Prediction, miss_share
 from replayer.capacity.search import Search
 
 _LEAST_ERROR = 0.008  # no server repeats better than this
+_MODEL_ERROR = 0.06  # a twin can miss a steady server's latencies by this much. More is taken for the server's noise.
 _SIDE = 0.02  # of the distribution, left out of the interval at each end
 _MOST_CAUTION = 0.11  # beyond that, the interval tells of the doubt better than a low figure does
 _EXACT = 0.005
@@ -63,7 +64,9 @@ def of_search(search: Search, *, precise: bool) -> Limit:
     centre = whole.quantile(0.5)
     # A replay of the whole workload has its own luck, and should pass all the same. A few periods decide a
     # recorded one, and many a random one.
-    doubt = math.hypot(whole.error, belief.scatter / (3 if loads.random else 1))
+    doubt = math.hypot(whole.error, belief.scatter / 3)
+    if not loads.random:
+        doubt = math.hypot(whole.error, belief.scatter, max(search.misfit - _MODEL_ERROR, 0))
     level = loads.snap(centre * math.exp(-min(max(0.3 * doubt, 2 * doubt - 0.05), _MOST_CAUTION)))
     if search.settings.rates:
         level = max((rate for rate in search.settings.rates if rate <= level), default=min(search.settings.rates))

@@ -59,7 +59,7 @@ def test_a_steady_decline_is_followed_past_the_last_period():
         noise = np.random.default_rng(seed).normal(0, 0.02, 11)
         return decline([Observation(i, 0, each + slope * i, 1) for i, each in enumerate(noise)])
 
-    assert sum(bool(found(seed, 0)[0]) for seed in range(100)) <= 5 and found(0, -0.015) == (0, 0)
+    assert sum(bool(found(seed, 0)[0]) for seed in range(100)) <= 10 and found(0, -0.015) == (0, 0)
     assert found(0, 0.015) == pytest.approx((-0.15, -0.12), abs=0.04)
 
 
