@@ -258,6 +258,8 @@ class Search:
             level, period = self.busy_period(level, length_s, random)
         else:
             period = periods.choose(played, None, length_s, random, skip_idle=self._may_skip(level))
+        if self.settings.step_duration or not played:  # its length does not allow for the time that answers take
+            period = period._replace(limit_s=period.limit_s + min(left_s / 8, 20))
         if not (recording := self._measurer.measure(role, level, period.plan, min(period.limit_s, left_s))):
             self.ceiling = level / 1.4 if self.session.left_s() > _SHORTEST_S else self.ceiling
             return self.ceiling > self.loads.lowest
