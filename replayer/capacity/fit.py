@@ -49,7 +49,7 @@ class _Data:
         self.due_s, first_s = columns.due_s[chosen], columns["first_token_s"][chosen]
         end_s = np.where(columns.ok, columns["end_s"], np.nan)[chosen]
         self.first_s, self.end_s = (np.where(each <= until_s, each, np.nan) for each in (first_s, end_s))
-        self.max_gap_s = columns["max_gap_s"][chosen]
+        self.max_gap_s, self._left_s = columns["max_gap_s"][chosen], columns["end_s"][chosen]
         self.size, self._streamed = len(self.due_s), ~np.isnan(first_s)
         self._groups = np.arange(self.size) * min(_GROUPS, self.size) // max(self.size, 1)
         self._seen, self._weight = self._logs(self.first_s, self.end_s), weight
@@ -82,7 +82,7 @@ class _Data:
     def held(self, moments_s: Floats) -> tuple[Floats, Floats]:
         """The requests that were streaming at each moment, and about the tokens that they had stored."""
         first_s, end_s = np.fmin(self.first_s, self.end_s), np.nan_to_num(self.end_s, nan=math.inf)
-        live = (first_s <= moments_s[:, None]) & (end_s > moments_s[:, None])
+        live = (first_s <= moments_s[:, None]) & (self._left_s > moments_s[:, None])
         done = np.nan_to_num((moments_s[:, None] - first_s) / (end_s - first_s + 1e-9)).clip(0, 1)
         tokens = self.plan.column("input_tokens") + done * self.plan.column("output_tokens") + BLOCK_TOKENS / 2
         return live.sum(axis=1), (live * tokens).sum(axis=1)

@@ -10,7 +10,7 @@ from replayer.cli.options import SIMULATOR, AsJson, Saved, decoded, with_flags
 @with_flags(SIMULATOR)
 def calibrate(
     result: Saved,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: replica.yaml in the result.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: a new replica file in the result.")] = None,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:

@@ -105,7 +105,8 @@ def test_streams_that_never_end_do_not_outlast_the_budget(steady, serve, tmp_pat
 @pytest.mark.slow
 def test_a_share_of_streams_that_never_end_leaves_no_capacity(steady, serve, tmp_path):
     def some_endless(call):
-        return call.stream(delta(content="a"), 200.0) if len(server.load) % 4 == 3 else answer(call, gap_s=0.005)
+        endless = call.tokens > 1 and len(server.load) % 4 == 3
+        return call.stream(delta(content="a"), 200.0) if endless else answer(call, gap_s=0.005)
 
     server = serve(some_endless)
     options = {"slo": "ttft:p90=2s", "budget": "40s", "warm_up": "0", "max_rate": 20}

@@ -30,7 +30,7 @@ def test_a_calibrated_replica_predicts_a_workload_that_it_has_not_seen(tmp_path)
 
     true, fitted = (
         replayer.run(tmp_path / "unseen.yaml", virtual=True, rate=5, simulator=simulator, out=tmp_path / name)
-        for name, simulator in (("true", hidden), ("fitted", tmp_path / "seen" / "replica.yaml"))
+        for name, simulator in (("true", hidden), ("fitted", tmp_path / "seen" / "replica-2.yaml"))
     )
     assert (fitted.ttft_ms.p90, fitted.e2e_ms.p90) == pytest.approx((true.ttft_ms.p90, true.e2e_ms.p90), rel=0.15)
     assert replayer.calibrate(tmp_path / "true").latency_error < 0.08
