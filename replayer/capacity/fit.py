@@ -164,7 +164,8 @@ def _choices(
     peaks = [each.held(np.unique(each.first_s[~np.isnan(each.first_s)])[:: 1 + each.size // 300]) for each in data]
     streams, tokens = (max(side.max(initial=1) for side in sides) / replicas for sides in zip(*peaks, strict=True))
     running = max(gauge(each.run, "running")[1].max(initial=0) for each in recordings) / replicas
-    seats = {math.ceil(streams) + more for more in (0, 1, 2)} | {round(max(running, streams))}
+    # Without metrics, one more may have been in prefill.
+    seats = {math.ceil(max(running, streams))} if running else {math.ceil(streams), math.ceil(streams) + 1}
     longest = max(int((each.plan.rows["input_tokens"] + each.plan.rows["output_tokens"]).max()) for each in data)
     longest = max(longest, known.max_model_len or 0)  # a server's pool holds its longest request
     reported = list(_pools_reported(recordings))
