@@ -161,9 +161,7 @@ def _surroundings(scene: _Scene) -> list[str]:
 
 
 def _refusals(scene: _Scene) -> str | None:
-    columns = scene.columns
-    overloaded = columns.rows["error"].astype("string").str.contains("overloaded|queue is full", case=False, na=False)
-    refused = columns.failed & (np.isin(columns["status"], (429, 503)) | overloaded.to_numpy(bool))
+    refused = scene.columns.refused()
     return f"It refused {refused.sum():,} requests as too many." if refused.sum() > scene.missed.sum() / 2 else None
 
 

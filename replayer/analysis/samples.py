@@ -91,6 +91,12 @@ class Columns:
         known = outcomes.categories.tolist()
         return np.asarray(outcomes.codes == (known.index(outcome.value) if outcome.value in known else -2))
 
+    def refused(self) -> Flags:
+        """The requests that the server turned away as too many."""
+        errors = self.rows["error"].astype("string")
+        overloaded = errors.str.contains("overloaded|queue is full", case=False, na=False).to_numpy(bool)
+        return self.failed & (np.isin(self["status"], (429, 503)) | overloaded)
+
     def where(self, kept: Flags) -> "Columns":
         if kept.all():
             return self

@@ -63,11 +63,7 @@ class Recording:
 
     @cached_property
     def refused(self) -> Flags:
-        columns = self.columns
-        overloaded = (
-            columns.rows["error"].astype("string").str.contains("overloaded|queue is full", case=False, na=False)
-        )
-        return columns.failed & (np.isin(columns["status"], (429, 503)) | overloaded.to_numpy(bool))
+        return self.columns.refused()
 
     @cached_property
     def broken(self) -> Flags:

@@ -142,9 +142,10 @@ class Search:
         if not any(1 / 1.25 < level / known < 1.25 for known in self.prediction.known):
             self.prediction.excesses(level)
         match, tolerated = comparison.match(slo), max(2 * slo.allowed * recording.columns.size, 2)
-        if recording.broken.all() or recording.broken.sum() > (0 if self._background() > slo.allowed else tolerated):
+        background = self._background()
+        if recording.broken.all() or recording.broken.sum() > (0 if background > slo.allowed else tolerated):
             return Observation(recording.number, math.log(level), FAR, match.weight if match else 0)
-        if not match or (self._background() > slo.allowed and self._background() * recording.columns.size < 5):
+        if not match or (background > slo.allowed and background * recording.columns.size < 5):
             return None  # in the second case it was too short to meet those failures
         distance = math.log(level) - self.prediction.crossing(index, match.log_slowdown, level)
         # Where the twin is far off and the period itself says otherwise, the period is believed.
