@@ -33,14 +33,26 @@ _COUNTERS = {
 }
 _TGI_KV = "tgi_batch_current_max_tokens", "tgi_batch_max_total_tokens"
 _WANTED = frozenset(" ".join([*_LEVELS.values(), *_COUNTERS.values(), *_TGI_KV]).split())
-# A GPU's power is repeated for each of its MIG slices, and SGLang's gauges for each rank that shares a batch.
-_REPEATS = ("GPU_I_ID", "GPU_I_PROFILE", "tp_rank", "pp_rank", "moe_ep_rank")
+_RANKS = ("tp_rank", "pp_rank", "moe_ep_rank")
+_GPU = ("gpu", "UUID", "uuid", "hostname", "Hostname")
 _JOIN: dict[str, Callable[[list[float]], float]] = {
     "waiting": math.fsum,
     "running": math.fsum,
     "gpu_power_w": math.fsum,
     "kv_usage": max,
 }
+
+
+def _identity(name: str, labels: Mapping[str, str]) -> str:
+    """The labels that say what was measured. Of series that differ only in other labels, the largest is the whole."""
+    if name.startswith("DCGM_"):
+        # DCGM repeats a value for each pod or job that uses the device, and a GPU's power for each MIG slice too.
+        kept = _GPU if name == _LEVELS["gpu_power_w"] else (*_GPU, "GPU_I_ID")
+        return str([labels.get(label) for label in kept])
+    # SGLang repeats a value for each rank that shares a batch. Its gauges give a total beside each priority's part,
+    # while its counters give only the parts.
+    repeats = _RANKS if name.endswith(("_total", "_sum", "_count")) else (*_RANKS, "priority")
+    return str(sorted(pair for pair in labels.items() if pair[0] not in repeats))
 
 
 def parse_page(text: str) -> Series:
@@ -51,7 +63,7 @@ def parse_page(text: str) -> Series:
             with suppress(ValueError, IndexError, TypeError):  # one bad line costs only itself
                 (family,) = text_string_to_metric_families(line.strip())
                 sample = family.samples[0]
-                labels = str(sorted(pair for pair in sample.labels.items() if pair[0] not in _REPEATS))
+                labels = _identity(name, sample.labels)
                 if math.isfinite(sample.value):
                     series[name][labels] = max(sample.value, series[name].get(labels, 0))
     used, pool = (sum(series.pop(name, {}).values()) for name in _TGI_KV)

@@ -72,7 +72,9 @@ def _orders(link: Link, target: Target) -> _Orders:
     own = [_Source(address.url("/metrics"), link.headers, link.proxy, True) for address in link.addresses]
     if not servers and all(map(answers, own)):
         servers = own
-    return _Orders(servers + [elsewhere(url, "--dcgm-url") for url in target.dcgm_urls], link.authorities, interval_s)
+    sources = servers + [elsewhere(url, "--dcgm-url") for url in target.dcgm_urls]
+    # A page that is named twice would double every sum.
+    return _Orders(list({source.url: source for source in sources}.values()), link.authorities, interval_s)
 
 
 @contextmanager

@@ -31,6 +31,10 @@ _VLLM_TOKEN = ".01 .025 .05 .075 .1 .15 .2 .3 .4 .5 .75 1 2.5 5 7.5 10 20 40 80"
 _VLLM_REQUEST = ".3 .5 .8 1 1.5 2 2.5 5 10 15 20 30 40 50 60 120 240 480 960 1920 7680"
 _SGLANG_REQUEST = ".1 .2 .4 .6 .8 1 2 4 6 8 10 20 40 60 80 100 200 400"
 _SGLANG_TOKEN = ".002 .004 .006 .008 .01 .015 .02 .025 .03 .035 .04 .06 .08 .1 .2 .4 .6 .8 1 2 4 6 8"
+_SGLANG_QUEUE = (
+    ".001 .005 .01 .05 .1 .2 .5 1 2 3 4 5 10 15 20 30 40 50 60 70 80 90 100 200 300 400 500 600 700 800 900 1000 "
+    "1200 1400 1600 1800 2000 2500 3000"
+)
 # Multiplied step by step, as TGI does, so that the last digit of each label is the same.
 _TGI = tuple(accumulate([1.5] * 35, lambda edge, factor: edge * factor, initial=0.0001))[1:]
 
@@ -60,7 +64,9 @@ METRIC_NAMES = {
         {
             "ttft": _histogram("sglang:time_to_first_token_seconds", _SGLANG_REQUEST),
             "itl": _histogram("sglang:inter_token_latency_seconds", _SGLANG_TOKEN),
-            "e2e": _histogram("sglang:e2e_request_latency_seconds", _SGLANG_REQUEST),
+            "tpot": _histogram("sglang:request_time_per_output_token_seconds", _SGLANG_TOKEN),
+            "e2e": _histogram("sglang:e2e_request_latency_seconds", f"{_SGLANG_REQUEST} 600 1200 1800 2400"),
+            "queue": _histogram("sglang:queue_time_seconds", _SGLANG_QUEUE),
         },
     ),
     "tgi": MetricNames(

@@ -35,8 +35,9 @@ def _series(policy: Policy, name: str | None, *more: str) -> str:
 
 def _gauge(policy: Policy, name: str | None) -> str:
     series = _series(policy, name)
-    # Each rank that shares a batch repeats its gauges.
-    return f"max without (tp_rank, pp_rank, moe_ep_rank) ({series})" if policy.dialect == "sglang" else series
+    # Each rank that shares a batch repeats its gauges, and the total stands beside a part for each priority.
+    repeats = "tp_rank, pp_rank, moe_ep_rank, priority"
+    return f"max without ({repeats}) ({series})" if policy.dialect == "sglang" else series
 
 
 def _rate(policy: Policy, name: str | None, window_s: int, *more: str) -> str:

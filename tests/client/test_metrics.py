@@ -25,6 +25,14 @@ sglang_num_queue_reqs{tp_rank="1"} 3
 sglang:num_running_reqs{dp_rank="0"} 3
 sglang:num_running_reqs{dp_rank="1"} 4
 sglang:token_usage 0.5""",
+    "SGLang's total beside each priority": """sglang:num_queue_reqs{priority="",tp_rank="0"} 3
+sglang:num_queue_reqs{priority="1",tp_rank="0"} 2
+sglang:num_queue_reqs{priority="None",tp_rank="0"} 1
+sglang:num_running_reqs{dp_rank="0",priority="",tp_rank="0"} 3
+sglang:num_running_reqs{dp_rank="0",priority="-5",tp_rank="0"} 3
+sglang:num_running_reqs{dp_rank="1",priority="1",tp_rank="1"} 4
+sglang:num_running_reqs{dp_rank="1",priority="",tp_rank="1"} 4
+sglang:token_usage{priority=""} 0.5""",
     "TGI": "tgi_queue_size 3\ntgi_batch_current_size 7\n"
     "tgi_batch_current_max_tokens 50\ntgi_batch_max_total_tokens 100",
 }
@@ -33,6 +41,28 @@ sglang:token_usage 0.5""",
 @pytest.mark.parametrize("name", PAGES)
 def test_every_server_gives_the_same_quantities(name):
     assert Gauges().read({0: parse_page(PAGES[name])}) == {"waiting": 3, "running": 7, "kv_usage": 0.5, "restarts": 0}
+
+
+def test_sglangs_counters_are_added_over_priorities():
+    gauges, page = (
+        Gauges(),
+        'sglang:generation_tokens_total{priority=""} %d\nsglang:generation_tokens_total{priority="1"} %d',
+    )
+    assert [gauges.read({0: parse_page(page % counts)})["output_tokens"] for counts in ((5, 9), (15, 29))] == [0, 30]
+
+
+@pytest.mark.parametrize(
+    "user", ['GPU_I_ID="%d",pod="p%d",namespace="n"', 'pod_name="p%d",vgpu="%d"', 'hpc_job="%d",team="t%d"']
+)
+def test_a_gpu_counts_once_however_many_use_it(user):
+    devices = [(f'gpu="0",UUID="GPU-a",{user % (n, n)}', 300, 90) for n in range(3)] + [
+        ('gpu="1",UUID="GPU-b"', 80, 10)
+    ]
+    page = "".join(f"DCGM_FI_DEV_POWER_USAGE{{{labels}}} {watts}\n" for labels, watts, _ in devices)
+    assert Gauges().read({0: parse_page(page)})["gpu_power_w"] == 380
+    if "GPU_I_ID" not in user:
+        page = "".join(f"DCGM_FI_DEV_GPU_UTIL{{{labels}}} {busy}\n" for labels, _, busy in devices)
+        assert Gauges().read({0: parse_page(page)})["gpu_busy_percent"] == 50
 
 
 def test_a_counter_keeps_rising_when_one_engine_restarts():
@@ -56,7 +86,7 @@ def test_metrics_are_stored_on_the_requests_clock_and_the_key_stays_home(tmp_pat
     trace = write_trace(tmp_path / "t.jsonl", [(100 * i, 20, 2) for i in range(20)])
     try:
         result = replayer.run(
-            trace, url=server.url, dcgm_url=exporter.url, metrics_interval="100ms", out=tmp_path / "o"
+            trace, url=server.url, dcgm_url=[exporter.url] * 2, metrics_interval="100ms", out=tmp_path / "o"
         )
         with pytest.raises(replayer.InputError, match=r"--dcgm-url: .* gives no metric"):
             replayer.run(trace, url=server.url, dcgm_url=silent.url, out=tmp_path / "p")

@@ -147,3 +147,16 @@ def test_sglangs_ranks_count_once_and_tgis_failures_count(tmp_path):
     counts = {"batch_current_size": "1+0x40", "request_success": "0+98x40", "request_failure": "0+2x40"}
     series = {f"tgi_{name}{{{pod}}}": values for name, values in counts.items()}
     expect(tmp_path, policy, series, [firing("5m", "SloMissed", "SloBurn")])
+
+
+def test_sglangs_priorities_count_once_and_its_tpot_and_queue_are_watched(tmp_path):
+    pod, series = 'namespace="default",pod="llm-5d8-aaaaa"', {}
+    for priority, count in ("", 5), ("0", 3), ("7", 2):
+        for name in "queue", "running":
+            series[f'sglang:num_{name}_reqs{{{pod},priority="{priority}"}}'] = f"{count}+0x40"
+    policy = policy_for(supply=MEASURED | {"slo": ("tpot:p99=40ms", "queue:p99=500ms"), "dialect": "sglang"})
+    for name, edge in ("request_time_per_output_token_seconds", "0.04"), ("queue_time_seconds", "0.5"):
+        series |= {f'sglang:{name}_bucket{{{pod},le="{le}"}}': f"0+{n}x40" for le, n in ((edge, 95), ("+Inf", 100))}
+    totals = [("2m", f"sum(replayer_{signal})", {"{}": n}) for signal, n in (("waiting", 5 + 1), ("ongoing", 10 + 20))]
+    missed = "5m", 'count(ALERTS{alertname="LlmSloMissed",alertstate="firing"})', {"{}": 2}
+    expect(tmp_path, policy, series, [*totals, missed])
