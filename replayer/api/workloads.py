@@ -16,6 +16,7 @@ from replayer.traces import write_footprints
 from replayer.workload import compose as composer
 from replayer.workload.clients import read_files
 from replayer.workload.fit import POOR_FIT, FittedClient, fit_clients, scenario_text
+from replayer.workload.scenario import Scenario
 from replayer.workload.starter import starter_text
 from replayer.workload.window import parse_window
 
@@ -52,16 +53,23 @@ def compose(workload: Sources, *, out: str | Path | None = None, **options: Unpa
         refuse_to_overwrite(Path(out))
     plan = composer.compose(scenario, read_files(scenario), target.context_tokens)
     if out is not None:
-        write_footprints(plan.rows, Path(out))
+        write_footprints(plan.rows, Path(out), plan.prefixes)
     return ComposeResult(
         answer=f"Plan: {describe_plan(plan)}.",
         requests=len(plan.rows),
         duration_s=plan.duration_s,
         rate_rps=plan.rate_rps,
         adjusted=dict(plan.adjusted),
-        notes=list(plan.notes),
+        notes=[*plan.notes, *(_left_out(scenario) if out else ())],
         rows=plan.rows,
     )
+
+
+def _left_out(scenario: Scenario) -> list[str]:
+    """What a scenario says of its clients' conduct has no place in a row."""
+    keys = [key for key in ("concurrency", "models", "priorities") if getattr(scenario, key)]
+    keys += [key for key in ("prompts", "retry", "headers") if any(getattr(client, key) for client in scenario.clients)]
+    return [f"A trace cannot hold the scenario's {', '.join(keys)}. To have those, run the scenario."] if keys else []
 
 
 def fit(

@@ -60,6 +60,11 @@ class Loads:
         fixed = workload.rows["client"].isin([client.name for client in scenario.clients if client.fixed])
         if fixed.all():
             raise InputError("Every client that has requests is fixed, so the search has nothing to grow.")
+        if name in ("input", "length") and (own := [c.name for c in scenario.clients if c.prompts and not c.fixed]):
+            raise InputError(
+                f"--scale-by {name} cannot lengthen your own prompts, which the client {own[0]!r} sends. "
+                "Give it input_tokens in their place, or mark it as fixed."
+            )
         fixed_rps = float(fixed.sum()) / workload.duration_s
         self._own_rps = len(workload.rows) / workload.duration_s - fixed_rps
         self._plain = name == "time" and not fixed_rps  # only the clock changes

@@ -1,17 +1,16 @@
 """The bytes of each planned request."""
 
 from functools import cache
-from typing import Any
 
 import msgspec
 
-from replayer.client.dialects import DIALECTS, Template
+from replayer.client.dialects import Template
 from replayer.client.reply import Reply
 from replayer.client.server import Server
 from replayer.client.transport import Exchange
 from replayer.core.tables import Plan, trace_id
+from replayer.workload.messages import estimated_tokens, plain_text, shortened, with_words
 from replayer.workload.prompts import Prompts
-from replayer.workload.texts import plain_text
 
 _LEAD_TOKENS = 4
 
@@ -29,14 +28,17 @@ class Bodies:
             "prefix_tokens",
             "copy",
             "text",
+            "opening_chars",
             "request_id",
             "session",
         )
         self._columns = {name: plan.column(name).data for name in names if name in plan.rows}
         self._prompts = Prompts(server.wording, int(plan.rows["input_tokens"].max()), int(run_id, 16))
+        self._estimates = cache(lambda text: estimated_tokens(plain_text(plan.texts[text])))
+        self._spare_tokens = server.wording.template_tokens + 2 * _LEAD_TOKENS
         self._headers = [*server.link.client_headers.values(), {}]
         self._client = plan.by_label("client", {name: i for i, name in enumerate(server.link.client_headers)}, -1).data
-        models, sign = [*server.models.values(), None], DIALECTS[server.identity.dialect].priority_sign
+        models, sign = [*server.models.values(), None], server.identity.priority_sign
         self._model = plan.by_label("model", {label: i for i, label in enumerate(server.models)}, -1).data
         self._rank = plan.by_label("priority", plan.ranks).data
 
@@ -44,7 +46,7 @@ class Bodies:
         def template(stream: bool, model: int, rank: int, raw: bool) -> Template:
             return server.form.template(stream=stream, model=models[model], priority=sign * rank, raw=raw)
 
-        self._template = template
+        self._template, self._overruns = template, server.overruns
         self._carrier: dict[int, int] = {}  # the turn that carries each request's history
         if "history" in plan.rows:
             turns = enumerate(plan.earlier_turn.tolist())
@@ -62,7 +64,7 @@ class Bodies:
         number, tokens = columns["request_id"][i] if "request_id" in columns else i, columns["input_tokens"][i]
         raw = "text" in columns and columns["text"][i] >= 0
         if raw:
-            prompt = self._own_prompt(i, number)
+            prompt = self._own_prompt(i)
         elif i in self._history:
             before, spent = self._history[i]
             prompt = before + self._prompts.addition(number, tokens - spent)
@@ -74,7 +76,9 @@ class Bodies:
             prompt = self._prompts.text(number, tokens)
         if i in self._carrier:
             self._asked[i] = prompt
-        template = self._template(columns["stream"][i], self._model[i], self._rank[i], raw)
+        # Only a stream can be ended at its planned length by hanging up.
+        stream = columns["stream"][i] or self._overruns(columns["output_tokens"][i])
+        template = self._template(stream, self._model[i], self._rank[i], raw)
         session = columns["session"][i] if "session" in columns else -1
         body = template.body(prompt, columns["output_tokens"][i])
         exchange = Exchange(i, due_at, (number if session < 0 else session) % self._urls, template.route, body, reply)
@@ -93,17 +97,15 @@ class Bodies:
             spent += reply.completion_tokens or len(reply.stamps)
             self._history[self._carrier[i]] = self._form.exchange(prompt, answer), spent
 
-    def _own_prompt(self, i: int, number: int) -> bytes:
-        prompt = self._plan.texts[self._columns["text"][i]]
-        # Sent again as it is, it would be served from the prefix cache.
-        lead = f"{self._prompts.addition(number, _LEAD_TOKENS).decode()}\n" if self._columns["copy"][i] else ""
+    def _own_prompt(self, i: int) -> bytes:
+        columns = self._columns
+        prompt = self._plan.texts[columns["text"][i]]
+        if columns["input_tokens"][i] < self._estimates(columns["text"][i]):  # the plan has clipped it
+            prompt = shortened(prompt, columns["input_tokens"][i] - self._spare_tokens)
+        if copy := columns["copy"][i]:  # sent again as it is, all of it would be served from the prefix cache
+            prompt = with_words(
+                prompt, self._prompts.addition(copy, _LEAD_TOKENS).decode(), columns["opening_chars"][i]
+            )
         if self._form.api != "chat":
-            return msgspec.json.encode(lead + plain_text(prompt))
-        messages: list[dict[str, Any]] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
-        if lead:
-            # A system prompt is shared in production too, so it stays as it is.
-            own = next((n for n, each in enumerate(messages) if each.get("role") not in ("system", "developer")), 0)
-            content = messages[own].get("content") or ""
-            led = lead + content if isinstance(content, str) else [{"type": "text", "text": lead}, *content]
-            messages[own] = messages[own] | {"content": led}
-        return msgspec.json.encode(messages)
+            return msgspec.json.encode(plain_text(prompt))
+        return msgspec.json.encode([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -16,18 +17,23 @@ ENDLESS = 2**31 - 1  # the end of a prefix that the user stated, of which each r
 class Prefixes:
     parent: _Ints  # -1 at a root
     end: _Ints  # in tokens from the start of the prompt
+    common: NDArray[np.bool_] | None = None  # the nodes that all copies share, as they do a system prompt
 
     def __len__(self) -> int:
         return len(self.parent)
 
+    @cached_property
+    def is_common(self) -> NDArray[np.bool_]:
+        return np.zeros(len(self), bool) if self.common is None else self.common
+
     def path(self, node: int, tokens: int, copy: int = 0) -> list[tuple[int, int]]:
-        """The first `tokens` of the text that leads to `node`, as (key, end) pairs. No two copies share a key."""
+        """The first `tokens` of the text that leads to `node`, as (key, end) pairs. Each copy has its own keys."""
         steps = []
-        parents, ends = self.parent.data, self.end.data
+        parents, ends, common = self.parent.data, self.end.data, self.is_common.data
         while node >= 0:
             parent = parents[node]
             if parent < 0 or ends[parent] < tokens:
-                steps.append((copy * len(parents) + node, min(ends[node], tokens)))
+                steps.append((node if common[node] else copy * len(parents) + node, min(ends[node], tokens)))
             node = parent
         return steps[::-1]
 
@@ -42,7 +48,7 @@ class Prefixes:
         rows, at = (joined := np.concatenate(visits, axis=1))[:, np.argsort(joined[0], kind="stable")]
         starts = np.where(self.parent[at] < 0, 0, self.end[self.parent[at]])
         used = pd.Series((np.minimum(tokens[rows], self.end[at]) - starts).clip(min=0))
-        keys = copies[rows] * len(self) + at
+        keys = np.where(self.is_common[at], 0, copies[rows]) * len(self) + at
         before = used.groupby(keys).cummax().groupby(keys).shift(fill_value=0)
         return np.bincount(rows, np.minimum(used, before), len(nodes)).astype(np.int64)
 
@@ -51,7 +57,8 @@ def joined(trees: Sequence[Prefixes]) -> tuple[Prefixes, list[int]]:
     """One tree that holds these side by side, and what to add to the node numbers of each."""
     firsts = np.cumsum([0, *map(len, trees)]).tolist()
     parents = [np.where(tree.parent < 0, -1, tree.parent + first) for tree, first in zip(trees, firsts, strict=False)]
-    return Prefixes(np.concatenate(parents), np.concatenate([tree.end for tree in trees])), firsts[:-1]
+    ends, common = np.concatenate([tree.end for tree in trees]), np.concatenate([tree.is_common for tree in trees])
+    return Prefixes(np.concatenate(parents), ends, common), firsts[:-1]
 
 
 def from_blocks(ids: NDArray[np.uint64], offsets: _Ints, block_tokens: _Ints, scopes: _Ints) -> tuple[Prefixes, _Ints]:

@@ -50,6 +50,7 @@ EXTRAS: dict[str, Any] = {
     "prefix_tokens": np.int64(0),
     "copy": np.int64(0),  # requests share text only within a copy
     "text": np.int64(-1),  # its place in `texts`
+    "opening_chars": np.int64(0),  # of that text, which all copies share
     "cancel_tokens": np.int64(0),  # its client hangs up after this many
 }
 
@@ -139,7 +140,7 @@ class Plan:
 
 class Outcome(StrEnum):
     OK = "ok"
-    REJECTED = "rejected"  # HTTP 429
+    REJECTED = "rejected"  # HTTP 429, or an event inside a 200 that says that the server is overloaded
     HTTP_ERROR = "http_error"
     STREAM_ERROR = "stream_error"  # an error event inside a 200
     ABORTED = "aborted"  # finish_reason "abort"
@@ -150,6 +151,7 @@ class Outcome(StrEnum):
     TIMEOUT = "timeout"
     CONNECT_ERROR = "connect_error"
     CLIENT_LIMIT = "client_limit"  # we ran out of descriptors or ports: no fault of the server
+    CLIENT_STALL = "client_stall"  # it timed out because we were stalled: likewise
     CANCELLED = "cancelled"  # the plan had its client hang up: neither a success nor a failure
     UNFINISHED = "unfinished"  # in flight when the run ended
     NOT_SENT = "not_sent"  # the run ended first
@@ -165,6 +167,7 @@ OBSERVED = {
     "end_s": "float64",  # the last token, or the moment of failure
     "prompt_tokens": "Int32",
     "completion_tokens": "Int32",
+    "tokens_at_first": "Int32",  # those of `completion_tokens` that were made by `first_token_s`; null counts as 1
     "cached_tokens": "Int32",
     "chunks": "Int32",
     "status": "Int16",
@@ -247,6 +250,8 @@ def planned_rows(plan: Plan) -> pd.DataFrame:
     rows = plan.rows.reset_index(drop=True).assign(measured=plan.measured)
     if plan.prefixes is not None or "history" in rows:
         rows["shared_tokens"] = plan.shared_tokens
+    if plan.ranks:
+        rows["rank"] = plan.by_label("priority", plan.ranks)
     rows.insert(0, "request_id", np.arange(len(rows)))
     return rows
 

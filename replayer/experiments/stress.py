@@ -29,6 +29,7 @@ from replayer.workload.columns import check_size
 from replayer.workload.compose import compose
 from replayer.workload.scenario import Scenario
 from replayer.workload.strain import SPIKE_SHARE, busiest_part, long_tailed, spiked
+from replayer.workload.stretch import unsent
 
 _BASELINE_REQUESTS = 20
 _USUAL_PEAK = 2.0
@@ -67,7 +68,7 @@ class _Matrix:
             return self._steps.sample(probe.level, probe.sample, math.ceil(probe.level * length_s), fill_s)
 
         if probe.case == "mixed":
-            return self._mixed
+            return unsent(self._mixed)
         if probe.case == "soak":
             return lasting(self._soak_s)
         if probe.case == "spike":

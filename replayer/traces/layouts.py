@@ -4,12 +4,15 @@ A name with dots is a column of that name, or else a path into a column that hol
 """
 
 from collections.abc import Mapping
+from itertools import product
 from types import MappingProxyType
 from typing import NamedTuple
 
 Names = Mapping[str, str]  # for each role, the columns that may fill it: the best first, with spaces between
 COUNTS = ("input_tokens", "output_tokens")
 REQUIRED = ("time", *COUNTS)
+# What `replayer compose` writes besides, which plan_columns.py reads.
+PLAN_COLUMNS = ("prefix_path", "prefix_tokens", "cancel_tokens", "waits_for_answer", "carries_history")
 TEXT_OF = {"input_tokens": "input_text", "output_tokens": "output_text"}
 
 
@@ -20,6 +23,7 @@ class Layout(NamedTuple):
     unit: str | None = None  # of numeric times, where the layout fixes it
     others: Names = MappingProxyType({})
     gateway: bool = False  # it logs other things besides calls of a model, and leaves fields empty
+    streams: bool = True  # what a file that says nothing of streaming means
 
     @property
     def names(self) -> Names:
@@ -27,24 +31,45 @@ class Layout(NamedTuple):
         return {**USUAL, **own, **self.others}
 
 
+def _combined(*choices: str) -> str:
+    """Every name made of one word from each group, where `-` is no word."""
+    return " ".join("_".join(word for word in words if word != "-") for words in product(*map(str.split, choices)))
+
+
+def _counts(sides: str) -> str:
+    nouns = "tokens toks tok token token_count tokens_count token_len token_length len length"
+    return f"{_combined('- num n total', sides, nouns)} {_combined('- num n', 'tokens toks tok', sides)}"
+
+
+_UNITS = "s sec secs seconds ms msec millis us micros ns nano nanos"
+_ARRIVALS = (
+    "arrival_time arrival_timestamp arrival_ts arrival arrived_at start_time start_timestamp start_ts start started_at "
+    "request_start request_start_time request_timestamp request_ts received_at sent_at send_time submit_time "
+    "submitted_at timestamp ts created_at event_time"
+)
 USUAL: Names = {
     "time": "timestamp_ms arrival_time arrival_s arrival_ms arrival arrived_at start_time start_time_ms start_ms "
     "start_s started_at start_timestamp request_start_time request_created_at request_timestamp received_at "
     "timestamp_start_unix_ms start_time_unix_nano timestamp timestamp_s timestamp_sec timestamp_us timestamp_ns "
     "timestamp_utc time_ms time_s time_sec time_seconds time_us time_ns time_utc ts ts_ms unix_time unix_ms epoch "
-    "epoch_ms offset_s offset_ms due_s created_at created datetime event_time request_time start time t date",
+    "epoch_ms offset_s offset_ms due_s created_at created datetime event_time "
+    f"{_combined(_ARRIVALS, '- unix epoch', _UNITS)} request_time start time t "
+    f"{_combined(_ARRIVALS, '- unix epoch utc')} {_combined('unix_time unix epoch offset time time_unix t', _UNITS)} date",
     "input_tokens": "input_tokens prompt_tokens input_length prompt_length input_len prompt_len context_tokens "
     "request_tokens num_prefill_tokens prefill_tokens tokens_in in_tokens input_token_count prompt_token_count "
     "num_input_tokens num_prompt_tokens input_sequence_length isl in "
-    "usage.prompt_tokens usage.input_tokens response.usage.prompt_tokens",
+    f"{_counts('input in prompt prefill context request req')} "
+    "usage.prompt_tokens usage.input_tokens response.usage.prompt_tokens response.usage.input_tokens",
     "output_tokens": "output_tokens completion_tokens output_length completion_length response_length output_len "
     "completion_len generated_tokens response_tokens num_decode_tokens decode_tokens tokens_out out_tokens "
     "output_token_count completion_token_count candidates_token_count num_output_tokens num_completion_tokens "
     "num_generated_tokens output_sequence_length osl out "
-    "usage.completion_tokens usage.output_tokens response.usage.completion_tokens",
+    f"{_counts('output out completion decode generated generation gen response resp')} "
+    "usage.completion_tokens usage.output_tokens response.usage.completion_tokens response.usage.output_tokens",
     "input_text": "messages prompt text_input input_text prompt_text text texts input question payload request",
     "output_text": "completion output_text response_text completion_text generated_text response output answer",
-    "stream": "stream is_stream is_streaming streaming",
+    "stream": "stream streamed streaming is_stream is_streamed is_streaming was_streamed stream_enabled "
+    "request.stream body.stream request_body.stream",
     "tenant": "tenant tenant_id tenant_name customer customer_id team team_id organization organization_id org org_id "
     "client client_id account_id user_id request_user_id",
     "scenario": "scenario use_case",
@@ -59,7 +84,7 @@ USUAL: Names = {
 }
 _GEN_AI = {
     "model": "gen_ai.request.model gen_ai.response.model",
-    "stream": "gen_ai.request.stream",
+    "stream": "gen_ai.request.stream llm.is_streaming gen_ai.is_streaming gen_ai.response.streaming stream",
     "session": "gen_ai.conversation.id session.id",
     "tenant": "tenant tenant.id x-tenant-id user.id enduser.id",
     "region": "region cloud.region",
@@ -75,6 +100,8 @@ _LITELLM = {
     "model": "model model_group",
     "kind": "call_type",
     "cached": "cache_hit",
+    "first_token": "completionStartTime",
+    "end": "endTime",
 }
 _LANGFUSE = {
     "kind": "type",
@@ -82,12 +109,14 @@ _LANGFUSE = {
     "tenant": "tenant user_id",
     "trace_id": "trace_id",
     "usage": "usage_details",
+    "first_token": "completion_start_time",
+    "end": "end_time",
 }
 _WEKA = {"session": "id session", "scope": "hash_scope id", "think_s": "think_time", "kind": "type"}
 _MOONCAKE = "timestamp input_length output_length"
 
 LAYOUTS = (
-    Layout("footprint", "timestamp_ms input_tokens output_tokens", unit="ms"),
+    Layout("footprint", "timestamp_ms input_tokens output_tokens", unit="ms", others={n: n for n in PLAN_COLUMNS}),
     Layout("azure", "TIMESTAMP ContextTokens GeneratedTokens"),
     Layout("burstgpt", "Timestamp Request_tokens Response_tokens", unit="s", others={"scenario": "scenario log_type"}),
     Layout("bailian", _MOONCAKE, "chat_id", "s", {"scenario": "scenario type"}),
@@ -101,6 +130,7 @@ LAYOUTS = (
         "call_type spend response_cost completionStartTime custom_llm_provider model_group end_user",
         others=_LITELLM,
         gateway=True,
+        streams=False,
     ),
     Layout(
         "otel",
@@ -108,6 +138,7 @@ LAYOUTS = (
         "span_id startTimeUnixNano",
         others=_GEN_AI | {"tenant": f"{_GEN_AI['tenant']} service.name"},
         gateway=True,
+        streams=False,
     ),
     Layout("envoy", f"start_time {_GEN_AI_COUNTS}", others=_GEN_AI, gateway=True),
     Layout("langfuse", "start_time usage_details.input usage_details.output", others=_LANGFUSE, gateway=True),

@@ -17,17 +17,19 @@ from replayer.traces.langfuse import add_identities, split_export
 from replayer.traces.layouts import COUNTS
 from replayer.traces.numbers import read_counts
 from replayer.traces.parts import NoRowsError, Part, read_part
+from replayer.traces.plan_columns import read_plan_columns
 from replayer.traces.reading import Reading
 from replayer.traces.roles import TraceColumns
 from replayer.traces.settle import settle
 from replayer.traces.sharing import linked_sessions, prefix_tree
-from replayer.traces.sources import Source, Sources, find_sources, listed, public_name
+from replayer.traces.sources import Source, Sources, find_sources, listed, one_download, public_name
 from replayer.traces.times import MAX_DURATION_S
 from replayer.traces.tokens import count_texts
 
 _MAX_NOTES = 20
 
 
+@one_download()
 def read_trace(sources: Sources, reading: Reading | None = None) -> Trace:
     """The requests in a file, a folder, standard input (`-`), an address, or several of those."""
     reading = reading or Reading()
@@ -71,6 +73,7 @@ def read_trace(sources: Sources, reading: Reading | None = None) -> Trace:
         values = add_identities(values, trace_ids, identities, reading)
     if prefixes:
         values["prefix"] = nodes
+    prefixes = read_plan_columns(values) or prefixes
 
     layout = "+".join(dict.fromkeys(part.layout.name for part in parts))
     start_unix_s = float(start_us) / 1e6 if first.times.dated else None
@@ -83,6 +86,7 @@ def read_trace(sources: Sources, reading: Reading | None = None) -> Trace:
     return Trace(pd.DataFrame(values, copy=False), name, layout, tuple(notes), prefixes, start_unix_s)
 
 
+@one_download()
 def read_lengths(sources: Sources, reading: Reading | None = None) -> Trace:
     """The pairs of lengths in a trace, or in a table that has the two counts and no time."""
     reading = reading or Reading()

@@ -15,15 +15,18 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from replayer.core.errors import InputError
+from replayer.core.prefixes import Prefixes
 from replayer.core.tables import EXTRAS, LABELS
+from replayer.core.text import escaped
 from replayer.traces.labels import guard
+from replayer.traces.plan_columns import prefix_paths
 
 _FIELDS = ("timestamp_ms", "tenant", "scenario", "model", "input_tokens", "output_tokens", "stream", "priority")
 _EXTRAS = ("session", "think_s", "prefix_tokens", "cancel_tokens")
 _BATCH_ROWS = 250_000
 
 
-def write_footprints(rows: pd.DataFrame, path: Path) -> None:
+def write_footprints(rows: pd.DataFrame, path: Path, prefixes: Prefixes | None = None) -> None:
     """Writes JSON Lines, CSV or Parquet, by extension. The file appears whole or not at all."""
     writers = {
         ".jsonl": _write_json_lines,
@@ -37,7 +40,7 @@ def write_footprints(rows: pd.DataFrame, path: Path) -> None:
     draft = path.with_name(f".{secrets.token_hex(8)}.part")
     try:
         with draft.open("xb") as file:
-            write(_footprints(rows), file)
+            write(_footprints(rows, prefixes), file)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -48,20 +51,28 @@ def write_footprints(rows: pd.DataFrame, path: Path) -> None:
             draft.unlink()
 
 
-def _footprints(rows: pd.DataFrame) -> pa.Table:
+def _labels(values: "pd.Categorical[str]") -> pa.Array:
+    codes = values.codes.astype(np.int32)
+    texts = pa.array([str(label) for label in values.categories.tolist()], pa.string())
+    return pa.DictionaryArray.from_arrays(codes, texts, mask=codes < 0)
+
+
+def _footprints(rows: pd.DataFrame, prefixes: Prefixes | None) -> pa.Table:
     columns = {"timestamp_ms": pa.array(np.rint(rows["due_s"].to_numpy(np.float64) * 1e6) / 1000)}
     for name in _FIELDS[1:]:
         if name in LABELS:
-            labels = rows[name].astype("category").cat
-            codes = labels.codes.to_numpy(np.int32)
-            texts = pa.array([str(label) for label in labels.categories.tolist()], pa.string())
-            columns[name] = pa.DictionaryArray.from_arrays(codes, texts, mask=codes < 0)
+            columns[name] = _labels(pd.Categorical(rows[name]))
         else:
             columns[name] = pa.array(rows[name], pa.bool_() if name == "stream" else pa.int64())
     for name in _EXTRAS:
         if name in rows:
             values = rows[name].to_numpy()
             columns[name] = pa.array(values, mask=np.isnan(values) if name == "think_s" else values == EXTRAS[name])
+    if "history" in rows and "think_s" in rows:
+        columns["waits_for_answer"] = pa.array(rows["think_s"].notna())
+        columns["carries_history"] = pa.array(rows["history"], pa.bool_())
+    if prefixes:
+        columns["prefix_path"] = _labels(prefix_paths(rows, prefixes))
     return pa.table(columns)
 
 
@@ -72,7 +83,7 @@ def _write_parquet(table: pa.Table, file: BinaryIO) -> None:
 def _write_csv(table: pa.Table, file: BinaryIO) -> None:
     def quote(label: str) -> str:
         # Semicolons and tabs are quoted too: some spreadsheets split on them, which could expose a formula.
-        cell = guard(label)
+        cell = guard(escaped(label))
         return '"' + cell.replace('"', '""') + '"' if any(mark in cell for mark in ',;\t"\r\n') else cell
 
     file.write(f"{','.join(table.column_names)}\n".encode())
@@ -88,11 +99,12 @@ def _lines(table: pa.Table, before: list[str], end: str, quote: Callable[[str], 
     """The text of the rows, a batch at a time. Each distinct label is quoted once, and Arrow joins the rest."""
     if not len(table):
         return
-    quoted = {name: pa.array(map(quote, table[name].chunk(0).dictionary.to_pylist()), pa.string()) for name in LABELS}
+    coded = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
+    quoted = {name: pa.array(map(quote, table[name].chunk(0).dictionary.to_pylist()), pa.string()) for name in coded}
     for batch in table.to_batches(_BATCH_ROWS):
         pieces = []
         for name, opening in zip(table.column_names, before, strict=True):
-            cells = quoted[name].take(batch[name].indices) if name in LABELS else batch[name].cast(pa.string())
+            cells = quoted[name].take(batch[name].indices) if name in coded else batch[name].cast(pa.string())
             pieces += [opening, cells.fill_null(null)]
         lines = pc.binary_join_element_wise(*pieces, end, "")
         yield pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer()

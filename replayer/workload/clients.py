@@ -17,8 +17,9 @@ from replayer.traces import Reading, read_lengths, read_trace
 from replayer.workload import retime, servegen
 from replayer.workload.columns import Requests, from_trace, random_stream, scaled
 from replayer.workload.generate import generate
+from replayer.workload.messages import Prompt
 from replayer.workload.scenario import READING_KEYS, Client, Only, Scenario
-from replayer.workload.texts import Prompt, Texts, read_texts
+from replayer.workload.texts import Texts, read_texts
 from replayer.workload.window import cut, parse_window, placed
 
 # By client, what its one file holds.
@@ -73,7 +74,7 @@ def recorded_source(client: Client, file: Trace | list[servegen.Chunk], seed: in
             f"The clock of {client.name} ticks every {format_duration(tick_s)}, so its requests go out in volleys. "
             "If the real ones did not, add --spread auto."
         )
-    if client.wait_for_answers:
+    if client.wait_for_answers or "waits_for_answer" in trace.rows:
         requests = _waiting(requests, trace, client)
     if client.only:
         requests = requests.take(_kept(trace, client.only, client.name))
@@ -82,7 +83,12 @@ def recorded_source(client: Client, file: Trace | list[servegen.Chunk], seed: in
         input_tokens=scaled(requests.input_tokens, client.input_scale),
         output_tokens=scaled(requests.output_tokens, client.output_scale),
     )
-    prefixes = trace.prefixes and replace(trace.prefixes, end=scaled(trace.prefixes.end, client.input_scale))
+    for name, scale in ("prefix_tokens", client.input_scale), ("cancel_tokens", client.output_scale):
+        if name in requests.extras:
+            requests = requests.having(**{name: scaled(requests.extras[name], scale)})
+    if prefixes := trace.prefixes:
+        ends = np.where(prefixes.end == ENDLESS, ENDLESS, scaled(prefixes.end, client.input_scale))
+        prefixes = replace(prefixes, end=ends)
     return Source(client, _timed(requests, client), trace, prefixes, notes=tuple(notes))
 
 
@@ -92,10 +98,12 @@ def generated_source(client: Client, file: Trace | Texts | None, duration_s: flo
     requests = _timed(generate(client, duration_s if client.window else left_s, seed, lap, file), client)
     if not isinstance(file, Texts):
         return Source(client, requests)
-    notes = [f"The prompt lengths of {client.name} are estimates, at four characters a token."]
+    notes = [f"The prompt lengths of {client.name} are estimates, at about four characters a token."]
     if len(requests) > len(file.prompts):
-        notes.append(f"Its {len(file.prompts):,} prompts are reused, each time behind a few new words.")
-    return Source(client, requests, texts=file.prompts, notes=tuple(notes))
+        notes.append(
+            f"Its {len(file.prompts):,} prompts are reused, each time with a few new words after any common opening."
+        )
+    return Source(client, requests, None, file.prefixes or None, file.prompts, tuple(notes))
 
 
 def finish(source: Source, requests: Requests, seed: int, lap: int) -> tuple[Source, Requests]:
@@ -108,17 +116,20 @@ def finish(source: Source, requests: Requests, seed: int, lap: int) -> tuple[Sou
         leaves = (random("cancel").random(count) < client.cancel) & requests.stream & (requests.output_tokens > 1)
         tokens = random("cancel_tokens").integers(1, np.maximum(requests.output_tokens, 2))
         requests = requests.having(cancel_tokens=np.where(leaves, tokens, 0))
-    if source.texts:
-        return source, requests
-    if client.system_prompt_tokens or client.hit_rate is not None:
+    elif "cancel_tokens" in requests.extras:
+        tokens = requests.extras["cancel_tokens"]
+        requests = requests.having(cancel_tokens=np.minimum(tokens, requests.output_tokens - 1) * requests.stream)
+    if not source.texts and (client.system_prompt_tokens or client.hit_rate is not None):
         # The user stated this sharing, so it holds across copies too.
         groups = client.prefix_groups
-        source = replace(source, prefixes=Prefixes(np.full(groups, -1), np.full(groups, ENDLESS)))
+        source = replace(
+            source, prefixes=Prefixes(np.full(groups, -1), np.full(groups, ENDLESS), np.ones(groups, bool))
+        )
         shared = client.system_prompt_tokens or np.rint(requests.input_tokens * (client.hit_rate or 0))
         extras = {name: column for name, column in requests.extras.items() if name != "copy"}
         requests = replace(requests, extras=extras | {"prefix": random("groups").integers(groups, size=count)})
     elif source.prefixes:
-        shared = np.append(source.prefixes.end, 0)[requests.extras["prefix"]]
+        shared = requests.extras.get("prefix_tokens", np.append(source.prefixes.end, 0)[requests.extras["prefix"]])
     else:
         return source, requests
     return source, requests.having(prefix_tokens=np.minimum(shared, requests.input_tokens).astype(np.int64))
@@ -167,4 +178,9 @@ def _waiting(requests: Requests, trace: Trace, client: Client) -> Requests:
         think_s = trace.rows["think_s"].fillna(think_s).where(think_s.notna())
     # Where the trace says what its prompts share, that stands in for the history.
     history = (requests.input_tokens > earlier["said"].to_numpy()) & (trace.prefixes is None)
+    if "carries_history" in trace.rows:
+        history = trace.rows["carries_history"].to_numpy(bool) & think_s.notna().to_numpy()
+    if "waits_for_answer" in trace.rows and not client.wait_for_answers:
+        think_s = think_s.where(trace.rows["waits_for_answer"])
+        history &= think_s.notna().to_numpy()
     return requests.having(think_s=think_s.to_numpy(float), history=history)

@@ -60,7 +60,9 @@ def random_stream(seed: int, lap: int, client: str, purpose: str) -> np.random.G
 
 def from_trace(trace: Trace) -> Requests:
     rows = trace.rows
-    extras = {"prefix": rows["prefix"].to_numpy(np.int64)} if "prefix" in rows else {}
+    extras = {
+        name: rows[name].to_numpy(np.int64) for name in ("prefix", "prefix_tokens", "cancel_tokens") if name in rows
+    }
     if "session" in rows:
         extras["session"] = rows["session"].cat.codes.to_numpy(np.int64)
     return Requests(

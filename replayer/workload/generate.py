@@ -39,6 +39,14 @@ def generate(client: Client, duration_s: float, seed: int, lap: int, given: Trac
     elif isinstance(given, Texts):
         extras = dict(zip(("copy", "text"), np.divmod(rows, len(given.prompts)), strict=True))
         inputs, outputs = given.input_tokens[extras["text"]], given.output_tokens[extras["text"]]
+        extras["opening_chars"] = given.opening_chars[extras["text"]]
+        if given.prefixes:
+            extras["prefix"] = given.nodes[extras["text"]]
+        if client.input_scale not in (None, 1):
+            raise InputError(
+                f"The client {client.name!r} sends your own prompts, whose lengths cannot be scaled. "
+                "Give input_scale to the other clients alone, or give this one input_tokens in place of prompts."
+            )
         if not client.output_tokens and not given.output_tokens.all():
             raise InputError(f"{client.prompts}: some prompts have no max_tokens. Give the client output_tokens.")
     if client.input_tokens:

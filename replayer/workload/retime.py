@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from replayer.core.tables import Floats
 from replayer.workload.columns import Requests, check_size
@@ -30,6 +31,17 @@ def spread(requests: Requests, tick_s: float, random: np.random.Generator) -> Re
 
 
 def cap_gaps(requests: Requests, longest_s: float) -> Requests:
+    """A turn that waits for an answer is due after its think time, so that is capped too."""
+    if "think_s" in requests.extras:
+        think_s, sessions = requests.extras["think_s"], requests.extras["session"]
+        gaps_s = pd.Series(requests.due_s).groupby(sessions).diff().to_numpy()
+        saved_s = (
+            pd.Series(np.nan_to_num(np.minimum(think_s - longest_s, gaps_s)).clip(min=0)).groupby(sessions).cumsum()
+        )
+        due_s = pd.Series(requests.due_s - saved_s.to_numpy()).groupby(sessions).cummax().to_numpy()
+        duration_s = requests.duration_s - (requests.due_s.max() - due_s.max())
+        requests = replace(requests, due_s=due_s, duration_s=duration_s).having(think_s=think_s.clip(max=longest_s))
+        requests = requests.in_order()
     gaps_s = np.diff(requests.due_s, prepend=0, append=requests.duration_s).clip(max=longest_s)
     due_s = np.cumsum(gaps_s)
     return replace(requests, due_s=due_s[:-1], duration_s=float(due_s[-1]))

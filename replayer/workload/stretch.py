@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from replayer.core.errors import InputError
-from replayer.core.prefixes import ENDLESS
 from replayer.core.tables import Floats, Plan
 from replayer.workload.retime import period_s
 
@@ -47,12 +46,10 @@ def joined_laps(laps: Laps, count: int) -> Plan:
 
 
 def unsent(plan: Plan) -> Plan:
-    """With users' own prompts marked as copies, so that none is found in the cache from an earlier step."""
-    return (
-        replace(plan, rows=plan.rows.assign(copy=np.where(plan.column("text") < 0, plan.column("copy"), 1)))
-        if plan.texts
-        else plan
-    )
+    """With users' own prompts marked as copies, so that an earlier step has cached only their common openings."""
+    if not plan.texts:
+        return plan
+    return replace(plan, rows=plan.rows.assign(copy=plan.column("copy") + (plan.column("text") >= 0)))
 
 
 def _period_s(lap: Plan) -> float:
@@ -81,13 +78,11 @@ def _rows(laps: Laps, first: int, count: int) -> pd.DataFrame:
 
 
 def _apart(rows: pd.DataFrame, lap: Plan, number: int) -> pd.DataFrame:
-    """The rows, sharing no session and no recorded text with those of another lap. Stated prefixes stay shared."""
+    """The rows, sharing no session and no recorded text with those of another lap. Common prefixes stay shared."""
     if "session" in rows:
         rows["session"] = np.where(rows["session"] < 0, -1, rows["session"] + (number << 40))
     if lap.prefixes is not None or lap.texts:
-        part = replace(lap, rows=rows)
-        stated = np.append(lap.prefixes.end == ENDLESS if lap.prefixes else [], False)[part.column("prefix")]
-        rows["copy"] = np.where(stated, 0, part.column("copy") + (number << 24))
+        rows["copy"] = replace(lap, rows=rows).column("copy") + (number << 24)
     return rows
 
 

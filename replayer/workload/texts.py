@@ -3,19 +3,18 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from replayer.core.errors import InputError
+from replayer.core.prefixes import Prefixes
 from replayer.core.tables import Ints
 from replayer.traces.text import as_text, open_bytes
+from replayer.workload.messages import Prompt, estimated_tokens, plain_text
+from replayer.workload.openings import find_sharing
 from replayer.workload.scenario import MAX_TOKENS
 
 MAX_CHARS = 1 << 30
-_CHARS_A_TOKEN = 4
-
-Prompt = str | list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -23,13 +22,9 @@ class Texts:
     prompts: list[Prompt]
     input_tokens: Ints  # estimates, since only the server can count them
     output_tokens: Ints  # 0 where the line gives none
-
-
-def plain_text(prompt: Prompt) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    contents = (message.get("content") or "" for message in prompt)
-    return "\n".join(content if isinstance(content, str) else json.dumps(content) for content in contents)
+    opening_chars: Ints
+    prefixes: Prefixes
+    nodes: Ints
 
 
 def read_texts(path: Path) -> Texts:
@@ -44,8 +39,8 @@ def read_texts(path: Path) -> Texts:
                 outputs.append(output_tokens)
     if not prompts:
         raise InputError(f"{path} holds no prompt.")
-    inputs = [max(1, len(plain_text(prompt)) // _CHARS_A_TOKEN) for prompt in prompts]
-    return Texts(prompts, np.array(inputs), np.array(outputs))
+    inputs = [estimated_tokens(plain_text(prompt)) for prompt in prompts]
+    return Texts(prompts, np.array(inputs), np.array(outputs), *find_sharing(prompts))
 
 
 def _parse(line: str, place: str) -> tuple[Prompt, int]:
