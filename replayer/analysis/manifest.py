@@ -51,6 +51,7 @@ class WorkloadFacts(Record, frozen=True, kw_only=True):
     rate_rps: float | None
     speedup: float | None
     adjusted: dict[str, int]
+    traits: dict[str, str] = field(default_factory=dict)  # the hashes that make up `traffic`; none in older results
 
 
 class Axis(Record, frozen=True, kw_only=True):
@@ -60,6 +61,11 @@ class Axis(Record, frozen=True, kw_only=True):
     title: str = "Offered load"
     unit: str = "requests/s"
     is_rate: bool = True  # whether a level is the whole offered rate
+
+    @property
+    def raises_rate(self) -> bool:
+        """Whether the capacity's rate is a limit on arrivals. On other axes it is only the rate that they ran at."""
+        return self.name in ("time", "amplify")
 
 
 class Manifest(Origin, frozen=True, kw_only=True):

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from replayer.cli.help import Command
+from replayer.cli.streams import guard_streams
 from replayer.core.errors import ReplayerError
 from replayer.core.text import printable
 from replayer.core.version import __version__
@@ -38,6 +39,7 @@ def _replayer(
 
 
 def main() -> None:
+    guard_streams()
     # We multiply no matrices, and the library's idle threads spin on the cores that the load needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Memory that Arrow's own allocator has freed is of no use to NumPy, which needs it next.
@@ -48,6 +50,8 @@ def main() -> None:
         _fail(str(error), error.exit_code)
     except OSError as error:
         _fail(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.", 3)
+    except MemoryError:
+        _fail("There is not enough memory for this. Use a smaller workload, or raise the limit (ulimit -v).", 3)
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -38,12 +38,9 @@ class Display(Listener):
         self._line(printable(text))
 
     def _line(self, text: str, end: str = "\n") -> None:
-        # One write, since the terminal may be slow; and never a failure, since the reader may have gone.
-        try:
-            sys.stderr.write(("\r\x1b[K" if self._live else "") + text + end)
-            sys.stderr.flush()
-        except OSError:
-            pass
+        # One write, since the terminal may be slow.
+        sys.stderr.write(("\r\x1b[K" if self._live else "") + text + end)
+        sys.stderr.flush()
 
     def progress(self, progress: Progress) -> None:
         of = f"/{progress.duration_s:,.0f}" if progress.elapsed_s <= progress.duration_s or not self._label else ""

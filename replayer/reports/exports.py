@@ -11,7 +11,7 @@ from replayer.analysis.restate import counted_gaps
 from replayer.analysis.results import Result, Step
 from replayer.analysis.samples import Columns
 from replayer.core.tables import LABELS, OBSERVED, Ints, Run
-from replayer.core.text import printable
+from replayer.core.text import escaped, printable
 from replayer.reports.wording import subject
 from replayer.traces.labels import guard
 
@@ -33,14 +33,14 @@ def requests_csv(result: Result, runs: Runs) -> Iterator[bytes]:
             same |= {
                 "step": step.number,
                 "role": step.role,
-                "case": step.case and guard(step.case),
+                "case": step.case and _cell(step.case),
                 "level": step.level,
             }
         cells = {name: pa.repeat(value, columns.size) for name, value in same.items()}
         for name in _COLUMNS:
             column = columns.rows[name]
             if column.dtype == "category":
-                texts = pa.array([guard(str(text)) for text in column.cat.categories], pa.string())
+                texts = pa.array([_cell(str(text)) for text in column.cat.categories], pa.string())
                 codes = column.cat.codes.to_numpy()
                 cells[name] = texts.take(pa.array(codes, mask=codes < 0))
             else:
@@ -53,6 +53,10 @@ def requests_csv(result: Result, runs: Runs) -> Iterator[bytes]:
             pyarrow.csv.write_csv(batch, text, pyarrow.csv.WriteOptions(include_header=header))
             header = False
             yield text.getvalue().to_pybytes()
+
+
+def _cell(text: str) -> str:
+    return guard(escaped(text).replace("\r", "\\r"))
 
 
 def histogram_log(result: Result, runs: Runs) -> Iterator[bytes]:

@@ -8,8 +8,9 @@ from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
 
-from replayer.analysis.results import Result, Summary, Verdict
+from replayer.analysis.results import CapacityResult, Result, Summary, Verdict
 from replayer.analysis.samples import tidy
+from replayer.core.text import escaped
 
 _HELP = {
     "verdict": "1 for the verdict that was given.",
@@ -31,6 +32,7 @@ _HELP = {
     "slo_met": "1 if this SLO passed.",
     "capacity_requests_per_second": "The highest rate that met the SLO.",
     "capacity_bound_requests_per_second": "The ends of the capacity's interval.",
+    "level": "The same marks, of a search that raised something other than the rate.",
     "knee_requests_per_second": "Where p99 starts to climb.",
     "saturation_requests_per_second": "The most that the server completes.",
     "watermark_requests_per_second": "The rate to run at.",
@@ -60,7 +62,8 @@ def prometheus_text(result: Result) -> bytes:
     families = {name: Metric(f"replayer_{name}", text, "gauge") for name, text in _HELP.items()}
     for name, labels, value in _samples(result):
         if value is not None:
-            families[name].add_sample(families[name].name, common | labels, float(value))
+            texts = {key: escaped(text).replace("\r", "\\r") for key, text in (common | labels).items()}
+            families[name].add_sample(families[name].name, texts, float(value))
     registry = CollectorRegistry()
     registry.register(_Fixed([family for family in families.values() if family.samples]))
     return generate_latest(registry)
@@ -75,14 +78,21 @@ def _samples(result: Result) -> Iterator[Sample]:
         yield from _verdict(result.verdict)
     else:
         yield "finding", {"finding": result.finding}, 1
-        for mark in "capacity", "knee", "saturation", "watermark":
-            yield f"{mark}_requests_per_second", {}, getattr(result, f"{mark}_rps")
-        for bound, rate in zip(("low", "high"), result.capacity_interval_rps or (), strict=False):
-            yield "capacity_bound_requests_per_second", {"bound": bound}, rate
+        yield from _marks(result)
     for step in result.steps:
         place = {"step": str(step.number), "role": step.role} | ({"case": step.case} if step.case else {})
         if step.role != "warm-up":
             yield from ((name, place | labels, value) for name, labels, value in _of_run(step))
+
+
+def _marks(result: CapacityResult) -> Iterator[Sample]:
+    if not result.axis.raises_rate:
+        yield from (("level", {"mark": mark, "axis": result.axis.name}, at) for mark, at in result.levels.items())
+        return
+    for mark in "capacity", "knee", "saturation", "watermark":
+        yield f"{mark}_requests_per_second", {}, getattr(result, f"{mark}_rps")
+    for bound, rate in zip(("low", "high"), result.capacity_interval_rps or (), strict=False):
+        yield "capacity_bound_requests_per_second", {"bound": bound}, rate
 
 
 def _verdict(verdict: Verdict) -> Iterator[Sample]:

@@ -62,7 +62,8 @@ def prepare_charts() -> None:
 
     def start() -> None:
         with suppress(Exception):  # it will fail again when a chart is drawn, and be reported then
-            import_module("replayer.reports.charts.drawing").svg({"mark": "point", "data": {"values": []}})
+            import_module("replayer.reports.charts.vega").start()
+            import_module("replayer.reports.charts.drawing")
 
     if not os.environ.get("REPLAYER_NO_CHARTS"):
         threading.Thread(target=start).start()

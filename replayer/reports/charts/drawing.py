@@ -8,10 +8,10 @@ from functools import wraps
 from typing import Any, ParamSpec
 
 import altair as alt
-import vl_convert
 from altair.utils.schemapi import debug_mode
 
 from replayer.core.text import printable
+from replayer.reports.charts import plain, vega
 from replayer.reports.wording import latency
 
 Spec = dict[str, Any]
@@ -105,9 +105,13 @@ def latency_y(field: str, values_ms: Sequence[float], height_px: int, title: str
     )
 
 
+def _rendered(spec: Spec) -> str:
+    return vega.to_svg(spec) or plain.to_svg(spec)
+
+
 def svg(spec: Spec) -> str:
     """For use inside a page. Vega has escaped its text; what only Vega's own viewer needs is taken out."""
-    drawing = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
+    drawing = _rendered(spec)
 
     def trim(tag: re.Match[str]) -> str:
         if 'class="background"' in tag[0] or 'class="foreground"' in tag[0]:
@@ -119,4 +123,6 @@ def svg(spec: Spec) -> str:
 
 
 def png(spec: Spec) -> bytes:
-    return vl_convert.vegalite_to_png(spec | {"padding": 22}, scale=2, allowed_base_urls=[])
+    import vl_convert
+
+    return vl_convert.svg_to_png(_rendered(spec | {"padding": 22}), scale=2)
