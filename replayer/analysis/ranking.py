@@ -11,6 +11,7 @@ from msgspec.structs import astuple, replace
 from replayer.analysis.alike import adjusted_share, differences
 from replayer.analysis.conclude import FORMAT_1, marked
 from replayer.analysis.curve import by_level, limit_on, value_at
+from replayer.analysis.manifest import Axis
 from replayer.analysis.results import CapacityResult, Range, RunResult, Summary
 from replayer.analysis.samples import pooled, tidy
 from replayer.analysis.trial import Trial
@@ -35,6 +36,7 @@ class Spot(Record, frozen=True, kw_only=True):
     """A load that a candidate sustained."""
 
     rate_rps: float  # for one replica, as are all these figures
+    level: float | None = None  # on the axis, where that is not a rate
     p99_ms: float
     cost: float | None  # of a million tokens: money, or else hours of a GPU or of a replica
     on_frontier: bool = False
@@ -46,7 +48,9 @@ class Contestant(Record, frozen=True, kw_only=True):
     simulated: bool
     labels: dict[str, str]
     remark: str | None = None  # why it is not ranked
-    capacity_rps: float | None = None  # for a run: its goodput
+    level: float | None = None  # the capacity on the result's axis, where that is not a rate
+    level_interval: Range | None = None
+    capacity_rps: float | None = None  # for a run: its goodput; with a `level`: the rate at that level
     capacity_interval_rps: Range | None = None
     capacity_per_gpu_rps: float | None = None
     total_tokens_per_s: float | None = None
@@ -66,6 +70,7 @@ class Tightening(Record, frozen=True, kw_only=True):
     factor: float  # on every latency bound
     capacity_rps: dict[str, float | None]
     winners: list[str]
+    levels: dict[str, float | None] = field(default_factory=dict)  # in place of the rates, on an axis that is no rate
 
 
 class CompareResult(Record, frozen=True, kw_only=True):
@@ -77,6 +82,7 @@ class CompareResult(Record, frozen=True, kw_only=True):
     of: Literal["capacity", "run"]
     slo: list[str]
     basis: Basis
+    axis: Axis | None = None  # what the searches raised, if not the rate
     metric: str  # of `p99_ms`
     winner: str | None
     too_close_to_call: list[str]
@@ -93,6 +99,16 @@ def _replicas(entry: Entry) -> int:
     return len(entry.result.manifest.server.urls) or 1
 
 
+def _axis(result: CapacityResult | RunResult) -> Axis | None:
+    return result.axis if result.kind == "capacity" and not result.axis.raises_rate else None
+
+
+def _level(entry: Entry, level: float) -> float | None:
+    """For one replica. Replicas divide users among them, but not a prompt's length."""
+    axis = _axis(entry.result)
+    return tidy(level / (_replicas(entry) if axis.name == "concurrency" else 1)) if axis else None
+
+
 def _tokens(step: Summary) -> tuple[float, float]:
     """Input and output, for each request."""
     return step.lengths.mean.input or 0.0, step.lengths.mean.output or 0.0
@@ -102,10 +118,17 @@ def _spots(entry: Entry, result: CapacityResult, metric: str, divisor: float) ->
     """A load that the server does not keep up with has no cost."""
     replicas, steps = _replicas(entry), by_level(entry.trials)
     loads = [
-        (p.rate_rps, p.p99_ms.get(metric), p.input_tokens + p.output_tokens, p.throughput_rps > 0.98 * p.rate_rps)
+        (
+            p.level,
+            p.rate_rps,
+            p.p99_ms.get(metric),
+            p.input_tokens + p.output_tokens,
+            p.throughput_rps > 0.98 * p.rate_rps,
+        )
         for p in result.estimated_curve
     ] or [
         (
+            p.level,
             p.rate_rps,
             getattr(p, f"{metric}_p99_ms"),
             sum(_tokens(runs[0].step)),
@@ -117,10 +140,11 @@ def _spots(entry: Entry, result: CapacityResult, metric: str, divisor: float) ->
     return [
         Spot(
             rate_rps=tidy(rate_rps / replicas) or 0,
+            level=_level(entry, level),
             p99_ms=p99_ms,
             cost=tidy(divisor * replicas / (rate_rps * tokens * _MILLION_A_SECOND)) if sustained else None,
         )
-        for rate_rps, p99_ms, tokens, sustained in loads
+        for level, rate_rps, p99_ms, tokens, sustained in loads
         if p99_ms
     ]
 
@@ -142,6 +166,9 @@ def _candidate(entry: Entry, metric: str, basis: Basis, *, some_pass: bool) -> C
         p99_ms = value_at(line, level, lambda point: point.p99_ms.get(metric))
         low, high = result.capacity_interval_rps or (0, 0)
         bare = replace(bare, capacity_rps=tidy(rate_rps), capacity_interval_rps=(low / replicas, high / replicas))
+        if _axis(result):
+            low, high = (_level(entry, each) or 0 for each in result.capacity_interval or (level, level))
+            bare = replace(bare, level=_level(entry, level), level_interval=(low, high), capacity_interval_rps=None)
     else:
         if result.verdict == "invalid" or result.partial or not result.goodput_rps or not result.throughput_rps:
             return replace(bare, remark=result.answer)
@@ -161,7 +188,7 @@ def _candidate(entry: Entry, metric: str, basis: Basis, *, some_pass: bool) -> C
     p99s_ms = [ms for trial in trials if (ms := getattr(trial.step, f"{metric}_ms").p99) is not None]
     return replace(
         bare,
-        capacity_per_gpu_rps=tidy((bare.capacity_rps or 0) / gpus) if gpus else None,
+        capacity_per_gpu_rps=tidy((bare.capacity_rps or 0) / gpus) if gpus and not bare.level else None,
         total_tokens_per_s=tidy(tokens_per_s),
         cost_per_million_tokens=cost(tokens_per_s, 1e6),
         cost_per_million_output_tokens=cost(rate_rps * outputs, 1e6),
@@ -210,8 +237,9 @@ def _merit(candidate: Contestant, basis: Basis) -> tuple[float, float, float]:
     if basis == "latency":
         low, high = candidate.p99_interval_ms or (0, np.inf)
         return -(candidate.p99_ms or np.inf), -high, -low
-    (low, high), divisor = candidate.capacity_interval_rps or (0, 0), _divisor(candidate.labels, basis)
-    return (candidate.capacity_rps or 0) / divisor, low / divisor, high / divisor
+    low, high = candidate.level_interval or candidate.capacity_interval_rps or (0, 0)
+    divisor = _divisor(candidate.labels, basis)
+    return (candidate.level or candidate.capacity_rps or 0) / divisor, low / divisor, high / divisor
 
 
 def _leaders(merits: dict[str, tuple[float, float, float]]) -> list[str]:
@@ -244,14 +272,25 @@ def _tightened_rps(entry: Entry, slos: Sequence[Slo], factor: float, capacity_rp
     return float(f"{capacity_rps:.4g}")
 
 
+def _tightened_level(entry: Entry, slos: Sequence[Slo], factor: float, level: float) -> float | None:
+    assert entry.result.kind == "capacity"
+    if factor == 1:
+        return level
+    read = limit_on(entry.result.estimated_curve, slos, factor)
+    return min(_level(entry, min(read[0], 1e9)) or 0, level) or None if read else None
+
+
 def _tightening(entries: Sequence[Entry], ranked: Sequence[Contestant], basis: Basis) -> list[Tightening]:
     by_name, slos, found = {entry.name: entry for entry in entries}, parse_slos(entries[0].result.slo), []
     for factor in _TIGHTER if any(slo.metric != "errors" for slo in slos) and ranked else ():
-        rates = {c.name: _tightened_rps(by_name[c.name], slos, factor, c.capacity_rps or 0) for c in ranked}
-        shares = {c.name: (rates[c.name] or 0) / (c.capacity_rps or 1) for c in ranked}
+        figures = {c.name: c.level or c.capacity_rps or 0 for c in ranked}
+        tightened = _tightened_level if ranked[0].level else _tightened_rps
+        rates = {name: tightened(by_name[name], slos, factor, figure) for name, figure in figures.items()}
+        shares = {name: (rates[name] or 0) / (figure or 1) for name, figure in figures.items()}
         doubt = np.array([1, factor**0.25, factor**-0.25])  # the curve is flatter there, and has fewer steps
         scaled = {c.name: (shares[c.name] * doubt * _merit(c, basis)).tolist() for c in ranked if rates[c.name]}
-        found.append(Tightening(factor=factor, capacity_rps=rates, winners=_leaders(scaled)))
+        rates, levels = ({}, rates) if ranked[0].level else (rates, {})
+        found.append(Tightening(factor=factor, capacity_rps=rates, levels=levels, winners=_leaders(scaled)))
     return found
 
 
@@ -271,7 +310,10 @@ def rank(entries: Sequence[Entry]) -> CompareResult:
     labels = [result.manifest.labels for result in results]
     had = {key: [bool(figure(each, key)) for each in labels] for key in ("price", "gpus")}
     basis: Basis = "price" if all(had["price"]) else "gpu" if all(had["gpus"]) else "replica"
-    basis = basis if first.kind == "capacity" else "latency"
+    basis, axis = basis if first.kind == "capacity" else "latency", _axis(first)
+    # Twice the replicas take twice the users, but not prompts of twice the length.
+    unpriced = axis and axis.name != "concurrency"
+    basis = "replica" if unpriced else basis
     streamed = all(any(trial.step.ttft_ms.p99 for trial in entry.trials) for entry in entries)
     metric = _binding_metric(entries) if streamed and first.kind == "capacity" else "e2e"
     some_pass = any(result.kind == "run" and result.verdict == "pass" for result in results)
@@ -279,7 +321,9 @@ def rank(entries: Sequence[Entry]) -> CompareResult:
     ranked = sorted((each for each in candidates if not each.remark), key=lambda each: -_merit(each, basis)[0])
     leaders = _leaders({each.name: _merit(each, basis) for each in ranked})
     warnings = [f"{each.name} is not ranked. {each.remark}" for each in candidates if each.remark]
-    if any(had["price"]) and not all(had["price"]):
+    if axis and unpriced and any(had["price"]):
+        warnings.append(f"Prices play no part in the ranking, since the searches raised {axis.name} and not the rate.")
+    elif any(had["price"]) and not all(had["price"]):
         lacking = ", ".join(entry.name for entry, priced in zip(entries, had["price"], strict=True) if not priced)
         warnings.append(f"Prices play no part in the ranking, since there is none for {lacking}.")
     if len({result.simulated for result in results}) > 1:
@@ -295,11 +339,12 @@ def rank(entries: Sequence[Entry]) -> CompareResult:
     return CompareResult(
         format=first.format,
         simulated=simulated,
-        answer=marked(simulated, _answer(ranked, leaders, basis)),
+        answer=marked(simulated, _answer(ranked, leaders, basis, axis)),
         workload=first.manifest.workload.name,
         of=first.kind,
         slo=first.slo,
         basis=basis,
+        axis=axis,
         metric=metric,
         all_failed=all(
             each.finding == "everything_failed" if each.kind == "capacity" else each.verdict == "fail"
@@ -318,8 +363,11 @@ def rank(entries: Sequence[Entry]) -> CompareResult:
     )
 
 
-def _answer(ranked: Sequence[Contestant], leaders: Sequence[str], basis: Basis) -> str:
+def _answer(ranked: Sequence[Contestant], leaders: Sequence[str], basis: Basis, axis: Axis | None) -> str:
     def told(each: Contestant) -> str:
+        if axis:
+            per = {"price": " for each unit of its price", "gpu": " for each GPU"}.get(basis, "")
+            return f"{format_number(_merit(each, basis)[0])} {axis.unit}{per}"
         return {
             "price": f"{format_number(each.cost_per_million_tokens)} for a million tokens",
             "gpu": f"{format_number(each.capacity_per_gpu_rps)} requests/s a GPU",

@@ -62,10 +62,9 @@ def _entries(paths: Sequence[str | Path], slo: Sequence[str]) -> list[Entry]:
             raise InputError(f"{folder} is a stress matrix, which has no one figure to rank. Use `replayer gate`.")
         if entries:
             first = entries[0].result
-            varied = manifest.labels.get("varied") and manifest.labels["varied"] == first.manifest.labels.get("varied")
-            if why := (
-                None if varied and first.format == result.format else other_workload(first, result)
-            ) or other_slo(first, result):
+            varied = manifest.labels.get("varied", "")
+            meant = varied.split(", ") if varied and varied == first.manifest.labels.get("varied") else ()
+            if why := other_workload(first, result, meant) or other_slo(first, result):
                 raise InputError(f"{paths[0]} and {folder} cannot be compared: {why}.")
         seen[name] += 1
         entries.append(

@@ -103,7 +103,7 @@ def _of_results(paths: Sequence[str | Path], slo: Sequence[str], rules: Rules, n
         played = [Played(s, load_run(folder if result.kind == "run" else step_folder(folder, s.number))) for s in sound]
         sides.append(Side(manifest, played, result if result.kind == "capacity" else None))
     shares = [adjusted_share(result.manifest) for result in results]
-    why = other_workload(*results) or other_slo(*results)
+    why = other_workload(results[0], results[1]) or other_slo(*results)
     if results[0].simulated != results[1].simulated:
         why = "one is simulated and the other measured"
     elif not why and abs(shares[0] - shares[1]) > 0.002:

@@ -37,10 +37,15 @@ def saved_result(path: str | Path) -> Result:
 
 
 def saved_capacity(path: str | Path) -> CapacityResult:
-    """A search that found one."""
+    """A search that found the highest rate."""
     result = saved_result(path)
     if result.kind != "capacity":
         raise InputError(f"{path} is a result of {result.kind}. Name one of `replayer capacity`.")
+    if not result.axis.raises_rate:
+        raise InputError(
+            f"{path} holds a search that raised {result.axis.name} and not the rate, so it does not say how many "
+            "requests/s a replica can take. Search again with --scale-by time, and with no --concurrency."
+        )
     if result.partial:
         raise InputError(f"{path} holds a search that did not finish. Finish it with `replayer capacity --resume`.")
     if result.capacity_rps is None:

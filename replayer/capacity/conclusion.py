@@ -22,6 +22,7 @@ from replayer.capacity.session import Spoiler
 from replayer.core.records import SEARCH_FORMAT, Record
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
+from replayer.fleet.demand import peak_rps
 
 POOR_FIT = 0.25
 
@@ -142,8 +143,7 @@ def _peak_ratios(loads: Loads, level: float) -> list[tuple[float, float]]:
 
     def ratio(plan: Plan, window_s: float) -> float:
         due_s = plan.column("due_s")
-        most = (np.searchsorted(due_s, due_s + window_s) - np.arange(len(due_s))).max()
-        return max(float(most / window_s * plan.duration_s / len(due_s)), 1.0)
+        return max(peak_rps(due_s, window_s) * plan.duration_s / len(due_s), 1.0)
 
     if loads.closed:
         return []

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from replayer.analysis.alike import NOT_TRAFFIC
+from replayer.analysis.alike import NOT_TRAFFIC, OUTLINE
 from replayer.analysis.manifest import Axis, Kind, Manifest, WorkloadFacts
 from replayer.analysis.results import Role
 from replayer.core.errors import InputError
@@ -24,6 +24,7 @@ from replayer.experiments.bench import Bench
 from replayer.workload.clients import Files
 from replayer.workload.compose import fingerprint
 from replayer.workload.scenario import Scenario
+from replayer.workload.traits import file_traits
 
 _MANIFEST, _STEP, _FINISHED = "manifest.json", "step.json", "finished"
 _OURS = (_MANIFEST, "result.json", "report.html", "requests.parquet", "gaps.parquet", "curve.csv", "curve.png", "steps")
@@ -78,6 +79,7 @@ def make_manifest(
         if "headers" in client:
             client["headers"] = dict.fromkeys(client["headers"], "***")
     stated.pop("candidates", None)  # their addresses may hold keys
+    traits = {OUTLINE: _outline(stated, files), **file_traits(scenario, files)}
     return Manifest(
         format=FORMAT,
         kind=kind,
@@ -88,7 +90,8 @@ def make_manifest(
         workload=WorkloadFacts(
             name=scenario.name,
             fingerprint=fingerprint(plan),
-            traffic=_traffic(stated, files),
+            traffic=hashlib.sha256(msgspec.json.encode(traits, order="sorted")).hexdigest()[:16],
+            traits=traits,
             requests=len(plan.rows),
             duration_s=float(plan.duration_s),
             rate_rps=plan.rate_rps,
@@ -103,8 +106,8 @@ def make_manifest(
     )
 
 
-def _traffic(stated: dict[str, Any], files: Files) -> str:
-    """Files count by what they hold, so that one may be moved or renamed."""
+def _outline(stated: dict[str, Any], files: Files) -> str:
+    """Of the settings, times, lengths and prompts. It must not change, since older results are known by it alone."""
     aside = ("name", "slo", "headers", "trace", "servegen", "lengths_from", "prompts")
     clients = [{key: value for key, value in client.items() if key not in aside} for client in stated["clients"]]
     keys = {key: value for key, value in stated.items() if key not in NOT_TRAFFIC and value not in (None, {}, [])}

@@ -140,7 +140,8 @@ class Checks:
         (baseline, candidate), rules, limit = (side.search for side in self._sides), self._rules, self._limit
         if not baseline or not limit:
             why = "The baseline's search found none." if baseline else "Only a search finds it."
-            lost = baseline and candidate and (candidate.capacity_rps or math.inf) < (baseline.highest_pass_rps or 0)
+            borne = max((p.level for p in baseline.curve if p.verdict == "pass"), default=0) if baseline else 0
+            lost = candidate and (candidate.levels["capacity"] or math.inf) < borne
             capacity = missing("capacity", "Capacity", rules, (False, False), why)
             yield (
                 replace(capacity, verdict="fail", detail="It fails at a load that the baseline bore.")

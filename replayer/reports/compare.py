@@ -5,7 +5,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from replayer.analysis.ranking import CompareResult
+from replayer.analysis.ranking import CompareResult, Contestant
 from replayer.core.slo import parse_slos
 from replayer.core.units import format_number as number
 from replayer.reports.html import Figure, render
@@ -28,14 +28,22 @@ def _filled(title: str, columns: list[str], rows: list[list[str]], note: str, ke
     return Table(title, [columns[i] for i in used], shown, tuple(range(kept)), note)
 
 
+def _figure(candidate: Contestant) -> float | None:
+    return candidate.level or candidate.capacity_rps
+
+
+def _unit(result: CompareResult) -> str:
+    return result.axis.unit if result.axis else "requests/s"
+
+
 def ranking(result: CompareResult) -> Table:
     mixed = not all(each.simulated for each in result.candidates)
     rows = [
         [
             str(each.rank or "-"),
             each.name + " (simulated)" * (each.simulated and mixed),
-            number(each.capacity_rps),
-            span(*each.capacity_interval_rps) if each.capacity_interval_rps else "-",
+            number(_figure(each)),
+            span(*interval) if (interval := each.level_interval or each.capacity_interval_rps) else "-",
             number(each.capacity_per_gpu_rps),
             number(each.total_tokens_per_s),
             latency(each.p99_ms),
@@ -44,7 +52,7 @@ def ranking(result: CompareResult) -> Table:
     ]
     figure = "Capacity" if result.of == "capacity" else "Goodput"
     columns = ["", "", figure, "Interval", "For a GPU", "Tokens/s", f"p99 {METRICS[result.metric]}"]
-    note = f"{figure} is in requests/s, for one replica. Tokens are input and output."
+    note = f"{figure} is in {_unit(result)}, for one replica. Tokens are input and output."
     return _filled(f"Ranked by {_BASES[result.basis]}", columns, rows, note, kept=2)
 
 
@@ -67,14 +75,16 @@ def costs(result: CompareResult) -> Table:
 
 
 def tightening(result: CompareResult) -> Table:
-    names = list(result.tightening[0].capacity_rps) if result.tightening else []
-    rows = [[name, *(number(each.capacity_rps[name]) for each in result.tightening)] for name in names]
+    figures = [each.levels or each.capacity_rps for each in result.tightening]
+    rows = [[name, *(number(each[name]) for each in figures)] for name in (figures[0] if figures else ())]
     winners = [
         each.winners[0] if len(each.winners) == 1 else "too close" if each.winners else "none"
         for each in result.tightening
     ]
-    note = "Requests/s with every latency bound multiplied so. Below 1 they are read off the curves, and not "
-    note += "confirmed; a dash means that the lowest load tried missed."
+    note = (
+        f"{_unit(result).capitalize()} with every latency bound multiplied so. Below 1 they are read off the curves, "
+    )
+    note += "and not confirmed; a dash means that the lowest load tried missed."
     columns = ["", *(f"x {each.factor:g}" for each in result.tightening)]
     return Table("As the SLO tightens", columns, [*rows, ["Best", *winners]] if rows else [], note=note)
 
@@ -109,9 +119,10 @@ def p99_bound_ms(slo: list[str], metric: str) -> float | None:
 
 def compare_page(result: CompareResult) -> bytes:
     metric, bound_ms = f"p99 {METRICS[result.metric]}", p99_bound_ms(result.slo, result.metric)
-    reach = {each.name: 1.6 * (each.capacity_rps or 1e12) for each in result.candidates}
+    reach = {each.name: 1.6 * (_figure(each) or 1e12) for each in result.candidates}
     loads = {
-        c.name: [(s.rate_rps, s.p99_ms) for s in c.curve if s.rate_rps <= reach[c.name]] for c in result.candidates
+        c.name: [(at, s.p99_ms) for s in c.curve if (at := s.level or s.rate_rps) <= reach[c.name]]
+        for c in result.candidates
     }
     priced = {c.name: [(spot.cost, spot.p99_ms) for spot in c.curve if spot.cost] for c in result.candidates}
     frontier = sorted((s.cost or 0, s.p99_ms) for each in result.candidates for s in each.curve if s.on_frontier)
@@ -121,7 +132,7 @@ def compare_page(result: CompareResult) -> bytes:
     figures = []
     for each in result.candidates[:4]:
         remark = f"{number(each.cost_per_million_tokens)} for a million tokens" if each.cost_per_million_tokens else ""
-        figures.append(Figure(f"{each.rank or '-'}. {each.name}", number(each.capacity_rps), "requests/s", remark))
+        figures.append(Figure(f"{each.rank or '-'}. {each.name}", number(_figure(each)), _unit(result), remark))
     return render(
         "compare.html",
         simulated=result.simulated,
@@ -129,6 +140,6 @@ def compare_page(result: CompareResult) -> bytes:
         subject=result.workload,
         figures=figures,
         tables=compare_tables(result),
-        curves=both_widths(load_title, loads, "Requests/s for one replica", bound_ms=bound_ms),
+        curves=both_widths(load_title, loads, f"{_unit(result).capitalize()} for one replica", bound_ms=bound_ms),
         frontier=both_widths(cost_title, priced, cost, bound_ms=bound_ms, frontier=frontier, log_x=True),
     ).encode()

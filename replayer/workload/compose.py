@@ -86,6 +86,10 @@ def fingerprint(plan: Plan) -> str:
         digest.update(json.dumps([str(value) for value in values]).encode())
     for column in plan.rows.columns.intersection(list(EXTRAS)):
         digest.update(np.rint(plan.rows[column].fillna(-1).to_numpy(float) * 1e6).astype("<f8").data)
+    if plan.prefixes:
+        digest.update(np.stack([plan.prefixes.parent, plan.prefixes.end]).astype("<i8").data)
+    if plan.ranks:
+        digest.update(plan.by_label("priority", plan.ranks).astype("<i8").data)
     if plan.concurrency or plan.retries or plan.texts:
         digest.update(json.dumps([plan.concurrency, sorted(plan.retries.values()), plan.texts]).encode())
     return digest.hexdigest()[:16]

@@ -1,7 +1,6 @@
 """Users' own prompts keep what they share when they are sent again, and are clipped to the context."""
 
 import json
-import os
 from itertools import combinations
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 
 from replayer.workload.messages import estimated_tokens, plain_text, shortened, with_words
 from replayer.workload.openings import find_sharing
-from tests.helpers import command
+from tests.helpers import command, common_start
 from tests.scripted import answer
 
 RULES = " ".join(f"rule{i}" for i in range(60))
@@ -35,7 +34,7 @@ def scenario(folder, prompts, more=""):
 
 
 def shared(one, other):
-    return os.path.commonprefix([plain_text(one), plain_text(other)])
+    return plain_text(one)[: common_start(plain_text(one), plain_text(other))]
 
 
 FORMS = {

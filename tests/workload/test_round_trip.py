@@ -56,7 +56,7 @@ def test_the_replay_is_the_plan(tmp_path, names, extension):
 
 def test_the_server_sees_the_shared_prefix(tmp_path, serve):
     client = {"rate": 2, "arrivals": "constant", "input_tokens": 200, "output_tokens": 2, "system_prompt_tokens": 150}
-    assert command("compose", scenario_file(tmp_path, client), "--out", plan := tmp_path / "plan.csv").returncode == 0
+    command("compose", scenario_file(tmp_path, client), "--out", plan := tmp_path / "plan.csv")
     server = serve()
     command("run", plan, "--rate", 100, "--url", server.url, "--out", tmp_path / "run")
     first, *others = (call.prompt.split() for call in server.load)

@@ -1,0 +1,70 @@
+"""Hashes of what a workload's files ask of a server. Files count by what they hold, so one may be moved or renamed."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from replayer.core.tables import Trace
+from replayer.workload.clients import Files
+from replayer.workload.scenario import Client, Scenario
+from replayer.workload.texts import Texts
+
+_LENGTHS = "arrivals or lengths"
+
+
+def file_traits(scenario: Scenario, files: Files) -> dict[str, str]:
+    """A trait that is as with no column for it is left out, as is one that a client overrides."""
+    digests: dict[str, Any] = defaultdict(hashlib.sha256)
+    for number, client in enumerate(scenario.clients):
+        for trait, value in _traits(scenario, scenario.shaped(client), files):
+            data = value.astype("<f8").data if isinstance(value, np.ndarray) else msgspec.json.encode(value)
+            digests[trait].update(f"{number}:".encode() + hashlib.sha256(data).digest())
+    return {trait: digest.hexdigest()[:16] for trait, digest in digests.items()}
+
+
+def _traits(scenario: Scenario, client: Client, files: Files) -> Iterator[tuple[str, object]]:
+    file = files.get(client.name)
+    if isinstance(file, Texts):
+        yield "prompts", file.prompts
+        yield _LENGTHS, file.output_tokens * (client.output_tokens is None)
+    elif isinstance(file, list):
+        for chunk in file:
+            yield _LENGTHS, [chunk.windows, chunk.dataset.is_file() and chunk.dataset.stat().st_size]
+    elif file is not None:
+        for name in "arrival_s", "input_tokens", "output_tokens":
+            yield _LENGTHS, np.rint(file.rows[name].to_numpy(float) * 1e6)
+        yield from _of_trace(scenario, client, file)
+
+
+def _of_trace(scenario: Scenario, client: Client, trace: Trace) -> Iterator[tuple[str, object]]:
+    rows = trace.rows
+    if "stream" in rows and client.stream is None and not rows["stream"].all():
+        yield "streaming", rows["stream"].to_numpy()
+    if trace.prefixes and client.hit_rate is None and not client.system_prompt_tokens:
+        shared = (rows[name].to_numpy() for name in ("prefix", "prefix_tokens") if name in rows)
+        for column in trace.prefixes.parent, trace.prefixes.end, trace.prefixes.is_common, *shared:
+            yield "prefix sharing", column
+    if "session" in rows and rows["session"].notna().any():
+        yield "sessions", pd.factorize(rows["session"])[0]
+        if client.wait_for_answers or "waits_for_answer" in rows:
+            for name in filter(rows.__contains__, ("think_s", "waits_for_answer", "carries_history")):
+                yield "sessions", np.rint(np.nan_to_num(rows[name].to_numpy(float), nan=-1) * 1e6)
+    if "cancel_tokens" in rows and not client.cancel and rows["cancel_tokens"].any():
+        yield "cancellations", rows["cancel_tokens"].to_numpy()
+    labels = {"model": "models", "priority": "priorities"}
+    labels = {label: trait for label, trait in labels.items() if getattr(client, label) is None}
+    # The other labels reach no server, but may choose the rows.
+    chosen = [label for label in ("tenant", "model", "scenario", "region") if getattr(client.only, label, ())]
+    chosen += ["tenant"] if scenario.peak and scenario.peak.clients else []
+    for label, trait in (*labels.items(), *((label, "chosen rows") for label in chosen)):
+        if label in rows and rows[label].notna().any():
+            codes, values = pd.factorize(rows[label])
+            if trait != "models":  # whose names change with the server
+                yield trait, [str(value) for value in values]
+            if trait != "models" or codes.any():
+                yield trait, codes
