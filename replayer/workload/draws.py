@@ -32,6 +32,13 @@ def arrivals(kind: str, rate_rps: float, cv: float, duration_s: float, random: R
     return due_s[: np.searchsorted(due_s, duration_s)]
 
 
+def spaced(due_s: Floats, least_gap_s: float, duration_s: float) -> Floats:
+    """Each arrival is put off until that long after the last."""
+    waits_s = least_gap_s * np.arange(len(due_s))
+    due_s = np.maximum.accumulate(due_s - waits_s) + waits_s
+    return due_s[due_s < duration_s]
+
+
 def weibull_shape(cv: float) -> float:
     low, high = 0.02, 500.0
     for _ in range(50):

@@ -27,6 +27,8 @@ def generate(client: Client, duration_s: float, seed: int, lap: int, given: Trac
     due_s = draws.arrivals(client.arrivals or "poisson", client.rate, client.cv or 1, plain_s[-1], random("arrivals"))
     if client.curve:
         due_s = np.interp(due_s, plain_s, moments_s)
+    if client.burst_limit:
+        due_s = draws.spaced(due_s, 1 / (client.burst_limit * client.rate), duration_s)
     turns = np.ones(len(due_s), np.int64)
     if client.session:
         turns = draws.lengths(client.session.turns, len(due_s), random("turns"))

@@ -163,6 +163,10 @@ class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
         Annotated[float, Meta(ge=0.01, le=100)] | None,
         Meta(description="For gamma and weibull: the gaps' deviation over their mean. Above 1 is bursty."),
     ] = None
+    burst_limit: Annotated[
+        Annotated[float, Meta(ge=1)] | None,
+        Meta(description="Arrivals that would come faster than this many times the rate are put off."),
+    ] = None
     curve: Ramp | Steps | Daily | None = None
     input_tokens: Lengths | None = None
     output_tokens: Lengths | None = None

@@ -55,3 +55,9 @@ def test_a_longer_duration_or_other_lengths_redraw_nothing_else():
     long = draw(50, input_tokens=Uniform(min=1, max=999), output_tokens=Uniform(min=1, max=9))
     assert np.array_equal(short.due_s, long.due_s[: len(short)])
     assert np.array_equal(short.input_tokens, long.input_tokens[: len(short)])
+
+
+def test_a_burst_limit_puts_arrivals_off():
+    free, limited = (draw(rate=5, arrivals="gamma", cv=4, **keys).due_s for keys in ({}, {"burst_limit": 20}))
+    assert np.diff(limited).min() == pytest.approx(0.01) and len(limited) == pytest.approx(len(free), rel=0.01)
+    assert (limited >= free[: len(limited)] - 1e-9).all()
