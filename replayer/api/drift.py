@@ -21,6 +21,9 @@ from replayer.experiments.listener import Listener
 from replayer.fleet.demand import counted_ratio
 from replayer.fleet.supply import of_search
 from replayer.reports.files import result_json, save
+from replayer.traces import read_text
+from replayer.traces.cells import MissingColumnsError
+from replayer.traces.sources import one_download
 from replayer.traffic import watch as watching
 from replayer.traffic.binned import VALUES, Binned, bin_history, bin_trace
 from replayer.traffic.changes import Method, find_changes, step_of
@@ -152,6 +155,7 @@ def _require(holds: bool, message: str) -> None:
         raise InputError(message)
 
 
+@one_download()
 def _load(
     file: Sources | None,
     value: str | None,
@@ -177,14 +181,26 @@ def _load(
     try:
         trace = load_trace(file, **reading)
     except InputError as as_trace:
-        if traffic:
+        # A trace with a bad row must not pass for a series of whichever column is still all numbers.
+        if traffic or not (value or isinstance(as_trace, MissingColumnsError)):
             raise
         try:
             return name, load_series(file, value, **reading), None, None
         except InputError as as_series:
-            raise InputError(f"{as_trace} As a series: {as_series}") from None
+            raise _real_cause(as_trace, as_series) from None
     step_s = parse_duration(options["step"], "--step") if "step" in options else None
     return name, None, bin_trace(trace, step_s, tenant, long_prompt), trace
+
+
+def _real_cause(as_trace: InputError, as_series: InputError) -> InputError:
+    """The fault of the reading that found its columns; or else both, the nearer miss first."""
+    if not isinstance(as_trace, MissingColumnsError):
+        return as_trace
+    if not isinstance(as_series, MissingColumnsError):
+        return as_series
+    if as_trace.lacking == 1:
+        return InputError(f"{as_trace} As a series: {as_series}")
+    return InputError(f"{as_series} As a trace: {as_trace}")
 
 
 def _moment_s(since: str, binned: Binned, time_zone: str | None) -> float:
@@ -224,9 +240,9 @@ def _points_between(text: str | None, step_s: float | None) -> float:
 
 def _read_watch(path: Path) -> watching.Watch:
     try:
-        record = msgspec.json.decode(path.read_bytes(), type=dict)
+        record = msgspec.json.decode(read_text(path), type=dict)
         watch = msgspec.convert(record, watching.Watch) if record.get("format", 1) == 1 else None
-    except (msgspec.DecodeError, UnicodeDecodeError, IsADirectoryError) as error:
+    except msgspec.DecodeError as error:
         raise InputError(f"{path} is not the file of a watch ({error}). Name another for --watch.") from None
     check_format(record.get("format"), path)
     assert watch

@@ -61,7 +61,7 @@ def profile(
     asked = Asked(
         find_zone(given.get("time_zone", "UTC")),
         parse_window(given["window"], "--window") if "window" in given else None,
-        read_events(Path(given["events"])) if "events" in given else (),
+        read_events(Path(given["events"]), given.get("date_order")) if "events" in given else (),
     )
     sources = [trace] if isinstance(trace, str | Path) else list(trace or ())
     folder = choose_folder(out, "profile", Path(public_name(sources[0])).stem if sources else "prometheus")

@@ -21,6 +21,14 @@ class UnclearError(InputError):
     """The file reads two ways, and a flag would settle it."""
 
 
+class MissingColumnsError(InputError):
+    """The file lacks the columns that are wanted, or they cannot be told from others."""
+
+    def __init__(self, message: str, lacking: int = 1) -> None:
+        super().__init__(message)
+        self.lacking = lacking
+
+
 class BadRows(InputError):
     """Some rows have one kind of fault. The message is about the first."""
 
@@ -82,9 +90,8 @@ class Header(NamedTuple):
 class Picker(Protocol):
     """Says which columns of a container to read."""
 
-    @property
-    def late(self) -> Mapping[Slot, str]:
-        """Keys that are wanted even if a file's first records lack them."""
+    def late(self, names: Sequence[str]) -> Mapping[Slot, str]:
+        """Keys that are wanted even if a file's first records, which have `names`, lack them."""
 
     def fits(self, names: Iterable[str]) -> bool: ...
     def header(self, lines: Iterable[str]) -> Header: ...

@@ -1,5 +1,6 @@
 """Dates and times written as text."""
 
+import re
 from contextlib import suppress
 from datetime import date, datetime
 
@@ -20,7 +21,8 @@ _COARSE_PARTS = (
 )
 _CLEAR = (
     *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y"),
-    *("%b %d, %Y", "%B %d, %Y", "%a, %d %b %Y"),
+    *("%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y", "%d. %B %Y", "%d. %b %Y", "%d/%b/%Y"),
+    *("%a, %d %b %Y", "%a %d %b %Y", "%A, %d %B %Y", "%A %d %B %Y", "%a, %b %d, %Y", "%A, %B %d, %Y"),
 )
 _ORDERS = {"dmy": (*_CLEAR, "%d/%m/%Y", "%d-%m-%Y"), "mdy": (*_CLEAR, "%m/%d/%Y", "%m-%d-%Y")}
 # Two digits of a year could be a day as well, so these are read only when the order is stated.
@@ -44,6 +46,10 @@ def read_dates_us(column: Column, order: str | None = None, coarse: bool = False
                 times_ns = column.cells.cast(pa.timestamp("ns", zone))
                 return (np.asarray(times_ns.cast(pa.int64()), np.int64) + 500) // 1000, None
     return _from_parts(column, order, coarse)
+
+
+def has_zone(text: str) -> bool:
+    return bool((parts := re.match(_COARSE_PARTS, text)) and parts["zone"])
 
 
 def _from_parts(column: Column, order: str | None, coarse: bool) -> tuple[Ints, str | None]:
@@ -98,6 +104,7 @@ def _days(column: Column, dates: pa.ChunkedArray, stated: str | None) -> tuple[I
 
 
 def _day(text: str, formats: tuple[str, ...]) -> float:
+    text = re.sub(r"(?i)(?<=\d)(st|nd|rd|th)\b|(?<=\bsep)t\b", "", text)  # 4th, and Sept
     for form in formats:
         with suppress(ValueError):
             return float((datetime.strptime(text, form).date() - date(1970, 1, 1)).days)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Any, TextIO
 
 import numpy as np
@@ -13,6 +14,7 @@ from replayer.traces.cells import Column, Origin, Picker, Skipped, Table, shown
 from replayer.traces.jsonlines import row_maker, text_types
 from replayer.traces.roles import key
 from replayer.traces.sources import Source, stem
+from replayer.traces.text import blocks
 
 MAX_CHARS = 2**30
 Record = dict[str, Any]
@@ -34,10 +36,11 @@ def is_document(file: TextIO, picker: Picker) -> bool:
 
 
 def read_document(file: TextIO, source: Source, picker: Picker, skipped: Skipped) -> Table:
-    text = file.read(MAX_CHARS + 1)
-    if len(text) > MAX_CHARS:
+    # Counted first, since asking for the limit would set that much memory aside however small the file is.
+    if any(chars > MAX_CHARS for chars in accumulate(map(len, blocks(file)))):
         raise InputError(f"{source} is over 1 GiB, the limit for nested JSON. Split it, or write a request a line.")
-    return read_values(_values(text, source, skipped), source, picker, skipped)
+    file.seek(0)
+    return read_values(_values(file.read(), source, skipped), source, picker, skipped)
 
 
 def read_values(values: Iterable[Any], source: Source, picker: Picker, skipped: Skipped) -> Table:

@@ -51,8 +51,8 @@ def read_json_lines(file: TextIO, source: Source, picker: Picker, skipped: Skipp
     names = list(spellings.values())
     wanted = picker.pick(names, source)
     # An optional key may first appear on any line.
-    taken = {slot.role for slot in wanted} | set(map(key, wanted.values()))
-    wanted |= {slot: name for slot, name in picker.late.items() if taken.isdisjoint((slot.role, key(name)))}
+    taken = {slot.role for slot in wanted if not slot.inside} | set(map(key, wanted.values()))
+    wanted |= {slot: name for slot, name in picker.late(names).items() if taken.isdisjoint((slot.role, key(name)))}
     schema = pa.schema({name: _likely_type(slot, examples.get(key(name))) for slot, name in wanted.items()})
 
     chunks: dict[Slot, list[pa.Array]] = {slot: [] for slot in wanted}
@@ -74,7 +74,7 @@ def read_json_lines(file: TextIO, source: Source, picker: Picker, skipped: Skipp
         for slot, name in wanted.items()
         if name in names or any(chunk.null_count < len(chunk) for chunk in chunks[slot])
     }
-    return Table(names, columns)
+    return Table(list(dict.fromkeys([*names, *(column.name for column in columns.values())])), columns)
 
 
 def _likely_type(slot: Slot, example: object) -> pa.DataType:

@@ -29,7 +29,8 @@ def split_export(sources: list[Source]) -> tuple[list[Source], list[Source]]:
 
 
 class _Identities:
-    late: dict[Slot, str] = {}  # noqa: RUF012 (never changed)
+    def late(self, names: Sequence[str]) -> dict[Slot, str]:
+        return {}
 
     def fits(self, names: Iterable[str]) -> bool:
         return "id" in map(key, names)

@@ -54,7 +54,8 @@ USUAL: Names = {
     "timestamp_utc time_ms time_s time_sec time_seconds time_us time_ns time_utc ts ts_ms unix_time unix_ms epoch "
     "epoch_ms offset_s offset_ms due_s created_at created datetime event_time "
     f"{_combined(_ARRIVALS, '- unix epoch', _UNITS)} request_time start time t "
-    f"{_combined(_ARRIVALS, '- unix epoch utc')} {_combined('unix_time unix epoch offset time time_unix t', _UNITS)} date",
+    f"{_combined(_ARRIVALS, '- unix epoch utc')} "
+    f"{_combined('unix_time unix epoch offset time time_unix t', _UNITS)} date",
     "input_tokens": "input_tokens prompt_tokens input_length prompt_length input_len prompt_len context_tokens "
     "request_tokens num_prefill_tokens prefill_tokens tokens_in in_tokens input_token_count prompt_token_count "
     "num_input_tokens num_prompt_tokens input_sequence_length isl in "

@@ -13,6 +13,7 @@ from replayer.traces.cells import Column, Origin, Picker, Skipped, Slot, Table, 
 from replayer.traces.documents import read_values
 from replayer.traces.sharing import BLOCKS_TYPE
 from replayer.traces.sources import Source
+from replayer.traces.text import require_likely_ratio
 
 
 def read_parquet(file: io.BufferedIOBase, source: Source, picker: Picker, skipped: Skipped) -> Table:
@@ -21,7 +22,10 @@ def read_parquet(file: io.BufferedIOBase, source: Source, picker: Picker, skippe
     is_plain = isinstance(getattr(file, "raw", None), io.FileIO)
     with pa.OSFile(bytes(source.path)) if is_plain else pa.BufferReader(file.read()) as data:
         try:
-            schema = pq.ParquetFile(data).schema_arrow
+            schema, stated = pq.ParquetFile(data).schema_arrow, pq.ParquetFile(data).metadata
+            encoded = sum(stated.row_group(group).total_byte_size for group in range(stated.num_row_groups))
+            # A run of equal values is stored once, but each of a row's three numbers takes eight bytes when read.
+            require_likely_ratio(source, max(encoded, 24 * stated.num_rows), source.path.stat().st_size, "Parquet")
             names = schema.names
             if not picker.fits(names) and not {"requests", "turns", "spans", "attributes"}.isdisjoint(names):
                 records = pq.ParquetFile(data).read().to_pylist()
@@ -31,6 +35,8 @@ def read_parquet(file: io.BufferedIOBase, source: Source, picker: Picker, skippe
             coded = [name for name in labels if not pa.types.is_nested(schema.field(name).type)]
             table = pq.ParquetFile(data, read_dictionary=coded).read(list(dict.fromkeys(wanted.values())))
             table.validate(full=True)
+        except MemoryError:  # Arrow's is also an ArrowException
+            raise
         except (pa.ArrowException, OSError, UnicodeDecodeError, KeyError) as error:
             raise InputError(
                 f"{source} is a Parquet file that is damaged or cut short ({shown(str(error))}). Copy it again."

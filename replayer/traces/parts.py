@@ -42,6 +42,7 @@ def read_part(source: Source, reading: Reading) -> Part:
     table = read_table(source, picker, skipped, reading.sheet)
     layout = picker.layout(table.names)
     columns, notes = settle(table, layout)
+    notes += picker.unused_notes(table.names, {role: column.name for role, column in columns.items()})
     notes += count_texts(columns, reading.tokenizer)
     while True:
         if not (rows := len(columns["time"].cells)) and not skipped.count:
@@ -74,6 +75,7 @@ def _convert(columns: Columns, source: Source, layout: Layout, reading: Reading)
     blocks, notes = read_blocks(columns.pop("blocks"), values["input_tokens"]) if "blocks" in columns else (None, [])
     if layout.name == "aiperf" and "session" in columns:
         notes.append("A turn's input is taken as its whole prompt, whereas AIPerf may add the session's history.")
+    notes += times.notes
     values |= {role: read_labels(column) for role, column in columns.items()}
     notes += [note for role in LABELS if role in columns for note in lookalike_notes(columns[role].name, values[role])]
     return Part(source, layout, times, values, blocks, notes)

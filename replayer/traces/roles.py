@@ -1,6 +1,8 @@
 """From a file's column names to the role of each."""
 
 import csv
+import difflib
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,15 +10,31 @@ from functools import lru_cache
 
 from replayer.core.errors import InputError, suggest
 from replayer.core.tables import LABELS
-from replayer.traces.cells import DELIMITERS, Header, Slot, shown
+from replayer.traces.cells import DELIMITERS, Header, MissingColumnsError, Slot, shown
 from replayer.traces.layouts import COUNTS, LAYOUTS, REQUIRED, TABLE, TEXT_OF, USUAL, Layout
 from replayer.traces.reading import Reading
 from replayer.traces.sources import Source
 
 _CODED = ("stream", *LABELS, "region", "session", "turn_id", "parent_id", "think_s")
 _ROLES = (*REQUIRED, *TEXT_OF.values(), "stream", *LABELS, "region", "session", "think_s", "blocks")
+_VALUES = (*REQUIRED, "date", "first_token", "end")
 _ALSO = {"input": "input_tokens", "output": "output_tokens", "prompt": "input_text", "completion": "output_text"}
 _NONE = "-"
+_LATE_FLAGS = 6  # each name that is looked for slows the reading of JSON Lines
+_LOOKS_LIKE = {
+    "time": r"time|date|arriv|stamp|\b(ts|when|at)\b",
+    "input_tokens": r"\b(in|input|prompt|prefill|ctx|context)\b",
+    "output_tokens": r"\b(out|output|completion|decode|gen|generated)\b",
+    "stream": r"\b(is|non?)?stream|\bsse\b",
+    "tenant": r"tenant|customer|\b(team|org|organi[sz]ation|account|workspace)\b|^(end )?user( ?name)?$",
+    "model": r"\bmodel|deployment",
+    "session": r"session|conversation|\b(conv|thread) id",
+    "priority": r"\bprio",
+    "region": r"region",
+    "scenario": r"scenario|use ?case",
+    "think_s": r"\bthink (time|m?s)",
+    "blocks": r"hash ids|block (ids|hashes)|prefix hashes",
+}
 
 
 @lru_cache(maxsize=4096)
@@ -34,6 +52,33 @@ def locate(name: str, keys: set[str]) -> tuple[str, str] | None:
     parts = name.split(".")
     heads = ((key(".".join(parts[:cut])), ".".join(parts[cut:])) for cut in range(len(parts), 0, -1))
     return next((found for found in heads if found[0] in keys), None)
+
+
+@lru_cache(maxsize=256)
+def _by_column(choices: str) -> dict[str, list[tuple[int, str]]]:
+    """For a column's key, the names that it could hold, with their ranks."""
+    index: dict[str, list[tuple[int, str]]] = {}
+    for rank, name in enumerate(choices.split()):
+        parts = name.split(".")
+        for cut in range(len(parts)):
+            index.setdefault(key(".".join(parts[: cut + 1])), []).append((rank, name))
+    return index
+
+
+def _places(choices: str, keys: set[str]) -> list[tuple[str, str]]:
+    """Where the file has them, the best first. There are hundreds of choices, so the search starts from the keys."""
+    index = _by_column(choices)
+    ranked = sorted({each for column in keys & index.keys() for each in index[column]})
+    return list(dict.fromkeys(place for _, name in ranked if (place := locate(name, keys))))
+
+
+def _lookalike(role: str, names: Iterable[str]) -> str | None:
+    """A column whose name has the role's words, or nearly its spelling."""
+    for name in names:
+        words = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:100]).lower()))
+        if re.search(_LOOKS_LIKE[role], words) or difflib.get_close_matches(key(words), [key(role)], cutoff=0.9):
+            return name
+    return None
 
 
 def spelled(column_key: str, names: Sequence[str], source: Source) -> str:
@@ -65,9 +110,22 @@ class TraceColumns:
         stated = {_role(role): name for role, name in reading.columns.items()}
         return TraceColumns(stated, reading.tokenizer is not None)
 
-    @property
-    def late(self) -> dict[Slot, str]:
-        return {Slot(role, form="label"): USUAL[role].split()[0] for role in _CODED if role not in self.stated}
+    def late(self, names: Sequence[str]) -> dict[Slot, str]:
+        late = {Slot(role, form="label"): USUAL[role].split()[0] for role in _CODED}
+        # Many logs write the flag only where it is true.
+        flags = self.layout(names).names["stream"].split()[:_LATE_FLAGS]
+        late |= {Slot("stream", rank, "label"): name for rank, name in enumerate(flags)}
+        return {slot: name for slot, name in late.items() if slot.role not in self.stated}
+
+    def unused_notes(self, names: Sequence[str], used: Mapping[str, str]) -> list[str]:
+        """Names the columns that look as if they could fill an empty role. `used` has the column of each role."""
+        known = {key(name) for choices in self.layout(names).names.values() for name in choices.split()}
+        others = [name for name in names if name not in used.values() and key(name) not in known]
+        return [
+            f"Column {shown(name)} is not used. If it gives the {role}, add --column {role}={shown(name)}."
+            for role in _LOOKS_LIKE
+            if role not in (*REQUIRED, *used, *self.stated) and (name := _lookalike(role, others))
+        ]
 
     def layout(self, names: Iterable[str]) -> Layout:
         keys = set(map(key, names))
@@ -106,8 +164,12 @@ class TraceColumns:
                 raise InputError(f"{source} has no column {shown(name)} for {role}. It has {listing(names)}.")
         if lacking := self._lacking(names):
             lack = "has none of a trace's columns" if len(lacking) == 3 else f"has no column {' or '.join(lacking)}"
+            guesses = {role: _lookalike(role, names) for role in lacking}
             flags = " ".join(f"--column {role}=NAME" for role in lacking)
-            raise InputError(f"{source} {lack}. It has {listing(names)}. Say which is which with {flags}.")
+            hints = "".join(f" Is {shown(name)} the {role}?" for role, name in guesses.items() if name)
+            raise MissingColumnsError(
+                f"{source} {lack}. It has {listing(names)}.{hints} Say which is which with {flags}.", len(lacking)
+            )
         found = self._found(layout, keys)
         for count, text in TEXT_OF.items():
             # Prompts are most of a file, so they are read only if they may be needed.
@@ -124,7 +186,7 @@ class TraceColumns:
                 if inside or role in (*TEXT_OF.values(), "usage"):
                     slots[Slot(role, rank, "object", inside)] = name
                 else:
-                    form = "ids" if role == "blocks" else "value" if role in (*REQUIRED, "date") else "label"
+                    form = "ids" if role == "blocks" else "value" if role in _VALUES else "label"
                     slots[Slot(role, rank, form)] = name
         return slots
 
@@ -137,18 +199,22 @@ class TraceColumns:
         ]
 
     def _found(self, layout: Layout, keys: set[str], roles: Sequence[str] = ()) -> dict[str, list[tuple[str, str]]]:
-        choices = {role: names.split() for role, names in layout.names.items()}
+        choices = dict(layout.names)
         if layout.name == "aiperf":
-            choices |= {"input_tokens": ["input_length"], "delay_ms": ["delay"]}
-        choices |= {role: [] if name == _NONE else [name] for role, name in self.stated.items()}
+            choices |= {"input_tokens": "input_length", "delay_ms": "delay"}
         for count in COUNTS:
-            if TEXT_OF[count] in self.stated and count not in self.stated:
-                choices[count] = []
+            if TEXT_OF[count] in self.stated:
+                choices[count] = ""
+        if "stream" in self.stated:
+            choices.pop("first_token", None)
         if self.stated.keys() & COUNTS:
             choices.pop("usage", None)
         found = {}
         for role in roles or choices:
-            places = [place for name in choices[role] if (place := locate(name, keys))]
+            if (name := self.stated.get(role)) is None:
+                places = _places(choices[role], keys)
+            else:
+                places = [place] if name != _NONE and (place := locate(name, keys)) else []
             if not layout.gateway and role != "input_text":
                 places = [place for place in places if not place[1]][:1] or places
             if places:

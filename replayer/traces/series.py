@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,18 @@ import pyarrow.compute as pc
 from replayer.core.errors import InputError
 from replayer.core.history import Series
 from replayer.core.tables import Floats
-from replayer.traces.cells import BadRows, Column, Header, Skipped, Slot, as_flags, as_text, blank, shown
+from replayer.traces.cells import (
+    BadRows,
+    Column,
+    Header,
+    MissingColumnsError,
+    Skipped,
+    Slot,
+    as_flags,
+    as_text,
+    blank,
+    shown,
+)
 from replayer.traces.containers import read_table
 from replayer.traces.dates import read_dates_us
 from replayer.traces.layouts import USUAL
@@ -21,11 +32,13 @@ from replayer.traces.numbers import read_numbers
 from replayer.traces.reading import PER_SECOND, Reading
 from replayer.traces.roles import key, listing, spelled
 from replayer.traces.settle import with_date
-from replayer.traces.sources import Source, Sources, find_sources
+from replayer.traces.sources import Source, Sources, find_sources, one_download
 from replayer.traces.times import epoch_unit, like_serial_days, require_precision
 
 _CYCLES = ("month", "quarter", "week", "day", "hour", "minute")  # as numbers they start over, so give no order
-_TIMES = tuple(map(key, (*USUAL["time"].split(), "ds", "period", "year", *_CYCLES, "index", "step", "Unnamed: 0", "")))
+_TIMES = dict.fromkeys(
+    map(key, (*USUAL["time"].split(), "ds", "period", "year", *_CYCLES, "index", "step", "Unnamed: 0", ""))
+)
 _NUMBER = r"^\s*[+-]?[.,]?\d[\d.,' _" + "\u00a0\u2009\u202f\u2019" + r"]*([eE][+-]?\d+)?\s*$"
 _GAP = r"(?i)^\s*(|nan|na|n/a|#n/a|null|none|-)\s*$"
 _DAY = r"\d[-/.]\d\d?[-/.]\d|\d[ -][A-Za-z]{3,9}[ -]\d\d|[A-Za-z]{3} \d\d?, \d{4}"
@@ -38,7 +51,9 @@ _NOT_A_NAME = rf"(?i){_DAY}|{_MONTH}|^\s*(nan|n/?a|#n/a|null|none|-)\s*$"
 class _SeriesColumns:
     value: str | None
     time: str | None
-    late: dict[Slot, str] = field(default_factory=dict)
+
+    def late(self, names: Sequence[str]) -> dict[Slot, str]:
+        return {}
 
     def fits(self, names: Iterable[str]) -> bool:
         keys = set(map(key, names))
@@ -68,15 +83,18 @@ class _SeriesColumns:
         named = [n for n in named if n in timed] or named
         above = named[:1] or timed[-1:] or [n for n in worded if n < data[0]]
         if above:
-            return Header(rows[above[-1] - 1], delimiter, above[-1])
+            # Where exports were joined, the first of their headers is the one to start from.
+            keys = [set(map(key, row)) for row in rows[: above[-1]]]
+            line = next(n for n, each in enumerate(keys, 1) if each == keys[-1] or len(each & keys[-1] - {""}) > 1)
+            return Header(rows[line - 1], delimiter, line)
         return Header([str(place + 1) for place in range(width)], delimiter, full[0] - 1)
 
     def pick(self, names: Sequence[str], source: Source) -> dict[Slot, str]:
         for name, flag in ((self.value, "--value"), (self.time, "--column time=")):
             if name and key(name) not in map(key, names):
-                raise InputError(f"{source} has no column {shown(name)} for {flag}. It has {listing(names)}.")
+                raise MissingColumnsError(f"{source} has no column {shown(name)} for {flag}. It has {listing(names)}.")
         if not names:
-            raise InputError(f"{source} has no column of numbers. Check that it is the right file.")
+            raise MissingColumnsError(f"{source} has no column of numbers. Check that it is the right file.")
         asked = {key(name) for name in (self.value, self.time) if name}
         for name in names if not self.value else ():
             if key(name):
@@ -102,6 +120,7 @@ def _width(rows: list[list[str]]) -> int:
     return max(widths, key=lambda width: (widths.count(width), width), default=0)
 
 
+@one_download()
 def read_series(sources: Sources, value: str | None, reading: Reading) -> Series:
     found, notes = find_sources(sources)
     parts = [_read_one(source, value, reading) for source in found]
@@ -147,7 +166,7 @@ def _read_one(source: Source, value: str | None, reading: Reading) -> tuple[Seri
         numeric = [name for name in numeric if key(name) not in _TIMES] or numeric
         if len(numeric) != 1:
             problem = f"{len(numeric)} columns of numbers" if numeric else "no column of numbers"
-            raise InputError(f"{source} has {problem} among {listing(table.names)}. Name one with --value.")
+            raise MissingColumnsError(f"{source} has {problem} among {listing(table.names)}. Name one with --value.")
         value = numeric[0]
     column, first = columns[value], next(iter(columns.values()))
     while True:

@@ -52,11 +52,40 @@ def settle(table: Table, layout: Layout) -> tuple[Columns, list[str]]:
     if layout.gateway:
         columns = _requests_only(columns, notes)
         columns = {role: each for role, each in columns.items() if role in REQUIRED or not blank(each.cells).all()}
+    notes += _settle_stream(columns, layout)
     if "tenant" in columns and key(columns["tenant"].name) != "tenant":
         notes.append(f"Tenants are column {shown(columns['tenant'].name)}; --column tenant=NAME takes another.")
     if (kind := columns.pop("kind", None)) is not None and layout.name == "weka":
         columns.setdefault("stream", replace(kind, cells=pc.not_equal(as_text(kind.cells), "n").cast(pa.string())))
     return columns, notes
+
+
+def _settle_stream(columns: Columns, layout: Layout) -> list[str]:
+    """Gateways and request bodies give the flag only where it is true. A footprint leaves it out where it is true."""
+    first_token, end, flag = (columns.pop(role, None) for role in ("first_token", "end", "stream"))
+    if flag and not blank(flag.cells).all():
+        if (layout.gateway or "." in flag.name) and (unstated := blank(flag.cells) | _dashed(flag)).any():
+            columns["stream"] = replace(flag, cells=pc.if_else(pa.array(unstated), "false", as_text(flag.cells)))
+            return [f"{unstated.sum():,} rows have no {shown(flag.name)}, so they are read as not streamed."]
+        columns["stream"] = flag
+        return []
+    if first_token and end:
+        # For an answer that comes whole, LiteLLM writes its end as its start, and Langfuse writes nothing.
+        early = as_flags(pc.not_equal(as_text(first_token.cells), as_text(end.cells))) & ~blank(first_token.cells)
+        columns["stream"] = replace(first_token, cells=as_text(pa.chunked_array([early])))
+        return [
+            f"{early.sum():,} rows are read as streamed, since their {shown(first_token.name)} is before their end."
+        ]
+    if not layout.streams:
+        time = columns["time"]
+        columns["stream"] = replace(time, cells=pa.chunked_array([pa.repeat("false", len(time.cells))]))
+        return [f"No row says that it was streamed, which in the {layout.name} layout means that none was."]
+    return []
+
+
+def _dashed(column: Column) -> Flags:
+    """Envoy writes a dash for a value that it does not have."""
+    return as_flags(pc.equal(as_text(column.cells), "-"))
 
 
 def with_date(time: Column, date: Column) -> Column:
@@ -108,12 +137,12 @@ def _text_cells(values: Iterator[Any]) -> pa.ChunkedArray:
 
 
 def _first(role: str, offers: list[Column]) -> Column:
-    """Counts and texts may come from another column in each row. Labels may not: a team is not a user."""
+    """Counts, flags and texts may come from another column in each row. Labels may not: a team is not a user."""
     if len(offers) == 1:
         return offers[0]
     offers = [column for column in offers if not blank(column.cells).all()] or offers
     best = offers[0]
-    for other in offers[1:] if role in (*COUNTS, *TEXT_OF.values()) else ():
+    for other in offers[1:] if role in (*COUNTS, "stream", *TEXT_OF.values()) else ():
         best = replace(best, cells=pc.if_else(blank(best.cells), as_text(other.cells), as_text(best.cells)))
     return best
 
@@ -132,9 +161,7 @@ def _requests_only(columns: Columns, notes: list[str]) -> Columns:
     if "cached" in columns:
         reasons["were answered from the gateway's cache"] = among("cached", {"true", "t", "1"})
         del columns["cached"]
-    # Envoy writes a dash for a value that it does not have.
-    dashed = {role: as_flags(pc.equal(as_text(columns[role].cells), "-")) for role in COUNTS}
-    inputs, outputs = (blank(columns[role].cells) | dashed[role] for role in COUNTS)
+    inputs, outputs = (blank(columns[role].cells) | _dashed(columns[role]) for role in COUNTS)
     reasons["have no token counts, as with failed calls and tools"] = inputs & outputs
     reasons["count only one side, as with embeddings and broken streams"] = inputs | outputs
     kept = np.ones(len(inputs), bool)

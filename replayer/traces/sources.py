@@ -6,8 +6,9 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +24,7 @@ _TABLES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".pq", ".xl
 _PACKINGS = (".gz", ".zst", ".zstd")
 _ADDRESSES: dict[str, str] = {}
 _STANDARD_INPUT: "WeakKeyDictionary[object, Path]" = WeakKeyDictionary()
+_DOWNLOADS: ContextVar[dict[str, Path]] = ContextVar("downloads")
 
 
 class Source(NamedTuple):
@@ -77,8 +79,23 @@ def listed(sources: Sources) -> list[str | Path]:
     return names
 
 
+@contextmanager
+def one_download() -> Iterator[None]:
+    """Reads within it share one download of each address, which is removed at its end. It may be nested."""
+    if _DOWNLOADS.get(None) is not None:
+        yield
+        return
+    token = _DOWNLOADS.set(downloads := dict[str, Path]())
+    try:
+        yield
+    finally:
+        _DOWNLOADS.reset(token)
+        for path in downloads.values():
+            shutil.rmtree(path.parent, ignore_errors=True)
+
+
 def find_sources(sources: Sources) -> tuple[list[Source], list[str]]:
-    """The files, and notes on what a folder held besides."""
+    """The files, and notes on what a folder held besides. Call it within `one_download`."""
     found: dict[str, Source] = {}
     notes: list[str] = []
     for given in listed(sources):
@@ -89,10 +106,13 @@ def find_sources(sources: Sources) -> tuple[list[Source], list[str]]:
 
 
 def local(given: str | Path) -> Source:
-    """Standard input, a pipe or a download is copied once, to a file that lasts as long as the process."""
+    """Standard input, a pipe or a download is copied to a file. Only a download can be made again."""
     name = public_name(given)
     if is_address(given):
-        return Source(_download(_ADDRESSES.get(str(given), str(given))), name)
+        address, downloads = _ADDRESSES.get(str(given), str(given)), _DOWNLOADS.get()
+        if address not in downloads:
+            downloads[address] = _download(address)
+        return Source(downloads[address], name)
     if str(given) == "-":
         if sys.stdin is None or sys.stdin.isatty():
             raise InputError("- stands for standard input, but nothing is piped in. Pipe a file in, or name one.")
@@ -126,7 +146,6 @@ def _drain(pipe: Path, _inode: int) -> Path:
         return _spool(iter(partial(file.read, 2**20), b""), str(pipe))
 
 
-@cache
 def _download(address: str) -> Path:
     import httpx
 
@@ -139,13 +158,13 @@ def _download(address: str) -> Path:
     try:
         with (
             httpx.Client(follow_redirects=True, timeout=30, event_hooks={"request": [stay_private]}) as client,
-            client.stream("GET", address) as reply,
+            client.stream("GET", address, headers={"Accept-Encoding": "identity"}) as reply,
         ):
             if reply.status_code != 200:
                 raise InputError(f"{name} answered HTTP {reply.status_code}. Check the address, or download the file.")
             if reply.headers.get("content-type", "").startswith("text/html"):
                 raise InputError(f"{name} is a web page. Give the address of the raw file.")
-            return _spool(reply.iter_bytes(), name)
+            return _spool(reply.iter_raw(), name)  # still packed, so that the limits on unpacking hold
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, OSError) as error:
         cause = printable(str(error) or type(error).__name__, 200).rstrip(".")
         way_out = "Name your certificate authority in SSL_CERT_FILE" if "CERTIFICATE" in cause else "Check the address"

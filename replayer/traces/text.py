@@ -5,7 +5,7 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -18,6 +18,11 @@ from replayer.traces.sources import Source
 
 MAX_TEXT_BYTES = 16 * 2**20
 BLOCK_CHARS = 4 * 2**20
+MAX_LINE_BYTES = 32 * 2**20
+MAX_JSON_LINE_BYTES = 512 * 2**20  # programs write a whole document on one line
+# Logs shrink by 3 to 50 times. One row repeated shrinks by hundreds with gzip, and by thousands with the others.
+MAX_RATIOS = {"gzip": 100, "zip": 100, "zstd": 1000, "Parquet": 1000}
+ANY_RATIO_BYTES = 256 * 2**20
 
 # UTF-32 comes first, since its little-endian mark begins with UTF-16's.
 _MARKS = {
@@ -31,6 +36,7 @@ _PACKED = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook. Save it as xlsx or CSV",
     b"\xfd7zXZ": "compressed with xz. Unpack it first",
+    b"BZh9": "compressed with bzip2. Unpack it first",
 }
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 # Any bytes decode as cp1252, so other code pages are told by what Western text lacks: long runs
@@ -47,8 +53,12 @@ class _Zstd(io.RawIOBase):
     """Arrow unpacks only forwards, so going back starts over."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.at = path, 0
-        self.stream = pa.CompressedInputStream(pa.OSFile(bytes(path)), "zstd")
+        self.path = path
+        self._start()
+
+    def _start(self) -> None:
+        self.packed, self.at = pa.OSFile(bytes(self.path)), 0
+        self.stream = pa.CompressedInputStream(self.packed, "zstd")
 
     def readable(self) -> bool:
         return True
@@ -67,7 +77,7 @@ class _Zstd(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         goal = offset + self.at * (whence == io.SEEK_CUR)
         if goal < self.at:
-            self.stream, self.at = pa.CompressedInputStream(pa.OSFile(bytes(self.path)), "zstd"), 0
+            self._start()
         while self.at < goal and self.read(min(goal - self.at, BLOCK_CHARS)):
             pass
         return self.at
@@ -92,11 +102,20 @@ def open_bytes(source: Path | Source) -> Iterator[io.BufferedIOBase]:
         if place.is_dir():
             raise InputError(f"{path} is a folder. Name one file in it.")
         with place.open("rb") as file:
-            if file.peek(4).startswith(_ZSTD):
-                packing = "zstd"
-                yield io.BufferedReader(_Zstd(place), 2**16)
-            else:
-                yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            content: io.BufferedIOBase = file
+            packed_bytes = file.tell
+            if (magic := file.peek(4)).startswith(_ZSTD):
+                packing, zstd = "zstd", _Zstd(place)
+                content, packed_bytes = io.BufferedReader(zstd, 2**16), zstd.packed.tell
+            elif magic.startswith(b"\x1f\x8b"):
+                content = gzip.GzipFile(fileobj=file)
+            if place.is_file() and not magic.startswith((b"PAR1", b"PK\x03\x04")):
+                _require_bounded(content, packed_bytes, packing, path)
+            yield content
+    except MemoryError:
+        raise InputError(
+            f"{path} does not fit in the memory that is allowed. Use a part of it, or allow more."
+        ) from None
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error):
@@ -105,6 +124,33 @@ def open_bytes(source: Path | Source) -> Iterator[io.BufferedIOBase]:
         raise InputError(f"{path} is not valid {error.encoding} ({error.reason}). Save it again as UTF-8.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+
+
+def _require_bounded(content: io.BufferedIOBase, packed_bytes: Callable[[], int], packing: str, path: str) -> None:
+    """One pass that keeps nothing, before any parser holds the file or a line of it."""
+    size = line_start = most = 0
+    while block := content.read(2**20):
+        if not most:
+            is_json = block.lstrip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe").startswith((b"{", b"["))
+            most = MAX_JSON_LINE_BYTES if is_json else MAX_LINE_BYTES
+        if (end := block.rfind(b"\n")) >= 0 or (end := block.rfind(b"\r")) >= 0:
+            line_start = size + end
+        size += len(block)
+        require_likely_ratio(path, size, packed_bytes(), packing)
+        if size - line_start > most:
+            raise InputError(
+                f"{path} has a line of over {most // 2**20} MiB, the limit for one line. "
+                "Check that it is the right file, and write one record a line."
+            )
+    content.seek(0)
+
+
+def require_likely_ratio(source: str | Source, unpacked_bytes: int, packed_bytes: int, packing: str) -> None:
+    if unpacked_bytes > max(ANY_RATIO_BYTES, MAX_RATIOS[packing] * packed_bytes):
+        raise InputError(
+            f"{source} unpacks to over {ANY_RATIO_BYTES // 2**20} MiB and over {MAX_RATIOS[packing]:,} times its size, "
+            f"the limit for {packing}. If it really is that large, save it as uncompressed text first."
+        )
 
 
 def as_text(file: io.BufferedIOBase, path: Path | Source, newline: str | None = "") -> io.TextIOWrapper:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from replayer.core.tables import Floats
-from replayer.core.units import format_duration
+from replayer.core.units import DAY_S, format_duration
 from replayer.traces.cells import Column, UnclearError, as_flags, is_text, shown
 from replayer.traces.dates import read_dates_us
 from replayer.traces.layouts import Layout
@@ -34,6 +34,7 @@ class Times(NamedTuple):
     unit: str | None  # if they were numbers
     order: str | None  # of day and month, if it mattered
     said: str  # how they were read
+    notes: tuple[str, ...] = ()
 
 
 def read_times(column: Column, layout: Layout, reading: Reading, has_blocks: bool = False) -> Times:
@@ -62,7 +63,30 @@ def read_times(column: Column, layout: Layout, reading: Reading, has_blocks: boo
             np.abs(times_us - np.sort(times_us)[len(times_us) // 2]) <= MAX_DURATION_S * 1e6 / 2,
             f"is years away from other rows, read as {how}. Correct the row, or the unit with --time-unit.",
         )
-    return Times(times_us, dated, unit, order, f"Column {shown(column.name)} was read as {how}")
+    return Times(
+        times_us, dated, unit, order, f"Column {shown(column.name)} was read as {how}", _strays(column, times_us)
+    )
+
+
+def _strays(column: Column, times_us: Floats) -> tuple[str, ...]:
+    """A few rows far from the rest stretch the trace, and so make every rate wrong. The nearer ones get a note."""
+    count, few = len(times_us), max(1, len(times_us) // 100)
+    if count < 5:
+        return ()
+    first_us, last_us = np.partition(times_us, [few, count - 1 - few])[[few, count - 1 - few]]
+    span_s, near_s = (last_us - first_us) / 1e6, max(10 * (last_us - first_us) / 1e6, 600)
+    rows = np.flatnonzero((times_us < first_us - near_s * 1e6) | (times_us > last_us + near_s * 1e6))
+    if not len(rows):
+        return ()
+    away_s = np.maximum(first_us - times_us[rows], times_us[rows] - last_us) / 1e6
+    far = away_s > DAY_S * (1 if count >= 100 else 30)  # a short file may just be sparse
+    at = int(far.argmax())
+    side = "after" if times_us[rows[at]] > last_us else "before"
+    away = f"{away_s[at] / (365 * DAY_S):.1f} years" if away_s[at] > 365 * DAY_S else format_duration(away_s[at])
+    problem = f"is {away} {side} the other rows, which span about {format_duration(span_s)}"
+    column.require(~np.isin(np.arange(count), rows[far]), f"{problem}. Correct or remove the row.")
+    place = f"{column.origin.source}, {column.origin.counted_in} {column.origin.positions[rows[at]]}"
+    return (f"The time in {place} {problem}. That lowers the trace's mean rate.",)
 
 
 def _to_us(values: Floats, unit: str) -> Floats:

@@ -16,6 +16,7 @@ from replayer.traces.cells import HEADER_WITHIN_LINES, Picker, Skipped, Table, s
 from replayer.traces.delimited import read_delimited
 from replayer.traces.roles import listing
 from replayer.traces.sources import Source
+from replayer.traces.text import require_likely_ratio
 
 MAX_UNPACKED_BYTES = 2**30
 
@@ -24,9 +25,11 @@ def read_workbook(
     file: io.BufferedIOBase, source: Source, picker: Picker, skipped: Skipped, sheet: str | None
 ) -> Table:
     file.seek(0)
-    data = io.BytesIO(file.read(MAX_UNPACKED_BYTES))
+    data = io.BytesIO(file.read())
     try:
-        if sum(member.file_size for member in zipfile.ZipFile(data).infolist()) > MAX_UNPACKED_BYTES:
+        unpacked_bytes = sum(member.file_size for member in zipfile.ZipFile(data).infolist())
+        require_likely_ratio(source, unpacked_bytes, source.path.stat().st_size, "zip")
+        if unpacked_bytes > MAX_UNPACKED_BYTES:
             raise InputError(f"{source} unpacks to over 1 GiB, the limit for a workbook. Save the sheet as CSV.")
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which do not matter here
             sheets = {each.title: each for each in openpyxl.load_workbook(data, read_only=True, data_only=True)}
@@ -34,7 +37,7 @@ def read_workbook(
                 each.reset_dimensions()  # some writers state a wrong size
             name = _choose(sheets, sheet, source, picker)
             text = _as_csv(sheets[name].values)
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
         raise InputError(

@@ -14,6 +14,7 @@ from replayer.core.prefixes import ENDLESS, Prefixes
 from replayer.core.tables import Flags, Trace
 from replayer.core.units import format_duration, parse_duration
 from replayer.traces import Reading, read_lengths, read_trace
+from replayer.traces.sources import one_download
 from replayer.workload import retime, servegen
 from replayer.workload.columns import Requests, from_trace, random_stream, scaled
 from replayer.workload.generate import generate
@@ -36,6 +37,7 @@ class Source:
     notes: tuple[str, ...] = ()
 
 
+@one_download()
 def read_files(scenario: Scenario) -> Files:
     """A trace that clients share is read once."""
     files: dict[str, Any] = {}

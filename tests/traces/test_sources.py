@@ -88,11 +88,23 @@ def site(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def test_an_address_is_fetched_once_and_its_key_is_not_kept(site):
+def test_each_call_fetches_an_address_afresh_and_leaves_no_copy(site, monkeypatch, tmp_path):
+    root, asked = site
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert len(load_trace(f"{root}/day.csv").rows) == 2
+    monkeypatch.setitem(globals(), "CSV", f"{CSV}2000,3,1\n")
+    assert len(load_trace(f"{root}/day.csv").rows) == len(replayer.compose(f"{root}/day.csv").rows) == 3
+    monkeypatch.setitem(globals(), "CSV", "value\n" + "1\n2\n" * 10)
+    assert replayer.drift(f"{root}/day.csv").points == 20  # tried as a trace first
+    assert len(asked) == 4
+    assert not list(tmp_path.glob("replayer-*"))
+
+
+def test_the_key_of_an_address_is_not_kept(site):
     root, asked = site
     address = f"{root}/day.csv?signature=secret"
     trace, plan = load_trace(address), replayer.compose(address)
-    assert (len(trace.rows), len(plan.rows), asked) == (2, 2, ["/day.csv?signature=secret"])
+    assert (len(trace.rows), len(plan.rows), asked) == (2, 2, ["/day.csv?signature=secret"] * 2)
     assert "secret" not in repr((trace, plan, load_scenario(address)))
     for path, expected in {"gone": "HTTP 404", "plain": "not https", "cut": "cannot be downloaded"}.items():
         with pytest.raises(InputError, match=expected):

@@ -121,7 +121,7 @@ def test_an_event_in_a_history_is_synthesised_whole(tmp_path):
         ({}, "name,start\na,soon", "not a time"),
         ({}, "- {start: 2h}", "outside the traffic"),
         ({}, '[{"start": "5m", "end": "1m"}]', "must end"),
-        ({}, "name,start\na,5m,more", "not a list of events"),
+        ({}, "name,start\na,5m,more", "line 2: the header has 2 columns"),
     ],
 )
 def test_bad_input(launch, tmp_path, options, events, message):
