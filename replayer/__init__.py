@@ -19,6 +19,7 @@ _HOMES = {
     "analysis.ranking": "CompareResult",
     "analysis.restate": "RestatedResult",
     "analysis.results": "CapacityResult RunResult Step StressResult",
+    "analysis.summaries": "SummaryResult",
     "api.compare": "compare",
     "api.drift": "drift",
     "api.exchange": "export import_result",
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
         Step as Step,
         StressResult as StressResult,
     )
+    from replayer.analysis.summaries import SummaryResult as SummaryResult
     from replayer.api.compare import compare as compare
     from replayer.api.drift import drift as drift
     from replayer.api.exchange import export as export, import_result as import_result

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from replayer.analysis.results import Result, RunResult
+from replayer.analysis.summaries import SummaryResult, judge_summaries
 from replayer.api.options import several
 from replayer.api.reread import reread, runs_of
 from replayer.core.errors import InputError, suggest
@@ -18,6 +19,7 @@ from replayer.experiments.listener import Listener
 from replayer.reports.exports import Runs, histogram_log, requests_csv
 from replayer.reports.exposition import prometheus_text
 from replayer.reports.files import reports_of, save
+from replayer.reports.summaries import summary_reports
 from replayer.traces.peers import read_benchmark
 
 _WRITERS: dict[str, Callable[[Result, Runs], Iterable[bytes]]] = {
@@ -37,13 +39,22 @@ def import_result(
     benchmark: int | None = None,
     from_sent: bool = False,
     listener: Listener | None = None,
-) -> RunResult:
-    """Make a run of the requests that vllm bench, GuideLLM or AIPerf saved. `benchmark` counts from 1."""
+) -> RunResult | SummaryResult:
+    """Make a run of the requests that another load generator saved, or report its summaries if it saved no more.
+
+    `benchmark` counts from 1.
+    """
     path, labels, listener = Path(file), parse_labels(label), listener or Listener()
     folder = choose_folder(out, "import", path.stem)
     if (folder / TRACE).exists():
         refuse_to_overwrite(folder / TRACE)
     read = read_benchmark(path, benchmark)
+    if isinstance(read, list):
+        summaries = judge_summaries(read, path.resolve().stem, parse_slos(several(slo)), labels)
+        for note in summaries.notes:
+            listener.note(note)
+        save(summary_reports(summaries), folder, listener)
+        return summaries
     result = save_imported(read, path.resolve().stem, folder, several(slo), labels, from_sent=from_sent)
     loop = f" --concurrency {result.concurrency}" * bool(result.concurrency)
     slos = "".join(f" --slo {shlex.quote(text)}" for text in result.slo)

@@ -9,7 +9,7 @@ from replayer.cli.options import SLO, AsJson, Out, with_flags
 
 @with_flags(SLO)
 def import_result(
-    file: Annotated[Path, typer.Argument(help="The tool's JSON, or AIPerf's profile_export.jsonl or its folder.")],
+    file: Annotated[Path, typer.Argument(help="The tool's JSON or JSON Lines, or a folder of its results.")],
     label: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Such as hardware=H100 or price=2.5. Repeatable.")
     ] = None,
@@ -21,14 +21,20 @@ def import_result(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Make a run of a result of vllm bench, GuideLLM or AIPerf.
+    """Read a result of vllm bench, SGLang, GuideLLM or AIPerf.
 
     Example: replayer import benchmarks.json --out results/baseline
     """
     from replayer.cli.display import Display
+    from replayer.reports.summaries import summary_tables
+    from replayer.reports.terminal import print_answer
 
     display = Display()
     result = replayer.import_result(
         file, out=out, label=label, benchmark=benchmark, from_sent=from_sent, listener=display, **options
     )
-    display.finish(result, as_json=as_json, rebuilt=True)
+    if result.kind == "run":
+        display.finish(result, as_json=as_json, rebuilt=True)
+    tables, answer, verdict = summary_tables(result), result.answer, result.verdict
+    display.conclude(result, lambda: print_answer(tables, [], answer), as_json=as_json, remarks=[answer])
+    raise typer.Exit({"fail": 1, "inconclusive": 3}.get(verdict or "", 0))

@@ -112,10 +112,7 @@ def test_appended_results_are_chosen_by_number(tmp_path):
 @pytest.mark.parametrize(
     ("text", "advice"),
     [
-        ((FILES / "vllm-summary.json").read_text(), "--save-detailed"),
-        ((FILES / "aiperf/profile_export_aiperf.json").read_text(), "--export-level records"),
         ((FILES / "guidellm.json").read_text(), r"--benchmark: 1 \(poisson 10"),
-        ((FILES / "guidellm-closed.json").read_text().replace('"errored":[', '"other":['), "only 0 of its 2 errored"),
         ((FILES / "vllm.json").read_text()[:-99], "cut short"),
         (json.dumps(written("vllm.json") | {"ttfts": [0.1]}), "one length"),
         (json.dumps(written("vllm.json") | {"ttfts": [float("nan")] * 30}), "damaged"),

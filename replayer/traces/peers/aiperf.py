@@ -4,12 +4,15 @@ from datetime import datetime
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
 from replayer.core.tables import Outcome
-from replayer.traces.peers.record import Benchmark, Count, Request, Time, failure
+from replayer.traces.peers.record import Benchmark, Count, Request, Summary, Time, failure, figure, ratio, statistics
 
 _Nanoseconds = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_FORMER = {"timestamp_ns": "request_start_ns", "credit_phase": "benchmark_phase", "ttft": "time_to_first_token"}
+_TO_MS = {"ns": 1e-6, "us": 1e-3, "ms": 1, "sec": 1e3}
 
 
 class _Duration(Struct):
@@ -59,7 +62,25 @@ class _Record(Struct):
 class _Phase(Struct):
     type: str = ""
     kind: str = "profiling"
+    name: str = ""
+    rate: float | None = None
     concurrency: Count | None = None
+
+
+class _Loadgen(Struct):
+    concurrency: Count | None = None
+    request_rate: float | None = None
+    user_centric_rate: float | None = None
+    request_rate_mode: str | None = None
+
+
+class _Input(Struct):
+    fixed_schedule: bool | None = None
+    custom_dataset_type: str | None = None
+
+
+class _Endpoint(Struct):
+    model_names: list[str] = []
 
 
 class _Model(Struct):
@@ -73,6 +94,34 @@ class _Models(Struct):
 class _Config(Struct):
     phases: list[_Phase] = []
     models: _Models | None = None
+    # Before there were phases. Only what the user set is written.
+    loadgen: _Loadgen = msgspec.field(default_factory=_Loadgen)
+    input: _Input = msgspec.field(default_factory=_Input)
+    endpoint: _Endpoint = msgspec.field(default_factory=_Endpoint)
+
+    @property
+    def model(self) -> str | None:
+        return (
+            ", ".join([each.name for each in self.models.items] if self.models else self.endpoint.model_names) or None
+        )
+
+    @property
+    def load(self) -> _Phase | None:
+        """None if the settings do not say what it was."""
+        if self.phases:
+            measured = [phase for phase in self.phases if "warmup" not in (phase.kind, phase.name)]
+            return measured[0] if len(measured) == 1 else _Phase("several")
+        flags = self.loadgen
+        if self.input.fixed_schedule:
+            return _Phase("fixed_schedule")
+        if rate := flags.request_rate or flags.user_centric_rate:
+            return _Phase("rate", rate=rate, concurrency=flags.concurrency)
+        # A trace is played on its own schedule if it has times, which the settings do not show.
+        maybe_timed = (
+            "trace" in (self.input.custom_dataset_type or "") and flags.request_rate_mode != "concurrency_burst"
+        )
+        stated = flags.concurrency or self.endpoint.model_names
+        return _Phase("concurrency", concurrency=flags.concurrency or 1) if stated and not maybe_timed else None
 
 
 class _Summary(Struct):
@@ -84,30 +133,89 @@ class _Summary(Struct):
 
 
 def read(lines: list[dict[str, Any]], beside: dict[str, Any] | None) -> Benchmark:
-    everything, summary = msgspec.convert(lines, list[_Record]), msgspec.convert(beside or {}, _Summary)
+    everything = msgspec.convert([_with_current_keys(line) for line in lines], list[_Record])
+    summary = msgspec.convert(beside or {}, _Summary)
     records = [record for record in everything if record.metadata.benchmark_phase != "warmup"]
     zero_ns = min((record.metadata.request_start_ns for record in records), default=0)
     config = summary.input_config or _Config()
-    phases = [phase for phase in config.phases if phase.kind != "warmup"]
-    closed = len(phases) == 1 and phases[0].type == "concurrency"
-    notes = []
+    requests, notes = [_request(record, zero_ns) for record in records], []
     if warm_up := len(everything) - len(records):
         notes.append(f"{warm_up:,} requests of AIPerf's warm-up are left out.")
-    if not phases:
-        notes.append("No summary beside the records names their load, so it is taken to be an open loop.")
-    if not closed:
+    if load := config.load:
+        concurrency = (load.concurrency or 1) if load.type == "concurrency" else None
+    else:
+        concurrency = _closed_loop(requests)
+        loop = f"a closed loop of {concurrency:,}" if concurrency else "an open loop"
+        notes.append(f"No summary beside the records names their load. By their times, it was {loop}.")
+    if not concurrency:
         notes.append("A request counts as due when AIPerf released it. Lateness before that is not in the file.")
-    start, end = summary.start_time, summary.end_time
+    # Earlier versions divide by the time from the first request to the last answer, not by these.
+    start, end = (summary.start_time, summary.end_time) if config.phases else (None, None)
     return Benchmark(
         "aiperf",
-        [_request(record, zero_ns) for record in records],
+        requests,
         version=summary.aiperf_version,
-        model=", ".join(model.name for model in config.models.items) if config.models else None,
-        concurrency=phases[0].concurrency or 1 if closed else None,
+        model=config.model,
+        concurrency=concurrency,
         window_s=(0, end.timestamp() - start.timestamp()) if start and end else None,
         unix_s=zero_ns / 1e9,
         interrupted=bool(summary.was_cancelled),
         notes=notes,
+    )
+
+
+def _with_current_keys(line: dict[str, Any]) -> dict[str, Any]:
+    parts = {part: msgspec.convert(line.get(part), dict[str, Any]) for part in ("metadata", "metrics")}
+    return line | {part: {_FORMER.get(key, key): value for key, value in keys.items()} for part, keys in parts.items()}
+
+
+def _closed_loop(requests: list[Request]) -> int | None:
+    """The number of users, if they began together and nearly every later request followed an answer at once."""
+    starts_s = np.sort([request.sent_s for request in requests])
+    ends_s = np.sort([request.end_s or request.sent_s for request in requests])
+    lasted_s = [request.end_s - request.sent_s for request in requests if request.end_s]
+    if not lasted_s:
+        return None
+    users = int((np.arange(1, len(starts_s) + 1) - np.searchsorted(ends_s, starts_s, "right")).max())
+    if not 0 < users <= len(starts_s) - 2:
+        return None
+    usual_s = float(np.median(lasted_s))
+    turnaround_s = float(np.clip(0.05, usual_s / 20, usual_s / 4))  # AIPerf takes tens of milliseconds
+    follows = np.mean(starts_s[users:] - ends_s[:-users] < turnaround_s) >= 0.9
+    return users if follows and starts_s[users - 1] - starts_s[0] < usual_s / 2 else None
+
+
+def summary(record: dict[str, Any]) -> Summary:
+    config = msgspec.convert(record, _Summary).input_config or _Config()
+    # The earliest versions keep their metrics under `records`.
+    listed = msgspec.convert(record.get("records") or record, dict[str, Any])
+    metrics = {_FORMER.get(key, key): value for key, value in listed.items() if isinstance(value, dict)}
+    load = config.load or _Phase()
+
+    def mean(name: str) -> float | None:
+        return figure(metrics.get(name, {}).get("avg"))
+
+    def latency(name: str) -> dict[str, float]:
+        stated = metrics.get(name, {})
+        return statistics(stated, _TO_MS[msgspec.convert(stated.get("unit", "ms"), Literal["ns", "us", "ms", "sec"])])
+
+    succeeded = round(mean("request_count") or 0)
+    return Summary(
+        peer="aiperf",
+        model=config.model,
+        rate_rps=figure(load.rate),
+        concurrency=load.concurrency,
+        duration_s=ratio(succeeded, mean("request_throughput")),
+        succeeded=succeeded,
+        failed=round(mean("error_request_count") or 0),
+        throughput_rps=mean("request_throughput"),
+        output_tokens_per_s=mean("output_token_throughput"),
+        mean_input_tokens=mean("input_sequence_length"),
+        mean_output_tokens=mean("output_sequence_length"),
+        ttft_ms=latency("time_to_first_token"),
+        tpot_ms=latency("inter_token_latency"),
+        itl_ms=latency("inter_chunk_latency"),
+        e2e_ms=latency("request_latency"),
     )
 
 

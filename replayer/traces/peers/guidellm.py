@@ -4,10 +4,11 @@ from typing import Any
 
 import msgspec
 
-from replayer.core.errors import InputError
 from replayer.core.tables import Outcome
 from replayer.core.units import DAY_S
-from replayer.traces.peers.record import Benchmark, Count, Request, Time, failure
+from replayer.traces.peers.record import Benchmark, Count, Request, Summary, Time, failure, figure, statistics
+
+_GROUPS = ("successful", "errored", "incomplete")
 
 
 class _Timings(msgspec.Struct):
@@ -47,6 +48,10 @@ class _Config(msgspec.Struct):
     strategy: _Strategy
     backend: dict[str, Any] = {}
 
+    @property
+    def model(self) -> str | None:
+        return model if isinstance(model := self.backend.get("model"), str) else None
+
 
 class _Metrics(msgspec.Struct):
     request_totals: dict[str, Count | None]
@@ -60,6 +65,41 @@ class _Benchmark(msgspec.Struct):
     requests: dict[str, list[_Request] | None] = {}
 
 
+def has_requests(record: dict[str, Any]) -> bool:
+    """GuideLLM can be told to keep a sample of them, which would give other figures than the whole."""
+    file = msgspec.convert(record, _Benchmark)
+    counted = {group: file.metrics.request_totals.get(group) or 0 for group in _GROUPS}
+    return all(len(file.requests.get(group) or []) >= count for group, count in counted.items())
+
+
+def summary(record: dict[str, Any]) -> Summary:
+    file = msgspec.convert(record, _Benchmark)
+    strategy, totals = file.config.strategy, file.metrics.request_totals
+
+    def stated(name: str) -> dict[str, Any]:
+        groups = msgspec.convert(record["metrics"].get(name) or {}, dict[str, dict[str, Any] | None])
+        figures = groups.get("successful") or {}
+        return figures | msgspec.convert(figures.get("percentiles") or {}, dict[str, Any])
+
+    return Summary(
+        peer="guidellm",
+        model=file.config.model,
+        rate_rps=figure(strategy.rate),
+        concurrency=1 if strategy.type_ == "synchronous" else strategy.streams,
+        duration_s=file.end_time - file.start_time,
+        succeeded=totals.get("successful") or 0,
+        failed=totals.get("errored") or 0,
+        throughput_rps=figure(stated("requests_per_second").get("mean")),
+        output_tokens_per_s=figure(stated("output_tokens_per_second").get("mean")),
+        mean_input_tokens=figure(stated("prompt_token_count").get("mean")),
+        mean_output_tokens=figure(stated("output_token_count").get("mean")),
+        ttft_ms=statistics(stated("time_to_first_token_ms")),
+        tpot_ms=statistics(stated("inter_token_latency_ms")),
+        itl_ms={},
+        e2e_ms=statistics(stated("request_latency"), 1000),
+    )
+
+
 def describe(record: dict[str, Any]) -> str:
     strategy = msgspec.convert(record.get("config"), _Config).strategy
     return " ".join(str(part) for part in (strategy.type_, strategy.rate or strategy.streams) if part)
@@ -68,14 +108,8 @@ def describe(record: dict[str, Any]) -> str:
 def read(record: dict[str, Any], version: str | None) -> Benchmark:
     file = msgspec.convert(record, _Benchmark)
     requests, left_out = [], 0
-    for group in "successful", "errored", "incomplete":
-        listed, counted = file.requests.get(group) or [], file.metrics.request_totals.get(group) or 0
-        if len(listed) < counted:
-            raise InputError(
-                f"it lists only {len(listed):,} of its {counted:,} {group} requests. Run GuideLLM again with "
-                "--output kind=json, and without sample_size or --sample-requests."
-            )
-        for each in listed:
+    for group in _GROUPS:
+        for each in file.requests.get(group) or []:
             request = _request(each, group)
             if request and request.sent_s <= file.end_time and (request.closed_s or 0) >= file.start_time:
                 requests.append(request)
@@ -90,12 +124,11 @@ def read(record: dict[str, Any], version: str | None) -> Benchmark:
     notes = [f"{left_out:,} requests outside GuideLLM's measured time are left out."] if left_out else []
     if undue := sum(request.due_s is None for request in requests):
         notes.append(f"{undue:,} requests have no due time in the file, or one that cannot be right.")
-    model = file.config.backend.get("model")
     return Benchmark(
         "guidellm",
         requests,
         version=version,
-        model=model if isinstance(model, str) else None,
+        model=file.config.model,
         concurrency=users.get(strategy.type_),
         window_s=(file.start_time, file.end_time),
         unix_s=0,
@@ -126,6 +159,8 @@ def _request(record: _Request, group: str) -> Request | None:
         return request._replace(outcome=outcome, status=status, error=error)
     if group == "incomplete":
         return request
+    if record.output_tokens == 0:
+        return request._replace(outcome=Outcome.EMPTY)
     return request._replace(
         outcome=Outcome.OK,
         first_answer_s=times.first_output_token_iteration,

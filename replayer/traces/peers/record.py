@@ -1,12 +1,13 @@
 """What the files of all peers are read into."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
+from replayer.core.records import Record
 from replayer.core.tables import Outcome
 from replayer.core.text import printable
 
@@ -14,6 +15,7 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Time = Annotated[float, Meta(ge=0, le=1e11)]  # in the file's own unit
 
 _STATUS = re.compile(r"(?:^HTTP |(?:Client|Server) error ')([45]\d\d)\b")
+_STATISTIC = re.compile(r"mean|max|p\d\d?(\.\d+)?")
 _ADDRESS = re.compile(r"\w+://[^\s'\"]+")
 
 
@@ -50,7 +52,44 @@ class Benchmark:
     notes: list[str] = field(default_factory=list)
 
 
-PEERS = {"vllm": "vllm bench", "guidellm": "GuideLLM", "aiperf": "AIPerf"}
+class Summary(Record, frozen=True, kw_only=True):
+    """A peer's own figures for one load. A latency has the statistics that its file gives: `mean`, `p99`, `max`..."""
+
+    peer: str
+    model: str | None = None
+    rate_rps: float | None = None  # that it was told to send
+    concurrency: int | None = None  # the most that it kept open
+    duration_s: float | None = None
+    succeeded: int
+    failed: int | None = None
+    throughput_rps: float | None = None
+    output_tokens_per_s: float | None = None
+    mean_input_tokens: float | None = None
+    mean_output_tokens: float | None = None
+    ttft_ms: dict[str, float]
+    tpot_ms: dict[str, float]
+    itl_ms: dict[str, float]
+    e2e_ms: dict[str, float]
+
+
+def figure(value: object) -> float | None:
+    """Peers write NaN, Infinity, null or a word for what they do not have."""
+    return float(value) if isinstance(value, int | float) and 0 <= value < 1e15 else None
+
+
+def statistics(stated: Mapping[str, object], to_ms: float = 1) -> dict[str, float]:
+    """Those of a latency, by our names. Peers write zeros for one that they did not measure."""
+    names = {"avg": "mean", "median": "p50", "p999": "p99.9", "p001": "p0.1", "p01": "p1", "p05": "p5"}
+    found = {names.get(name, name): figure(value) for name, value in stated.items()}
+    kept = {name: ms * to_ms for name, ms in found.items() if ms is not None and _STATISTIC.fullmatch(name)}
+    return kept if any(kept.values()) else {}
+
+
+def ratio(total: float | None, count: float | None) -> float | None:
+    return figure(total / count) if total is not None and count else None
+
+
+PEERS = {"vllm": "vllm bench", "sglang": "SGLang's bench_serving", "guidellm": "GuideLLM", "aiperf": "AIPerf"}
 
 
 def failure(text: str, status: int | None = None) -> tuple[Outcome, int | None, str | None]:

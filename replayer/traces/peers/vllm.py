@@ -1,4 +1,7 @@
-"""What `vllm bench serve --save-detailed` writes, from Python or from Rust: parallel lists, in seconds."""
+"""What `vllm bench serve` writes, from Python or from Rust, and SGLang's `bench_serving`, which began as its copy.
+
+Both have a summary in milliseconds and, if asked, parallel lists of the requests in seconds.
+"""
 
 import heapq
 import math
@@ -8,12 +11,42 @@ import msgspec
 
 from replayer.core.errors import InputError
 from replayer.core.tables import Outcome
-from replayer.traces.peers.record import Benchmark, Count, Request, Time, failure
+from replayer.traces.peers.record import (
+    PEERS,
+    Benchmark,
+    Count,
+    Request,
+    Summary,
+    Time,
+    failure,
+    figure,
+    ratio,
+    statistics,
+)
 
 
-class _File(msgspec.Struct):
+class _ServerInfo(msgspec.Struct):
+    served_model_name: str | None = None
+    model_path: str | None = None
+
+
+class _Totals(msgspec.Struct, kw_only=True):
     duration: Time
     completed: Count
+    failed: Count | None = None
+    num_prompts: Count | None = None
+    model_id: str | None = None
+    server_info: _ServerInfo | None = None
+    request_rate: Annotated[float, msgspec.Meta(gt=0)] | str | None = None
+    max_concurrency: Count | None = None
+
+    @property
+    def model(self) -> str | None:
+        info = self.server_info or _ServerInfo()
+        return self.model_id or info.served_model_name or info.model_path
+
+
+class _File(_Totals, kw_only=True):
     input_lens: list[Count]
     output_lens: list[Count]
     ttfts: list[Time]
@@ -23,9 +56,6 @@ class _File(msgspec.Struct):
     latencies: list[Time] | None = None
     queue_times: list[Annotated[float, msgspec.Meta(ge=-1e11, le=1e11)]] | None = None
     server_queue_times: list[Time | None] | None = None
-    model_id: str | None = None
-    request_rate: Annotated[float, msgspec.Meta(gt=0)] | str | None = None
-    max_concurrency: Count | None = None
 
 
 def describe(record: dict[str, Any]) -> str:
@@ -33,24 +63,67 @@ def describe(record: dict[str, Any]) -> str:
     return f"rate {record.get('request_rate')}" + f", concurrency {cap}" * bool(cap)
 
 
+def _peer(record: dict[str, Any]) -> str:
+    own_keys = {"total_output_tokens_retokenized", "mean_e2e_latency_ms", "median_e2e_latency_ms"}
+    return "vllm" if own_keys.isdisjoint(record) else "sglang"
+
+
+def has_requests(record: dict[str, Any]) -> bool:
+    """Some backends time no request, and leave their lists at zero."""
+    ttfts = record.get("ttfts")
+    return isinstance(ttfts, list) and (any(ttfts) or not record.get("completed"))
+
+
+def summary(record: dict[str, Any]) -> Summary:
+    file = msgspec.convert(record, _Totals)
+    sent = len(errors) if isinstance(errors := record.get("errors"), list) else file.num_prompts
+    outputs = figure(record.get("total_output_tokens"))
+
+    def latency(*names: str) -> dict[str, float]:
+        endings = [f"_{name}_ms" for name in names]
+        return statistics({k.removesuffix(end): v for k, v in record.items() for end in endings if k.endswith(end)})
+
+    return Summary(
+        peer=_peer(record),
+        model=file.model,
+        rate_rps=figure(file.request_rate),
+        concurrency=file.max_concurrency,
+        duration_s=file.duration,
+        succeeded=file.completed,
+        failed=max(0, sent - file.completed) if file.failed is None and sent else file.failed,
+        throughput_rps=ratio(file.completed, file.duration),
+        output_tokens_per_s=ratio(outputs, file.duration),
+        mean_input_tokens=ratio(figure(record.get("total_input_tokens")), file.completed),
+        mean_output_tokens=ratio(outputs, file.completed),
+        ttft_ms=latency("ttft"),
+        tpot_ms=latency("tpot"),
+        itl_ms=latency("itl"),
+        e2e_ms=latency("e2el", "e2e_latency"),
+    )
+
+
 def read(record: dict[str, Any]) -> Benchmark:
-    if "ttfts" not in record:
-        raise InputError(
-            "it has only the summary of vllm bench, or is not of text generation. "
-            "Run that again with --save-result --save-detailed."
-        )
-    file = msgspec.convert(record, _File)
+    file, peer = msgspec.convert(record, _File), _peer(record)
     size = len(file.ttfts)
     if any(isinstance(each, list) and len(each) != size for each in msgspec.structs.astuple(file)):
-        raise InputError("its lists of requests are not all of one length. Import the file as vllm bench wrote it.")
-    # A failure can have an empty message.
-    ok = [not file.errors[i] and bool(file.output_lens[i] or file.ttfts[i]) for i in range(size)]
-    if sum(ok) != file.completed:
+        raise InputError("its lists of requests are not all of one length. Import the file as it was written.")
+    ok = [not file.errors[i] and bool(file.output_lens[i] and file.ttfts[i]) for i in range(size)]
+    # The tools count an empty answer as completed, and a failure can have no message: only their total tells the two
+    # apart. SGLang gives an empty answer the length that was asked for.
+    silent = sorted((i for i in range(size) if not ok[i] and not file.errors[i]), key=lambda i: not file.output_lens[i])
+    if not sum(ok) <= file.completed <= sum(ok) + len(silent):
         raise InputError(f"it says that {file.completed:,} requests succeeded, but lists {sum(ok):,}.")
+    empty = set(silent[: file.completed - sum(ok)])
     lasted_s = file.latencies or [ttft + sum(gaps) for ttft, gaps in zip(file.ttfts, file.itls, strict=True)]
     rate_rps = file.request_rate if isinstance(file.request_rate, float) else math.inf
     starts_s = file.start_times or _paced(lasted_s, rate_rps, file.max_concurrency or size)
-    notes = ["vllm bench takes the first chunk as the first token, even an empty one, so its TTFT can be too short."]
+    notes = []
+    if peer == "vllm":
+        notes.append(
+            "vllm bench takes the first chunk as the first token, even an empty one, so its TTFT can be too short."
+        )
+    if empty:
+        notes.append(f"Empty answers, which {PEERS[peer]} counts as completed, are failures here: {len(empty):,}.")
     if not file.start_times:
         notes.append("The file has no start times. They are made up from its rate and concurrency, with no bursts.")
 
@@ -66,7 +139,7 @@ def read(record: dict[str, Any]) -> Benchmark:
     def request(i: int) -> Request:
         sent_s, due_s = starts_s[i], min(starts_s[i], arrivals_s[i]) if file.queue_times else None
         if not ok[i]:
-            outcome, status, error = failure(file.errors[i] or "")
+            outcome, status, error = (Outcome.EMPTY, None, None) if i in empty else failure(file.errors[i] or "")
             end_s = sent_s + lasted_s[i] if lasted_s[i] else None
             return Request(
                 sent_s, outcome, due_s, end_s=end_s, prompt_tokens=file.input_lens[i], status=status, error=error
@@ -86,9 +159,9 @@ def read(record: dict[str, Any]) -> Benchmark:
 
     first_s = min(starts_s, default=0)
     return Benchmark(
-        "vllm",
+        peer,
         [request(i) for i in range(size)],
-        model=file.model_id,
+        model=file.model,
         concurrency=min(file.max_concurrency or size, size) if closed else None,
         window_s=(first_s, first_s + file.duration),
         notes=notes,
