@@ -38,7 +38,10 @@ def bottlenecks(size: int) -> list[tuple[str, Keys]]:
     shared = {"hit_rate": 0.85, "prefix_groups": 150 * size}
     return [
         ("admission", scenario(ttft, client("a", 200, 100), max_num_seqs=4 * size**2, gpu=gpu)),
-        ("admission", scenario("errors=1%", client("a", 200, 100), max_num_seqs=8 * size, max_num_queued_reqs=2)),
+        (
+            "admission",
+            scenario("errors=1%", client("a", 200, 100), max_num_seqs=8 * size, max_num_queued_reqs=8 * size + 2),
+        ),
         ("prefill", scenario(ttft, client("a", 1000, 10 * size), gpu=gpu)),
         ("prefill", scenario("tpot:p99=40ms", client("a", 1500 * size, 60))),
         ("decode", scenario(f"tpot:p99={15 * size}ms", client("a", 60, 200), gpu=gpu)),

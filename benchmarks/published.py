@@ -51,7 +51,7 @@ def simulated(replica: Replica, inputs: int, outputs: int, users: int, requests:
 if __name__ == "__main__":
     rows, errors = [], []
     for source, keys, *load, figures in ROWS:
-        replica = Replica(**keys)
+        replica = Replica(**keys, gpu_memory_utilization=0.92)  # these servers are older than the default of 1
         run, setup = simulated(replica, *load), f"{replica.model}, {replica.gpus} x {replica.gpu} ({source})"
         for name, published in figures.items():
             found = _FIGURES[name.rstrip("*")](run)

@@ -151,7 +151,11 @@ def load_replica(result: str | Path | None, simulator: Simulator, listener: List
     if result is not None:
         folder, manifest = find_result(result)
         if manifest.server.simulator:
-            keys = manifest.scenario["simulator"] | keys
+            stored, described = dict(manifest.scenario["simulator"]), manifest.server.simulator
+            # A limit that the result does not describe is from when it left out the running requests.
+            if stored.get("max_num_queued_reqs") is not None and "max_num_queued_reqs" not in described:
+                stored["max_num_queued_reqs"] += described["max_num_seqs"]
+            keys = stored | keys
         elif not keys.keys() & {"timing", "gpu"}:
             if (twin := folder / "replica.yaml").exists() and manifest.format >= SEARCH_FORMAT:
                 return configure(convert(replica_keys(twin) | keys, Replica)), [

@@ -141,7 +141,7 @@ def fit_engine(
         replica = fit.refined(replica, 4)
     if (room := room_of(recordings)) < UNLIMITED and known.max_num_queued_reqs is None:
         seats = min(replica.max_num_seqs or room, math.ceil(room / replicas))
-        replica = structs.replace(replica, max_num_seqs=seats, max_num_queued_reqs=max(room // replicas - seats, 0))
+        replica = structs.replace(replica, max_num_seqs=seats, max_num_queued_reqs=max(room // replicas, seats))
     errors = np.abs(np.concatenate([each.errors(configure(replica)) for each in data[len(probes) :] or data], axis=1))
     misfit = np.mean([np.nanmedian(each) for each in errors if not np.isnan(each).all()] or [1])
     twin = EngineTwin.of(replica, timeout_s, replicas)

@@ -89,8 +89,8 @@ class QueueTwin:
         costs["chunk_ms"] = 1e3 * max(first_s[0] + later_s[0] - later_s[1], 0) / min(self.seats, 1024)
         costs["front_end_ms"] = max(1e3 * first_s[0] - costs["overhead_ms"] - costs["chunk_ms"], 0)
         timing = Timing(**{name: float(f"{max(cost, 1e-6):.5g}") for name, cost in costs.items()})
-        seats, waiting = min(self.seats, 2048), self.room - self.seats if self.room < UNLIMITED else None
-        return structs.replace(self.known, timing=timing, max_num_seqs=seats, max_num_queued_reqs=waiting)
+        seats, room = min(self.seats, 2048), self.room if self.room < UNLIMITED else None
+        return structs.replace(self.known, timing=timing, max_num_seqs=seats, max_num_queued_reqs=room)
 
     def play(self, plan: Plan) -> Run:
         return self._play(plan, self.factors[:, np.arange(len(plan.rows)) % self.factors.shape[1]])

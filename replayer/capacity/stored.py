@@ -40,7 +40,8 @@ def replica_text(replica: Replica, remark: str) -> str:
     """What `--simulator FILE` reads, and a scenario can hold."""
     plain, settings = msgspec.to_builtins(Replica()), msgspec.to_builtins(replica)
     changed = {key: value for key, value in settings.items() if value != plain[key]}
-    return f"# {remark}\n" + yaml.safe_dump({"format": SCENARIO_FORMAT, "simulator": changed}, sort_keys=False)
+    document = {"format": SCENARIO_FORMAT} | ({} if replica.max_num_queued_reqs is None else {"replica_format": 2})
+    return f"# {remark}\n" + yaml.safe_dump({**document, "simulator": changed}, sort_keys=False)
 
 
 def save_replica(folder: Path, replica: Replica, remark: str) -> None:

@@ -14,11 +14,11 @@ _REPLICA = (
     flag("max_model_len", int, "N", "The context limit."),
     flag("max_num_seqs", int, "N", "The most requests in a batch."),
     flag("max_num_batched_tokens", int, "N", "The most tokens in a step."),
-    flag("gpu_memory_utilization", float, "SHARE", "Of GPU memory, for weights and KV cache."),
+    flag("gpu_memory_utilization", float, "SHARE", "Of GPU memory, for weights and KV cache. Default: 1."),
     flag("kv_blocks", int, "N", "The size of the KV pool, in blocks of 16 tokens."),
     flag("no_enable_prefix_caching", bool, None, "Turn the prefix cache off."),
     flag("scheduling_policy", str, "fcfs|priority", "Default: fcfs."),
-    flag("max_num_queued_reqs", int, "N", "Answer 503 while this many are waiting."),
+    flag("max_num_queued_reqs", int, "N", "Answer 503 while this many are waiting or running."),
 )
 
 

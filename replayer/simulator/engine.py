@@ -176,7 +176,7 @@ class Engine:
     def _arrive(self, request: Request) -> None:
         config = self.config
         request.order = self._arrivals = self._arrivals + 1
-        if self.waiting >= config.max_num_queued_reqs + config.max_num_seqs - self.running:
+        if self.waiting + self.running >= config.max_num_queued_reqs:
             request.rejected, request.end_s = True, request.arrival_s
             self.finished.append(request)
             return

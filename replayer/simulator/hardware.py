@@ -31,6 +31,7 @@ class Gpu:
     max_num_seqs: int
     watts: int  # rated
     fp8: bool = True  # whether it multiplies FP8 at twice the speed
+    margin_gib: float = 1  # what vLLM leaves free, whatever share of the memory it is given
 
 
 GPUS = {
@@ -42,7 +43,7 @@ GPUS = {
     "h100": Gpu(989, 80, 3350, 450, 8192, 1024, 700),
     "h200": Gpu(989, 141, 4800, 450, 8192, 1024, 700),
     "b200": Gpu(2250, 180, 8000, 900, 16_384, 1024, 1000),
-    "mi300x": Gpu(1307, 192, 5300, 448, 16_384, 1024, 750),
+    "mi300x": Gpu(1307, 192, 5300, 448, 16_384, 1024, 750, margin_gib=2),
 }
 
 
@@ -84,13 +85,14 @@ class EngineConfig:
     max_num_seqs: int
     max_num_batched_tokens: int
     kv_blocks: int
-    max_num_queued_reqs: float
+    max_num_queued_reqs: float  # waiting and running
     prefix_caching: bool
     by_priority: bool
     front_end_s: float  # from a request's arrival until the scheduler sees it
     roofline: Roofline
 
     def describe(self) -> dict[str, str | int | float]:
+        limit = {"max_num_queued_reqs": self.max_num_queued_reqs} if self.max_num_queued_reqs < math.inf else {}
         return {
             "model": self.name,
             "gpu": self.gpu,
@@ -102,6 +104,7 @@ class EngineConfig:
             "kv_blocks": self.kv_blocks,
             "block_tokens": BLOCK_TOKENS,
             "front_end_ms": self.front_end_s * 1000,
+            **limit,
         }
 
     def refusal(self, prompt_tokens: int, output_tokens: int) -> str | None:
@@ -131,15 +134,17 @@ def configure(replica: Replica) -> EngineConfig:
         )
 
     def pool_blocks(gpus: int) -> int:
-        spare_bytes = gpus * (gpu.memory_gib * _GIB * replica.gpu_memory_utilization - _WORKING_BYTES)
+        usable_gib = min(gpu.memory_gib * replica.gpu_memory_utilization, gpu.memory_gib - gpu.margin_gib)
+        spare_bytes = gpus * (usable_gib * _GIB - _WORKING_BYTES)
         return int((spare_bytes - model.weight_bytes) // (BLOCK_TOKENS * model.kv_bytes_per_token(gpus, element_bytes)))
 
     if pool_blocks(replica.gpus) < 1:
         enough = next((count for count in splits if pool_blocks(count) > 0), None)
+        advice = "Raise that share" if replica.gpu_memory_utilization < 1 else "Quantize it"
         raise InputError(
             f"{name} does not fit on {replica.gpus} x {replica.gpu}: its {model.weight_bytes / _GIB:.1f} GiB "
             f"of weights leave no room for a KV cache at gpu_memory_utilization {replica.gpu_memory_utilization:g}. "
-            f"{f'Set gpus to {enough}' if enough else 'Raise that share'}, or choose a larger GPU or a smaller model."
+            f"{f'Set gpus to {enough}' if enough else advice}, or choose a larger GPU or a smaller model."
         )
     kv_blocks = replica.kv_blocks or pool_blocks(replica.gpus)
     # A request that the whole pool cannot hold would wait, or preempt itself, for ever.

@@ -54,6 +54,11 @@ def read_settings(path: str | Path, section: str) -> dict[str, Any]:
     if not isinstance(document, dict) or not isinstance(settings := document.get(section), dict):
         raise InputError(f"{path} has no {section!r} section.")
     check_version(document)
+    # A fitted replica's file without `replica_format` has a limit that left out the running requests.
+    seats, queued = str(settings.get("max_num_seqs")), str(settings.get("max_num_queued_reqs"))
+    fitted = list(document) == ["format", "simulator"] and "timing" in settings
+    if fitted and seats.isdecimal() and queued.isdecimal():
+        return settings | {"max_num_queued_reqs": int(seats) + int(queued)}
     return settings
 
 

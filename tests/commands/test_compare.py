@@ -82,6 +82,6 @@ def test_hit_rates_compare_in_one_command(tmp_path):
 
 def test_a_run_that_turned_work_away_is_not_the_quickest(tmp_path):
     trace = write_trace(tmp_path / "t.jsonl", [(10 * i, 100, 10) for i in range(300)])
-    for name, simulator in ("all", {"gpu": "a100"}), ("few", {"max_num_seqs": 1, "max_num_queued_reqs": 0}):
+    for name, simulator in ("all", {"gpu": "a100"}), ("few", {"max_num_seqs": 1, "max_num_queued_reqs": 1}):
         replayer.run(trace, virtual=True, simulator=simulator, out=tmp_path / name)
     assert replayer.compare(tmp_path / "few", tmp_path / "all", out=tmp_path / "out").winner == "all"

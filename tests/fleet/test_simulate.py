@@ -178,7 +178,7 @@ def test_any_mix_of_features_accounts_for_every_request_and_token(seed):
         maybe(Loss(4, bool(seed % 3), maybe(1))),
         timeout_s=2,
     )
-    config = configure(Replica(kv_blocks=300, max_num_seqs=6, max_num_queued_reqs=maybe(2)))
+    config = configure(Replica(kv_blocks=300, max_num_seqs=6, max_num_queued_reqs=maybe(8)))
     controller = maybe(Controller(0.7, lambda _: Wanted(int(rng.integers(0, 4)), (0, 0.9))))
     run = simulate(plan, config, fleet, controller).run
     ok = run.rows[run.rows.outcome == "ok"]

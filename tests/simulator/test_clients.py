@@ -6,12 +6,16 @@ from collections import OrderedDict
 
 import numpy as np
 import pytest
+import yaml
 
 import replayer
-from replayer.core.settings import Replica
+from replayer.api.options import replica_keys
+from replayer.capacity.stored import replica_text
+from replayer.core.settings import Replica, Timing
 from replayer.core.store import load_run
 from replayer.simulator.engine import Engine, Request
 from replayer.simulator.hardware import configure
+from replayer.workload.validate import convert
 
 SMALL = {"name": "a", "rate": 5, "input_tokens": 1600, "output_tokens": 10}
 
@@ -107,11 +111,32 @@ def test_priority_shields_a_tenant_and_each_has_its_own_slo(play):
 
 
 def test_a_queue_limit_sheds_what_erlang_b_says(play):
-    limit = {"max_num_seqs": 1, "max_num_queued_reqs": 0}
+    limit = {"max_num_seqs": 1, "max_num_queued_reqs": 1}
     alone = play(SMALL | {"output_tokens": 100, "rate": 0.01, "arrivals": "constant"})
     load = 2 * (alone.e2e_ms.p50 / 1000 - 0.03)
     shed = play(SMALL | {"output_tokens": 100, "rate": 2}, duration="1h", simulator=limit)
     assert shed.requests.failed / shed.requests.planned == pytest.approx(load / (1 + load), abs=0.02)
+
+
+@pytest.mark.parametrize("seats", [2, 100])
+def test_the_queue_limit_counts_waiting_and_running_requests(seats):
+    engine = Engine(configure(Replica(max_num_seqs=seats, max_num_queued_reqs=5)))
+    requests = [Request(0.02 * i, 10, 500) for i in range(9)]
+    for request in requests:
+        engine.add(request)
+    while engine.next_step_s < math.inf:
+        engine.step(math.inf)
+    assert [request.rejected for request in requests] == [False] * 5 + [True] * 4
+
+
+def test_a_fitted_replicas_file_keeps_its_queue_limit(tmp_path):
+    timing = dict.fromkeys(Timing.__struct_fields__, 1.0)
+    earlier = {"format": 1, "simulator": {"max_num_seqs": 4, "max_num_queued_reqs": 6, "timing": timing}}
+    (tmp_path / "earlier.yaml").write_text(yaml.safe_dump(earlier))
+    replica = Replica(max_num_seqs=4, max_num_queued_reqs=10, timing=Timing(**timing))
+    (tmp_path / "now.yaml").write_text(replica_text(replica, "Fitted."))
+    for name in "earlier.yaml", "now.yaml":
+        assert convert(replica_keys(tmp_path / name), Replica) == replica
 
 
 def test_retries_prolong_an_overload(play):
