@@ -110,7 +110,7 @@ def _parse_tidy(block: str, line_count: int, schema: pa.Schema) -> pa.Table | No
     for name in schema.names:
         if table[name].null_count and (lowered != data or not name.islower()):
             quoted = f'"{name}"'.encode()
-            if lowered.count(quoted.lower()) != data.count(quoted):
+            if (count := lowered.count(quoted.lower())) and count != data.count(quoted):
                 return None
     return table if len(table) == line_count else None
 

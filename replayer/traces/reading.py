@@ -17,6 +17,7 @@ class Reading:
     sheet: str | None = None
     skip_bad_rows: bool = False
     tokenizer: str | None = None  # counts the rows that have text and no counts
+    allow_strays: bool = False  # rows far from the rest do no harm where long silences are cut out
 
     def __post_init__(self) -> None:
         if self.time_unit is not None and self.time_unit not in PER_SECOND:

@@ -64,14 +64,19 @@ def read_times(column: Column, layout: Layout, reading: Reading, has_blocks: boo
             f"is years away from other rows, read as {how}. Correct the row, or the unit with --time-unit.",
         )
     return Times(
-        times_us, dated, unit, order, f"Column {shown(column.name)} was read as {how}", _strays(column, times_us)
+        times_us,
+        dated,
+        unit,
+        order,
+        f"Column {shown(column.name)} was read as {how}",
+        _strays(column, times_us, reading),
     )
 
 
-def _strays(column: Column, times_us: Floats) -> tuple[str, ...]:
+def _strays(column: Column, times_us: Floats, reading: Reading) -> tuple[str, ...]:
     """A few rows far from the rest stretch the trace, and so make every rate wrong. The nearer ones get a note."""
     count, few = len(times_us), max(1, len(times_us) // 100)
-    if count < 5:
+    if count < 5 or reading.allow_strays:
         return ()
     first_us, last_us = np.partition(times_us, [few, count - 1 - few])[[few, count - 1 - few]]
     span_s, near_s = (last_us - first_us) / 1e6, max(10 * (last_us - first_us) / 1e6, 600)

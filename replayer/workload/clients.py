@@ -43,7 +43,8 @@ def read_files(scenario: Scenario) -> Files:
     files: dict[str, Any] = {}
     traces: dict[str, Trace] = {}
     for client in scenario.clients:
-        reading = Reading(**{key: value for key in READING_KEYS if (value := getattr(client, key))})
+        stated = {key: value for key in READING_KEYS if (value := getattr(client, key))}
+        reading = Reading(**stated, allow_strays=any(each.max_gap or each.window for each in (client, scenario)))
         if client.trace:
             if (same := repr((client.trace, reading))) not in traces:
                 traces[same] = read_trace(client.trace, reading)

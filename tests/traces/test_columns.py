@@ -109,6 +109,11 @@ def test_drift_names_the_real_cause_first(tmp_path, content, cause):
         replayer.drift(tmp_path / "file.csv")
 
 
+def test_a_stray_row_does_no_harm_with_a_limit_on_gaps(tmp_path):
+    (tmp_path / "day.csv").write_text(HEADER + "".join(f"{ms},1,1\n" for ms in (*range(0, 9000, 1000), 10**10)))
+    assert replayer.compose(tmp_path / "day.csv", max_gap="2s").rows["due_s"].max() == 10
+
+
 def test_a_stray_row_is_named(read, refusal):
     rows = HEADER + "".join(f"{1730000000000 + 100 * n},1,1\n" for n in range(200))
     assert "line 202, column 'timestamp_ms': '1793072020000' is 2.0 years after" in refusal(
