@@ -158,6 +158,8 @@ def differences(manifests: Sequence[Manifest]) -> dict[str, list[str]]:
 
     def facts(manifest: Manifest) -> dict[str, Any]:
         server, client = manifest.server, manifest.client
+        # Searches that share a budget each get what is left of it.
+        search = {key: value for key, value in manifest.scenario.get("search", {}).items() if key != "budget"}
         named = {
             "simulated": "yes" if manifest.simulated else "no",
             "model": server.model,
@@ -169,7 +171,7 @@ def differences(manifests: Sequence[Manifest]) -> dict[str, list[str]]:
             "measured by": manifest.scenario.get("imported", {}).get("peer", "replayer"),
             "seed": manifest.seed,
             "replayer": manifest.versions.get("replayer"),
-            **_flat({"simulator": server.simulator or {}, "search": manifest.scenario.get("search", {})}),
+            **_flat({"simulator": server.simulator or {}, "search": search}),
             **{key: value for key, value in manifest.labels.items() if key not in ("name", "price", "varied")},
         }
         kept = ("api", "transport", "timeout_s", "tokenizer", "pins_output_length", "extra_body") if client else ()

@@ -1,6 +1,7 @@
 """Which accelerator or configuration gives the most per dollar?"""
 
 import re
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -25,6 +26,7 @@ from replayer.reports.compare import compare_page
 from replayer.reports.files import result_json, save
 
 _MOST_CANDIDATES = 64
+_RANKING_S = 5.0
 
 
 def compare(
@@ -90,7 +92,8 @@ def _search_each(
     workload: str | Path, varied: dict[str, Sequence[Any]], given: dict[str, Any], folder: Path, listener: Listener
 ) -> tuple[tuple[Path, ...], list[str]]:
     """The folders of the searches, and the reasons of those that could not begin."""
-    listed = settings(workload, given, CapacityOptions)[0].candidates
+    scenario = settings(workload, given, CapacityOptions)[0]
+    listed = scenario.candidates
     if not listed and not varied:
         raise InputError(
             f"{workload} is no result, and lists no 'candidates'. Add them, or --vary, as in gpu=a100,h100."
@@ -103,20 +106,25 @@ def _search_each(
         if len(jobs) > _MOST_CANDIDATES:
             raise InputError(f"That makes over {_MOST_CANDIDATES} searches. Vary fewer values.")
         settings(workload, jobs[name], CapacityOptions)  # so that a mistake shows before hours are spent
-    if remote := [options for options in jobs.values() if not options["virtual"] and options.get("budget")]:
-        share = f"{parse_duration(remote[0]['budget'], '--budget') / len(remote):f}s"  # the budget is for them all
-        for options in remote:
-            options["budget"] = share
+    remote = [name for name, options in jobs.items() if not options["virtual"]]
+    left_s = parse_duration(scenario.search.budget or "0", "--budget")  # for them all
+    least_s = left_s / len(remote) / 2 if remote else 0
+    left_s -= min(0.05 * left_s, _RANKING_S)
     places, failures, kind = [], [], ReplayerError
     for name, options in jobs.items():
         place = free_name(folder / "candidates", re.sub(r"[^\w.=-]+", "-", name).strip("-.")[:60] or "candidate")
         listener.note(f"Candidate {name}:")
+        began = time.monotonic()
+        if least_s and name in remote:  # a share of what is left, so that a search that overran is made up for
+            options["budget"] = f"{max(left_s / len(remote[remote.index(name) :]), least_s):.3f}s"
         try:
             result = capacity(workload, out=place, listener=listener, **options)
         except (InputError, NoAnswerError) as error:
             failures.append(f"{name} is not ranked. {error}")
             kind = type(error)
             continue
+        finally:
+            left_s -= time.monotonic() - began if name in remote else 0
         if result.steps and result.steps[-1].ending in ("worker_lost", "disk_full"):
             raise NoAnswerError(f"{name}: {result.warnings[0]} The finished searches are in {place.parent}.")
         if result.partial and not result.outage:

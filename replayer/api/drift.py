@@ -90,7 +90,8 @@ def drift(
     _require(not (since and watch), "--since looks back and --watch looks on. Leave one out.")
     _require(bool(since) or (capacity is None and capacity_rps is None), "A capacity is used only with --since DATE.")
     _require(not watch or Path(watch).parent.is_dir(), f"--watch {watch}: there is no such folder.")
-    _require(long_prompt is None or long_prompt > 0, "--long-prompt must be above zero.")
+    _require(replicas <= 1_000_000, "--replicas must be at most 1,000,000.")
+    _require(long_prompt is None or 0 < long_prompt <= 1e9, "--long-prompt must be above zero, and at most a billion.")
     _require(parse_duration(options.get("step", "1s"), "--step") > 0, "--step must be above zero.")
     window_s = parse_duration(peak_window or "5m", "--peak-window")
     _require(window_s > 0, "--peak-window must be above zero.")
@@ -219,7 +220,9 @@ def _fleet(
     capacity: str | Path | None, capacity_rps: float | None, replicas: int, window_s: float
 ) -> tuple[Fleet | None, bool]:
     if capacity is None:
-        _require(capacity_rps is None or 0 < capacity_rps < 1e12, "--capacity-rps must be above zero.")
+        _require(
+            capacity_rps is None or 1e-9 <= capacity_rps < 1e12, "--capacity-rps must be above zero, and a real rate."
+        )
         return Fleet(replicas, capacity_rps / (1 + HEADROOM), None) if capacity_rps else None, False
     result = saved_capacity(capacity)
     assert result.watermark_rps

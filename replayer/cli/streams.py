@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 # Windows says EINVAL of a closed pipe, and a terminal that has hung up says EIO.
@@ -17,7 +18,7 @@ class _Output(io.FileIO):
         try:
             return super().write(data)
         except OSError as error:
-            with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            with Path(os.devnull).open("wb") as nowhere:
                 os.dup2(nowhere.fileno(), self.fileno())
             if self.fileno() == 1 and error.errno not in _READER_GONE:
                 raise

@@ -1,6 +1,5 @@
 """What a user says of the replica behind a result: its name, hardware, price and power."""
 
-import math
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 
@@ -40,4 +39,4 @@ def figure(labels: Mapping[str, str], key: str) -> float | None:
         value = float(above) / float(below or 1)
     except (ValueError, ZeroDivisionError):
         return None
-    return value if 0 < value < math.inf else None
+    return value if 1e-9 <= value <= 1e12 else None

@@ -5,8 +5,10 @@ import re
 from contextlib import suppress
 
 from replayer.core.errors import InputError
+from replayer.core.text import printable
 
 HOUR_S, DAY_S, WEEK_S = 3600, 86_400, 604_800
+_LONGEST_S = 100 * 366 * DAY_S
 _SECONDS = {
     "us": 1e-6,
     "µs": 1e-6,
@@ -28,8 +30,9 @@ def parse_duration(text: str, what: str = "duration") -> float:
         return 0.0
     if re.fullmatch(f"(?:{_PART})+", cleaned):
         seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, cleaned))
-        if math.isfinite(seconds):
-            return round(seconds, 9)
+        if seconds > _LONGEST_S:
+            raise InputError(f"{what}: {printable(text, 30)} is over 100 years. Check its digits and its unit.")
+        return round(seconds, 9)
     raise InputError(f"{what}: {text!r} is not a duration. Write a number and a unit, such as 800ms, 30s, 10m or 2h.")
 
 

@@ -34,6 +34,7 @@ from replayer.workload.stretch import unsent
 _BASELINE_REQUESTS = 20
 _USUAL_PEAK = 2.0
 _MOST_WARM_UPS = 5
+_MOST_STEP_REQUESTS = 5_000_000
 
 
 class _Matrix:
@@ -49,6 +50,16 @@ class _Matrix:
         self._factors = {"low": settings.low_factor, "peak": self.peak, "growth": self.peak * settings.growth_factor}
         self._soak_s = parse_duration(settings.soak or "0")
         check_size(self._soak_s * mean_rps, "Shorten --soak.")
+        # Refused now, and not once some cases have been played.
+        warm_up_s = parse_duration(scenario.search.warm_up or "0")
+        check_size(warm_up_s * mean_rps, "Shorten --warm-up.")
+        spike = 1 + (settings.spike_factor - 1) * SPIKE_SHARE
+        largest = max(steps.duration_s * mean_rps * max(1, *self._factors.values()), self._length_s * mean_rps * spike)
+        if largest > _MOST_STEP_REQUESTS:
+            raise InputError(
+                f"A step would need {largest:,.0f} requests, and the limit is {_MOST_STEP_REQUESTS:,}. "
+                "Lower --step-duration, the rate, the factors or the SLO's percentile."
+            )
         self._cases: Sequence[str] = settings.cases or (() if settings.soak else get_args(Case))
 
     def probes(self) -> Iterator[Probe]:

@@ -137,7 +137,7 @@ def _quota(text: str, plan: Plan) -> tuple[str, float]:
         rate_rps = float(rate)
     except ValueError:
         rate_rps = math.nan
-    if not name or not 0 < rate_rps < math.inf:
+    if not name or not 1e-9 <= rate_rps <= 1e12:
         raise InputError(f"--quota takes a tenant and its requests/s, above zero, such as batch=2.5, not {text!r}.")
     if name not in (tenants := [str(each) for each in plan.rows["tenant"].unique()]):
         raise InputError(f"--quota: the demand has no tenant {name!r}. {suggest(name, tenants)}")

@@ -38,6 +38,13 @@ _POSITIVE_DURATIONS = (
     "decode",
     "network",
 )
+_RANGES = {
+    "max_rate": (1e-4, 1e6),
+    "rates": (1e-4, 1e6),
+    "step_requests": (1, 1e6),
+    **dict.fromkeys(("input_scale", "output_scale"), (1e-6, 1e4)),
+    **dict.fromkeys(("low_factor", "peak_factor", "growth_factor"), (1e-3, 1e3)),
+}
 DURATIONS = (*_POSITIVE_DURATIONS, "offset", "start", "ramp", "decay", "think_time", "backoff", "peak_at", "warm_up")
 
 
@@ -75,6 +82,10 @@ def _check_parts(part: Settings, path: str, naming: Naming) -> None:
         elif key == "clients" and isinstance(part, Scenario):
             for index, client in enumerate(value):
                 _check_parts(client, f"clients[{index}]", str)
+        elif key in _RANGES and value:
+            least, most = _RANGES[key]
+            if not all(least <= each <= most for each in (value if isinstance(value, tuple) else [value])):
+                raise InputError(f"{naming(place)}: must be from {least:g} to {most:,.0f}.")
         elif key == "window" and value is not None:
             parse_window(value, naming(place))
         elif key == "min" and value > (most := getattr(part, "max")):  # noqa: B009 (only some structs have it)

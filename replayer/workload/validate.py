@@ -10,12 +10,14 @@ import msgspec
 from msgspec import inspect
 
 from replayer.core.errors import InputError, suggest
+from replayer.core.text import printable
 from replayer.traces.roles import key as spelling
 from replayer.workload.checks import DURATIONS, Naming, check_scenario
 from replayer.workload.scenario import FILE_KEYS, FORMAT, Scenario
 
 T = TypeVar("T")
 
+_LEAST, _MOST = 1e-12, 1e12  # no setting is beyond these, and no product of a few within them overflows
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?\.?(inf|infinity|nan)", re.IGNORECASE)
 _WORDS = {
@@ -150,6 +152,9 @@ def _interpret_scalar(text: str, kinds: Sequence[inspect.Type], place: str) -> o
         raise InputError(f"{place}: {text!r} is not a number. Write digits alone, such as 1500 or 0.5.")
     if word.endswith(("inf", "infinity", "nan")) or not math.isfinite(number := float(word)):
         raise InputError(f"{place}: {text} is not a finite number.")
+    if number and name != "seed" and not _LEAST <= abs(number) <= _MOST:
+        size = "large" if abs(number) > 1 else "small"
+        raise InputError(f"{place}: {printable(text, 30)} is too {size} to be meant. Check its digits and its unit.")
     if inspect.IntType in types and number.is_integer():
         # A float would lose the last digits of a long seed.
         return int(word) if word.isdecimal() else int(number)

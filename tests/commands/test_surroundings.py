@@ -1,4 +1,4 @@
-"""A limit on memory, a reader that leaves, and labels that could steer a terminal."""
+"""A limit on memory, a reader that leaves, labels that could steer a terminal, and absurd numbers."""
 
 import csv
 import json
@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+import replayer
 from tests.helpers import command, write_trace
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
@@ -85,3 +86,26 @@ def test_exports_cannot_steer_a_terminal(tmp_path):
     for kind in "csv", "plan":
         tenants = {row["tenant"] for row in csv.DictReader(texts[kind].splitlines())}
         assert tenants == {r"a\x1b]0;title\x07\x9b2J", r"a\x1b[2J\u202e\x08"}
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "value"),
+    [
+        (replayer.capacity, "max_rate", 1e-300),
+        (replayer.capacity, "max_rate", 1e-9),
+        (replayer.capacity, "rates", [1, 1e300]),
+        (replayer.capacity, "step_requests", 10**9),
+        (replayer.capacity, "budget", "9" * 25 + "s"),
+        (replayer.stress, "step_requests", 10**9),
+        (replayer.stress, "step_duration", "30000d"),
+        (replayer.stress, "warm_up", "30000d"),
+        (replayer.stress, "low_factor", 1e-9),
+        (replayer.stress, "peak_factor", 1e9),
+        (replayer.run, "input_scale", 1e9),
+        (replayer.run, "context_tokens", 10**25),
+    ],
+)
+def test_a_number_that_cannot_be_meant_is_refused_before_anything_is_played(tmp_path, function, name, value):
+    with pytest.raises(replayer.InputError, match=f"--{name.replace('_', '-')}"):
+        function(STORED / "scenario.yaml", virtual=True, out=tmp_path / "out", **{name: value})
+    assert not (tmp_path / "out").exists()
