@@ -13,7 +13,9 @@ tests:
       - {series: 'vllm:generation_tokens_total{job="v",instance="1",model_name="m"}', values: 0+6000x10}
       - {series: 'tgi_request_success{job="t"}', values: 0+240x10}
       - {series: 'tgi_request_count{job="t"}', values: 0+480x10}
-      - {series: 'tgi_request_input_length_sum{job="t"}', values: 0+24000x10}
+      # Prompts of 100 tokens, of which 2 a minute are recorded again with 1,024 more.
+      - {series: 'tgi_request_input_length_count{job="t"}', values: 0+242x10}
+      - {series: 'tgi_request_input_length_sum{job="t"}', values: 0+26248x10}
       - {series: 'tgi_request_generated_tokens_sum{job="t"}', values: 0+2400x10}
       - {series: 'sglang:num_requests_total{job="s",model_name="m"}', values: 0+480x10}
       - {series: 'sglang:prompt_tokens_total{job="s",model_name="m"}', values: 0+9600x10}

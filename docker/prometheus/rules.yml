@@ -9,9 +9,25 @@ groups:
           sum by (job, model_name) (rate(vllm:request_success_total[5m]))
           or sum by (job, model_name) (rate(tgi_request_success[5m]))
           or sum by (job, model_name) (rate(sglang:num_requests_total[5m]))
+      # TGI records an input again, 1,024 tokens longer, for each further round of a long answer. The correction is
+      # exact for answers of up to two rounds, and leaves the rate too high for longer ones.
+      - record: job_model:tgi_later_rounds:rate5m
+        expr: |
+          clamp_min(
+            sum by (job, model_name) (rate(tgi_request_input_length_count[5m]))
+            - sum by (job, model_name) (rate(tgi_request_success[5m]))
+            - (
+              sum by (job, model_name) (rate(tgi_request_failure{err=~"dropped|generation"}[5m]))
+              or 0 * sum by (job, model_name) (rate(tgi_request_success[5m]))
+            ),
+            0
+          )
       - record: job_model:llm_input_tokens:rate5m
         expr: |
           sum by (job, model_name) (rate(vllm:prompt_tokens_total[5m]))
+          or clamp_min(sum by (job, model_name) (rate(tgi_request_input_length_sum[5m])) - 1024 * job_model:tgi_later_rounds:rate5m, 0)
+            * sum by (job, model_name) (rate(tgi_request_success[5m]))
+            / (sum by (job, model_name) (rate(tgi_request_input_length_count[5m])) > 0)
           or sum by (job, model_name) (rate(tgi_request_input_length_sum[5m]))
           or sum by (job, model_name) (rate(sglang:prompt_tokens_total[5m]))
       - record: job_model:llm_output_tokens:rate5m

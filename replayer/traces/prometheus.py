@@ -15,8 +15,10 @@ from replayer.core.tables import UNLABELLED, Floats
 from replayer.core.text import printable
 from replayer.core.units import format_duration, parse_duration
 from replayer.traces.prometheus_api import Labels, Prometheus
-from replayer.traces.prometheus_lengths import read_lengths
+from replayer.traces.prometheus_lengths import Buckets, added_buckets, read_buckets
+from replayer.traces.prometheus_scrapes import Selectors, read_scrapes
 from replayer.traces.prometheus_survey import Survey, narrowed, survey
+from replayer.traces.prometheus_tgi import TgiRates, first_rounds
 from replayer.traces.prometheus_time import Period, moments, usual_step_s
 
 SCRAPES_A_WINDOW = 4
@@ -33,6 +35,8 @@ class Counters:
     requests: str
     tokens: tuple[str, str]
     histograms: tuple[str, str]
+    latency: str
+    gauges: tuple[str, str]
 
 
 COUNTERS = {
@@ -41,6 +45,8 @@ COUNTERS = {
         "request_success_total",
         ("prompt_tokens_total", "generation_tokens_total"),
         ("request_prompt_tokens", "request_generation_tokens"),
+        "e2e_request_latency_seconds_sum",
+        ("num_requests_running", "num_requests_waiting"),
     ),
     # Not tgi_request_count, which counts a request to an OpenAI route twice.
     "tgi": Counters(
@@ -48,12 +54,16 @@ COUNTERS = {
         "request_success",
         ("request_input_length_sum", "request_generated_tokens_sum"),
         ("request_input_length", "request_generated_tokens"),
+        "request_duration_sum",
+        ("batch_current_size", "queue_size"),
     ),
     "sglang": Counters(
         ("sglang:", "sglang_"),
         "num_requests_total",
         ("prompt_tokens_total", "generation_tokens_total"),
         ("prompt_tokens_histogram", "generation_tokens_histogram"),
+        "e2e_request_latency_seconds_sum",
+        ("num_running_reqs", "num_queue_reqs"),
     ),
 }
 
@@ -81,7 +91,19 @@ class _Grid:
         return pd.DataFrame(dict(sorted(columns.items())), index=range(len(self.ends)), dtype=float)
 
     def rates(self, counter: str) -> pd.DataFrame:
+        """A window's samples span a scrape less than it does, so one of a step would miss a burst at every step's
+        start. It serves only beside a gap, where a longer one does not fit."""
+        longer_s = math.ceil(self.ends.step + self.scrape_s)
+        rates = self._rates(counter)
+        if rates.empty or longer_s <= self.window_s:
+            return rates
+        return replace(self, window_s=longer_s)._rates(counter).combine_first(rates)
+
+    def _rates(self, counter: str) -> pd.DataFrame:
         return self.whole(self.frame(self.summed(f"rate({counter}[{self.window_s}s])")), counter)
+
+    def buckets(self, selector: str) -> dict[Labels, Buckets]:
+        return read_buckets(self.server, selector, self.ends[0] - self.ends.step, self.ends[-1])
 
     def whole(self, frame: pd.DataFrame, counter: str) -> pd.DataFrame:
         """rate() divides by the whole window even if samples cover only a part, which would show as a dip beside
@@ -131,19 +153,39 @@ def _from_counters(
     rates = {"requests": _added([grid.rates(narrowed(prefix + kind.requests, matchers)) for prefix, kind in found])}
     lengths = {}
     for i, side in enumerate(_SIDES):
-        parts = [grid.rates(narrowed(prefix + kind.tokens[i], matchers)) for prefix, kind in found]
+        parts, layouts = [], []
+        for prefix, kind in found:
+            part = grid.rates(narrowed(prefix + kind.tokens[i], matchers))
+            buckets = grid.buckets(narrowed(f"{prefix}{kind.histograms[i]}_bucket", matchers))
+            if kind is COUNTERS["tgi"] and side == "input_tokens":
+                part, buckets = _tgi_prompts(grid, matchers, part, buckets)
+            parts.append(part)
+            layouts.append(buckets)
         if any(part.empty for part in parts):
             notes.append(f"There is no counter of {side.replace('_', ' ')}.")
         elif set((total := _added(parts)).columns).isdisjoint(rates["requests"].columns):
             notes.append(f"The counter of {side.replace('_', ' ')} has no label {by}, and is left out.")
         else:
             rates[side] = total
-        buckets = [narrowed(f"{prefix}{kind.histograms[i]}_bucket", matchers) for prefix, kind in found]
-        if histogram := read_lengths(server, buckets, grid.ends[0] - grid.ends.step, grid.ends[-1]):
-            lengths[side] = histogram
+        if all(layouts):
+            lengths[side] = added_buckets([each for own in layouts for each in own.values()])
     for prefix, kind in found:
         notes += _failed_scrapes(grid, narrowed(prefix + kind.requests, matchers), rates["requests"])
-    return replace(_history(grid, period, rates, notes), lengths=lengths)
+    history = replace(_history(grid, period, rates, notes), lengths=lengths)
+    sources = [
+        Selectors(*(narrowed(prefix + name, matchers) for name in (kind.requests, kind.latency, *kind.gauges)))
+        for prefix, kind in found
+    ]
+    return replace(history, scrapes=read_scrapes(server, sources, history, grid.scrape_s))
+
+
+def _tgi_prompts(
+    grid: _Grid, matchers: str, tokens: pd.DataFrame, prompts: dict[Labels, Buckets]
+) -> tuple[pd.DataFrame, dict[Labels, Buckets]]:
+    names = "input_length_count", "success", 'failure{err=~"dropped|generation"}', "generated_tokens_sum"
+    rates = [grid.rates(narrowed(f"tgi_request_{name}", matchers)).reindex_like(tokens) for name in names]
+    answers = grid.buckets(narrowed("tgi_request_generated_tokens_bucket", matchers))
+    return first_rounds(TgiRates(tokens, *rates), prompts, answers)
 
 
 def _from_query(server: Prometheus, period: Period, query: str, by: str | None) -> History:
@@ -175,7 +217,10 @@ def _from_query(server: Prometheus, period: Period, query: str, by: str | None) 
             # With an offset or a fallback, the first metric's samples do not say where the answer is whole.
             if not re.search(r"\b(offset|or)\b|@", query):
                 frame = replace(grid, window_s=math.ceil(own_s)).whole(frame, inner[1])
-    return _history(grid, period, {"requests": frame}, notes)
+    history = _history(grid, period, {"requests": frame}, notes)
+    if metric and seen and seen.rising:
+        history = replace(history, scrapes=read_scrapes(server, [Selectors(metric)], history, grid.scrape_s))
+    return history
 
 
 def _window_s(text: str, usual_s: float) -> float:

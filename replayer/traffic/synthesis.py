@@ -16,10 +16,10 @@ from replayer.core.tables import Floats
 from replayer.core.text import printable
 from replayer.core.units import format_duration, format_number, four_digits
 from replayer.traces.buckets import LONG_TAIL
+from replayer.traffic.burstiness import BURST_LIMIT, burstiness
 from replayer.workload.fit import POOR_FIT
 from replayer.workload.scenario import MAX_TOKENS
 
-_STRETCH_S = 3600
 _MOST_CLIENTS = 12
 _PLACEHOLDERS = {"input_tokens": 1000, "output_tokens": 200}
 _QUANTILES = ndtri((np.arange(20_000) + 0.5) / 20_000)
@@ -28,16 +28,18 @@ _QUANTILES = ndtri((np.arange(20_000) + 0.5) / 20_000)
 def synthesised_scenario(history: History) -> str:
     """YAML for the busiest hour that has no gap, with a client for each large value of the history's label."""
     total = history.rates["requests"].sum(axis=1, min_count=1)
-    rows = _busiest(total, max(1, round(_STRETCH_S / history.step_s)), history.source)
+    if (rows := history.busiest_hour()) is None:
+        raise InputError(f"{history.source} shows no requests to make a scenario of. Give another --start and --end.")
     rates = {name: frame.iloc[rows] for name, frame in history.rates.items()}
     duration_s = (rows.stop - rows.start) * history.step_s
     began = datetime.fromtimestamp(history.start_unix_s + (rows.start - 1) * history.step_s, UTC)
+    total_rps = total.iloc[rows].clip(lower=0).to_numpy()
+    bursts = burstiness(history.scrapes, total_rps, history.step_s)
     assumptions = [
         f"Synthesised from the rates at {history.source}, and not recorded request by request.",
         f"It is the busiest {format_duration(duration_s)} without a gap, from {began:%Y-%m-%d %H:%M} UTC: "
         f"{format_number(total.iloc[rows].mean())} requests/s, against {format_number(total.mean())} overall.",
-        f"Arrivals are Poisson within each {format_duration(history.step_s)}. Real ones are usually burstier, so "
-        "capacity on this scenario is likely to be too high.",
+        bursts.basis,
         "Prompt and answer lengths are drawn independently, and no prefix is shared.",
     ]
     shapes = {side: _fit(*history.lengths[side]) for side in _PLACEHOLDERS if side in history.lengths}
@@ -45,10 +47,15 @@ def synthesised_scenario(history: History) -> str:
     everyone = [str(name) for name in rates["requests"]]
     clients = []
     for name, columns in _groups(rates["requests"]).items():
-        requests = rates["requests"][columns].sum(axis=1).clip(lower=0)
+        requests = rates["requests"][columns].sum(axis=1).clip(lower=0).to_numpy()
         client: dict[str, Any] = {"name": name, "rate": four_digits(requests.mean())}
-        if requests.max() > 1.01 * requests.min():
-            client["curve"] = {"shape": "steps", "times": [four_digits(each) for each in requests / requests.mean()]}
+        curve = requests if bursts.arrivals is None else _finer(requests, total_rps, bursts.arrivals)
+        curve = curve / curve.mean()
+        if bursts.cv > 1:
+            limit = max(BURST_LIMIT * total_rps.mean() / requests.mean(), 2 * curve.max())
+            client |= {"arrivals": "gamma", "cv": bursts.cv, "burst_limit": four_digits(limit)}
+        if curve.max() > 1.01 * curve.min():
+            client["curve"] = {"shape": "steps", "times": [four_digits(each) for each in curve]}
         for side, placeholder in _PLACEHOLDERS.items():
             mean = _mean_length(rates, side, columns) or _mean_length(history.rates, side, everyone)
             if shape := shapes.get(side):
@@ -61,14 +68,12 @@ def synthesised_scenario(history: History) -> str:
     return yaml.safe_dump(top, sort_keys=False, width=118) + listed
 
 
-def _busiest(total: "pd.Series[float]", points: int, source: str) -> slice:
-    """The busiest `points` rows in a row, or the most that the gaps allow."""
-    longest = int(total.notna().groupby(total.isna().cumsum()).sum().max())
-    for count in range(min(points, longest), 0, -1):
-        if (means := total.rolling(count).mean()).max() > 0:
-            end = int(np.nanargmax(means.to_numpy())) + 1
-            return slice(end - count, end)
-    raise InputError(f"{source} shows no requests to make a scenario of. Give another --start and --end.")
+def _finer(requests: Floats, total: Floats, arrivals: Floats) -> Floats:
+    """A client's rate at each scrape: its share of that step's requests, times all the arrivals."""
+    steps = np.arange(len(total)) + 0.5
+    at = (np.arange(len(arrivals)) + 0.5) * len(total) / len(arrivals)
+    finer: Floats = arrivals * np.interp(at, steps[total > 0], requests[total > 0] / total[total > 0])
+    return finer if finer.any() else requests
 
 
 def _groups(requests: pd.DataFrame) -> dict[str, list[str]]:

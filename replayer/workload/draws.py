@@ -35,8 +35,8 @@ def arrivals(kind: str, rate_rps: float, cv: float, duration_s: float, random: R
 def spaced(due_s: Floats, least_gap_s: float, duration_s: float) -> Floats:
     """Each arrival is put off until that long after the last."""
     waits_s = least_gap_s * np.arange(len(due_s))
-    due_s = np.maximum.accumulate(due_s - waits_s) + waits_s
-    return due_s[due_s < duration_s]
+    later_s: Floats = np.maximum.accumulate(due_s - waits_s) + waits_s
+    return later_s[later_s < duration_s]
 
 
 def weibull_shape(cv: float) -> float:

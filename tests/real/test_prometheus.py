@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-import socket
 import subprocess
 import time
 from pathlib import Path
@@ -14,6 +13,7 @@ import pytest
 from scipy.stats import lognorm
 
 import replayer
+from benchmarks.prometheus import backfilled
 from replayer.api.history import load_history
 from replayer.core.errors import InputError
 from replayer.traffic.synthesis import synthesised_scenario
@@ -72,38 +72,8 @@ def series():
 def prometheus(tmp_path_factory):
     if not shutil.which("prometheus"):
         pytest.fail("install Debian's prometheus package, as .ci/run does")
-    folder = tmp_path_factory.mktemp("prometheus")
-    with (folder / "history.txt").open("w") as file:
-        for name, labels, times, values in series():
-            head = name + "{" + ",".join(f"{key}={json.dumps(value)}" for key, value in labels.items()) + "}"
-            file.writelines(f"{head} {value:.6f} {t}\n" for t, value in zip(times, values, strict=True))
-        file.write("# EOF\n")
-    backfill = "promtool tsdb create-blocks-from openmetrics --max-block-duration=200h history.txt data"
-    subprocess.run(backfill.split(), cwd=folder, check=True, capture_output=True)
-    (folder / "prometheus.yml").write_text("{}")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    with (
-        (folder / "log").open("w") as log,
-        subprocess.Popen(
-            [
-                "prometheus",
-                "--config.file=prometheus.yml",
-                "--storage.tsdb.path=data",
-                f"--web.listen-address={address}",
-            ],
-            cwd=folder,
-            stderr=log,
-        ) as child,
-    ):
-        try:
-            deadline = time.monotonic() + 60
-            while "ready to receive" not in (folder / "log").read_text():
-                assert child.poll() is None and time.monotonic() < deadline, (folder / "log").read_text()
-                time.sleep(0.1)
-            yield f"http://{address}"
-        finally:
-            child.kill()
+    with backfilled(tmp_path_factory.mktemp("prometheus"), series()) as address:
+        yield address
 
 
 def moments(history):

@@ -15,7 +15,7 @@ import pytest
 from replayer.api.history import HistoryOptions, load_history
 from replayer.cli.history import HISTORY
 from replayer.core.errors import InputError, NoAnswerError
-from replayer.core.history import History
+from replayer.core.history import History, Scrapes
 from replayer.traces.prometheus_time import Period, moments, parse_period
 from replayer.traffic.synthesis import synthesised_scenario
 from replayer.workload import draws
@@ -159,3 +159,17 @@ def test_any_histogram_gives_a_valid_scenario_with_the_counted_mean(tmp_path):
         assert [client.name for client in clients[:3]] == ["007", "no", "a: b"]
         assert sum(client.rate for client in clients) == pytest.approx(16 * 1.5)
         assert draws.lengths(clients[0].input_tokens, 400_000, random).mean() == pytest.approx(tokens.mean(), rel=0.1)
+
+
+def test_a_large_fleets_wandering_rate_is_not_taken_for_bursts(tmp_path):
+    random = np.random.default_rng(0)
+    counts = random.poisson(500 * 15 * np.exp(random.normal(0, 0.05, 240).cumsum())).astype(float)
+    rates = {"requests": pd.DataFrame({"all": counts.reshape(60, 4).mean(axis=1) / 15})}
+    history = History("p", MARCH, 60, rates, scrapes=Scrapes(15, np.zeros(1), counts[None], None, None))
+    (client,) = scenario_of(history, tmp_path).clients
+    assert client.cv <= 2 and client.curve.times == pytest.approx(counts / counts.mean(), rel=1e-3)
+
+
+def test_rates_without_scrapes_are_taken_to_be_bursty(tmp_path):
+    (client,) = scenario_of(History("p", MARCH, 60, {"requests": pd.DataFrame({"all": [5.0] * 60})}), tmp_path).clients
+    assert (client.arrivals, client.cv) == ("gamma", 2)
