@@ -71,6 +71,7 @@ def ours(*flags: object) -> Tool:
             p.url,
             "--out",
             p.out,
+            *(() if "--workers" in flags else ("--workers", 1)),  # the tables are of one process
             *flags,
         ],
         lambda p: _read(p.out / "result.json")["ttft_ms"]["p99"],

@@ -7,7 +7,7 @@ from msgspec.structs import asdict, replace
 from replayer.analysis.inside import against_budget
 from replayer.analysis.manifest import Manifest
 from replayer.analysis.results import RunResult, Step, Summary
-from replayer.analysis.summary import ENDINGS
+from replayer.analysis.summary import ENDINGS, EXACT_SHARE
 from replayer.analysis.validity import REMEDY
 from replayer.core.slo import Slo
 from replayer.core.tables import PLANNED_ENDINGS
@@ -21,6 +21,16 @@ FORMAT_1 = (
 
 def marked(simulated: bool, answer: str) -> str:
     return f"Simulated: {answer[0].lower()}{answer[1:]}" if simulated else answer
+
+
+def as_observed(manifest: Manifest, summaries: Sequence[Summary]) -> Manifest:
+    """A server may accept `ignore_eos` and then drop it, which only its answers show."""
+    known = [
+        (s.lengths.exact_share.output, s.requests.ok) for s in summaries if s.lengths.exact_share.output is not None
+    ]
+    if manifest.client and sum(share * ok for share, ok in known) < EXACT_SHARE * sum(ok for _, ok in known):
+        return replace(manifest, client=replace(manifest.client, pins_output_length=False))
+    return manifest
 
 
 def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> RunResult:
@@ -45,7 +55,7 @@ def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> Run
         answer=marked(manifest.simulated, answer),
         slo=[str(slo) for slo in slos],
         latency_budget=against_budget(summary.split, manifest.scenario.get("latency_budget")),
-        manifest=manifest,
+        manifest=as_observed(manifest, [summary]),
     )
 
 

@@ -40,15 +40,33 @@ def backlog_growing(columns: Columns) -> bool:
 
 
 def window_s(columns: Columns) -> tuple[float, float]:
-    """The time over which the measured requests were offered. In a closed loop, the server decides that."""
-    info = columns.run.info
-    if not info.concurrency:
+    """The time over which the measured requests were offered. The server has a say in closed loops and sessions."""
+    info, sent = columns.run.info, columns.played
+    if not info.concurrency and (info.measured_s or not _has_turns(columns)):
         return info.measured_s or (0.0, info.duration_s)
-    sent = columns.played
     if not sent.any():
         return 0.0, 0.0
+    if not info.concurrency:
+        return 0.0, float(columns.due_s[sent].max(initial=info.duration_s if sent.all() else 0.0))
     last_s = columns.due_s if info.measured_s else columns["end_s"]
     return float(columns.due_s[sent].min()), float(np.nanmax(last_s[sent]))
+
+
+def offered_rps(columns: Columns, everything: Columns) -> float | None:
+    """The rate at which requests came due. The plan says that only where none of them waits for an answer."""
+    info, (start_s, end_s) = columns.run.info, window_s(columns)
+    count = columns.size
+    if info.concurrency or (_has_turns(everything) and not info.measured_s):
+        count = int(columns.played.sum())
+    elif _has_turns(everything):
+        due_s = everything.due_s[everything.played]
+        end_s = end_s if info.ending == "complete" else min(end_s, float(due_s.max(initial=0)))
+        count = int(((due_s >= start_s) & (due_s <= end_s)).sum())
+    return count / (end_s - start_s) if end_s > start_s else None
+
+
+def _has_turns(columns: Columns) -> bool:
+    return not np.isnan(columns["think_s"]).all()
 
 
 def recovery(columns: Columns) -> Recovery | None:

@@ -68,24 +68,29 @@ def judge(columns: Columns, gaps: GapCounts, slos: Sequence[Slo]) -> Judgement:
 
 
 def _count(slo: Slo, columns: Columns, gaps: GapCounts, lag: Lag) -> _Counts:
+    excused = lag.may_have_failed()
     if slo.metric == "errors":
-        return _Counts(columns.ok | columns.cancelled | columns.failed, columns.failed, columns.failed)
+        return _Counts(columns.ok | columns.cancelled | columns.failed, columns.failed, columns.failed & ~excused)
     if slo.metric == "itl":
         misses = gaps.over[slo.bound_s]
         # Each stall of ours can stretch one gap of each open stream, by its own length at most.
         explained = columns.ok & (columns["max_gap_s"] - columns["stall_s"] <= slo.bound_s)
         ours = np.where(explained, columns["stalls"], 0).astype(np.int64)
-        return _Counts(gaps.gaps, misses, (misses - ours).clip(min=0))
+        return _Counts(gaps.gaps, misses, np.where(excused, 0, (misses - ours).clip(min=0)))
     values = columns.judged(slo.metric)
     bound_s = slo.bound_s + 1e-9  # a value on the bound must not miss it by rounding
-    return _Counts(~np.isnan(values), values > bound_s, values - lag.may_have_added_s(slo.metric) > bound_s)
+    sure = (values - lag.may_have_added_s(slo.metric) > bound_s) & ~excused
+    # The failures that are no samples of this metric must not pass unseen where they are too many in themselves.
+    if (columns.failed & np.isnan(values)).any() and columns.failed.sum() > slo.allowed_misses(columns.size):
+        return _Counts(columns.played, columns.failed | (values > bound_s), (columns.failed & ~excused) | sure)
+    return _Counts(~np.isnan(values), values > bound_s, sure)
 
 
 def _check(slo: Slo, counts: _Counts, columns: Columns, samples: Samples) -> Check:
     count, misses = int(counts.samples.sum()), int(counts.misses.sum())
     # A partial run has failed only if the rest could not have saved it.
     to_come = np.maximum(columns["output_tokens"] - 1, 0) if slo.metric == "itl" else np.ones(columns.size)
-    pending = (columns.not_sent | columns.unfinished) & (counts.samples == 0)
+    pending = (columns.not_sent | columns.unfinished) & (counts.samples == 0) & columns.would_give(slo.metric)
     allowed = slo.allowed_misses(count + int(to_come[pending].sum()))
     # Failures alone say nothing of a metric that the successes did not give.
     unmeasured = columns.ok.any() and slo.metric != "errors" and not counts.samples[columns.ok].any()
@@ -97,6 +102,8 @@ def _check(slo: Slo, counts: _Counts, columns: Columns, samples: Samples) -> Che
     elif count < slo.least_samples or pending.any():
         verdict = "inconclusive"
     observed_s = samples.quantile(1 - slo.allowed) if slo.metric != "errors" and count else np.nan
+    if misses > allowed and observed_s <= slo.bound_s:  # missed by failures alone
+        observed_s = np.nan
     return Check(
         slo=str(slo),
         metric=slo.metric,

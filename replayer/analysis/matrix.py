@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from replayer.analysis.conclude import marked, step_warnings
+from replayer.analysis.conclude import as_observed, marked, step_warnings
 from replayer.analysis.manifest import Manifest
 from replayer.analysis.results import Range, Step, StressCase, StressResult, Trend, Verdict
 from replayer.core.slo import Slo
@@ -38,7 +38,7 @@ def stress_result(manifest: Manifest, slos: Sequence[Slo], steps: list[Step], *,
         drift=drift,
         warnings=step_warnings(steps, "matrix", finished=finished),
         steps=steps,
-        manifest=manifest,
+        manifest=as_observed(manifest, steps),
     )
 
 

@@ -95,7 +95,7 @@ class Columns:
         """The requests that the server turned away as too many."""
         errors = self.rows["error"].astype("string")
         overloaded = errors.str.contains("overloaded|queue is full", case=False, na=False).to_numpy(bool)
-        return self.failed & (np.isin(self["status"], (429, 503)) | overloaded)
+        return self.failed & (self.ended_as(Outcome.REJECTED) | np.isin(self["status"], (429, 503)) | overloaded)
 
     def where(self, kept: Flags) -> "Columns":
         if kept.all():
@@ -107,12 +107,24 @@ class Columns:
     def since_due(self, name: str) -> Floats:
         return self[name] - self.due_s
 
+    @property
+    def tokens_after_first(self) -> Floats:
+        """The first chunk can stand for many tokens: its own, and reasoning that was not streamed."""
+        return self["completion_tokens"] - np.fmax(self["tokens_at_first"], 1)
+
+    def would_give(self, metric: str) -> Flags:
+        """The requests that have this figure if they succeed. Only their failures are among its samples."""
+        kept = self.stream if metric in ("ttft", "tpot", "itl") else np.ones(self.size, bool)
+        if metric in ("tpot", "itl"):
+            kept = kept & (self["output_tokens"] > 1)
+        return kept if metric in ("ttft", "errors") else kept & ~(self["cancel_tokens"] > 0)
+
     def measured(self, metric: str) -> Floats:
         """Seconds for each request, whatever its outcome. NaN where there is no such figure."""
         if metric == "tpot":
-            tokens = self["completion_tokens"]
+            later = self.tokens_after_first
             # An answer that came in one piece shows no pace.
-            intervals = np.where((tokens > 1) & (self["chunks"] > 1), tokens - 1, np.nan)
+            intervals = np.where((later > 0) & (self["chunks"] > 1), later, np.nan)
             return (self["end_s"] - self["first_token_s"]) / intervals
         return (
             self["queue_s"] if metric == "queue" else self.since_due("first_token_s" if metric == "ttft" else "end_s")
@@ -125,8 +137,9 @@ class Columns:
         values = self.measured(metric)
         if metric == "ttft":  # with no visible token, the end is all that the user saw
             values = np.where(self.stream & np.isnan(values), self.since_due("end_s"), values)
-        values = np.where(self.failed, np.inf, values if metric == "ttft" else np.where(self.cancelled, np.nan, values))
-        return np.where(self.stream, values, np.nan) if metric in ("ttft", "tpot") and not self.stream.any() else values
+        else:
+            values = np.where(self.cancelled, np.nan, values)
+        return np.where(self.failed, np.where(self.would_give(metric), np.inf, np.nan), values)
 
     def samples(self, metric: str) -> Samples:
         values = self.judged(metric)
@@ -157,7 +170,7 @@ def count_gaps(columns: Columns, bounds_s: Sequence[float]) -> GapCounts:
     """One pass over the run's gaps, in memory that does not grow with them."""
     position = np.full(len(columns.run.rows), -1)
     position[columns.rows["request_id"].to_numpy()] = np.arange(columns.size)
-    gaps = np.where(columns.failed & columns.stream, np.maximum(columns["output_tokens"] - 1, 1), 0).astype(np.int64)
+    gaps = np.where(columns.failed & columns.would_give("itl"), columns["output_tokens"] - 1, 0).astype(np.int64)
     lost = np.flatnonzero(gaps)
     over = {bound_s: gaps.copy() for bound_s in bounds_s}
     slices = _SLICES if bounds_s else 1

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from replayer.analysis.diagnosis import diagnose, named
-from replayer.analysis.flow import backlog_growing, recovery, throughput_rps, timeline, window_s
+from replayer.analysis.flow import backlog_growing, offered_rps, recovery, throughput_rps, timeline, window_s
 from replayer.analysis.groups import breakdown
 from replayer.analysis.inside import occupancy, server_load, slowest, split
 from replayer.analysis.judge import judge
+from replayer.analysis.priorities import priorities_ignored
 from replayer.analysis.results import Distribution, Failure, Lengths, PrefixHits, Requests, ServerLoad, Summary, Tokens
 from replayer.analysis.samples import Columns, Samples, count_gaps, distribution, tidy
 from replayer.analysis.validity import MATERIAL_LAG_S, REMEDY
@@ -28,6 +29,7 @@ ENDINGS = {
 }
 _COUNTS = {"input": "prompt_tokens", "output": "completion_tokens"}
 _STRAY = 0.01
+EXACT_SHARE = 0.9  # of answers, from a server that holds them to a length
 
 
 @dataclass(frozen=True)
@@ -45,16 +47,15 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
 
     info, ok = run.info, columns.ok
     start_s, end_s = window_s(columns)
-    offered = int(columns.played.sum()) if info.concurrency else columns.size
-    offered_rps = offered / (end_s - start_s) if end_s > start_s else None
+    due_rps = offered_rps(columns, everything)
     growing = not info.concurrency and backlog_growing(columns)
     done_rps = throughput_rps(everything, (start_s, end_s), overloaded=growing or info.ending == "gave_up")
     # In a step that was given up, those still waiting are the evidence. Otherwise they were only cut short.
     counted = ok | columns.failed | (columns.unfinished & (info.ending == "gave_up"))
     good = int(judgement.good.sum())
     attainment = good / int(counted.sum()) if counted.any() else None
-    if offered_rps and attainment is not None and any(slo.metric != "errors" for slo in slos):
-        goodput_rps: float | None = offered_rps * attainment * (1 - columns.cancelled.mean())
+    if due_rps and attainment is not None and any(slo.metric != "errors" for slo in slos):
+        goodput_rps: float | None = min(due_rps * attainment * (1 - columns.cancelled.mean()), done_rps or 0.0)
     else:
         goodput_rps = done_rps and done_rps * good / max(1, ok.sum())
     lengths = _lengths(columns)
@@ -88,7 +89,7 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
         failures=_failures(columns),
         duration_s=float(end_s - start_s),
         measured_s=info.measured_s and (start_s, end_s),
-        offered_rps=tidy(offered_rps),
+        offered_rps=tidy(due_rps),
         throughput_rps=tidy(done_rps),
         goodput_rps=tidy(goodput_rps),
         attainment=tidy(attainment),
@@ -185,7 +186,7 @@ def _warnings(columns: Columns, lengths: Lengths, itl_ms: float | None, server: 
     }
     for side in _COUNTS:
         ratio, exact = getattr(lengths.ratio, side), getattr(lengths.exact_share, side)
-        if ratio is not None and (abs(ratio - 1) > _STRAY or (side == "output" and exact < 0.9)):
+        if ratio is not None and (abs(ratio - 1) > _STRAY or (side == "output" and exact < EXACT_SHARE)):
             yield f"The server's {side} token counts stray from the plan: {ratio:.1%} of it in total. {advice[side]}"
     if columns.ok.any() and lengths.ratio.output is None:
         yield "The server sent no usage, so token counts, token rates and TPOT are not measured."
@@ -194,5 +195,10 @@ def _warnings(columns: Columns, lengths: Lengths, itl_ms: float | None, server: 
         yield "Streamed answers came in one piece, so TTFT is the whole wait. Is a proxy buffering them?"
     if itl_ms and np.mean(columns["stall_s"] * 1000 > max(2 * itl_ms, 10)) > 0.2:
         yield f"The generator often fell more than two tokens behind, which blurs ITL, but not TPOT. {REMEDY}."
+    if priorities_ignored(columns):
+        yield (
+            "The server ignored priorities: urgent requests waited behind the others. vLLM needs "
+            "--scheduling-policy priority, and SGLang needs --enable-priority-scheduling."
+        )
     if (waited := int((columns["connect_s"] > 0.5).sum())) and columns.ok.any():
         yield f"{waited:,} requests waited over 500 ms for a connection. The server's listen backlog may be full."

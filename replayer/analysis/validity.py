@@ -3,11 +3,11 @@
 import numpy as np
 
 from replayer.analysis.samples import Columns
-from replayer.core.tables import Floats, Outcome
+from replayer.core.tables import Flags, Floats, Outcome
 from replayer.core.units import format_duration
 
 MATERIAL_LAG_S = 0.025
-REMEDY = "Add workers (--workers auto, or --ray for more machines), free a core, or lower the load"
+REMEDY = "Free a core, add workers (--workers N, or --ray for more machines), or lower the load"
 # Requests that were held up reach the server together, and their queue outlasts the stall. It is taken to clear as
 # that of a server with a quarter of its time to spare.
 _CLEARING = 0.25
@@ -38,10 +38,18 @@ class Lag:
         """The most that the generator can have added to each request's figure."""
         columns = self._columns
         if metric == "tpot":
-            return self.read_s / np.fmax(columns["completion_tokens"] - 1, 1)
+            return self.read_s / np.fmax(columns.tokens_after_first, 1)
         fading = _CLEARING * columns.due_s
         bunching_s: Floats = np.maximum.accumulate(self.send_s + fading) - fading
         return bunching_s if metric == "queue" else bunching_s + self.read_s
+
+    def may_have_failed(self) -> Flags:
+        """The timeouts that our lag shortened, and the refusals of requests that it sent in a bunch."""
+        columns = self._columns
+        if not columns.failed.any():
+            return columns.failed
+        lagged = self.may_have_added_s("e2e") > np.fmax(4 * MATERIAL_LAG_S, columns.since_due("end_s") / 10)
+        return lagged & (columns.ended_as(Outcome.TIMEOUT) | columns.refused())
 
     def spoils_figures(self) -> str | None:
         """The rule for a run with no SLO."""
@@ -69,6 +77,11 @@ class Lag:
             return (
                 f"The generator ran out of file descriptors or ports for {starved:,} requests, which is no fault of "
                 "the server. Raise the hard limit (ulimit -Hn) or widen net.ipv4.ip_local_port_range."
+            )
+        if stalled := int(columns.ended_as(Outcome.CLIENT_STALL).sum()):
+            return (
+                f"The generator was stalled until {stalled:,} requests had timed out, which is no fault of the server. "
+                "Run it again on a machine that is neither busy nor suspended."
             )
         if (idle := _idle_share(columns)) > _MOST_IDLE:
             return (

@@ -58,7 +58,7 @@ class RunOptions(LoadOptions, total=False):
     virtual: bool | None
     model: str | None
     api: Literal["chat", "completions", "generate"] | None
-    dialect: Literal["auto", "vllm", "tgi", "sglang", "llamacpp", "openai"] | None
+    dialect: Literal["auto", "vllm", "tgi", "sglang", "llamacpp", "ollama", "openai"] | None
     transport: Literal["fast", "httpx"] | None
     timeout: str | None
     wait: str | None

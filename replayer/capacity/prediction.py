@@ -12,9 +12,13 @@ from replayer.capacity.loads import Loads, Sample
 from replayer.capacity.twin import Twin
 from replayer.core.slo import Slo, covered
 from replayer.core.tables import Flags, Floats
+from replayer.runners.shards import session_openers
+from replayer.workload.stretch import looped
 
 _MOST_EXCESS = 5.0
 _SECTIONS = 20
+_MOST_SHORTFALL = 0.02
+_LAPS = 3
 
 
 def samples_of(columns: Columns, metric: str, kept: Flags, weights: Floats | None = None) -> Samples:
@@ -62,6 +66,16 @@ class Played:
             found[found.argmax()] = 1
         return found
 
+    def falls_short(self) -> bool:
+        """Whether sessions, which wait for their answers, sent less than planned in the last third of the arrivals."""
+        plan = self.plan
+        if plan.concurrency or self.weights is not None or "think_s" not in plan.rows:
+            return False
+        start_s, end_s = plan.duration_s * (_LAPS - 1) / _LAPS, plan.duration_s
+        opened_s = plan.column("due_s")[session_openers(plan)]
+        planned, sent = (np.sum((each >= start_s) & (each < end_s)) for each in (opened_s, self.columns.due_s))
+        return bool(sent < (1 - _MOST_SHORTFALL) * planned)
+
     def miss_error(self, slo: Slo) -> float:
         """The standard error of the log of the miss share, from consecutive sections, since misses come in clumps."""
         samples = self.samples(slo)
@@ -80,7 +94,13 @@ class Prediction:
 
     def _play(self, level: float) -> Played:
         played = Played(self.twin, self.sample(level), self.slos)
-        self.known[level] = played.excesses()
+        excesses = played.excesses()
+        if excesses.max() <= 0 and played.falls_short():
+            # They may need longer to build up. If that does not help, the server is holding them back.
+            played = Played(self.twin, Sample(looped(played.plan, _LAPS)), self.slos)
+            if (excesses := played.excesses()).max() <= 0 and played.falls_short():
+                excesses[excesses.argmax()] = 1
+        self.known[level] = excesses
         return played
 
     def excesses(self, level: float) -> Floats:

@@ -89,6 +89,7 @@ class Recording:
         if self.run.info.ending == "server_lost" or (metrics is not None and np.ptp(metrics.get("restarts", 0))):
             return True
         down = columns.failed & ~(columns["status"] // 100 == 4) & ~columns.ended_as(Outcome.TIMEOUT)
+        down &= ~columns.ended_as(Outcome.REJECTED)
         down &= self.in_flight <= 0.7 * self.in_flight.max(initial=0)
         return bool((down[2:] & down[1:-1] & down[:-2]).any() or (down.size and down.all()))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from replayer.analysis.conclude import marked, step_warnings
+from replayer.analysis.conclude import as_observed, marked, step_warnings
 from replayer.analysis.curve import limit_on, step_points, value_at
 from replayer.analysis.inside import against_budget
 from replayer.analysis.judge import reason
@@ -98,7 +98,7 @@ def capacity_result(
         curve=points,
         estimated_curve=found.curve,
         steps=steps,
-        manifest=manifest,
+        manifest=as_observed(manifest, steps),
     )
     return replace(result, answer=marked(manifest.simulated, _answer(result)))
 

@@ -29,7 +29,7 @@ class Owner(Protocol):
 
 class Connection(asyncio.Protocol):
     # With hundreds of streams, fetching each one's objects from memory is most of a token's cost. These lie together.
-    __slots__ = ("__dict__", "_after", "_at", "_before", "_room", "_stamps")
+    __slots__ = ("__dict__", "_after", "_at", "_before", "_room", "_stamps", "_text_bytes")
 
     def __init__(self, owner: Owner, sock: socket.socket) -> None:
         self.idle_since = clock()
@@ -46,6 +46,8 @@ class Connection(asyncio.Protocol):
         self._before = self._after = b""
         self._room = 0  # how many more chunks may take the short cut
         self._stamps = array("d")
+        self._text_bytes = 0  # of the chunks that took it, which the reply has yet to be told
+        self._headers: list[tuple[bytes, bytes]] = []
         self._lone_token: tuple[bytes, str] | None = None
         self._framing_bytes = 0  # received since the last byte of a body
 
@@ -95,9 +97,10 @@ class Connection(asyncio.Protocol):
                 data.startswith(line)
                 and data.startswith(before, len(line))
                 and data.endswith(after)
-                and PLAIN_TEXT(data, len(line) + len(before), len(data) - len(after))
+                and PLAIN_TEXT(data, start := len(line) + len(before), end := len(data) - len(after))
             ):
                 self._room -= 1
+                self._text_bytes += end - start
                 self._stamps.append(self._at)
                 return
         self._parse(data)
@@ -125,9 +128,13 @@ class Connection(asyncio.Protocol):
         if self._framing_bytes > _MAX_FRAMING_BYTES:
             exchange.abandon(Outcome.TOO_LARGE, f"headers passed the limit of {_MAX_FRAMING_BYTES >> 20} MiB")
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers.append((name, value))
+
     def on_headers_complete(self) -> None:
+        headers, self._headers = self._headers, []
         if self.exchange and (status := self._parser.get_status_code()) >= 200:
-            self.exchange.reply.status = status
+            self.exchange.reply.begin(status, headers)
             self.exchange.body = b""  # it can no longer need sending again
 
     def on_body(self, data: bytes) -> None:
@@ -191,5 +198,6 @@ class Connection(asyncio.Protocol):
         if self._grace:
             self._grace.cancel()
         self.exchange = self._grace = exchange.hang_up = None
-        self._room = 0
+        exchange.reply.text_bytes += self._text_bytes
+        self._room = self._text_bytes = 0
         self._owner.finish(exchange)

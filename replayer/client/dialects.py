@@ -20,6 +20,7 @@ class Dialect:
     optional: tuple[str, ...]
     tokenize: Tokenize | None = None
     priority_sign: int = 0  # 1 if the lowest priority is served first, -1 if the highest, 0 if it takes none
+    round_tokens: int = 0  # if it generates in rounds of this many tokens, and only ever stops at the end of one
 
 
 DIALECTS = {
@@ -38,10 +39,11 @@ DIALECTS = {
             Tokenize("/v1/tokenize", "prompt", lambda r: r["count"]),
             priority_sign=-1,
         ),
-        Dialect("tgi", ("stream_options",), Tokenize("/tokenize", "inputs", len)),
+        Dialect("tgi", ("stream_options",), Tokenize("/tokenize", "inputs", len), round_tokens=1024),
         Dialect(
             "llamacpp", ("stream_options", "ignore_eos"), Tokenize("/tokenize", "content", lambda r: len(r["tokens"]))
         ),
+        Dialect("ollama", ("stream_options",)),
         # An unknown server is often a gateway in front of one of the above.
         Dialect("openai", ("stream_options", "ignore_eos")),
     )
@@ -72,9 +74,10 @@ class Template(NamedTuple):
     route: str
     before: bytes
     after: list[bytes]
+    least_tokens: int
 
     def body(self, prompt: bytes, output_tokens: int) -> bytes:
-        return b"".join((self.before, prompt, (b"%d" % output_tokens).join(self.after)))
+        return b"".join((self.before, prompt, (b"%d" % max(output_tokens, self.least_tokens)).join(self.after)))
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ class Form:
     optional: tuple[str, ...]
     extra_body: Mapping[str, Any]
     length_field: str = "max_tokens"
+    least_tokens: int = 1  # the shortest answer that it lets one ask for
 
     @property
     def pins_length(self) -> bool:
@@ -122,4 +126,4 @@ class Form:
         before, _, after = msgspec.json.encode(fields).partition(
             msgspec.json.encode(_PROMPT)[slice(None) if raw else slice(1, -1)]
         )
-        return Template(route, before, after.split(msgspec.json.encode(_LENGTH)))
+        return Template(route, before, after.split(msgspec.json.encode(_LENGTH)), self.least_tokens)

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from replayer.client import kernel
+from replayer.client.address import Address
 from replayer.client.connection import Connection
-from replayer.client.link import Address, Link
+from replayer.client.link import Link
 from replayer.client.transport import IDLE_S, Exchange, clock, loop_pause
 
 _BATCH_S = 0.001
@@ -16,6 +17,9 @@ _EAGER_STREAMS = 32  # below this, waking for every packet is cheap, and keeps a
 _SETTLE_S = 0.02  # llama.cpp hangs up just after a stream, without warning, and would drop a request sent meanwhile
 _DIALS_A_CALL = 16
 _RETRY_AHEAD_S = 1.0
+# A balancer may choose a replica for each connection, so requests that share a few would starve the other replicas.
+# Each gets a new one, as separate users would, up to a rate at which dialling costs next to nothing.
+_RENEWALS_PER_S = 25
 
 
 class Pool:
@@ -25,7 +29,8 @@ class Pool:
         self.reader = reader
         self.finish = finished.append
         self.connections: set[Connection] = set()
-        self.idle: OrderedDict[Connection, None] = OrderedDict()  # oldest first
+        self._unused: OrderedDict[Connection, None] = OrderedDict()  # idle, and oldest first
+        self._used: OrderedDict[Connection, None] = OrderedDict()  # likewise
         self.dials: set[asyncio.Task[None]] = set()
         self._link = link
         self._address = address
@@ -34,15 +39,20 @@ class Pool:
         self._resolved: list[Any] = []
         self._idle_s = IDLE_S
         self._dial_ahead_at = 0.0
+        self._renew_at = 0.0
         self._closes_after_answers = False
+
+    @property
+    def idle(self) -> int:
+        return len(self._unused) + len(self._used)
 
     def send(self, exchange: Exchange) -> None:
         now = clock()
-        while self.idle:
-            connection = next(iter(self.idle))
+        while idle := self._unused or self._used:
+            connection = next(iter(idle))
             if connection.served and now - connection.idle_since < _SETTLE_S:
                 break
-            del self.idle[connection]
+            del idle[connection]
             if connection.usable and now - connection.idle_since < self._idle_s and not connection.hung_up:
                 connection.send(exchange, self._head(exchange), was_idle=True)
                 return
@@ -67,11 +77,11 @@ class Pool:
             exchange.connect_s += clock() - since
             connection.send(exchange, self._head(exchange), was_idle=False)
         else:
-            self.idle[connection] = None
+            (self._used if connection.served else self._unused)[connection] = None
 
     def forget(self, connection: Connection, *, by_server: bool) -> None:
         self.connections.discard(connection)
-        self.idle.pop(connection, None)
+        (self._used if connection.served else self._unused).pop(connection, None)
         if by_server and connection.served and clock() - connection.idle_since < 5 * _SETTLE_S:
             self._closes_after_answers = True
         elif by_server:  # this server's keep-alive is shorter than most: stay well inside it
@@ -79,22 +89,26 @@ class Pool:
 
     def expect(self, requests: int) -> bool:
         now = clock()
-        while self.idle and now - (oldest := next(iter(self.idle))).idle_since > self._idle_s * 0.9:
-            oldest.close()
+        for idle in self._unused, self._used:
+            while idle and now - (oldest := next(iter(idle))).idle_since > self._idle_s * 0.9:
+                oldest.close()
         if now < self._dial_ahead_at:
             return True
-        for _ in range(min(_DIALS_A_CALL, requests + len(self._waiting) - len(self.idle) - len(self.dials))):
+        for _ in range(min(_DIALS_A_CALL, requests + len(self._waiting) - self.idle - len(self.dials))):
             self._start_dial()
-        return len(self.idle) >= requests
+        if self._used and now >= self._renew_at and len(self._unused) + len(self.dials) < requests:
+            self._renew_at = max(self._renew_at, now - 1) + 1 / _RENEWALS_PER_S
+            self._start_dial(renews=True)
+        return self.idle >= requests
 
     def _head(self, exchange: Exchange) -> bytes:
         lines = "".join([f"{name}: {value}\r\n" for name, value in (self._headers | exchange.headers).items()])
         return f"POST {self._address.path(exchange.route)} HTTP/1.1\r\n{lines}content-length: ".encode()
 
-    def _start_dial(self) -> None:
-        self.dials.add(asyncio.create_task(self._dial()))
+    def _start_dial(self, *, renews: bool = False) -> None:
+        self.dials.add(asyncio.create_task(self._dial(renews)))
 
-    async def _dial(self) -> None:
+    async def _dial(self, renews: bool) -> None:
         try:
             connection = await self._connect()
         except Exception as error:  # of any kind, or its request would wait for the timeout
@@ -108,6 +122,8 @@ class Pool:
         else:
             self.connections.add(connection)
             self.release(connection)
+            if renews and self._used:  # only now, so that no request has to wait for the dial
+                next(iter(self._used)).close()
         finally:
             self.dials.discard(asyncio.current_task())
 
@@ -169,7 +185,7 @@ class FastTransport:
     async def pause(self, most_s: float) -> float:
         streams = dials = 0
         for pool in self._pools:
-            streams += len(pool.connections) - len(pool.idle)
+            streams += len(pool.connections) - pool.idle
             dials += len(pool.dials)
         if self._reader is None or not streams:
             return await loop_pause(most_s)

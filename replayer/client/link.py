@@ -12,13 +12,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote
 
 import httpx
 
+from replayer.client.address import Address, parse_address
 from replayer.core.errors import InputError
 from replayer.core.settings import Target
 from replayer.core.text import printable
@@ -29,54 +29,12 @@ from replayer.workload.conduct import expanded
 PATIENCE_S = 10.0
 
 _MOST_PAGE_BYTES = 8 * 2**20
-_KEY_VARIABLES = ("REPLAYER_API_KEY", "OPENAI_API_KEY")
+_AZURE_HOSTS = (".azure.com", ".azure.us", ".azure.cn", ".azure-api.net")
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection", "accept-encoding")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----")
 _DER = b"\x30\x82"
 _SHORTEST_SECRET = 4  # hiding anything shorter would shred ordinary messages
 _PIECE = 12  # this much of a secret is hidden even without the rest
-
-
-@dataclass(frozen=True)
-class Address:
-    secure: bool
-    host: str
-    port: int
-    authority: str
-    prefix: str  # the path before /v1
-    query: str = field(repr=False)  # some gateways take their key here
-
-    def __str__(self) -> str:
-        return f"{'https' if self.secure else 'http'}://{self.authority}{self.prefix}"
-
-    @property
-    def is_loopback(self) -> bool:
-        with suppress(ValueError):
-            return ip_address(self.host).is_loopback or ip_address(self.host).is_unspecified
-        return self.host.rstrip(".").rpartition(".")[2] == "localhost"
-
-    def path(self, route: str) -> str:
-        return self.prefix + route + self.query
-
-    def url(self, route: str) -> str:
-        return f"{self}{route}{self.query}"
-
-
-def parse_address(url: str, flag: str = "--url") -> Address:
-    try:
-        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
-        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
-    except ValueError:
-        raise InputError(f"{flag} has a bad host or port. Write it as http://localhost:8000.") from None
-    if parts.username is not None:
-        raise InputError(f"{flag} holds a user name or password. Put the key in REPLAYER_API_KEY, or use --header.")
-    if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:-]+", host) or port == 0:
-        raise InputError(f"{flag} must be an http or https address, such as http://localhost:8000.")
-    secure = parts.scheme == "https"
-    authority = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
-    prefix = re.sub(r"/v1(/chat/completions|/completions|/models)?$", "", parts.path.rstrip("/"))
-    query = f"?{quote(parts.query, safe='=&%+,:/')}" if parts.query else ""
-    return Address(secure, host, port or (443 if secure else 80), authority, quote(prefix, safe="/%:@=+,"), query)
 
 
 def parse_header(text: str) -> tuple[str, str]:
@@ -169,8 +127,11 @@ def make_link(target: Target, client_headers: Mapping[str, Mapping[str, str]], *
     if not timeout_s:
         raise InputError("--timeout must be above zero.")
     given = dict(parse_header(text) for text in target.headers)
-    if not embedded and (key := _api_key(target.api_key_env)):
+    if not embedded and (key := _api_key(target.api_key_env, addresses)):
         given.setdefault("authorization", f"Bearer {key}")
+        # Azure reads a key from a header of its own, and only a token of Entra ID, which is a JWT, as a bearer.
+        if not key.startswith("eyJ") and all(a.deployment or a.host.endswith(_AZURE_HOSTS) for a in addresses):
+            given.setdefault("api-key", key)
     proxy, notes = (None, ()) if embedded else _proxy(addresses, target.transport)
     values = [value for headers in (given, *own.values()) for value in headers.values()]
     hidden = {part for value in values for part in (value, value.rpartition(" ")[2])}
@@ -198,8 +159,19 @@ def _echoes(secret: str) -> set[str]:
     return {secret, unquote(secret), quote(secret, safe=""), html.escape(secret), escaped, escaped.replace("/", "\\/")}
 
 
-def _api_key(variable: str | None) -> str | None:
-    for name in (variable,) if variable else _KEY_VARIABLES:
+def _is_openais(address: Address) -> bool:
+    """Whether OpenAI's own clients would send OPENAI_API_KEY here. Many users have it set for other programs."""
+    secure, host, port = address.origin
+    if secure and port == 443 and f".{host}".endswith(".api.openai.com"):
+        return True
+    with suppress(InputError):
+        return address.origin == parse_address(os.environ.get("OPENAI_BASE_URL", "")).origin
+    return False
+
+
+def _api_key(variable: str | None, addresses: tuple[Address, ...]) -> str | None:
+    usual = ["REPLAYER_API_KEY", "OPENAI_API_KEY"] if all(map(_is_openais, addresses)) else ["REPLAYER_API_KEY"]
+    for name in [variable] if variable else usual:
         if key := os.environ.get(name, "").strip():
             if not (key.isascii() and key.isprintable()):
                 raise InputError(f"The key in {name} must be printable ASCII on one line.")

@@ -1,6 +1,7 @@
 """The httpx transport: for proxies and HTTP/2, and the reference that the fast one is tested against."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from replayer.client.link import Link
 from replayer.client.transport import DONE_GRACE_S, IDLE_S, Exchange, clock, loop_pause
 from replayer.core.tables import Outcome
 
+_LEAST_CLIENTS = 32  # used in turn, so that a balancer which chooses by connection has enough to spread
 _NOT_HTTP = ("illegal", "bad ", "conflicting", "malformed")  # how h11 opens its complaints
 
 
@@ -21,7 +23,7 @@ class HttpxTransport:
     def __init__(self, link: Link) -> None:
         self.finished: list[Exchange] = []
         self._link = link
-        self._idle: list[list[httpx.AsyncClient]] = [[] for _ in link.addresses]
+        self._idle: list[deque[httpx.AsyncClient]] = [deque() for _ in link.addresses]
         self._tasks: set[asyncio.Task[None]] = set()
 
     def _client(self) -> httpx.AsyncClient:
@@ -56,14 +58,14 @@ class HttpxTransport:
                 exchange.connect_s = exchange.sent_at - (dialled_at or exchange.sent_at)
 
         try:
-            client = idle.pop() if idle else self._client()
+            client = idle.popleft() if len(idle) >= _LEAST_CLIENTS else self._client()
             async with (
                 asyncio.timeout(None) as grace,
                 client.stream(
                     "POST", url, content=exchange.body, headers=exchange.headers, extensions={"trace": trace}
                 ) as response,
             ):
-                reply.status = response.status_code
+                reply.begin(response.status_code, response.headers.raw)
                 async for data in response.aiter_raw():
                     reply.feed(data, clock())
                     if reply.outcome is not None:

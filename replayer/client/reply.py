@@ -1,7 +1,12 @@
 """One reply, from the bytes of its body to the times of its tokens. No I/O, and no clock of its own."""
 
 import json
+import re
+import time
 from array import array
+from collections.abc import Iterable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import msgspec
@@ -18,6 +23,11 @@ _TIMINGS = (
     ("decode_s", "generation_time_ms", "predicted_ms"),
 )
 _BOM = b"\xef\xbb\xbf"
+_BYTES_A_TOKEN = 3  # few tokens are shorter
+# TGI gives every error in a stream the code 422, so its words must tell.
+_REFUSAL = re.compile(rb'"(?:code|status|status_code)": ?"?(?:429|503|529)\b|overloaded|queue is full', re.IGNORECASE)
+# Those whose message is in the server's words.
+QUOTING_OUTCOMES = (Outcome.REJECTED, Outcome.HTTP_ERROR, Outcome.STREAM_ERROR, Outcome.MALFORMED)
 
 
 class _Message(msgspec.Struct, gc=False):
@@ -78,12 +88,24 @@ def _decode_leniently(payload: bytes) -> _Event | None:
         return None
 
 
+def _delay_s(retry_after: str) -> float:
+    """The header gives seconds, or a date."""
+    with suppress(ValueError):
+        return max(0.0, float(retry_after))
+    with suppress(ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    return 0.0
+
+
 def error_message(body: bytes) -> str:
     """What the server said, from any of the shapes that errors come in."""
     try:
         said = msgspec.json.decode(body)
         while isinstance(said, dict) and (inner := said.get("error") or said.get("message") or said.get("detail")):
             said = inner
+        if isinstance(said, list) and said and all(isinstance(each, dict) and "msg" in each for each in said):
+            # FastAPI's validation errors, each of which also has a copy of the input.
+            return "; ".join(f"{each['msg']} {each.get('loc', '')}".strip() for each in said)
         return str(said)
     except _UNREADABLE:
         return body.decode(errors="replace")
@@ -92,7 +114,10 @@ def error_message(body: bytes) -> str:
 class Reply:
     """Call `feed` with the body as it arrives, then `end`. `outcome` is set as soon as it is certain."""
 
-    def __init__(self, output_tokens: int, *, cancel_chunks: int = 0, keep_text: bool = False) -> None:
+    def __init__(
+        self, output_tokens: int, *, cancel_chunks: int = 0, keep_text: bool = False, overruns: bool = False
+    ) -> None:
+        """`overruns` is for a server that sends an event for each token, and would go on past `output_tokens`."""
         self.text: list[str] | None = [] if keep_text else None  # the answer's, for a later turn to carry
         self.status: int | None = None
         self.outcome: Outcome | None = None
@@ -106,9 +131,19 @@ class Reply:
         self.queue_s: float | None = None
         self.prefill_s: float | None = None
         self.decode_s: float | None = None
+        self.retry_after_s = 0.0
+        self.encoding: str | None = None  # if the body is compressed
+        self.text_bytes = 0
         self.done = False  # the server said [DONE]
         self.streaming = False
         self.most_chunks = cancel_chunks - 1 if cancel_chunks else output_tokens + _MAX_EXTRA_CHUNKS
+        self._overruns = overruns and not cancel_chunks
+        if self._overruns:
+            self.most_chunks = output_tokens - 1
+        self._first_bytes = 0
+        self._counted_at_first = 0  # by a server that gives its count so far with each chunk
+        self._reasoning_tokens = 0
+        self._showed_reasoning = False
         self._lone_text: str | None = None  # of the last event, if it held a token and nothing else
         self._output_tokens = output_tokens
         self._finish_reason: str | None = None
@@ -119,12 +154,41 @@ class Reply:
         self._after_cr = False
         self._error_event = False
 
+    @property
+    def tokens_at_first(self) -> int | None:
+        """How many of `completion_tokens` the server had made when the first chunk came."""
+        tokens, chunks = self.completion_tokens, len(self.stamps)
+        if not tokens or not chunks:
+            return None
+        most = max(tokens - chunks + 1, 1)  # each later chunk has at least one
+        unseen = 0 if self._showed_reasoning else min(self._reasoning_tokens, most - 1)
+        if self._counted_at_first:
+            return min(max(self._counted_at_first, unseen + 1), most)
+        # Otherwise its share of the text must tell. Tokens that show no text would swell that, hence the bound.
+        first, later = self._first_bytes, self.text_bytes - self._first_bytes
+        bound = max(first / _BYTES_A_TOKEN, first * (chunks - 1) / max(later, 1))
+        held = min((tokens - unseen) * first / max(self.text_bytes, 1), bound)
+        return min(unseen + max(round(held), 1), most)
+
+    def begin(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
+        self.status = status
+        for name, value in headers:
+            if (name := name.lower()) == b"content-encoding" and value.strip().lower() not in (b"", b"identity"):
+                self.encoding = value.decode("latin-1")
+            elif name == b"retry-after":
+                self.retry_after_s = _delay_s(value.decode("latin-1"))
+
     def feed(self, data: bytes, at: float) -> None:
         if self.outcome is not None:
             return
         if self.streaming:
             self._feed_stream(data, at)
             return
+        if self.encoding:
+            data = f"the reply is compressed with {self.encoding}, although the request asked for none".encode()
+            if self.status == 200:
+                self.fail(Outcome.MALFORMED, f"{data.decode()}. Turn compression off in the server or its proxy", at)
+            self._buffer.clear()
         self._buffer += data
         self.end_at = at
         if self.status != 200:
@@ -226,7 +290,7 @@ class Reply:
         if line.startswith(b"data:"):
             payload = line[5:]
             if self._error_event:
-                self.fail(Outcome.STREAM_ERROR, error_message(payload.strip()), at)
+                self._error(payload.strip(), at)
             # An event of several lines waits for its end: trying it at every line would take quadratic time.
             elif not self._data and self._event(payload, at):
                 pass
@@ -241,7 +305,7 @@ class Reply:
             if not self._event(payload, at):
                 self.fail(Outcome.MALFORMED, f"not a completion event: {error_message(payload.strip())}", at)
         elif line.startswith(b"error:"):
-            self.fail(Outcome.STREAM_ERROR, error_message(line[6:].strip()), at)
+            self._error(line[6:].strip(), at)
         elif line.startswith(b"event:"):
             self._error_event = line[6:].strip() == b"error"
 
@@ -253,8 +317,9 @@ class Reply:
             if (lenient := _decode_leniently(payload)) is None:
                 return False
             event = lenient
+        chunks = len(self.stamps)
         if event.error or (event.message and not event.choices):
-            self.fail(Outcome.STREAM_ERROR, error_message(payload), at)
+            self._error(payload, at)
         elif event.choices:
             self._choice(event.choices[0], at)
         elif event.token is not None or event.generated_text is not None:
@@ -262,16 +327,29 @@ class Reply:
         if event.usage or event.metrics or event.timings:
             self._counts(event)
             self._lone_text = None
+            if not chunks and self.stamps:
+                self._counted_at_first = self.completion_tokens or 0
+        if self._overruns and self.outcome is None and not self._finish_reason:
+            self.most_chunks -= len(self.stamps) == chunks  # a token with no text
+            if len(self.stamps) > self.most_chunks:
+                self.completion_tokens = self._output_tokens
+                self._conclude(at)
         return True
+
+    def _error(self, payload: bytes, at: float) -> None:
+        refused = not self.stamps and _REFUSAL.search(payload)
+        self.fail(Outcome.REJECTED if refused else Outcome.STREAM_ERROR, error_message(payload), at)
 
     def _choice(self, choice: _Choice, at: float) -> None:
         said = choice.delta or choice.message
         text = said.content if said else choice.text
         thought = said and (said.reasoning or said.reasoning_content)
+        if thought:
+            self._showed_reasoning = True
         if text or (said and said.refusal):
             self._token(at, text)
         elif thought or (said and said.tool_calls):
-            self._token(at, None, answer=False)
+            self._token(at, thought, answer=False)
         elif text is not None:
             self._silent_at = at
         if choice.finish_reason:
@@ -280,12 +358,16 @@ class Reply:
             self._lone_text = token
 
     def _token(self, at: float, text: object, *, answer: bool = True) -> None:
+        if isinstance(text, str):
+            self.text_bytes += len(text.encode())
+            if answer and self.text is not None:
+                self.text.append(text)
+        if not self.stamps:
+            self._first_bytes = self.text_bytes
         self.stamps.append(at)
-        if self.text is not None and isinstance(text, str):
-            self.text.append(text)
         if self.first_answer_at is None and answer:
             self.first_answer_at = at
-        if len(self.stamps) <= self.most_chunks:
+        if len(self.stamps) <= self.most_chunks or self._overruns:
             return
         if self.most_chunks < self._output_tokens:
             if self.streaming:
@@ -313,6 +395,8 @@ class Reply:
     def _counts(self, event: _Event) -> None:
         self.prompt_tokens = _count(self.prompt_tokens, event.usage, "prompt_tokens")
         self.completion_tokens = _count(self.completion_tokens, event.usage, "completion_tokens")
+        reasoning = _count(self._reasoning_tokens, event.usage, "reasoning_tokens")  # SGLang
+        self._reasoning_tokens = _count(reasoning, event.usage, "completion_tokens_details", "reasoning_tokens") or 0
         cached = _count(self.cached_tokens, event.timings, "cache_n")
         self.cached_tokens = _count(cached, event.usage, "prompt_tokens_details", "cached_tokens")
         for name, vllm, llamacpp in _TIMINGS:

@@ -9,7 +9,8 @@ from typing import Protocol
 import numpy as np
 
 from replayer.client.bodies import Bodies
-from replayer.client.reply import Reply
+from replayer.client.echo import without_echo
+from replayer.client.reply import QUOTING_OUTCOMES, Reply
 from replayer.client.server import Server
 from replayer.client.stalls import Stalls
 from replayer.client.tally import GiveUp, Standing, Tally
@@ -47,6 +48,7 @@ class Overseer(Protocol):
 class Scheduler:
     def __init__(self, plan: Plan, server: Server, transport: Transport, overseer: Overseer) -> None:
         self.stalls = Stalls()
+        self._overruns = server.overruns
         self._plan, self._link, self._transport, self._overseer = plan, server.link, transport, overseer
         self._planned_s, self._output_tokens, self._stream, self._cancel_tokens = (
             plan.column(name).data for name in ("due_s", "output_tokens", "stream", "cancel_tokens")
@@ -116,8 +118,10 @@ class Scheduler:
         agenda, sends = self._agenda, 0
         while clock() >= (due_at := self._start + agenda.next_s) and sends < _SENDS_A_TURN:
             i, sends = agenda.pop(), sends + 1
-            keep_text = self._bodies.is_carried(i)
-            reply = Reply(self._output_tokens[i], cancel_chunks=self._cancel_tokens[i], keep_text=keep_text)
+            tokens, keep_text = self._output_tokens[i], self._bodies.is_carried(i)
+            reply = Reply(
+                tokens, cancel_chunks=self._cancel_tokens[i], keep_text=keep_text, overruns=self._overruns(tokens)
+            )
             self._open[i] = exchange = self._bodies.exchange(i, due_at, reply)
             self._transport.send(exchange)
             self._tally.now.sent += 1
@@ -141,14 +145,22 @@ class Scheduler:
             if now - exchange.due_at < timeout_s:
                 break
             if exchange.reply.outcome is None:
-                exchange.abandon(Outcome.TIMEOUT, f"not finished within {format_duration(timeout_s)}")
+                self._time_out(exchange, now, f"not finished within {format_duration(timeout_s)}")
         while self._patience and self._patience[0][0] <= now:
             at, i, due_at = heappop(self._patience)
             if (waiting := self._open.get(i)) and waiting.due_at == due_at and not waiting.reply.stamps:
-                waiting.abandon(Outcome.TIMEOUT, f"the client gave up after {format_duration(at - due_at)}")
+                self._time_out(waiting, now, f"the client gave up after {format_duration(at - due_at)}")
         if now >= self._report_at:
             self._report_at = now + _REPORT_S
             self._overseer.hear(self.standing())
+
+    def _time_out(self, exchange: Exchange, now: float, message: str) -> None:
+        """It is the server's doing only if the server had most of the time."""
+        late_s = 0.0 if exchange.sent_at is None else exchange.sent_at - exchange.connect_s - exchange.due_at
+        if max(late_s, self.stalls.longest_within_s(exchange.due_at, now)) > (now - exchange.due_at) / 2:
+            exchange.abandon(Outcome.CLIENT_STALL, "its time ran out while the generator was stalled")
+        else:
+            exchange.abandon(Outcome.TIMEOUT, message)
 
     def _record_finished(self, between: Callable[[], None], *, last: bool = False) -> None:
         finished = self._transport.finished
@@ -156,14 +168,27 @@ class Scheduler:
             i, reply = exchange.request_id, exchange.reply
             assert reply.outcome is not None and reply.end_at is not None
             del self._open[i]
-            if not last and self._agenda.retried(i, reply.end_at - self._start, reply.outcome, reply.status):
+            # A client does not wait longer to try again than it would wait for an answer.
+            waits = not last and reply.retry_after_s <= self._link.timeout_s
+            end_s = reply.end_at - self._start
+            if waits and self._agenda.retried(i, end_s, reply.outcome, reply.status, reply.retry_after_s):
                 self._first_attempts.setdefault(i, exchange)
             else:
+                reply.error = self._fit_to_store(exchange)
                 self._bodies.answered(i, reply)
-                self._agenda.ended(i, reply.end_at - self._start)
+                self._agenda.ended(i, end_s)
                 self._record(exchange)
             between()
         finished.clear()
+
+    def _fit_to_store(self, exchange: Exchange) -> str | None:
+        """The reply's error, with no key and no prompt."""
+        reply = exchange.reply
+        message = reply.error and self._link.scrub(reply.error)
+        if not message or reply.outcome not in QUOTING_OUTCOMES:
+            return message
+        # Made anew, since keeping the body of every open request would cost far more.
+        return without_echo(message, self._bodies.exchange(exchange.request_id, exchange.due_at, reply).body)
 
     def _record(self, exchange: Exchange) -> None:
         row = self._row(exchange, self._first_attempts.pop(exchange.request_id, exchange))
@@ -199,11 +224,12 @@ class Scheduler:
             end_s=reply.end_at - start,
             prompt_tokens=reply.prompt_tokens,
             completion_tokens=reply.completion_tokens,
+            tokens_at_first=reply.tokens_at_first if stamps else None,
             cached_tokens=reply.cached_tokens,
             chunks=len(reply.stamps),
             status=reply.status,
             outcome=reply.outcome.value,
-            error=None if reply.error is None else self._link.scrub(reply.error),
+            error=reply.error,
             queue_s=reply.queue_s,
             max_gap_s=max_gap_s,
             connect_s=connect_s,

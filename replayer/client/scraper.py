@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 import httpx
 import msgspec
 
+from replayer.client.address import parse_address
 from replayer.client.gauges import Gauges, Series, parse_page
-from replayer.client.link import Link, fetch, parse_address, trust
+from replayer.client.link import Link, fetch, trust
 from replayer.core.child import start_child
 from replayer.core.errors import InputError
 from replayer.core.settings import Target

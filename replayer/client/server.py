@@ -1,6 +1,7 @@
 """Get ready to load a server: a few trial requests find the fields it takes and how it counts a prompt."""
 
 import random
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,10 +10,12 @@ from dataclasses import dataclass, replace
 import httpx
 import msgspec
 
+from replayer.client.address import Address
 from replayer.client.dialects import DIALECTS, OWN_FIELDS, Form
 from replayer.client.discover import Identity, check_access, identify, unreachable
-from replayer.client.link import PATIENCE_S, Address, Link, fetch
-from replayer.client.reply import Reply
+from replayer.client.echo import without_echo
+from replayer.client.link import PATIENCE_S, Link, fetch
+from replayer.client.reply import QUOTING_OUTCOMES, Reply
 from replayer.client.tokenizer import FEWEST_WORDS, local_wording
 from replayer.core.errors import InputError
 from replayer.core.settings import Target
@@ -22,6 +25,7 @@ from replayer.workload.words import WORDS
 
 _TRIAL_WORDS = 8
 _TRIAL_TIMEOUT_S = 120.0
+_LEAST_LENGTHS = (16, 256)  # to try where a server refuses to give one token, and does not say what it wants
 _LOST_WITHOUT = {
     "stream_options": "streams may carry no token counts",
     "ignore_eos": "answers may be shorter than planned",
@@ -47,6 +51,11 @@ class Server:
     def idle_latency_s(self) -> float:
         return min(self.trial_latencies_s, default=0.0)
 
+    def overruns(self, output_tokens: int) -> bool:
+        """Whether it would generate more than this if asked for it, so that the client has to hang up."""
+        size = DIALECTS[self.identity.dialect].round_tokens
+        return 0 < size < output_tokens and output_tokens % size > 0
+
     def trial_latency_s(self, patience_s: float = _TRIAL_TIMEOUT_S) -> float | None:
         """How long the slowest address takes over a one-token request, up to a timeout. None if any fails."""
         with self.link.client(PATIENCE_S) as client, suppress(httpx.HTTPError):
@@ -67,12 +76,17 @@ def connect(link: Link, target: Target, plan: Plan, patience_s: float | None = N
         msgspec.json.encode(target.extra_body)
     except (TypeError, ValueError) as error:
         raise InputError(f"--extra-body cannot be sent as JSON: {error}.") from None
-    trials, latencies_s = 0, []
+    if target.api == "chat" and link.addresses[0].api:
+        target = msgspec.structs.replace(target, api=link.addresses[0].api)
+    trial_s, latencies_s = patience_s or _TRIAL_TIMEOUT_S, []
     with link.client(PATIENCE_S) as client:
         labels = plan.rows["model"].dropna().unique().tolist()
         wanted = [plan.models.get(label, label) for label in labels]
         identities = [identify(client, link, address, target, wanted) for address in link.addresses]
         identity = _agreed(identities, link)
+        plainest = Form(target.api, identity.model, (), target.extra_body)
+        located = [_located(client, link, each.address, plainest, trial_s) for each in identities]
+        link, trials = replace(link, addresses=tuple(address for address, _ in located)), sum(n for _, n in located)
         dialect = DIALECTS[identity.dialect]
         wording = local_wording(target.tokenizer, target.api) if target.tokenizer else None
 
@@ -80,21 +94,23 @@ def connect(link: Link, target: Target, plan: Plan, patience_s: float | None = N
             nonlocal trials
             trials += 1
             with _reaching(link, address):
-                reply = _trial(client, link, address, form, prompt, patience_s or _TRIAL_TIMEOUT_S)
+                reply = _trial(client, link, address, form, prompt, trial_s)
             if reply.outcome is Outcome.OK and reply.end_at:
                 latencies_s.append(reply.end_at)
             check_access(link, address, reply.status, reply.error or "")
+            if reply.encoding:
+                raise InputError(f"{address} cannot be measured: {link.scrub(reply.error or '')}.")
             # A web site that answers every path with its front page lists no model either.
             if reply.status in (404, 405, 501) or (reply.outcome is Outcome.MALFORMED and not identity.models):
                 raise InputError(
-                    f"{address}{form.template(stream=True).route} did not serve the model {form.model!r} "
+                    f"{address}{address.route(form.template(stream=True).route)} did not serve the model {form.model!r} "
                     f"({link.scrub(reply.error or '')}). Check --url, --model and --api."
                 )
             return reply
 
-        extras = dialect.optional + ("priority",) * bool(plan.ranks and dialect.priority_sign)
+        extras = dialect.optional + ("priority",) * bool(plan.ranks and identity.priority_sign)
         optional = () if target.api == "generate" else tuple(n for n in extras if n not in target.extra_body)
-        form, first, notes = _accepted_form(ask, link, Form(target.api, identity.model, optional, target.extra_body))
+        form, first, notes = _accepted_form(ask, link, replace(plainest, optional=optional))
         for address in link.addresses[1:]:
             ask(form, _trial_text(), address)
         models, remarks = _models(plan, labels, identity, forced=target.model is not None)
@@ -109,12 +125,29 @@ def connect(link: Link, target: Target, plan: Plan, patience_s: float | None = N
             notes.append(f"A trial request failed ({link.scrub(first.error or '')}). The run goes ahead.")
     if "usage" not in wording.method:
         notes.append("The server gave no usable prompt_tokens, so prompt lengths could not be checked before the run.")
-    if identity.dialect == "tgi":
-        notes.append("TGI cannot be held to an output length, so answers may be shorter than planned.")
-    if plan.ranks and not dialect.priority_sign:
-        notes.append(f"The {identity.dialect} dialect has no priorities, so every request is served alike.")
+    if "ignore_eos" not in dialect.optional:
+        notes.append("This server cannot be held to an output length, so answers may be shorter than planned.")
+    if plan.rows["output_tokens"].min() < form.least_tokens:
+        notes.append(f"The server refuses to give under {form.least_tokens} tokens, so no request asks for fewer.")
+    if plan.ranks and identity.priority_note:
+        notes.append(identity.priority_note)
     every_note = *link.notes, *identity.notes, *notes, *remarks
     return Server(link, identity, form, wording, models, trials, tuple(latencies_s), every_note)
+
+
+def _located(client: httpx.Client, link: Link, address: Address, form: Form, patience_s: float) -> tuple[Address, int]:
+    """The reading of the URL under which requests are served, and how many trial requests it took to find."""
+    readings, forbidden = address.readings(), []
+    if len(readings) == 1:
+        return address, 0
+    for trials, reading in enumerate(readings, 1):
+        with _reaching(link, address):
+            reply = _trial(client, link, reading, form, _trial_text(), patience_s)
+        if reply.status in (401, 403):
+            forbidden.append(reading)
+        elif reply.status not in (404, 405, 501) and reply.outcome is not Outcome.MALFORMED:
+            return reading, trials
+    return [*forbidden, *readings][0], len(readings)
 
 
 def _models(plan: Plan, labels: list[str], identity: Identity, *, forced: bool) -> tuple[dict[str, str], list[str]]:
@@ -159,14 +192,13 @@ def _trial_text() -> bytes:
 
 
 def _trial(client: httpx.Client, link: Link, address: Address, form: Form, prompt: bytes, patience_s: float) -> Reply:
-    """Ask for one token. The reply's times count from the sending."""
+    """Ask for one token, or the fewest that the server gives. The reply's times count from the sending."""
     template, reply, started = form.template(stream=True), Reply(1), time.perf_counter()
+    body = template.body(prompt, 1)
     timeout_s = min(link.timeout_s, patience_s, _TRIAL_TIMEOUT_S)
     try:
-        with client.stream(
-            "POST", address.url(template.route), content=template.body(prompt, 1), timeout=timeout_s
-        ) as response:
-            reply.status = response.status_code
+        with client.stream("POST", address.url(template.route), content=body, timeout=timeout_s) as response:
+            reply.begin(response.status_code, response.headers.raw)
             for data in response.iter_raw():
                 reply.feed(data, time.perf_counter() - started)
                 if time.perf_counter() - started > timeout_s:
@@ -178,6 +210,7 @@ def _trial(client: httpx.Client, link: Link, address: Address, form: Form, promp
     except (httpx.ReadError, httpx.RemoteProtocolError):
         reply.end(time.perf_counter() - started, broken=True)
     reply.end(time.perf_counter() - started)
+    reply.error = reply.error and without_echo(link.scrub(reply.error), body)
     return reply
 
 
@@ -187,18 +220,12 @@ def _accepted_form(ask: Ask, link: Link, wanted: Form) -> tuple[Form, Reply, lis
     def refused(reply: Reply) -> bool:
         # Gateways pass a refusal on as a 500, or inside a stream. Then only the field's name gives it away.
         named = any(name in (reply.error or "") for name in (*wanted.optional, wanted.length_field))
-        return reply.status in (400, 422) or (named and reply.outcome in (Outcome.HTTP_ERROR, Outcome.STREAM_ERROR))
+        return reply.status in (400, 422) or (named and reply.outcome in QUOTING_OUTCOMES)
 
     first = ask(wanted, _trial_text())
     if not refused(first):
         return wanted, first, []
-    form = replace(wanted, optional=())
-    if refused(answer := ask(form, _trial_text())):
-        said = link.scrub(answer.error or "")
-        form = replace(form, length_field="max_completion_tokens")
-        if refused(answer := ask(form, _trial_text())):
-            advice = "Check --extra-body." if form.extra_body else "Check --model, or try another --api."
-            raise InputError(f"{link.addresses[0]} refuses the plainest request ({said}). {advice}")
+    form, answer = _plainest_form(ask, link, replace(wanted, optional=()), refused)
     notes = []
     for name in wanted.optional:
         fuller = replace(form, optional=(*form.optional, name))
@@ -207,6 +234,22 @@ def _accepted_form(ask: Ask, link: Link, wanted: Form) -> tuple[Form, Reply, lis
         else:
             form, answer = fuller, reply
     return form, answer, notes
+
+
+def _plainest_form(ask: Ask, link: Link, bare: Form, refused: Callable[[Reply], bool]) -> tuple[Form, Reply]:
+    """Servers differ in what they call the output length, and in the least that it may be."""
+    forms, errors = [bare, replace(bare, length_field="max_completion_tokens")], []
+    for form in forms:
+        if not refused(answer := ask(form, _trial_text())):
+            return form, answer
+        errors.append((answer.error or "").removeprefix(f"HTTP {answer.status}: "))
+    named = sorted({int(number) for number in re.findall(r"\b\d{1,3}\b", " ".join(errors))} - {0, 1})
+    for least_tokens in sorted({*named[:3], *_LEAST_LENGTHS}):
+        for form in (replace(each, least_tokens=least_tokens) for each in forms):
+            if not refused(answer := ask(form, _trial_text())):
+                return form, answer
+    advice = "Check --extra-body." if bare.extra_body else "Check --model, or try another --api."
+    raise InputError(f"{link.addresses[0]} refuses the plainest request ({errors[0]}). {advice}")
 
 
 def _route_wording(client: httpx.Client, address: Address, identity: Identity) -> Wording | None:

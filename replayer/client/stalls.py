@@ -55,11 +55,17 @@ class Stalls:
         lengths = self._lengths[self._overlapping(start, end)]
         return len(lengths), max(lengths, default=0.0)
 
+    def longest_within_s(self, start: float, end: float) -> float:
+        return max(self._within_s(start, end), default=0.0)
+
     def of_dial_s(self, start: float, end: float) -> float:
         """How much of this wait for a connection can be our own doing: each step of a dial waits for a turn."""
+        return sum(nlargest(_TURNS_A_DIAL, self._within_s(start, end)))
+
+    def _within_s(self, start: float, end: float) -> Iterable[float]:
         stalls = self._overlapping(start, end)
         spans = zip(self._starts[stalls], self._ends[stalls], strict=True)
-        return sum(nlargest(_TURNS_A_DIAL, (min(ended, end) - max(began, start) for began, ended in spans)))
+        return (min(ended, end) - max(began, start) for began, ended in spans)
 
     def _overlapping(self, start: float, end: float) -> slice:
         return slice(bisect_left(self._ends, start), bisect_right(self._starts, end))

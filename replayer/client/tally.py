@@ -111,7 +111,9 @@ class Tally:
             self._observe("e2e", row.end_s - due_s)
             if row.first_token_s is not None:
                 self._observe("ttft", ttft_s)
-                if (row.chunks or 0) > 1 and (intervals := (row.completion_tokens or 0) - 1) > 0:
+                if (row.chunks or 0) > 1 and (
+                    intervals := (row.completion_tokens or 0) - (row.tokens_at_first or 1)
+                ) > 0:
                     self._observe("tpot", (row.end_s - row.first_token_s) / intervals)
 
     def _observe(self, name: str, seconds: float) -> None:

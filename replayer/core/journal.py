@@ -45,6 +45,7 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     prefill_s: float | None = None
     decode_s: float | None = None
     worker: int = 0
+    tokens_at_first: int | None = None
 
 
 def packed(row: Row) -> bytes:

@@ -109,7 +109,7 @@ class Target(Settings, frozen=True, kw_only=True):
     model: str | None = None
     tokenizer: str | None = None
     api: Literal["chat", "completions", "generate"] = "chat"
-    dialect: Literal["auto", "vllm", "tgi", "sglang", "llamacpp", "openai"] = "auto"
+    dialect: Literal["auto", "vllm", "tgi", "sglang", "llamacpp", "ollama", "openai"] = "auto"
     transport: Literal["fast", "httpx"] = "fast"
     context_tokens: Count | None = None
     timeout: str = "10m"

@@ -192,7 +192,7 @@ def _cold_start(server: Server) -> ColdStart | None:
 
 def _client_facts(server: Server, target: Target) -> ClientFacts:
     return ClientFacts(
-        api=target.api,
+        api=server.form.api,
         transport=target.transport,
         timeout_s=server.link.timeout_s,
         tokenizer=target.tokenizer,

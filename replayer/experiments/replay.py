@@ -77,7 +77,10 @@ def describe_plan(plan: Plan) -> str:
     if plan.concurrency:
         return f"{len(plan.rows):,} requests in a closed loop of {plan.concurrency:,}, so the server sets the pace"
     text = f"{len(plan.rows):,} requests over {format_duration(plan.duration_s)}"
-    if plan.rate_rps:
+    if "think_s" in plan.rows and (last_s := plan.rows["due_s"].max()) > 1.1 * plan.duration_s:
+        text = f"{len(plan.rows):,} requests in sessions that start over {format_duration(plan.duration_s)}"
+        text += f" and go on for {format_duration(last_s)} or more"
+    elif plan.rate_rps:
         text += f", {format_number(plan.rate_rps)} requests/s"
     if plan.speedup is None:
         return f"{text}, generated"

@@ -63,6 +63,8 @@ def saved_trials(folder: Path, slos: Sequence[Slo]) -> list[Trial]:
 
 def as_trial(run: Run, facts: StepFacts, slos: Sequence[Slo], *, is_rate: bool = True) -> Trial:
     analysis = analyse(run, slos)
-    rate_rps = facts.level if is_rate and facts.level and not facts.case else analysis.summary.offered_rps or 0.0
+    # Later turns of a session wait for answers, so they come more slowly than planned.
+    as_planned = is_rate and facts.level and not facts.case and "think_s" not in run.rows
+    rate_rps = facts.level if as_planned else analysis.summary.offered_rps or 0.0
     place = {name: getattr(facts, name) for name in ("number", "role", "level", "case")}
     return Trial(Step(**asdict(analysis.summary), **place, rate_rps=rate_rps), analysis.samples)

@@ -14,7 +14,7 @@ import numpy as np
 from replayer.analysis.results import Step
 from replayer.analysis.samples import Columns, Samples, count_gaps
 from replayer.core.slo import Slo, covered
-from replayer.core.tables import Flags, Floats, Outcome, Run
+from replayer.core.tables import Flags, Floats, Run
 
 SECTIONS = 15
 HOPELESS = 20.0  # times the bound
@@ -168,6 +168,5 @@ def lengths(columns: Columns) -> tuple[Flags, Flags]:
 def refusal_ms(played: Played) -> float | None:
     """The p99 time to be turned away, if one request in a hundred was."""
     columns = played.columns
-    turned = columns.ended_as(Outcome.REJECTED) | (columns.failed & (columns["status"] == 503))
-    turned &= ~np.isnan(columns["end_s"])
+    turned = columns.refused() & ~np.isnan(columns["end_s"])
     return 1000 * float(np.percentile(columns.measured("e2e")[turned], 99)) if turned.mean() >= 0.01 else None

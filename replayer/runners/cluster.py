@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, TextIO, cast
 from unittest.mock import patch
 
-from replayer.client.link import parse_address
+from replayer.client.address import parse_address
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.text import printable
 from replayer.runners.line import Line

@@ -27,14 +27,16 @@ _START_S = 60.0
 _SLOW_START_S = 10.0
 _TOO_BUSY = 0.8
 _MOST_A_CORE = 8
+_COSTS = {"fast": 1, "httpx": 5}  # in CPU, by transport
 
 
 class Crew:
-    """With no `hire`, this process sends the load itself. With no `size`, it grows to what each plan needs."""
+    """With no `size`, it grows to what each plan needs. If `here`, this process plays a plan that needs only one."""
 
     def __init__(
         self,
-        hire: Callable[[], Line] | None,
+        hire: Callable[[], Line],
+        here: bool,
         size: int | None,
         cores: int,
         patience_s: float,
@@ -46,7 +48,8 @@ class Crew:
         self._far: list[Line] = []
         self._servers: list[Server] = []
         self._dearer = 1.0  # how much more than expected the load has cost here
-        self._call_up(size or 1)
+        self._here = here
+        self._call_up(0 if here and size in (None, 1) else size or 1)
 
     def meet(self, server: Server) -> None:
         """Wait for the workers, and see that they can all reach this server."""
@@ -57,13 +60,15 @@ class Crew:
     def play(
         self, plan: Plan, server: Server, folder: Path, give_up: GiveUp | None, on_standing: Callable[[Standing], None]
     ) -> Run:
-        if self._hire is None:
-            return record_run(plan, server, folder, give_up, on_standing, play_local)
-        needed = 0.0 if self._size else workers_needed(plan)
-        self._grow(math.ceil(needed * self._dearer - 1e-9))
-        run = record_run(plan, server, folder, give_up, on_standing, partial(drive, self._lines))
+        needed = 0.0 if self._size else workers_needed(plan) * _COSTS[server.link.transport]
+        wanted = self._size or math.ceil(needed * self._dearer - 1e-9)
+        alone = self._here and min(wanted, self._size or self._cores) <= 1
+        if not alone and not self._size:
+            self._grow(wanted)
+        play = play_local if alone or not self._lines else partial(drive, self._lines)
+        run = record_run(plan, server, folder, give_up, on_standing, play)
         if needed and any((worker.busy or 0) > _TOO_BUSY for worker in run.info.workers):
-            self._dearer = max(self._dearer, 2 * len(self._lines) / needed)
+            self._dearer = max(self._dearer, 2 * len(run.info.workers) / needed)
         return run
 
     def close(self) -> None:
@@ -78,13 +83,13 @@ class Crew:
         try:
             self._greet()
         except NoAnswerError as error:
-            self._note(f"{error} Going on with {len(self._lines)}.")
+            self._note(f"{error} Going on with {len(self._lines) or 1}.")
             for line, _ in self._newcomers:
                 line.close()
-            self._newcomers, self._size = [], len(self._lines)
+            self._newcomers, self._size = [], len(self._lines) or 1
 
     def _call_up(self, count: int) -> None:
-        for line in (self._hire() for _ in range(count)) if self._hire else ():
+        for line in (self._hire() for _ in range(count)):
             self._newcomers.append((line, line.ask("hello")))
 
     def _greet(self) -> None:
@@ -137,9 +142,10 @@ def _cores() -> int:
 
 @contextmanager
 def open_crew(target: Target, note: Callable[[str], None]) -> Iterator[Crew]:
-    workers = target.workers or ("auto" if target.ray else 1)
+    workers = target.workers or "auto"
     size, patience_s = None if workers == "auto" else int(workers), max(_START_S, parse_duration(target.wait, "--wait"))
-    hire, cores = None if size == 1 else process_line, _cores()
+    hire: Callable[[], Line] = process_line
+    cores = _cores()
     if size and target.ray in (None, "local") and size > cores:
         if size > _MOST_A_CORE * cores:
             raise InputError(f"--workers {size} is too many for {cores} cores. For more machines, use --ray.")
@@ -149,6 +155,6 @@ def open_crew(target: Target, note: Callable[[str], None]) -> Iterator[Crew]:
             from replayer.runners.cluster import joined
 
             hire, cores = stack.enter_context(joined(target.ray, max(size or 1, cores), note))
-        crew = Crew(hire, size, cores, patience_s, note)
+        crew = Crew(hire, target.ray is None, size, cores, patience_s, note)
         stack.callback(crew.close)
         yield crew

@@ -44,14 +44,14 @@ class Agenda:
         self._advance()
         return request_id
 
-    def retried(self, request_id: int, end_s: float, outcome: Outcome, status: int | None) -> bool:
-        """Whether the request's client tries again, in which case that is now on the agenda."""
+    def retried(self, request_id: int, end_s: float, outcome: Outcome, status: int | None, least_s: float = 0) -> bool:
+        """Whether the request's client tries again, after `least_s` at least. If so, that is now on the agenda."""
         retry, made = self.retry_of(request_id), self.attempts.get(request_id, 1)
         if retry is None or made >= retry.attempts or not (outcome in _WORTH_RETRYING or (status or 0) >= 500):
             return False
         self.attempts[request_id] = made + 1
         jitter = 0.5 + (self._ids[request_id] * 101 + made) * _GOLDEN % 1
-        heappush(self._waiting, (end_s + retry.backoff_s * 2 ** (made - 1) * jitter, request_id))
+        heappush(self._waiting, (end_s + max(retry.backoff_s * 2 ** (made - 1) * jitter, least_s), request_id))
         self._advance()
         return True
 

@@ -45,6 +45,10 @@ def joined_laps(laps: Laps, count: int) -> Plan:
     return replace(each[0], rows=rows, duration_s=sum(map(_period_s, each)), peak_s=None)
 
 
+def looped(plan: Plan, count: int) -> Plan:
+    return joined_laps(lambda _: plan, count)
+
+
 def unsent(plan: Plan) -> Plan:
     """With users' own prompts marked as copies, so that an earlier step has cached only their common openings."""
     if not plan.texts:

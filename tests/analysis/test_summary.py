@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import replayer
 from replayer.analysis.summary import analyse
 from replayer.core.errors import InputError
 from replayer.core.slo import parse_slo, parse_slos
@@ -156,3 +157,44 @@ def test_slos_read_back_from_their_own_text(text, canonical):
 def test_a_bad_slo_names_its_fault(text, cause):
     with pytest.raises(InputError, match=cause):
         parse_slo(text)
+
+
+@pytest.mark.parametrize("slo", ["ttft:p99=1s", "tpot:p99=1s"])
+@pytest.mark.parametrize(("failures", "verdict"), [(10, "pass"), (20, "pass"), (21, "fail")])
+def test_unstreamed_failures_are_weighed_against_all_requests_and_not_the_streamed_ones(slo, failures, verdict):
+    stream, outcome = np.arange(2000) % 10 == 0, np.full(2000, "ok", object)
+    outcome[np.flatnonzero(~stream)[:failures]] = "http_error"
+    result = summary(made_run(np.full(2000, 0.05), stream=stream, outcome=outcome), slo)
+    assert (result.verdict, result.checks[0].samples) == (verdict, 200 if verdict == "pass" else 2000)
+
+
+@pytest.mark.parametrize(("lag_s", "verdict"), [(0, "fail"), (0.4, "invalid")])
+@pytest.mark.parametrize("slo", ["errors=1%", "e2e:p99=5s"])
+def test_a_timeout_that_the_generators_lag_shortened_is_not_the_servers(slo, lag_s, verdict):
+    late = with_slow(200, 10, 1.0) == 1
+    run = made_run(with_slow(200, 10, 1.0), lag_s=lag_s * late, outcome=np.where(late, "timeout", "ok"))
+    assert summary(run, slo).verdict == verdict
+
+
+def test_the_rates_of_sessions_are_those_that_were_sent(tmp_path):
+    (tmp_path / "s.yaml").write_text(
+        "{duration: 5s, clients: [{name: a, rate: 1, arrivals: constant, input_tokens: 4, output_tokens: 4,"
+        " session: {turns: 60, think_time: 1s, think_cv: 0}}]}"
+    )
+    result = replayer.run(tmp_path / "s.yaml", virtual=True, slo="ttft:p99=1s", out=tmp_path / "out")
+    # The last session starts at 4 s, and has 59 rounds of an answer and a second's thought before its last turn.
+    assert result.offered_rps == pytest.approx(300 / (4 + 59 * (1 + result.e2e_ms.mean / 1000)), rel=0.02)
+    assert 0.98 * result.throughput_rps < result.goodput_rps <= result.throughput_rps
+
+
+@pytest.mark.parametrize(
+    ("policy", "rate", "warned"), [("fcfs", 40, True), ("priority", 40, False), ("fcfs", 1, False)]
+)
+def test_a_server_that_ignores_priorities_is_reported(tmp_path, policy, rate, warned):
+    clients = (
+        f"{{name: {p}, priority: {p}, rate: {rate}, input_tokens: 99, output_tokens: 20}}" for p in ("high", "low")
+    )
+    (tmp_path / "s.yaml").write_text(f"{{duration: 20s, clients: [{', '.join(clients)}]}}")
+    simulator = {"scheduling_policy": policy, "max_num_seqs": 10}
+    result = replayer.run(tmp_path / "s.yaml", virtual=True, simulator=simulator, out=tmp_path / "out")
+    assert ("ignored priorities" in " ".join(result.warnings)) == warned

@@ -45,3 +45,15 @@ def test_the_two_agree(name):
     truth = Prediction(HIDDEN, loads, slos, partial(loads.sample, requests=3000)).limit(found.level)
     assert found.interval[0] <= truth <= found.interval[1] and found.level == pytest.approx(truth, rel=0.12)
     assert found.curve and found.diagnosis
+
+
+def test_no_level_passes_that_long_sessions_never_reach():
+    turns = {"turns": 40, "think_time": "1s"}
+    client = {"name": "a", "rate": 1, "arrivals": "constant", "input_tokens": 4, "output_tokens": 8, "session": turns}
+    loads = Loads(validate({"duration": "10s", "clients": [client]}), {}, None)
+    twin = EngineTwin.of(Replica(max_num_seqs=4), 600)
+    prediction = Prediction(twin, loads, parse_slos(["ttft:p99=2s"]), partial(loads.sample, requests=1500))
+    # Four seats cannot finish more requests a second than this, though so few sessions never queue for 2 s.
+    idle = prediction.played(1).columns
+    most_rps = 4 / (idle["prefill_s"] + idle["decode_s"]).min()
+    assert 0.7 * most_rps < prediction.limit(loads.given, reach=0.4) < 1.05 * most_rps

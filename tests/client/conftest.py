@@ -14,7 +14,7 @@ from tests.helpers import write_trace
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
     for name in list(os.environ):
-        if name.lower().endswith("_proxy") or name in ("REPLAYER_API_KEY", "OPENAI_API_KEY"):
+        if name.lower().endswith("_proxy") or name in ("REPLAYER_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL"):
             monkeypatch.delenv(name)
 
 

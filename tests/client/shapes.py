@@ -130,7 +130,7 @@ SHAPES = {
     "tgi error event": failure(
         sse({"error": {"message": "no room", "http_status_code": 422}}, DONE), "stream_error", "no room"
     ),
-    "tgi native error event": failure(sse(TGI_ERROR), "stream_error", "Model is overloaded"),
+    "tgi native error event": failure(sse(TGI_ERROR), "rejected", "Model is overloaded"),
     "named error event": failure(b"event: error\ndata: no room\n\n", "stream_error", "no room"),
     "error after the finish": failure(sse(ONE, LAST, NESTED), "stream_error", "no room"),
     "error as a whole 200": failure(NESTED, "stream_error", "no room"),

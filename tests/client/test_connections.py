@@ -4,6 +4,7 @@ import asyncio
 import ssl
 import threading
 import time
+from collections import Counter
 
 import pytest
 import trustme
@@ -33,9 +34,16 @@ def test_no_arrival_waits_for_an_answer_and_none_is_early(serve, play, transport
 
 def test_connections_are_used_again_even_after_an_error(serve, play, transport):
     server = serve(by_tokens({3: lambda call: call.respond(429, b"later")}))
-    played = play(server.url, [(100 * i, 20, 2 + i % 2) for i in range(8)], transport=transport)
-    assert played.outcomes == ["ok", "rejected"] * 4
-    assert len({call.connection for call in server.load}) < 8
+    played = play(server.url, [(5 * i, 20, 3) for i in range(200)], transport=transport)
+    assert played.outcomes == ["rejected"] * 200
+    assert len({call.connection for call in server.load}) < 200
+
+
+def test_a_balancer_that_chooses_by_connection_starves_no_replica(serve, play, transport):
+    server = serve()
+    play(server.url, [(70 * i, 20, 2) for i in range(24)], transport=transport)
+    shares = Counter(call.connection % 4 for call in server.load)
+    assert all(3 <= shares[replica] <= 9 for replica in range(4)), shares
 
 
 def test_idle_connections_that_the_server_closes_cost_nothing(serve, play, transport):

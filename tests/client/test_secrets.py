@@ -1,6 +1,8 @@
 """Where a key may go, and where requests may go."""
 
+import html
 import json
+import re
 import select
 import socket
 from urllib.parse import quote
@@ -10,6 +12,11 @@ import pytest
 import trustme
 
 from replayer import InputError, ReplayerError
+from replayer.client.echo import without_echo
+from replayer.client.link import make_link
+from replayer.core.settings import Target
+from replayer.workload.words import WORDS
+from tests.helpers import command
 from tests.scripted import answer, by_tokens, delta
 
 KEY = "made-up/key+Zq81xTr5Lm0Wv3Hb7Nc2Yd9"
@@ -54,8 +61,77 @@ def test_a_refusal_before_the_run_hides_the_key(serve, play, monkeypatch):
     assert TELLTALE not in str(refusal.value)
 
 
-def test_no_redirect_is_followed(serve, play, transport, monkeypatch):
+def test_openais_key_goes_only_where_its_owner_sends_it(serve, play, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    own, other = serve(), serve()
+
+    def sent(urls, **options):
+        for server in own, other:
+            server.calls.clear()
+        play(urls, **options)
+        return {KEY in json.dumps(call.headers) for call in (*own.calls, *other.calls)}
+
+    assert sent(own.url) == {False}
+    assert sent(own.url, api_key_env="OPENAI_API_KEY") == {True}
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{own.url}/v1")
+    assert sent(own.url) == {True}
+    assert sent(other.url) == sent([own.url, other.url]) == {False}
+    with pytest.raises(InputError, match=r"No key was sent.* --api-key-env OPENAI_API_KEY"):
+        play(serve(routes={"/v1/models": lambda call: call.respond(401)}).url)
+
+
+@pytest.mark.parametrize(
+    ("url", "sent"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("https://eu.api.openai.com", True),
+        ("http://api.openai.com", False),
+        ("https://api.openai.com.example", False),
+        ("https://notapi.openai.com", False),
+    ],
+)
+def test_which_hosts_are_openais(monkeypatch, url, sent):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    assert ("authorization" in make_link(Target(urls=(url,)), {}).headers) == sent
+
+
+PRIVATE = 'Patient Zbigniew Kowalczyk, case "77-4410":\nthe hidden growth is getting larger. 患者的病历'
+QUOTES = [
+    lambda call: call.respond(422, {"detail": [{"msg": "Input invalid", "input": call.json["messages"]}]}),
+    lambda call: call.respond(400, {"error": {"message": f"Input invalid: {call.json!r}"}}),
+    lambda call: call.respond(400, f"Input invalid: {json.dumps(json.dumps(call.json))}".encode()),
+    lambda call: call.respond(400, f"Input invalid: '{PRIVATE[:14]}...{PRIVATE[-22:]}'".encode()),
+    lambda call: call.respond(400, f"Input invalid: <p>{html.escape(PRIVATE.upper())}</p>".encode()),
+    lambda call: call.respond(400, f"Input invalid: {quote(PRIVATE)}".encode()),
+    lambda call: call.respond(429, b"Input invalid: the word Kowalczyk is blocked"),
+    lambda call: call.stream(delta(content="a"), {"error": f"Input invalid: {PRIVATE}"}),
+    lambda call: call.respond(200, {"Input invalid": PRIVATE}),
+]
+
+
+def test_a_prompt_that_an_error_quotes_is_never_kept_or_shown(serve, transport, tmp_path):
+    lines = [{"text": PRIVATE, "max_tokens": 2 + i} for i in range(len(QUOTES))]
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    client = {"name": "c", "rate": 40, "arrivals": "constant", "prompts": "p.jsonl"}
+    (tmp_path / "s.yaml").write_text(json.dumps({"duration": "450ms", "clients": [client]}))
+    url, out = serve(by_tokens(dict(enumerate(QUOTES, 2)))).url, tmp_path / "out"
+    done = command("run", tmp_path / "s.yaml", "--url", url, "--transport", transport, "--out", out)
+    rows = pd.read_parquet(out / "requests.parquet")
+    assert rows["output_tokens"].nunique() == len(QUOTES) and rows["error"].str.contains("Input invalid").all()
+    kept = (done.stdout + done.stderr + rows.to_csv() + (out / "result.json").read_text()).lower()
+    assert not re.findall("patient|zbign|kowal|77-|hidden|growth is|getting|larger|患|病|u60a3|%e6", kept)
+
+
+def test_a_message_that_quotes_nothing_is_kept_whole():
+    body = json.dumps({"model": "maximum", "prompt": " ".join(WORDS)}).encode()
+    for message in "HTTP 400: This model's maximum context length is 4096 tokens.", r"HTTP 500: no file C:\tmp 5%20":
+        assert without_echo(message, body) == message
+    assert without_echo(f"Bad: {' '.join(WORDS[5:30])}; sorry", body) == "Bad: [prompt]; sorry"
+    assert without_echo("Bad: 'big cat'", b'{"prompt": "big cat"}') == "Bad: '[prompt]'"
+
+
+def test_no_redirect_is_followed(serve, play, transport, monkeypatch):
+    monkeypatch.setenv("REPLAYER_API_KEY", KEY)
     elsewhere = serve()
 
     def redirect(call):

@@ -5,10 +5,10 @@ import threading
 import pytest
 
 from replayer import InputError, NoAnswerError
-from replayer.client.link import parse_address
+from replayer.client.address import parse_address
 from replayer.workload.words import WORDS
 from tests.client.shapes import SHAPES
-from tests.scripted import DONE, answer, by_tokens, count_words
+from tests.scripted import DONE, answer, by_tokens, count_words, delta, usage
 
 ROWS = [(i, 30 + 37 * i, 2 + i) for i in range(10)]
 
@@ -174,7 +174,7 @@ def always(status, body=b""):
         (always(503, b"Loading model"), {}, "not ready .*Loading model.* --wait"),
         (models("a", "b"), {}, "--model: a, b"),
         (models("llama", owned_by="llamacpp"), {"model": "lama"}, "Did you mean 'llama'"),
-        ({"completions": lambda call: call.respond(400, b"no template")}, {}, "plainest request .*no template"),
+        ({"completions": lambda call: call.respond(200, b"\x1f", **{"Content-Encoding": "gzip"})}, {}, "with gzip"),
         ({}, {"extra_body": {"max_tokens": 5}}, "cannot set 'max_tokens'"),
         ({}, {"extra_body": {"a": "\ud800"}}, "cannot be sent as JSON"),
         ({}, {"header": "A: b\r\nC: d"}, "on one line"),
@@ -185,6 +185,88 @@ def test_a_mistake_is_one_message_before_any_load(serve, play, routes, options, 
     with pytest.raises((InputError, NoAnswerError), match=message):
         play(server.url, **options)
     assert not server.load
+
+
+def test_a_server_that_refuses_every_request_gets_only_a_few(serve, play):
+    server = serve(lambda call: call.respond(400, b"no template"))
+    with pytest.raises(InputError, match=r"plainest request .*no template"):
+        play(server.url)
+    assert sum(call.method == "POST" for call in server.calls) < 10
+
+
+@pytest.mark.parametrize(("least", "said"), [(16, b"Bad request"), (24, b"max_tokens must be >= 24, but got 1")])
+def test_a_server_with_a_least_output_length(serve, play, least, said):
+    server = serve(lambda call: call.respond(400, said) if call.tokens < least else answer(call))
+    played = play(server.url, [(0, 20, 2), (5, 30, 41)])
+    assert played.rows[["prompt_tokens", "completion_tokens"]].to_numpy().tolist() == [[20, least], [30, 41]]
+    assert f"under {least} tokens" in played.notes
+
+
+@pytest.mark.parametrize(
+    ("given", "served", "listing"),
+    [
+        ("/openai/deployments/m?api-version=1", "/openai/deployments/m/chat/completions?api-version=1", None),
+        ("/openai/deployments/m/chat/completions?v=1", "/openai/deployments/m/chat/completions?v=1", None),
+        ("/v1beta/openai/", "/v1beta/openai/chat/completions", "/v1beta/openai/models"),
+        ("/v1/openai", "/v1/openai/chat/completions", None),
+        ("", "/chat/completions", "/models"),
+        ("/team", "/team/v1/chat/completions", None),
+        ("/api/chat/completions", "/api/chat/completions", "/api/models"),
+        ("/v1/completions", "/v1/completions", "/v1/models"),
+        ("/serving-endpoints/m/invocations", "/serving-endpoints/m/invocations", None),
+    ],
+)
+@pytest.mark.parametrize("elsewhere", [404, 403])
+def test_the_api_is_found_under_any_url(serve, play, monkeypatch, given, served, listing, elsewhere):
+    def route(call):
+        if call.path == listing:
+            return call.respond(200, {"data": [{"id": "m"}]})
+        return answer(call) if call.path == served and call.method == "POST" else call.respond(elsewhere)
+
+    monkeypatch.setenv("REPLAYER_API_KEY", "a-key")
+    server, azure = serve(routes={"/v1/models": route, "": route}), "deployments" in given
+    played = play(server.url + given, **{} if listing or azure else {"model": "m"})
+    assert played.outcomes == ["ok", "ok"]
+    assert {call.headers.get("api-key") for call in server.load} == {"a-key" if azure else None}
+
+
+def test_ollama_is_not_said_to_pin_lengths_nor_is_any_server_that_stops_early(serve, play):
+    server = serve(routes={"/api/version": {"version": "0.9"}, "/api/ps": {"models": []}})
+    manifest = play(server.url).result.manifest
+    assert (manifest.server.dialect, manifest.client.pins_output_length) == ("ollama", False)
+    early = serve(lambda call: call.stream(delta("stop", content="a"), usage(20, 1), DONE))
+    assert not play(early.url).result.manifest.client.pins_output_length
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_tgi_is_stopped_at_the_planned_length_and_not_at_the_end_of_its_round(serve, play, transport, stream):
+    def in_rounds(call):
+        if call.tokens <= 1024:
+            return answer(call)
+        words = [delta(content="" if i % 100 == 7 else "a") for i in range(call.tokens)]
+        return call.stream(*words, 10.0, *words[: -call.tokens % 1024], delta("length", content="a"), DONE)
+
+    server = serve(in_rounds, DIALECTS["tgi"][0] | {"/info": {"router": "r"}})
+    rows = [(0, 20, 1100, {"stream": stream}), (1, 20, 1024, {"stream": stream})]
+    played = play(server.url, rows, transport=transport, timeout="8s")
+    assert (played.outcomes, played.rows["completion_tokens"].tolist()) == (["ok", "ok"], [1100, 1024])
+    assert played.rows["first_token_s"].notna().tolist() == [stream] * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "context", "priorities"),
+    [
+        ({"max_req_len": 300, "max_req_input_len": 294, "enable_priority_scheduling": True}, 300, [-1, -5]),
+        ({"max_req_input_len": 294, "schedule_low_priority_values_first": True}, 299, [1, 5]),
+        ({"enable_priority_scheduling": False}, 500, [None, None]),
+    ],
+)
+def test_sglang_says_its_real_limit_and_its_order_of_priorities(serve, play, settings, context, priorities):
+    server = serve(routes=DIALECTS["sglang"][0] | {"/server_info": settings})
+    played = play(server.url, [(0, 20, 2, {"priority": 1}), (50, 20, 3, {"priority": 5})])
+    assert played.result.manifest.server.context_tokens == context
+    assert [call.json.get("priority") for call in sorted(server.load, key=lambda call: call.tokens)] == priorities
+    assert ("ignores priorities" in played.notes) == (None in priorities)
 
 
 def test_several_urls_must_be_alike(serve, play):

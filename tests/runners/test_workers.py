@@ -98,11 +98,11 @@ def test_workers_stay_up_between_runs_and_stop_on_what_they_see_together(serve, 
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
-def test_auto_adds_workers_when_the_plan_needs_them(serve, tmp_path):
+def test_workers_are_added_by_default_when_the_plan_needs_them(serve, tmp_path):
     server = serve(lambda call: answer(call) if call.tokens == 1 else call.respond(429))
     for tokens, expected in (10, 1), (4_000, 2):  # 100 and 40,000 tokens/s
         trace = write_trace(tmp_path / f"{tokens}.jsonl", [(10 * i, 20, tokens) for i in range(10)])
-        result = replayer.run(trace, url=server.url, workers="auto", out=tmp_path / str(tokens))
+        result = replayer.run(trace, url=server.url, out=tmp_path / str(tokens))
         assert len(result.workers) == expected
 
 
