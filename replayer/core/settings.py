@@ -41,7 +41,7 @@ class Replica(Settings, frozen=True, kw_only=True):
     max_model_len: Count | None = None
     max_num_seqs: Count | None = None
     max_num_batched_tokens: Count | None = None
-    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.92
+    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     kv_blocks: Count | None = None
     enable_prefix_caching: bool = True
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"

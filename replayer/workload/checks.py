@@ -14,7 +14,7 @@ from replayer.workload.window import parse_window
 Naming = Callable[[str], str]
 
 _LENGTHS = ("input_tokens", "output_tokens")
-_GENERATED = ("rate", "arrivals", "cv", "curve", "lengths_from", "prompts", "session")
+_GENERATED = ("rate", "arrivals", "cv", "burst_limit", "curve", "lengths_from", "prompts", "session")
 _OF_TRACES = ("time_unit", "date_order", "skip_bad_rows", "only", "wait_for_answers", "max_gap", "spread", "loop")
 _EXCLUSIVE = (
     ("trace", "servegen"),

@@ -33,7 +33,9 @@ def test_defaults_follow_the_gpu(gpu, budget, seats):
 
 def test_the_pool_is_what_the_weights_leave_and_caps_the_context():
     roomy, tight = configure(Replica()), configure(Replica(gpu="l4"))
-    assert roomy.kv_blocks == pytest.approx((80 * 0.92 - 14.96 - 2) * 512, rel=1e-3)  # 2 MiB a block
+    assert roomy.kv_blocks == pytest.approx((80 - 1 - 14.96 - 2) * 512, rel=1e-3)  # 2 MiB a block
+    stated = configure(Replica(gpu_memory_utilization=0.92))
+    assert stated.kv_blocks == pytest.approx((80 * 0.92 - 14.96 - 2) * 512, rel=1e-3)
     assert roomy.context_tokens == 131_072
     assert tight.context_tokens == tight.kv_blocks * 16 < 131_072
 
