@@ -102,8 +102,9 @@ def connect(link: Link, target: Target, plan: Plan, patience_s: float | None = N
                 raise InputError(f"{address} cannot be measured: {link.scrub(reply.error or '')}.")
             # A web site that answers every path with its front page lists no model either.
             if reply.status in (404, 405, 501) or (reply.outcome is Outcome.MALFORMED and not identity.models):
+                route = address.route(form.template(stream=True).route)
                 raise InputError(
-                    f"{address}{address.route(form.template(stream=True).route)} did not serve the model {form.model!r} "
+                    f"{address}{route} did not serve the model {form.model!r} "
                     f"({link.scrub(reply.error or '')}). Check --url, --model and --api."
                 )
             return reply
