@@ -127,7 +127,7 @@ def _client(traffic: _Traffic, span: Span | None, beside: Path) -> dict[str, Any
     """A scenario's client for that stretch, or for all."""
     if isinstance(traffic.data, Trace) and not traffic.paths:
         file = free_name(beside.parent, beside.stem, ".parquet")
-        write_footprints(replay.excerpt(traffic.data, span or Span(0, np.inf)), file)
+        write_footprints(replay.excerpt(traffic.data, span or Span(0, np.inf)), file, traffic.data.prefixes)
         return {"name": "recorded", "trace": file.name}
     files = [str(path.resolve()) for path in traffic.paths]
     source = {"trace" if isinstance(traffic.data, Trace) else "servegen": files if files[1:] else files[0]}

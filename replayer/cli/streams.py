@@ -32,7 +32,7 @@ def guard_streams() -> None:
             # It was closed from the start. The next file to be opened would take its number, and get its text.
             os.dup2(os.open(os.devnull, os.O_RDWR), number)
             os.set_inheritable(number, True)
-            setattr(sys, name, open(number, "w" if number else "r", encoding="utf-8", errors="replace"))  # noqa: SIM115
+            setattr(sys, name, open(number, "w" if number else "r", encoding="utf-8", errors="replace"))  # noqa: PTH123, SIM115
         elif number and stream is getattr(sys, f"__{name}__") and not (sys.platform == "win32" and stream.isatty()):
             output = io.BufferedWriter(_Output(number, "w", closefd=False))
             setattr(sys, name, io.TextIOWrapper(output, stream.encoding, stream.errors, line_buffering=True))

@@ -62,8 +62,9 @@ def _system_prompts(prompts: Sequence[Prompt]) -> Ints:
         "".join(f"{piece.text}\n" for piece in takewhile(lambda piece: piece.is_system, pieces(prompt)))
         for prompt in prompts
     ]
-    counts, fewest = Counter(systems), min(len(prompts), max(2, len(prompts) / _MANY))
-    return np.array([len(system) if counts[system] >= fewest else 0 for system in systems])
+    counts = Counter(filter(None, systems))
+    fewest = min(counts.total(), max(2, counts.total() / _MANY))
+    return np.array([len(each) if counts[each] >= fewest or len(each) < _BLOCK_CHARS else 0 for each in systems])
 
 
 def _tree(texts: Sequence[str], openings: Sequence[int], common: set[str]) -> tuple[Prefixes, Ints]:

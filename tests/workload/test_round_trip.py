@@ -77,3 +77,10 @@ def test_max_gap_shortens_think_times(tmp_path, stated):
     plan = planned(scenario_file(tmp_path, {"trace": "turns.jsonl", "wait_for_answers": True}), max_gap="5s")
     np.testing.assert_allclose(plan.column("think_s"), [np.nan, np.nan, 1, 5, 1])
     assert plan.duration_s == (8 if stated else 6)
+
+
+def test_a_profile_counts_the_sharing_of_a_written_plan(tmp_path):
+    client = {"rate": 10, "arrivals": "constant", "input_tokens": 200, "output_tokens": 2, "system_prompt_tokens": 50}
+    replayer.compose(scenario_file(tmp_path, client), out=tmp_path / "plan.csv")
+    profile = replayer.profile(tmp_path / "plan.csv", out=tmp_path / "out")
+    assert profile.prefix_hit_rate == pytest.approx(99 * 50 / (100 * 200), abs=1e-3)

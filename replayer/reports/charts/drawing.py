@@ -123,6 +123,4 @@ def svg(spec: Spec) -> str:
 
 
 def png(spec: Spec) -> bytes:
-    import vl_convert
-
-    return vl_convert.svg_to_png(_rendered(spec | {"padding": 22}), scale=2)
+    return vega.to_png(_rendered(spec | {"padding": 22}))

@@ -50,6 +50,14 @@ def to_svg(spec: dict[str, Any]) -> str | None:
     return str(drawing)
 
 
+def to_png(drawing: str) -> bytes:
+    """In a child that starts no engine. It too would abort if memory ran out."""
+    picture = start_child(__name__, "png", quiet=True).communicate(drawing.encode())[0]
+    if not picture:
+        raise ValueError("the process that draws it ended early, perhaps for want of memory")
+    return picture
+
+
 def _serve() -> None:
     with suppress(ImportError, ValueError, OSError):
         import resource
@@ -57,6 +65,9 @@ def _serve() -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # an abort is expected, and must leave no core file
     import vl_convert
 
+    if sys.argv[1:] == ["png"]:
+        sys.stdout.buffer.write(vl_convert.svg_to_png(sys.stdin.buffer.read().decode(), scale=2))
+        return
     vl_convert.vegalite_to_svg({"mark": "point", "data": {"values": []}}, allowed_base_urls=[])
     for line in sys.stdin.buffer:
         try:

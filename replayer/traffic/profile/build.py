@@ -73,7 +73,8 @@ def profile_trace(trace: Trace, asked: Asked) -> ProfileResult:
         left_out["Streaming share"] = "the trace has no such column"
     if trace.prefixes is not None:
         nodes = rows["prefix"].to_numpy(np.int64)
-        hits = trace.prefixes.hits(nodes, inputs, np.zeros(len(rows), np.int64))
+        shared = rows["prefix_tokens"].to_numpy(np.int64) if "prefix_tokens" in rows else inputs
+        hits = trace.prefixes.hits(nodes, shared, np.zeros(len(rows), np.int64))
         figures["prefix_hit_rate"] = mix.ratio(hits.sum(), inputs.sum())
     else:
         left_out["Ideal prefix hit rate"] = "the trace has no block ids that prompts share"

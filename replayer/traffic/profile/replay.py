@@ -48,7 +48,8 @@ def excerpt(trace: Trace, span: Span) -> pd.DataFrame:
     rows = trace.rows.iloc[first:last]
     absent: dict[str, Any] = dict.fromkeys(LABELS) | {"stream": True}
     rows = rows.assign(**{name: value for name, value in absent.items() if name not in rows})
-    return rows[["input_tokens", "output_tokens", *absent]].assign(due_s=(rows["arrival_s"] - span.start_s).clip(0))
+    kept = ["input_tokens", "output_tokens", *absent, *filter(rows.__contains__, ("prefix", "prefix_tokens"))]
+    return rows[kept].assign(due_s=(rows["arrival_s"] - span.start_s).clip(0))
 
 
 def synthesised(history: History) -> str:
