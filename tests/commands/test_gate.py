@@ -105,7 +105,7 @@ def test_a_warmer_cache_and_a_squeeze_are_seen(saved, gate):
 
 
 def test_a_queue_without_limit_fails_where_the_baseline_refused(saved, gate):
-    sheds, queues = saved("sheds", rate=80, simulator={"max_num_queued_reqs": 1028}), saved("queues", rate=80)
+    sheds, queues = saved("sheds", rate=80, simulator={"max_num_queued_reqs": 12}), saved("queues", rate=80)
     assert "overload" in gate(sheds, queues)[1]["fail"] and "overload" in gate(queues, sheds)[1]["pass"]
 
 
