@@ -149,6 +149,8 @@ def _virtual_bench(target: Target, replica: Replica) -> Bench:
     if target.urls:
         raise InputError("--virtual plays against the simulator, so it cannot go with --url. Leave one out.")
     config, timeout_s = configure(replica), parse_duration(target.timeout, "--timeout")
+    if not timeout_s:
+        raise InputError("--timeout must be above zero.")
     context_tokens = target.context_tokens or config.context_tokens
     return Bench(
         server=ServerFacts(
