@@ -14,8 +14,8 @@ from replayer.analysis.summary import analyse
 from replayer.capacity.command import find_capacity
 from replayer.core.settings import Target
 from replayer.core.slo import parse_slos
-from replayer.core.store import load_run
-from replayer.experiments.listener import Listener
+from replayer.results.store import load_run
+from replayer.runners.listener import Listener
 from replayer.workload.validate import validate
 
 Keys = dict[str, Any]

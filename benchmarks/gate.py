@@ -13,7 +13,6 @@ import numpy as np
 from benchmarks.diagnosis import client
 from benchmarks.publish import publish, table
 from benchmarks.simulated import SimulatedSession
-from replayer.analysis.manifest import ServerFacts
 from replayer.capacity import conclusion, limit
 from replayer.capacity.budget import budget_s, reserve_s
 from replayer.capacity.command import search_manifest
@@ -25,14 +24,15 @@ from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
 from replayer.core.tables import Plan, Run
 from replayer.core.units import format_duration
-from replayer.experiments.bench import Bench
-from replayer.experiments.folder import StepFacts
-from replayer.experiments.steps import Steps
-from replayer.experiments.trials import as_trial
 from replayer.gate.figures import Played
 from replayer.gate.paired_runs import SEARCH_SHARE, Contest, PairedRuns, first_effort
 from replayer.gate.result import verdict_of
 from replayer.gate.rules import GateCheck, Rules
+from replayer.replay.stress_steps import Steps
+from replayer.results.folder import StepFacts
+from replayer.results.manifest import ServerFacts
+from replayer.runners.session import Bench
+from replayer.runners.steps import as_trial
 from replayer.runners.virtual import play_virtual
 from replayer.simulator.hardware import configure
 from replayer.workload.validate import validate

@@ -24,12 +24,12 @@ import yaml
 
 import replayer
 from benchmarks.publish import publish, table
-from replayer.api.history import load_history
 from replayer.core.settings import Replica
 from replayer.core.tables import Floats
 from replayer.core.units import DAY_S, format_number as number
 from replayer.simulator.engine import Engine, Request
 from replayer.simulator.hardware import configure
+from replayer.traffic.history import load_history
 from replayer.traffic.synthesis import synthesised_scenario
 
 Series = tuple[str, dict[str, str], Any, Any]  # a name, labels, Unix seconds and values

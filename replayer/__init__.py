@@ -16,64 +16,64 @@ from replayer.core.version import __version__ as __version__
 _HOMES = {
     "capacity.calibrate": "CalibrateResult",
     "gate.result": "GateResult",
-    "analysis.ranking": "CompareResult",
-    "analysis.restate": "RestatedResult",
+    "compare.ranking": "CompareResult",
+    "replay.restate": "RestatedResult",
     "analysis.results": "CapacityResult RunResult Step StressResult",
-    "analysis.summaries": "SummaryResult",
-    "api.compare": "compare",
-    "api.drift": "drift",
-    "api.exchange": "export import_result",
-    "api.gate": "assert_gate gate",
-    "api.measure": "capacity run stress",
-    "api.profile": "profile",
-    "api.reading": "load_trace",
-    "api.report": "report",
-    "api.simulate": "calibrate serve",
-    "api.size": "check_size size",
-    "api.workloads": "ComposeResult FitResult compose fit init",
+    "interop.summaries": "SummaryResult",
+    "compare.command": "compare",
+    "traffic.drift_command": "drift",
+    "interop.command": "export import_result",
+    "gate.command": "assert_gate gate",
+    "replay.command": "capacity run stress",
+    "traffic.profile_command": "profile",
+    "traffic.reading": "load_trace",
+    "replay.report": "report",
+    "capacity.simulator_commands": "calibrate serve",
+    "fleet.command": "check_size size",
+    "traffic.workloads": "ComposeResult FitResult compose fit init",
     "core.records": "Progress",
     "core.tables": "Trace",
-    "experiments.listener": "Listener",
+    "runners.listener": "Listener",
     "fleet.plan": "SizeCheckResult SizeResult",
     "traffic.drift": "DriftResult",
     "traffic.profile.result": "ProfileResult",
 }
 
 if TYPE_CHECKING:
-    from replayer.analysis.ranking import CompareResult as CompareResult
-    from replayer.analysis.restate import RestatedResult as RestatedResult
     from replayer.analysis.results import (
         CapacityResult as CapacityResult,
         RunResult as RunResult,
         Step as Step,
         StressResult as StressResult,
     )
-    from replayer.analysis.summaries import SummaryResult as SummaryResult
-    from replayer.api.compare import compare as compare
-    from replayer.api.drift import drift as drift
-    from replayer.api.exchange import export as export, import_result as import_result
-    from replayer.api.gate import assert_gate as assert_gate, gate as gate
-    from replayer.api.measure import capacity as capacity, run as run, stress as stress
-    from replayer.api.profile import profile as profile
-    from replayer.api.reading import load_trace as load_trace
-    from replayer.api.report import report as report
-    from replayer.api.simulate import calibrate as calibrate, serve as serve
-    from replayer.api.size import check_size as check_size, size as size
-    from replayer.api.workloads import (
+    from replayer.capacity.calibrate import CalibrateResult as CalibrateResult
+    from replayer.capacity.simulator_commands import calibrate as calibrate, serve as serve
+    from replayer.compare.command import compare as compare
+    from replayer.compare.ranking import CompareResult as CompareResult
+    from replayer.core.records import Progress as Progress
+    from replayer.core.tables import Trace as Trace
+    from replayer.fleet.command import check_size as check_size, size as size
+    from replayer.fleet.plan import SizeCheckResult as SizeCheckResult, SizeResult as SizeResult
+    from replayer.gate.command import assert_gate as assert_gate, gate as gate
+    from replayer.gate.result import GateResult as GateResult
+    from replayer.interop.command import export as export, import_result as import_result
+    from replayer.interop.summaries import SummaryResult as SummaryResult
+    from replayer.replay.command import capacity as capacity, run as run, stress as stress
+    from replayer.replay.report import report as report
+    from replayer.replay.restate import RestatedResult as RestatedResult
+    from replayer.runners.listener import Listener as Listener
+    from replayer.traffic.drift import DriftResult as DriftResult
+    from replayer.traffic.drift_command import drift as drift
+    from replayer.traffic.profile.result import ProfileResult as ProfileResult
+    from replayer.traffic.profile_command import profile as profile
+    from replayer.traffic.reading import load_trace as load_trace
+    from replayer.traffic.workloads import (
         ComposeResult as ComposeResult,
         FitResult as FitResult,
         compose as compose,
         fit as fit,
         init as init,
     )
-    from replayer.capacity.calibrate import CalibrateResult as CalibrateResult
-    from replayer.core.records import Progress as Progress
-    from replayer.core.tables import Trace as Trace
-    from replayer.experiments.listener import Listener as Listener
-    from replayer.fleet.plan import SizeCheckResult as SizeCheckResult, SizeResult as SizeResult
-    from replayer.gate.result import GateResult as GateResult
-    from replayer.traffic.drift import DriftResult as DriftResult
-    from replayer.traffic.profile.result import ProfileResult as ProfileResult
 else:
     __all__ = ["InputError", "NoAnswerError", "ReplayerError", "__version__", *" ".join(_HOMES.values()).split()]
 

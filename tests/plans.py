@@ -1,4 +1,4 @@
-from replayer.api.options import LoadOptions, settings
+from replayer.runners.settings import LoadOptions, settings
 from replayer.workload.clients import read_files
 from replayer.workload.compose import compose
 

@@ -14,11 +14,11 @@ import uvicorn
 
 import replayer
 from replayer import middleware
-from replayer.api.reading import load_trace
 from replayer.core.settings import Replica
 from replayer.middleware import Footprints
 from replayer.simulator.hardware import configure
 from replayer.simulator.server import App
+from replayer.traffic.reading import load_trace
 from tests.helpers import write_trace
 
 CHAT = "/v1/chat/completions"

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from msgspec.structs import asdict, replace
 
 from replayer.analysis.inside import against_budget
-from replayer.analysis.manifest import Manifest
 from replayer.analysis.results import RunResult, Step, Summary
 from replayer.analysis.summary import ENDINGS, EXACT_SHARE
 from replayer.analysis.validity import REMEDY
 from replayer.core.slo import Slo
 from replayer.core.tables import PLANNED_ENDINGS
 from replayer.core.units import format_duration, format_number
+from replayer.results.manifest import Manifest
 
 FORMAT_1 = (
     "This capacity is in format 1. Unless its search was virtual or had --whole, it is the rate of a typical stretch, "

@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import field
 
-from replayer.analysis.manifest import Axis, Manifest
 from replayer.core.records import Record
 from replayer.core.tables import Ending, Worker
+from replayer.results.manifest import Axis, Manifest
 
 Verdict = Literal["pass", "fail", "inconclusive", "invalid"]
 Range = tuple[float, float]

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from msgspec import field
 
-from replayer.analysis.manifest import Manifest
 from replayer.analysis.samples import Columns, tidy
 from replayer.analysis.summary import analyse
 from replayer.capacity.command import reread_capacity
@@ -22,10 +21,11 @@ from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.records import FORMAT, Origin, Record
 from replayer.core.settings import Replica
 from replayer.core.slo import Slo, parse_slos
-from replayer.core.store import load_run
 from replayer.core.tables import Outcome
 from replayer.core.units import format_number
-from replayer.experiments.folder import saved_steps
+from replayer.results.folder import saved_steps
+from replayer.results.manifest import Manifest
+from replayer.results.store import load_run
 from replayer.workload.validate import convert
 
 _FEWEST = 20

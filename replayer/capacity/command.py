@@ -9,7 +9,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from replayer.analysis.manifest import Manifest
 from replayer.analysis.results import CapacityResult, Role
 from replayer.analysis.trial import Trial
 from replayer.capacity import conclusion, limit, stored
@@ -26,13 +25,14 @@ from replayer.capacity.twin import EngineTwin, slowed
 from replayer.core.records import SEARCH_FORMAT
 from replayer.core.settings import Replica, Target
 from replayer.core.slo import Slo
-from replayer.core.store import load_run
 from replayer.core.units import format_duration, parse_duration
-from replayer.experiments.bench import Bench, open_bench
-from replayer.experiments.folder import claim, is_finished, make_manifest, mark_finished, rejoin, saved_steps
-from replayer.experiments.listener import Listener
-from replayer.experiments.replay import describe_plan, describe_server, slos_or_default
-from replayer.experiments.trials import Probe, saved_trials, step_player
+from replayer.replay.run import describe_plan, describe_server, slos_or_default
+from replayer.results.folder import claim, is_finished, make_manifest, mark_finished, rejoin, saved_steps
+from replayer.results.manifest import Manifest
+from replayer.results.store import load_run
+from replayer.runners.listener import Listener
+from replayer.runners.session import Bench, open_bench
+from replayer.runners.steps import Probe, saved_trials, step_player
 from replayer.workload.clients import Files, read_files
 from replayer.workload.compose import compose
 from replayer.workload.scenario import Scenario

@@ -11,13 +11,13 @@ from replayer.capacity.recording import Recording
 from replayer.capacity.session import Spoiler, StoppedError
 from replayer.client.tally import GiveUp
 from replayer.core.slo import Slo
-from replayer.core.store import load_run
 from replayer.core.tables import PLANNED_ENDINGS, Plan
 from replayer.core.units import format_duration
-from replayer.experiments.bench import Bench
-from replayer.experiments.folder import step_folder
-from replayer.experiments.listener import Listener
-from replayer.experiments.trials import Probe, step_player
+from replayer.results.folder import step_folder
+from replayer.results.store import load_run
+from replayer.runners.listener import Listener
+from replayer.runners.session import Bench
+from replayer.runners.steps import Probe, step_player
 
 _MOST_OUTAGE_S = 120.0  # time enough for a server to load its weights again
 _STOPPING_S = 0.3  # a run learns of its deadline this late

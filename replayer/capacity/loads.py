@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
-from replayer.analysis.manifest import Axis
 from replayer.core.errors import InputError
 from replayer.core.tables import Floats, Plan
 from replayer.core.units import format_duration, format_number, parse_duration
+from replayer.results.manifest import Axis
 from replayer.workload.clients import Files
 from replayer.workload.compose import compose, is_random
 from replayer.workload.growth import grown

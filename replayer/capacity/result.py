@@ -9,7 +9,6 @@ from replayer.analysis.conclude import as_observed, marked, step_warnings
 from replayer.analysis.curve import limit_on, step_points, value_at
 from replayer.analysis.inside import against_budget
 from replayer.analysis.judge import reason
-from replayer.analysis.manifest import Axis, Manifest
 from replayer.analysis.results import CapacityResult, Point, Step, Tokens, Zones
 from replayer.analysis.samples import tidy
 from replayer.analysis.trial import Trial
@@ -18,6 +17,7 @@ from replayer.capacity.conclusion import POOR_FIT, Conclusion
 from replayer.core.records import SEARCH_FORMAT
 from replayer.core.slo import Slo, parse_slo
 from replayer.core.units import format_duration, format_number
+from replayer.results.manifest import Axis, Manifest
 
 _SPOILERS = {"generator": "the generator fell behind", "outage": "the server failed for a while"}
 

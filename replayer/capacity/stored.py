@@ -8,15 +8,15 @@ import msgspec
 import yaml
 from msgspec.structs import replace
 
-from replayer.analysis.manifest import Manifest
 from replayer.analysis.results import CapacityResult
 from replayer.analysis.trial import Trial
 from replayer.capacity.conclusion import Conclusion
 from replayer.capacity.result import capacity_result
 from replayer.core.settings import Replica
 from replayer.core.slo import Slo
-from replayer.core.store import replacing
-from replayer.experiments.folder import read_record
+from replayer.results.folder import read_record
+from replayer.results.manifest import Manifest
+from replayer.results.store import replacing
 from replayer.workload.scenario import FORMAT as SCENARIO_FORMAT
 
 _CONCLUSION = "conclusion.json"

@@ -21,9 +21,9 @@ def calibrate(
     Example: replayer calibrate results/h100 --out h100.yaml
     """
     from replayer.cli.display import Display
-    from replayer.experiments.folder import find_result, free_name
-    from replayer.reports.reasons import calibration_table
-    from replayer.reports.terminal import print_answer
+    from replayer.report.reasons import calibration_table
+    from replayer.report.terminal import print_answer
+    from replayer.results.folder import find_result, free_name
 
     out = out or free_name(find_result(result)[0], "replica", ".yaml")
     display = Display()

@@ -23,8 +23,8 @@ def compare(
     Or, with no hardware: replayer compare bake-off
     """
     from replayer.cli.display import Display
-    from replayer.reports.compare import compare_tables
-    from replayer.reports.terminal import print_answer
+    from replayer.compare.page import compare_tables
+    from replayer.report.terminal import print_answer
 
     display = Display()
     result = replayer.compare(*results, out=out, listener=display, **decoded(options))

@@ -15,10 +15,10 @@ from replayer.core.records import Progress
 from replayer.core.tables import PLANNED_ENDINGS
 from replayer.core.text import printable
 from replayer.core.units import format_duration, format_number
-from replayer.experiments.listener import Listener
-from replayer.reports.files import result_json
-from replayer.reports.tables import step_outcome
-from replayer.reports.wording import METRICS
+from replayer.report.files import result_json
+from replayer.report.tables import step_outcome
+from replayer.report.wording import METRICS
+from replayer.runners.listener import Listener
 
 _PLAIN_EVERY_S = 10.0
 _RUN_CODES = {"pass": 0, "fail": 1, "inconclusive": 3, "invalid": 3}
@@ -103,7 +103,7 @@ class Display(Listener):
 
     def finish(self, result: Result, *, as_json: bool, rebuilt: bool = False) -> NoReturn:
         def show() -> None:
-            from replayer.reports.terminal import print_result, standard_output
+            from replayer.report.terminal import print_result, standard_output
 
             print_result(result, standard_output())
 

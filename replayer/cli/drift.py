@@ -48,8 +48,8 @@ def drift(
     Example: replayer drift trace.csv --since 2026-03-01 --tenant acme --capacity results/h100 --replicas 4
     """
     from replayer.cli.display import Display
-    from replayer.reports.drift import drift_tables, method
-    from replayer.reports.terminal import print_answer
+    from replayer.report.terminal import print_answer
+    from replayer.traffic.drift_page import drift_tables, method
 
     display = Display()
     result = replayer.drift(file, out=out, listener=display, **options)

@@ -22,8 +22,8 @@ def fit(
     Example: replayer fit trace.csv --out traffic.yaml
     """
     from replayer.cli.display import Display
-    from replayer.reports.tables import Table
-    from replayer.reports.terminal import print_answer
+    from replayer.report.tables import Table
+    from replayer.report.terminal import print_answer
     from replayer.traces.sources import stem
 
     out, display = out or Path(f"{stem(trace[0])}.yaml"), Display()

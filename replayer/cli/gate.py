@@ -33,8 +33,8 @@ def gate(
     Example: replayer gate http://old:8000 http://new:8000 --workload trace.csv
     """
     from replayer.cli.display import Display
-    from replayer.reports.gate import gate_tables
-    from replayer.reports.terminal import print_answer
+    from replayer.gate.page import gate_tables
+    from replayer.report.terminal import print_answer
 
     display = Display()
     result = replayer.gate(baseline, candidate, out=out, listener=display, **decoded(options))

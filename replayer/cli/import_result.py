@@ -26,8 +26,8 @@ def import_result(
     Example: replayer import benchmarks.json --out results/baseline
     """
     from replayer.cli.display import Display
-    from replayer.reports.summaries import summary_tables
-    from replayer.reports.terminal import print_answer
+    from replayer.interop.summaries_page import summary_tables
+    from replayer.report.terminal import print_answer
 
     display = Display()
     result = replayer.import_result(

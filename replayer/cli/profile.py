@@ -26,7 +26,7 @@ def profile(
     Example: replayer profile trace.csv --time-zone America/New_York
     """
     from replayer.cli.display import Display
-    from replayer.reports.profile_terminal import next_step, print_profile
+    from replayer.traffic.profile.terminal import next_step, print_profile
 
     display = Display()
     result = replayer.profile(trace, out=out, listener=display, **options)

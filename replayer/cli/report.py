@@ -26,8 +26,8 @@ def report(
     Example: replayer report results/nightly --slo ttft:p95=300ms
     """
     from replayer.cli.display import Display
-    from replayer.reports.restated import restated_tables
-    from replayer.reports.terminal import print_answer
+    from replayer.replay.restated_page import restated_tables
+    from replayer.report.terminal import print_answer
 
     display = Display()
     if definitions is None:

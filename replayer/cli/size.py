@@ -69,9 +69,9 @@ def size(
     Example: replayer size results/h100 --demand week.csv --price 6 --growth 5% --verify
     """
     from replayer.cli.display import Display
-    from replayer.reports.size import assumptions_table, size_tables
-    from replayer.reports.size_policy import policy_tables
-    from replayer.reports.terminal import print_answer
+    from replayer.fleet.page import assumptions_table, size_tables
+    from replayer.fleet.policy_page import policy_tables
+    from replayer.report.terminal import print_answer
 
     display, given = Display(), {name: value for name, value in decoded(options).items() if value is not None}
     if fresh := given.pop("check", None):

@@ -8,7 +8,6 @@ from functools import cached_property
 import numpy as np
 from msgspec.structs import replace
 
-from replayer.analysis.manifest import Manifest
 from replayer.analysis.results import CapacityResult, Range
 from replayer.core.slo import Slo
 from replayer.gate import figures
@@ -17,6 +16,7 @@ from replayer.gate.figures import P99_MS, Figure, Played
 from replayer.gate.objectives import objectives
 from replayer.gate.rules import CheckVerdict, GateCheck, Rules, decide, missing
 from replayer.gate.shifts import Pairs, Scale, Shift, apart, as_load, pair_up, paired, slope
+from replayer.results.manifest import Manifest
 
 _NEAR = 0.8, 1.35
 _JITTER_MS = {

@@ -1,134 +1,130 @@
-"""The gate of two live servers, from a scenario and their targets to a result."""
+"""May this release go out?"""
 
-import time
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any, Unpack
 
 from msgspec.structs import replace
 
-from replayer.analysis.results import CapacityResult, Step
-from replayer.analysis.summary import ENDINGS
-from replayer.capacity.budget import budget_s, deadline
-from replayer.capacity.command import known_of, measure, search_manifest
-from replayer.capacity.live import LiveSession
-from replayer.capacity.loads import Loads
-from replayer.capacity.periods import Period
-from replayer.capacity.probes import warm_up
-from replayer.capacity.result import capacity_result
-from replayer.capacity.search import Search
-from replayer.capacity.session import StoppedError
-from replayer.core.errors import InputError, NoAnswerError
-from replayer.core.records import Progress
-from replayer.core.settings import Target
-from replayer.core.units import format_duration
-from replayer.experiments.bench import open_benches
-from replayer.experiments.folder import claim, is_finished, make_manifest, mark_finished
-from replayer.experiments.listener import Listener
-from replayer.experiments.replay import describe_server, slos_or_default
-from replayer.gate.curves import USUAL
+from replayer.analysis.results import Result
+from replayer.compare.alike import adjusted_share, other_slo, other_workload
+from replayer.core.errors import InputError, NoAnswerError, refuse_unused
+from replayer.core.settings import NOT_FOR_A_GATE
+from replayer.core.slo import parse_slos
+from replayer.core.tables import PLANNED_ENDINGS
+from replayer.core.units import parse_share
+from replayer.gate import figures
+from replayer.gate.checks import Checks, Side
 from replayer.gate.figures import Played
-from replayer.gate.paired_runs import SEARCH_SHARE, Contest, PairedRuns, first_effort
+from replayer.gate.live import gate_servers
+from replayer.gate.page import gate_junit, gate_markdown, gate_page, gate_tables
 from replayer.gate.result import GateResult, gate_result
-from replayer.gate.rules import Rules
-from replayer.workload.clients import read_files
-from replayer.workload.compose import compose
-from replayer.workload.scenario import Scenario
+from replayer.gate.rules import Rules, parse_rules
+from replayer.replay.reread import reread, trials_of
+from replayer.report.files import result_json, save
+from replayer.results.folder import choose_folder, find_result, step_folder
+from replayer.results.store import load_run
+from replayer.runners.listener import Listener
+from replayer.runners.settings import CapacityOptions, given_options, settings, several
 
-_NAMES = ("baseline", "candidate")
+_NOISE = 0.01
 
 
-def gate_servers(
-    scenario: Scenario, targets: Sequence[Target], rules: Rules, folder: Path, listener: Listener
+def gate(
+    baseline: str | Path,
+    candidate: str | Path,
+    *,
+    workload: str | Path | None = None,
+    candidate_model: str | None = None,
+    tolerance: Mapping[str, str | float] | Sequence[str] | str | None = None,
+    require: Sequence[str] | str | None = None,
+    skip: Sequence[str] | str | None = None,
+    noise: float | str | None = None,
+    out: str | Path | None = None,
+    listener: Listener | None = None,
+    **options: Unpack[CapacityOptions],
 ) -> GateResult:
-    began, allowed_s, files = time.monotonic(), budget_s(scenario.search), read_files(scenario)
-    plan = compose(scenario, files)
-    slos, stated = slos_or_default(scenario, plan)
-    with open_benches(targets, scenario, plan, listener, max(allowed_s / 10, 5)) as benches:
-        if benches[0].simulated != benches[1].simulated:
-            raise InputError("One of the servers is simulated and the other is not, so they cannot be compared.")
-        context_tokens = min((b.server.context_tokens for b in benches if b.server.context_tokens), default=None)
-        loads, until = Loads(scenario, files, context_tokens), deadline(began, allowed_s, 0)
-        notes = (f"{name.capitalize()}: {describe_server(bench)}" for name, bench in zip(_NAMES, benches, strict=True))
-        for note in (*notes, *loads.workload.notes, stated):
-            listener.note(note)
-        listener.note(f"It stops when it can decide, and within {format_duration(allowed_s)}.")
-        search_s, place = SEARCH_SHARE * allowed_s, folder / "search"
-        session = LiveSession(benches[0], place, slos, listener, loads, min(time.monotonic() + search_s, until), [])
-        effort = first_effort(allowed_s, loads, slos, scenario.search)
-        search = Search(loads, slos, scenario.search, effort, known_of(benches[0], targets[0]), session, scenario.seed)
-        found, level = None, loads.given
-        if not (scenario.rate or scenario.time_scale or scenario.concurrency):
-            listener.note("First, a short search of the baseline finds the loads to compare at.")
-            manifest = claim(place, search_manifest(scenario, slos, files, loads, benches[0]))
-            concluded = measure(search, session, place, explain=False)
-            if not is_finished(place):
-                raise _stopped(session, _NAMES[0])
-            found = capacity_result(manifest, slos, session.trials, concluded, finished=True)
-            listener.note(found.answer)
-            level = _level_without_a_capacity(found) or level
-        manifests, contests = [], []
-        for name, bench in zip(_NAMES, benches, strict=True):
-            manifests.append(
-                claim(folder / name, make_manifest("stress", scenario, slos, files, loads.workload, bench))
-            )
-            session = LiveSession(bench, folder / name, slos, _Naming(listener, name), loads, until, [])
-            if not (found and name == "baseline"):
-                try:
-                    warm_up(loads, scenario.search, session, needed=not bench.simulated)
-                except StoppedError:
-                    raise _stopped(session, name) from None
-            contests.append(_contest(session, name))
-        runs = PairedRuns(search, found, level, contests, manifests, rules, session.left_s)
-        checks = runs.run()
-        for name in _NAMES:
-            mark_finished(folder / name)
-    warnings = (
-        [f"{runs.spoiled} pairs of runs were left out because of the generator's own lag."] if runs.spoiled else []
+    """Two saved results or, with `workload`, two URLs at which the same plans are played."""
+    listener, given = listener or Listener(), given_options(options, CapacityOptions)
+    noise = None if noise is None else parse_share(noise, "--noise")
+    tolerances = tolerance if isinstance(tolerance, Mapping) else several(tolerance)
+    rules = parse_rules(tolerances, several(require), several(skip), _NOISE if noise is None else noise)
+    allowed = {"slo"} if workload is None else given.keys() - set(NOT_FOR_A_GATE)
+    unused = (name for name, value in given.items() if value and name not in allowed)
+    refuse_unused(unused, f"has no part in a gate {'with' if workload else 'without'} --workload")
+    folder = choose_folder(out, "gate", Path(str(workload or candidate)).stem)
+    if workload is None:
+        result = _of_results((baseline, candidate), several(given.get("slo")), rules, noise)
+    else:
+        scenario, target = settings(workload, given | {"url": str(baseline)}, CapacityOptions)
+        targets = (
+            target,
+            replace(target, urls=(str(candidate),), model=candidate_model or target.model),
+        )
+        result = gate_servers(scenario, targets, rules, folder, listener)
+    makers: dict[str, Any] = {
+        "result.json": result_json,
+        "junit.xml": gate_junit,
+        "gate.md": gate_markdown,
+        "report.html": gate_page,
+    }
+    save({name: partial(make, result) for name, make in makers.items()}, folder, listener)
+    return result
+
+
+def assert_gate(baseline: str | Path, candidate: str | Path, **options: Any) -> GateResult:
+    """For a test: as `gate`, but anything other than a pass raises an AssertionError that lists the checks."""
+    __tracebackhide__ = True
+    result = gate(baseline, candidate, **options)
+    if result.verdict != "pass":
+        rows = (row for table in gate_tables(result)[:2] for row in (table.columns, *table.rows) if any(row))
+        raise AssertionError("\n".join([result.answer, *(" | ".join(row) for row in rows)]))
+    return result
+
+
+def _of_results(paths: Sequence[str | Path], slo: Sequence[str], rules: Rules, noise: float | None) -> GateResult:
+    if any("://" in str(path) for path in paths):
+        raise InputError("To gate two servers, add --workload. Without it, name two saved results.")
+    results, sides = [], []
+    for name, path in zip(("baseline", "candidate"), paths, strict=True):
+        folder, manifest = find_result(path)
+        slos = parse_slos(slo or manifest.slo)
+        results.append(result := reread(folder, manifest, slos))
+        if why := _unsound(result):
+            raise NoAnswerError(f"The {name}, {path}, is {why} Run it again.")
+        steps = [trials_of(folder, manifest, slos)[0].step] if result.kind == "run" else result.steps
+        sound = (
+            s
+            for s in steps
+            if s.role not in ("warm-up", "probe") and s.verdict != "invalid" and s.ending in PLANNED_ENDINGS
+        )
+        played = [Played(s, load_run(folder if result.kind == "run" else step_folder(folder, s.number))) for s in sound]
+        sides.append(Side(manifest, played, result if result.kind == "capacity" else None))
+    shares = [adjusted_share(result.manifest) for result in results]
+    why = other_workload(results[0], results[1]) or other_slo(*results)
+    if results[0].simulated != results[1].simulated:
+        why = "one is simulated and the other measured"
+    elif not why and abs(shares[0] - shares[1]) > 0.002:
+        why = f"{shares[0]:.1%} against {shares[1]:.1%} was too long for the context. Give both one --context-tokens"
+    if why:
+        raise InputError(f"{paths[0]} and {paths[1]} cannot be compared: {why}.")
+    if noise is None and all(side.manifest.server.mode == "virtual" for side in sides):
+        rules = dataclasses.replace(rules, noise=0)
+    checks = Checks(sides, slos, rules, figures.strain(slos)).all()
+    warnings = []
+    if results[0].manifest.seed != results[1].manifest.seed and any(check.more for check in checks):
+        warnings.append("The seeds differ. With one seed both sides play the same requests, and far fewer decide.")
+    return gate_result(sides, list(map(str, paths)), checks, results[0].slo, warnings)
+
+
+def _unsound(result: Result) -> str | None:
+    if result.partial:
+        return f"partial: {result.warnings[0] if result.warnings else result.answer}"
+    spoiled = (
+        result.finding in ("generator_limit", "unfinished")
+        if result.kind == "capacity"
+        else result.verdict == "invalid"
     )
-    names = [", ".join(bench.server.urls) for bench in benches]
-    return gate_result(runs.sides, names, checks, [str(slo) for slo in slos], warnings)
-
-
-def _level_without_a_capacity(found: CapacityResult) -> float:
-    return USUAL * max((point.level for point in found.curve if point.verdict == "pass"), default=0)
-
-
-def _stopped(session: LiveSession, side: str) -> BaseException:
-    ending = "server_lost" if session.outage else session.trials[-1].step.ending if session.trials else "complete"
-    if ending not in ("server_lost", "worker_lost", "disk_full"):
-        return KeyboardInterrupt()
-    why = (
-        session.trials[-1].step.reasons[0]
-        if ending == "worker_lost"
-        else f"A run of the {side} is partial: {ENDINGS[ending]}."
-    )
-    return NoAnswerError(f"The gate has no answer. {why}")
-
-
-def _contest(session: LiveSession, side: str) -> Contest:
-    def contest(case: str, level: float, period: Period) -> Played:
-        try:
-            run = session.play("case", level, period.plan, period.limit_s, case).run
-        except StoppedError:
-            raise _stopped(session, side) from None
-        if run.info.ending == "server_lost" and side == _NAMES[0]:
-            raise _stopped(session, side)
-        return Played(session.trials[-1].step, run)
-
-    return contest
-
-
-class _Naming(Listener):
-    """Says which side a step is of."""
-
-    def __init__(self, listener: Listener, side: str) -> None:
-        self._listener, self._side = listener, side
-
-    def progress(self, progress: Progress) -> None:
-        self._listener.progress(progress)
-
-    def step_begins(self, number: int, role: str, level: float) -> None:
-        self._listener.step_begins(number, self._side, level)
-
-    def step_ends(self, step: Step) -> None:
-        self._listener.step_ends(replace(step, case=self._side))
+    return f"invalid: {result.reasons[0] if result.kind == 'run' else result.answer}" if spoiled else None

@@ -8,7 +8,6 @@ from itertools import count, cycle
 import numpy as np
 
 from replayer.analysis.curve import value_at
-from replayer.analysis.manifest import Manifest
 from replayer.analysis.results import CapacityResult
 from replayer.analysis.validity import REMEDY
 from replayer.capacity import periods
@@ -30,6 +29,7 @@ from replayer.gate.figures import Played
 from replayer.gate.result import verdict_of
 from replayer.gate.rules import GateCheck, Rules
 from replayer.gate.shifts import Shift
+from replayer.results.manifest import Manifest
 
 Contest = Callable[[str, float, Period], Played]
 

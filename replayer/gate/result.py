@@ -7,13 +7,13 @@ from typing import Literal
 import numpy as np
 from msgspec import field
 
-from replayer.analysis.alike import differences
 from replayer.analysis.conclude import marked
-from replayer.analysis.manifest import Manifest
+from replayer.compare.alike import differences
 from replayer.core.records import FORMAT, Origin, Record
 from replayer.core.units import format_duration, format_number
 from replayer.gate.checks import Side
 from replayer.gate.rules import GateCheck
+from replayer.results.manifest import Manifest
 
 GateVerdict = Literal["pass", "fail", "inconclusive"]
 

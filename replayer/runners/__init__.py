@@ -1,1 +1,1 @@
-"""Each runner turns a Plan into a Run."""
+"""A Plan to a Run: in this process, on workers or in virtual time."""

@@ -14,8 +14,8 @@ from replayer.client.server import Server
 from replayer.client.tally import GiveUp, Standing
 from replayer.client.transport import clock
 from replayer.core.journal import Journal, Row, packed
-from replayer.core.store import begin_run, end_run
 from replayer.core.tables import Ending, Plan, Run, RunInfo, run_info
+from replayer.results.store import begin_run, end_run
 
 
 class Recorder:

@@ -8,7 +8,7 @@ import replayer
 from benchmarks.diagnosis import bottlenecks, client, named, scenario
 from replayer.analysis.summary import analyse
 from replayer.core.slo import parse_slos
-from replayer.core.store import load_run
+from replayer.results.store import load_run
 from tests.queues import made_run
 
 

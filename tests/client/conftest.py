@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import replayer
-from replayer.core.store import load_run
+from replayer.results.store import load_run
 from tests.helpers import write_trace
 
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import replayer
-from replayer.core.store import load_run
+from replayer.results.store import load_run
 from tests.helpers import common_start
 from tests.scripted import DONE, answer, delta, usage
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import replayer
-from replayer.core.store import load_run
+from replayer.results.store import load_run
 from tests.client.shapes import ONE
 from tests.helpers import command
 from tests.scripted import answer, by_tokens

@@ -7,8 +7,8 @@ from replayer.cli.size_policy import AUTOSCALE
 from replayer.core.errors import InputError
 from replayer.fleet.autoscale import AutoscaleSettings
 from replayer.fleet.hpa import Hpa
-from replayer.reports.policy_files import policy_files
-from replayer.reports.size_policy import policy_tables
+from replayer.fleet.policy_files import policy_files
+from replayer.fleet.policy_page import policy_tables
 from tests.policies import MEASURED, MONDAY, history, office, policy_for
 
 

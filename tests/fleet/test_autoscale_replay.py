@@ -8,7 +8,7 @@ from replayer.core.settings import Replica, Timing
 from replayer.core.slo import parse_slos
 from replayer.core.tables import Plan
 from replayer.fleet.autoscale_replay import replay_policy
-from replayer.reports.size_policy import policy_charts, policy_tables
+from replayer.fleet.policy_page import policy_charts, policy_tables
 from replayer.simulator.hardware import configure
 from tests.policies import history, office, policy_for
 

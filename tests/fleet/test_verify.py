@@ -11,7 +11,7 @@ from replayer.core.slo import parse_slos
 from replayer.fleet.designs import VerifySettings, designs
 from replayer.fleet.replays import smallest
 from replayer.fleet.verify import Verification, verify
-from replayer.reports.size_verify import verification_tables
+from replayer.fleet.verify_page import verification_tables
 from replayer.simulator.hardware import configure
 from replayer.workload.validate import convert
 from tests.fleet.plans import clockwork, plan_of

@@ -62,7 +62,7 @@ def write_stand_ins(folder):
     words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(["?", *WORDS])}, unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     words.save(str(folder / "tokenizer/tokenizer.json"))
-    shutil.copy(ROOT / "tests/imports/files/vllm.json", folder)
+    shutil.copy(ROOT / "tests/interop/files/vllm.json", folder)
     deficit = np.repeat([10, 14], 12) + np.random.default_rng(0).normal(size=24)
     pd.DataFrame({"deficit": deficit}).to_csv(folder / "series.csv", index=False)
 

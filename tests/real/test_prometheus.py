@@ -14,8 +14,8 @@ from scipy.stats import lognorm
 
 import replayer
 from benchmarks.prometheus import backfilled
-from replayer.api.history import load_history
 from replayer.core.errors import InputError
+from replayer.traffic.history import load_history
 from replayer.traffic.synthesis import synthesised_scenario
 from tests.helpers import command
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from benchmarks.prometheus import backfilled, exported, generated, planned
-from replayer.api.history import load_history
+from replayer.traffic.history import load_history
 from replayer.traffic.synthesis import synthesised_scenario
 from tests.real.test_prometheus import START
 

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from replayer.core.store import load_run
+from replayer.results.store import load_run
 from tests.helpers import write_trace
 from tests.real.hosts import hosts
 from tests.runners import drills

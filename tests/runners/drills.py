@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from replayer.core.store import load_run
+from replayer.results.store import load_run
 from tests.client.shapes import ONE
 from tests.helpers import write_trace
 from tests.scripted import answer

@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import replayer
-from replayer.core.store import load_run
+from replayer.results.store import load_run
 from tests.helpers import write_trace
 from tests.scripted import answer, by_tokens
 

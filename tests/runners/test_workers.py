@@ -14,8 +14,8 @@ import trustme
 import replayer
 from replayer.client.tally import GiveUp
 from replayer.core.settings import Target
-from replayer.core.store import load_run
-from replayer.experiments.bench import open_bench
+from replayer.results.store import load_run
+from replayer.runners.session import open_bench
 from replayer.workload.clients import read_files
 from replayer.workload.compose import compose
 from replayer.workload.load import load_scenario
@@ -108,7 +108,7 @@ def test_workers_are_added_by_default_when_the_plan_needs_them(serve, tmp_path):
 
 @pytest.mark.slow
 def test_auto_doubles_the_workers_after_a_busy_run(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr("replayer.runners.crew._TOO_BUSY", 0)
+    monkeypatch.setattr("replayer.runners.pool._TOO_BUSY", 0)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2})
     scenario = load_scenario(write_trace(tmp_path / "t.jsonl", [(30 * i, 20, 2) for i in range(20)]))
     plan, target = compose(scenario, read_files(scenario)), Target(urls=(serve().url,), workers="auto")

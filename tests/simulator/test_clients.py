@@ -9,10 +9,10 @@ import pytest
 import yaml
 
 import replayer
-from replayer.api.options import replica_keys
 from replayer.capacity.stored import replica_text
 from replayer.core.settings import Replica, Timing
-from replayer.core.store import load_run
+from replayer.results.store import load_run
+from replayer.runners.settings import replica_keys
 from replayer.simulator.engine import Engine, Request
 from replayer.simulator.hardware import configure
 from replayer.workload.validate import convert

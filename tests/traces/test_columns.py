@@ -5,8 +5,8 @@ import json
 import pytest
 
 import replayer
-from replayer.api.reading import load_series
 from replayer.core.errors import InputError
+from replayer.traffic.reading import load_series
 
 START = "2025-01-05T09:00:00Z"
 OTEL = {"span_id": "a", "start_time": START, "gen_ai.usage.input_tokens": 5, "gen_ai.usage.output_tokens": 2}

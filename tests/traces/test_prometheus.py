@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from replayer.api.history import HistoryOptions, load_history
 from replayer.cli.history import HISTORY
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.history import History, Scrapes
 from replayer.traces.prometheus_time import Period, moments, parse_period
+from replayer.traffic.history import HistoryOptions, load_history
 from replayer.traffic.synthesis import synthesised_scenario
 from replayer.workload import draws
 from replayer.workload.load import load_scenario

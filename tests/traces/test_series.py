@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from replayer.api.reading import load_series
 from replayer.core.errors import InputError
+from replayer.traffic.reading import load_series
 
 DAY = 1715299200  # 2024-05-10
 DAYS = [DAY, DAY + 86400, DAY + 2 * 86400]

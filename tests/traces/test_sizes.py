@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from replayer.api.profile_inputs import read_events
-from replayer.api.reading import load_series, load_trace
 from replayer.core.errors import InputError
 from replayer.traces.peers import read_benchmark
+from replayer.traffic.profile_inputs import read_events
+from replayer.traffic.reading import load_series, load_trace
 from replayer.workload.texts import read_texts
 from tests.helpers import command
 

@@ -12,8 +12,8 @@ import pytest
 import trustme
 
 import replayer
-from replayer.api.reading import load_series, load_trace
 from replayer.core.errors import InputError
+from replayer.traffic.reading import load_series, load_trace
 from replayer.workload.load import load_scenario
 
 HEADER = "timestamp_ms,input_tokens,output_tokens\n"

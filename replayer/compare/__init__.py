@@ -1,0 +1,1 @@
+"""Which accelerator or configuration gives the most for its price?"""

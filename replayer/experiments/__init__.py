@@ -1,1 +1,0 @@
-"""The loops that play plans and judge them."""

@@ -1,0 +1,1 @@
+"""What happens at this load? The commands run, stress and report."""

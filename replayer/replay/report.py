@@ -1,0 +1,72 @@
+"""Saved results, read back."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypedDict, Unpack, overload
+
+from replayer.analysis.results import Result
+from replayer.core.errors import InputError, suggest
+from replayer.core.labels import Labels, parse_labels
+from replayer.core.slo import parse_slos
+from replayer.replay.reread import reread
+from replayer.replay.restate import DEFINITIONS, RestatedResult
+from replayer.replay.restated import in_terms_of
+from replayer.report.files import reports_of, result_json, save
+from replayer.results.folder import choose_folder, find_result, relabel
+from replayer.results.store import replacing
+from replayer.runners.listener import Listener
+from replayer.runners.settings import several
+
+
+class _Options(TypedDict, total=False):
+    slo: Sequence[str] | str | None
+    label: Labels
+    out: str | Path | None
+    listener: Listener | None
+
+
+@overload
+def report(result: str | Path, *, definitions: None = None, **options: Unpack[_Options]) -> Result: ...
+@overload
+def report(result: str | Path, *, definitions: str, **options: Unpack[_Options]) -> RestatedResult: ...
+def report(
+    result: str | Path,
+    *,
+    definitions: str | None = None,
+    slo: Sequence[str] | str | None = None,
+    label: Labels = None,
+    out: str | Path | None = None,
+    listener: Listener | None = None,
+) -> Result | RestatedResult:
+    """Rebuild every report from a result's saved rows. Those for another `slo` go beside the originals.
+
+    A `label` stays with the result. With `definitions`, it is restated in that peer's terms instead.
+    """
+    listener = listener or Listener()
+    if definitions is not None and definitions not in DEFINITIONS:
+        raise InputError(f"There are no definitions {definitions!r}. {suggest(definitions, DEFINITIONS)}")
+    if definitions and slo:
+        raise InputError("--slo has no part in a report with --definitions, which gives no verdict.")
+    folder, manifest = find_result(result)
+    slos, labels = parse_slos(several(slo) or manifest.slo), parse_labels(label)
+    place = folder
+    if out is not None:
+        place = choose_folder(out, "report", "")
+    elif set(map(str, slos)) != set(manifest.slo):
+        place /= f"slo-{hashlib.sha256(str(sorted(map(str, slos))).encode()).hexdigest()[:8]}"
+    if labels:
+        manifest = relabel(folder, manifest, labels)
+        if place != folder or definitions:
+            save(reports_of(reread(folder, manifest, parse_slos(manifest.slo))), folder, listener)
+    rebuilt = reread(folder, manifest, slos)
+    restated = in_terms_of(rebuilt, folder, definitions) if definitions else None
+    if restated:
+        name = "result.json" if out is not None else f"as-{definitions}.json"
+        place.mkdir(parents=True, exist_ok=True)
+        with replacing(place / name) as draft:
+            draft.write_bytes(result_json(restated))
+        listener.note(f"Saved as {place / name}.")
+    else:
+        save(reports_of(rebuilt), place, listener)
+    return restated or rebuilt

@@ -1,0 +1,61 @@
+"""Any saved result, computed afresh from its rows."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from replayer.analysis.results import CapacityResult, Result, Step
+from replayer.analysis.trial import Trial
+from replayer.capacity.command import reread_capacity
+from replayer.core.errors import InputError
+from replayer.core.records import FORMAT
+from replayer.core.slo import Slo, parse_slos
+from replayer.core.tables import Run
+from replayer.replay.run import reread_run
+from replayer.replay.stress import reread_stress
+from replayer.results.folder import StepFacts, find_result, step_folder
+from replayer.results.manifest import Manifest
+from replayer.results.store import load_run
+from replayer.runners.steps import as_trial, saved_trials
+
+
+def reread(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> Result:
+    if manifest.kind == "run":
+        return reread_run(folder, manifest, slos)
+    return (reread_capacity if manifest.kind == "capacity" else reread_stress)(folder, manifest, slos)
+
+
+def trials_of(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> list[Trial]:
+    """A run counts as one step."""
+    if manifest.kind != "run":
+        return saved_trials(folder, slos)
+    return [as_trial(load_run(folder), StepFacts(FORMAT, 1, "case", 1, "run"), slos)]
+
+
+def saved_result(path: str | Path) -> Result:
+    folder, manifest = find_result(path)
+    return reread(folder, manifest, parse_slos(manifest.slo))
+
+
+def saved_capacity(path: str | Path) -> CapacityResult:
+    """A search that found the highest rate."""
+    result = saved_result(path)
+    if result.kind != "capacity":
+        raise InputError(f"{path} is a result of {result.kind}. Name one of `replayer capacity`.")
+    if not result.axis.raises_rate:
+        raise InputError(
+            f"{path} holds a search that raised {result.axis.name} and not the rate, so it does not say how many "
+            "requests/s a replica can take. Search again with --scale-by time, and with no --concurrency."
+        )
+    if result.partial:
+        raise InputError(f"{path} holds a search that did not finish. Finish it with `replayer capacity --resume`.")
+    if result.capacity_rps is None:
+        raise InputError(f"{path} holds no capacity. {result.answer}")
+    return result
+
+
+def runs_of(result: Result, folder: Path) -> Iterator[tuple[Step | None, Run]]:
+    """One at a time, and without the warm-up."""
+    if result.kind == "run":
+        yield None, load_run(folder)
+    else:
+        yield from ((s, load_run(step_folder(folder, s.number))) for s in result.steps if s.role != "warm-up")

@@ -1,0 +1,165 @@
+"""One workload, at each load of a matrix."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+
+from replayer.analysis.results import StressResult
+from replayer.analysis.trial import Trial
+from replayer.core.errors import InputError
+from replayer.core.settings import Case, Search, Target
+from replayer.core.slo import Slo
+from replayer.core.tables import Plan
+from replayer.core.units import format_duration, format_number, parse_duration
+from replayer.replay.matrix import stress_result
+from replayer.replay.run import describe_plan, describe_server, slos_or_default
+from replayer.replay.stress_steps import Steps
+from replayer.results.folder import claim, is_finished, make_manifest, mark_finished
+from replayer.results.manifest import Manifest
+from replayer.runners.listener import Listener
+from replayer.runners.session import open_bench
+from replayer.runners.steps import Player, Probe, saved_trials, step_player
+from replayer.workload.clients import read_files
+from replayer.workload.columns import check_size
+from replayer.workload.compose import compose
+from replayer.workload.scenario import Scenario
+from replayer.workload.strain import SPIKE_SHARE, busiest_part, long_tailed, spiked
+from replayer.workload.stretch import unsent
+
+_BASELINE_REQUESTS = 20
+_USUAL_PEAK = 2.0
+_MOST_WARM_UPS = 5
+_MOST_STEP_REQUESTS = 5_000_000
+
+
+class _Matrix:
+    def __init__(self, scenario: Scenario, steps: Steps, context_tokens: int | None) -> None:
+        self._settings = settings = scenario.stress
+        self._seed, self._steps, self._context_tokens = scenario.seed, steps, context_tokens
+        self.mean_rps = mean_rps = steps.workload.rate_rps or 0.0
+        self._length_s = max(steps.duration_s, steps.requests / mean_rps)
+        self._mixed = busiest_part(steps.workload, math.inf if scenario.search.whole else 3 * self._length_s)
+        measured = (busiest_part(steps.workload, self._length_s).rate_rps or 0) / mean_rps
+        # Steady traffic has no peak of its own, but its owner will meet one.
+        self.peak = settings.peak_factor or (round(measured, 2) if measured > 1.5 else _USUAL_PEAK)
+        self._factors = {"low": settings.low_factor, "peak": self.peak, "growth": self.peak * settings.growth_factor}
+        self._soak_s = parse_duration(settings.soak or "0")
+        check_size(self._soak_s * mean_rps, "Shorten --soak.")
+        # Refused now, and not once some cases have been played.
+        warm_up_s = parse_duration(scenario.search.warm_up or "0")
+        check_size(warm_up_s * mean_rps, "Shorten --warm-up.")
+        spike = 1 + (settings.spike_factor - 1) * SPIKE_SHARE
+        largest = max(steps.duration_s * mean_rps * max(1, *self._factors.values()), self._length_s * mean_rps * spike)
+        if largest > _MOST_STEP_REQUESTS:
+            raise InputError(
+                f"A step would need {largest:,.0f} requests, and the limit is {_MOST_STEP_REQUESTS:,}. "
+                "Lower --step-duration, the rate, the factors or the SLO's percentile."
+            )
+        self._cases: Sequence[str] = settings.cases or (() if settings.soak else get_args(Case))
+
+    def probes(self) -> Iterator[Probe]:
+        """Repeats go round the cases, so that a bad minute does not fall on one case alone."""
+        rounds = [(case, n) for n in range(self._settings.repeats) for case in dict.fromkeys(self._cases)]
+        for case, number in rounds + [("soak", 0)] * bool(self._soak_s):
+            yield Probe("case", float(f"{self.mean_rps * self._factors.get(case, 1):.4g}"), number, case=case)
+
+    def play(self, probe: Probe, play: Player, earlier: Sequence[Trial]) -> Trial:
+        # The first step's slower answers show how long the server takes to fill.
+        fill_s = (earlier[0].step.e2e_ms.p90 or 0) / 1000 if earlier and not earlier[0].step.backlog_growing else 0
+        plan = self._plan(probe, fill_s)
+        return play(probe, plan, None if probe.case in ("mixed", "soak") else self._steps.give_up(plan))
+
+    def _plan(self, probe: Probe, fill_s: float) -> Plan:
+        def lasting(length_s: float) -> Plan:
+            return self._steps.sample(probe.level, probe.sample, math.ceil(probe.level * length_s), fill_s)
+
+        if probe.case == "mixed":
+            return unsent(self._mixed)
+        if probe.case == "soak":
+            return lasting(self._soak_s)
+        if probe.case == "spike":
+            factor = self._settings.spike_factor
+            return spiked(lasting(self._length_s * (1 + (factor - 1) * SPIKE_SHARE)), factor, self._length_s)
+        plan = lasting(max(self._steps.duration_s, 3 * fill_s, self._steps.requests / probe.level))
+        if probe.case == "baseline":
+            rows = plan.rows[plan.measured].head(_BASELINE_REQUESTS).reset_index(drop=True)
+            return replace(plan, rows=rows, measured_s=None, concurrency=1)
+        return (
+            long_tailed(plan, self._context_tokens, [self._seed, probe.sample]) if probe.case == "long-tail" else plan
+        )
+
+    def describe(self) -> str:
+        settings = self._settings
+        return (
+            f"Low is {format_number(settings.low_factor)} times the mean rate, peak {format_number(self.peak)}, growth "
+            f"{format_number(self._factors['growth'])} and spike {format_number(settings.spike_factor)}."
+            if self._cases
+            else f"The soak lasts {format_duration(self._soak_s)}."
+        )
+
+    def forecast(self) -> str:
+        lengths_s = {"mixed": self._mixed.duration_s, "soak": self._soak_s, "baseline": self._steps.duration_s}
+        usual_s = (max(self._steps.duration_s, self._steps.requests / probe.level) for probe in self.probes())
+        total_s = sum(lengths_s.get(p.case or "", 1.2 * s) for p, s in zip(self.probes(), usual_s, strict=True))
+        return f"Expect about {format_duration(total_s)}. --repeats, --case and --step-duration shorten it."
+
+
+def run_matrix(scenario: Scenario, target: Target, folder: Path, listener: Listener) -> StressResult:
+    if scenario.concurrency:
+        raise InputError(
+            "stress varies the rate of arrivals, so it cannot go with a closed loop. Leave out concurrency."
+        )
+    given = scenario.search
+    search = Search(step_duration=given.step_duration, step_requests=given.step_requests)
+    # Every client has its part in every case.
+    clients = tuple(msgspec.structs.replace(client, fixed=False) for client in scenario.clients)
+    files = read_files(scenario)
+    plan = compose(scenario, files)
+    slos, stated = slos_or_default(scenario, plan)
+    with open_bench(target, scenario, plan, listener) as bench:
+        context_tokens, plain = (
+            bench.server.context_tokens,
+            msgspec.structs.replace(scenario, search=search, clients=clients),
+        )
+        steps = Steps(plain, files, context_tokens, slos, virtual=target.virtual)
+        matrix = _Matrix(scenario, steps, context_tokens)
+        manifest = make_manifest("stress", scenario, slos, files, steps.workload, bench, [stated, matrix.describe()])
+        claim(folder, manifest)
+        forecast = [matrix.forecast()] * (not target.virtual)
+        for note in (describe_server(bench), f"Workload: {describe_plan(steps.workload)}.", *manifest.notes, *forecast):
+            listener.note(note)
+        trials: list[Trial] = []
+        play = step_player(bench, folder, slos, listener, trials)
+        with suppress(KeyboardInterrupt):
+            warm = _warmed(steps, matrix.mean_rps, play, given.warm_up, warm=bench.simulated)
+            if warm and all(matrix.play(probe, play, trials).whole for probe in matrix.probes()):
+                mark_finished(folder)
+    return stress_result(manifest, slos, [trial.step for trial in trials], finished=is_finished(folder))
+
+
+def _warmed(steps: Steps, rate_rps: float, play: Player, least: str | None, *, warm: bool) -> bool:
+    """Short steps, for at least that long and while the server is still getting quicker. False if one ended early."""
+    left_s, extra = parse_duration(least or "0"), 0
+    if not left_s and (least or warm):
+        return True
+    while extra < _MOST_WARM_UPS:
+        trial = play(Probe("warm-up", float(f"{rate_rps:.4g}")), steps.warm_up(rate_rps), None)
+        if not trial.whole:
+            return False
+        timeline = trial.step.timeline
+        waits_ms = [ms for ms in timeline.ttft_p99_ms if ms] or [ms for ms in timeline.e2e_p99_ms if ms] or [0.0]
+        if (left_s := left_s - timeline.length_s) <= 0:
+            if waits_ms[0] <= 2 * waits_ms[-1] + 50:
+                break
+            extra += 1
+    return True
+
+
+def reread_stress(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> StressResult:
+    steps = [trial.step for trial in saved_trials(folder, slos)]
+    return stress_result(manifest, slos, steps, finished=is_finished(folder))

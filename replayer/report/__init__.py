@@ -1,0 +1,1 @@
+"""A Document, its renderers for the terminal, HTML and Markdown, and the chart kit."""

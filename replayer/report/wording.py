@@ -1,0 +1,44 @@
+"""Figures and names, written the same way in every report."""
+
+from replayer.core.units import format_duration, format_number
+from replayer.results.manifest import Manifest
+
+NOT_FOUND = "not found"
+METRICS = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "e2e": "E2E", "queue": "Queue"}
+
+
+def latency(value_ms: float | None, *, at_least: bool = False) -> str:
+    return "-" if value_ms is None else ">= " * at_least + format_duration(value_ms / 1000)
+
+
+def percent(share: float | None) -> str:
+    """Rounding never turns some into none, or most into all."""
+    if share is None:
+        return "-"
+    if 0 < share < 0.0001:
+        return "<0.01%"
+    return ">99.9%" if 0.999 < share < 1 else f"{format_number(100 * share)}%"
+
+
+def span(low: float | None, high: float | None) -> str:
+    if low is None:
+        return "-"
+    if high is None:
+        return f"from {format_number(low)}"
+    return f"{format_number(low)} to {format_number(high)}" if low else f"up to {format_number(high)}"
+
+
+def labelled(title: str, *, simulated: bool) -> str:
+    """Tables and pictures get copied out of their report, so each must carry the label itself."""
+    return f"{title} (simulated)" if simulated and not title.endswith("(simulated)") else title
+
+
+def subject(manifest: Manifest) -> str:
+    """Which traffic met which server."""
+    server = manifest.server
+    where = server.model
+    if server.simulator:
+        where = f"simulated {server.model} on {server.simulator['gpus']} x {server.simulator['gpu']}"
+    elif manifest.simulated:
+        where = f"simulated {server.model}"
+    return f"{manifest.workload.name}{' (imported)' * (server.mode == 'imported')}, sent to {where}"

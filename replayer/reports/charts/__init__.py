@@ -1,1 +1,0 @@
-"""Pictures of results: Altair charts, rendered offline."""
