@@ -8,12 +8,14 @@ from typing import Literal
 from urllib.parse import quote, unquote, urlsplit
 
 from replayer.core.errors import InputError
+from replayer.protocols import APIS
 
 # Where the API's routes are: under /v1 after the prefix, right after the prefix, or the prefix is itself the one route.
-Layout = Literal["v1", "bare", "route"]
+Layout = Literal["v1", "no_v1", "route"]
 
-_ENDING = re.compile(r"(?P<v1>/v1)?(?P<route>/chat/completions|/completions|/models|/generate(?:_stream)?)?$")
-_APIS = {"/completions": "completions", "/generate": "generate", "/generate_stream": "generate"}
+_API_OF_ROUTE = {route: api.name for api in APIS.values() for route in (api.route, api.stream_route)}
+_ROUTES = "|".join(route.removeprefix("/v1") for route in (*_API_OF_ROUTE, "/v1/models"))
+_ENDING = re.compile(rf"(?P<v1>/v1)?(?P<route>{_ROUTES})?$")
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Address:
     prefix: str  # the path before /v1, or before the route where there is no /v1
     query: str = field(repr=False)  # some gateways take their key here
     layouts: tuple[Layout, ...] = ("v1",)  # those that the URL allows, the likeliest first
-    api: str | None = None  # if the URL named a route other than chat's
+    api: str | None = None  # if the URL named an API's route
 
     def __str__(self) -> str:
         return f"{'https' if self.secure else 'http'}://{self.authority}{self.prefix}"
@@ -46,7 +48,7 @@ class Address:
         found = re.search(r"/openai/deployments/([^/]+)$", self.prefix)
         return unquote(found[1]) if found else None
 
-    def readings(self) -> list["Address"]:
+    def candidates(self) -> list["Address"]:
         """An address for each layout that the URL allows."""
         return [replace(self, layouts=(layout,)) for layout in self.layouts]
 
@@ -80,9 +82,9 @@ def parse_address(url: str, flag: str = "--url") -> Address:
     if ending["v1"]:
         layouts = ("v1",)
     elif ending["route"]:
-        layouts = ("bare",) if ending["route"].endswith("completions") else ("v1", "bare")
+        layouts = ("no_v1",) if f"/v1{ending['route']}" in _API_OF_ROUTE else ("v1", "no_v1")
     else:
-        layouts = ("v1", "bare", "route") if path else ("v1", "bare")
+        layouts = ("v1", "no_v1", "route") if path else ("v1", "no_v1")
     return Address(
         secure=secure,
         host=host,
@@ -91,5 +93,5 @@ def parse_address(url: str, flag: str = "--url") -> Address:
         prefix=quote(path[: ending.start()], safe="/%:@=+,"),
         query=f"?{quote(parts.query, safe='=&%+,:/')}" if parts.query else "",
         layouts=layouts,
-        api=_APIS.get(ending["route"]),
+        api=_API_OF_ROUTE.get(f"/v1{ending['route']}") or _API_OF_ROUTE.get(ending["route"]),
     )

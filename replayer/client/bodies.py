@@ -4,11 +4,11 @@ from functools import cache
 
 import msgspec
 
-from replayer.client.dialects import Template
-from replayer.client.reply import Reply
 from replayer.client.server import Server
 from replayer.client.transport import Exchange
 from replayer.core.tables import Plan, trace_id
+from replayer.protocols.api import RequestTemplate
+from replayer.protocols.reply import Reply
 from replayer.workload.messages import estimated_tokens, plain_text, shortened, with_words
 from replayer.workload.prompts import Prompts
 
@@ -18,7 +18,7 @@ _LEAD_TOKENS = 4
 class Bodies:
     def __init__(self, plan: Plan, server: Server, run_id: str) -> None:
         self._run_id, self._urls, self._traceparent = run_id, len(server.link.addresses), server.link.traceparent
-        self._plan, self._form, self._turn_tokens = plan, server.form, server.wording.turn_tokens
+        self._plan, self._api, self._turn_tokens = plan, server.api, server.wording.turn_tokens
         # Memory views give Python numbers without copying the plan.
         names = (
             "input_tokens",
@@ -43,8 +43,8 @@ class Bodies:
         self._rank = plan.by_label("priority", plan.ranks).data
 
         @cache
-        def template(stream: bool, model: int, rank: int, raw: bool) -> Template:
-            return server.form.template(stream=stream, model=models[model], priority=sign * rank, raw=raw)
+        def template(stream: bool, model: int, rank: int, own_prompt: bool) -> RequestTemplate:
+            return server.api.template(stream=stream, model=models[model], priority=sign * rank, own_prompt=own_prompt)
 
         self._template, self._overruns = template, server.overruns
         self._carrier: dict[int, int] = {}  # the turn that carries each request's history
@@ -62,8 +62,8 @@ class Bodies:
         """Another attempt gets the same prompt. A session stays with one URL, which has its history cached."""
         columns = self._columns
         number, tokens = columns["request_id"][i] if "request_id" in columns else i, columns["input_tokens"][i]
-        raw = "text" in columns and columns["text"][i] >= 0
-        if raw:
+        own_prompt = "text" in columns and columns["text"][i] >= 0
+        if own_prompt:
             prompt = self._own_prompt(i)
         elif i in self._history:
             before, spent = self._history[i]
@@ -78,7 +78,7 @@ class Bodies:
             self._asked[i] = prompt
         # Only a stream can be ended at its planned length by hanging up.
         stream = columns["stream"][i] or self._overruns(columns["output_tokens"][i])
-        template = self._template(stream, self._model[i], self._rank[i], raw)
+        template = self._template(stream, self._model[i], self._rank[i], own_prompt)
         session = columns["session"][i] if "session" in columns else -1
         body = template.body(prompt, columns["output_tokens"][i])
         exchange = Exchange(i, due_at, (number if session < 0 else session) % self._urls, template.route, body, reply)
@@ -95,7 +95,7 @@ class Bodies:
             answer = msgspec.json.encode("".join(reply.text))[1:-1]
             spent = (reply.prompt_tokens or self._columns["input_tokens"][i]) + self._turn_tokens
             spent += reply.completion_tokens or len(reply.stamps)
-            self._history[self._carrier[i]] = self._form.exchange(prompt, answer), spent
+            self._history[self._carrier[i]] = self._api.history(prompt, answer), spent
 
     def _own_prompt(self, i: int) -> bytes:
         columns = self._columns
@@ -106,6 +106,4 @@ class Bodies:
             prompt = with_words(
                 prompt, self._prompts.addition(copy, _LEAD_TOKENS).decode(), columns["opening_chars"][i]
             )
-        if self._form.api != "chat":
-            return msgspec.json.encode(plain_text(prompt))
-        return msgspec.json.encode([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        return self._api.encode_own_prompt(prompt)

@@ -8,7 +8,7 @@ from typing import Protocol, cast
 import httptools
 
 from replayer.client import kernel
-from replayer.client.mould import PLAIN_TEXT, SIZE_LINES, mould_of
+from replayer.client.chunk_template import PLAIN_TEXT, SIZE_LINES, chunk_template
 from replayer.client.transport import DONE_GRACE_S, Exchange, clock
 from replayer.core.tables import Outcome
 
@@ -44,9 +44,9 @@ class Connection(asyncio.Protocol):
         self._at = 0.0
         self._grace: asyncio.TimerHandle | None = None
         self._before = self._after = b""
-        self._room = 0  # how many more chunks may take the short cut
+        self._room = 0  # how many more chunks may take the fast path
         self._stamps = array("d")
-        self._text_bytes = 0  # of the chunks that took it, which the reply has yet to be told
+        self._text_bytes = 0  # of the chunks that took it, which the reply has yet to count
         self._headers: list[tuple[bytes, bytes]] = []
         self._lone_token: tuple[bytes, str] | None = None
         self._framing_bytes = 0  # received since the last byte of a body
@@ -120,8 +120,8 @@ class Connection(asyncio.Protocol):
             exchange.abandon(Outcome.MALFORMED, f"not valid HTTP: {error}")
             self.close()
         reply = exchange.reply
-        if self._lone_token and self.exchange is exchange and (mould := mould_of(data, *self._lone_token)):
-            self._before, self._after = mould
+        if self._lone_token and self.exchange is exchange and (template := chunk_template(data, *self._lone_token)):
+            self._before, self._after = template
             self._stamps, self._room = reply.stamps, reply.most_chunks - len(reply.stamps)
         if self._owner.reader and reply.stamps:
             self._owner.reader.hurry(self._fd, wanted=False)

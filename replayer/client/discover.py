@@ -6,19 +6,20 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import httpx
 import msgspec
 
 from replayer.client.address import Address
-from replayer.client.dialects import DIALECTS
 from replayer.client.link import Link, fetch
-from replayer.client.reply import error_message
 from replayer.core.errors import InputError, NoAnswerError, suggest
 from replayer.core.settings import Target
 from replayer.core.text import printable
 from replayer.core.units import parse_duration
+from replayer.protocols.reply import error_message
+from replayer.protocols.servers import SERVERS, recognise
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,12 @@ class Identity:
     dialect: str
     model: str
     context_tokens: int | None
+    max_input_tokens: int | None
     simulated: bool
     version: str | None
     models: tuple[str, ...]  # all that it lists
     slots: int | None
-    priority_sign: int  # as in Dialect, after what the server says of its own settings
+    priority_sign: int  # 1 if the lowest priority is served first, -1 if the highest, 0 if it takes none
     priority_note: str | None  # for a workload that has priorities
     ready_s: float | None  # how long it took to answer, if it was not ready at first
     notes: tuple[str, ...] = ()
@@ -67,7 +69,8 @@ def identify(client: httpx.Client, link: Link, address: Address, target: Target,
     """With no --model, the first of the `wanted` models that the server lists is the default."""
     address, models, ready_s = _models(client, link, address, target)
 
-    def optional(route: str) -> dict[str, Any]:
+    @cache
+    def get(route: str) -> dict[str, Any]:
         try:
             status, body = fetch(client, address.url(route))
         except httpx.HTTPError:
@@ -75,71 +78,34 @@ def identify(client: httpx.Client, link: Link, address: Address, target: Target,
         return _object(body) if status == 200 else {}
 
     owner = next(iter(models.values()), {}).get("owned_by")
-    dialect: str = target.dialect
-    if dialect == "auto" and owner in ("vllm", "sglang", "llamacpp"):
-        dialect = owner
-    info = optional("/info") if dialect in ("auto", "tgi") else {}
-    if dialect == "auto" and ("router" in info or target.api == "generate"):
-        dialect = "tgi"
-    ollama = optional("/api/version") if dialect in ("auto", "ollama") else {}
-    if dialect == "auto":  # other programs have one of Ollama's routes
-        dialect = "ollama" if "version" in ollama and "models" in optional("/api/ps") else "openai"
-    if not models and isinstance(info.get("model_id"), str):
-        models = {info["model_id"]: {}}
-
+    profile = recognise(owner, target.api, get) if target.dialect == "auto" else SERVERS[target.dialect]
+    if not models and isinstance(unlisted := profile.unlisted_model(get), str):
+        models = {unlisted: {}}
     asked = target.model or next((name for name in wanted if name in models), address.deployment)
-    model, notes = _choose_model(list(models), asked, address, strict=dialect not in ("openai", "ollama"))
-    entry = models.get(model, {})
+    model, notes = _choose_model(list(models), asked, address, strict=profile.lists_every_model)
+    entry, stated = models.get(model, {}), profile.describe(get)
     # A LoRA adapter has the limit of the model under it.
-    context, version = entry.get("max_model_len") or models.get(str(entry.get("parent")), {}).get("max_model_len"), None
-    slots, settings = None, {}
-    if dialect == "tgi":
-        context, version = info.get("max_total_tokens"), info.get("version")
-        most_input = info.get("max_input_tokens") or info.get("max_input_length")
-        if isinstance(most_input, int) and isinstance(context, int) and most_input < context - 1:
-            notes += (f"TGI takes prompts of {most_input:,} tokens at most. Longer ones are sent, and will fail.",)
-    elif dialect == "llamacpp":
-        props = optional("/props")
-        usual, slots = props.get("default_generation_settings"), props.get("total_slots")
-        context, version = usual.get("n_ctx") if isinstance(usual, dict) else None, props.get("build_info")
-    elif dialect == "sglang":
-        settings = optional("/server_info") or optional("/get_server_info")
-        context, version = _sglang_context(settings, context), settings.get("version")
-    elif dialect != "openai":
-        version = (optional("/version") if dialect == "vllm" else ollama).get("version")
-    priority_sign, priority_note = _priorities(dialect, settings)
+    listed_context = entry.get("max_model_len") or models.get(str(entry.get("parent")), {}).get("max_model_len")
     return Identity(
         address=address,
-        priority_sign=priority_sign,
-        priority_note=priority_note,
-        dialect=dialect,
+        dialect=profile.name,
         model=model,
-        context_tokens=target.context_tokens or (context if isinstance(context, int) and context > 0 else None),
+        context_tokens=target.context_tokens or least_count(listed_context, stated.context_tokens),
+        max_input_tokens=least_count(stated.max_input_tokens),
         simulated=entry.get("simulated") is True,
-        version=None if version is None else link.scrub(str(version)),
+        version=None if stated.version is None else link.scrub(str(stated.version)),
         models=tuple(models),
-        slots=slots if isinstance(slots, int) else None,
+        slots=least_count(stated.slots),
+        priority_sign=stated.priority_sign,
+        priority_note=stated.priority_note,
         ready_s=ready_s,
         notes=notes,
     )
 
 
-def _sglang_context(settings: dict[str, Any], listed: object) -> int | None:
-    """A request must also fit in the KV pool. Older versions give only the longest prompt, which is 5 tokens less."""
-    most_input = settings.get("max_req_input_len")
-    limits = listed, settings.get("max_req_len") or (most_input + 5 if isinstance(most_input, int) else None)
-    return min((limit for limit in limits if isinstance(limit, int)), default=None)
-
-
-def _priorities(dialect: str, settings: dict[str, Any]) -> tuple[int, str | None]:
-    sign = DIALECTS[dialect].priority_sign
-    if not sign:
-        return 0, f"The {dialect} dialect has no priorities, so every request is served alike."
-    if dialect == "vllm":
-        return sign, "vLLM ignores priorities unless it was started with --scheduling-policy priority."
-    if settings.get("enable_priority_scheduling") is False:
-        return 0, "SGLang ignores priorities, since it was started without --enable-priority-scheduling."
-    return -sign if settings.get("schedule_low_priority_values_first") is True else sign, None
+def least_count(*values: object) -> int | None:
+    """The least of those that are whole numbers above zero."""
+    return min((value for value in values if isinstance(value, int) and value > 0), default=None)
 
 
 def _object(body: bytes) -> dict[str, Any]:
@@ -155,8 +121,8 @@ def _models(
     """Where it lists its models, what it lists, and how long that had to be waited for."""
     status, body, ready_s = _first_answer(client, link, address, parse_duration(target.wait, "--wait"))
     if status == 200 and (models := _listed(body)):
-        return address.readings()[0], models, ready_s
-    for other in address.readings()[1:2]:
+        return address.candidates()[0], models, ready_s
+    for other in address.candidates()[1:2]:
         with suppress(httpx.HTTPError):
             if models := _listed(fetch(client, other.url("/v1/models"))[1]):
                 return other, models, ready_s
@@ -182,8 +148,8 @@ def _first_answer(client: httpx.Client, link: Link, address: Address, wait_s: fl
         else:
             if status not in (502, 503, 504):
                 return status, body, ready_s
-            said = link.scrub(error_message(body))
-            problem = NoAnswerError(f"{address} is not ready (HTTP {status}: {said}). Let it start with --wait 5m.")
+            message = link.scrub(error_message(body))
+            problem = NoAnswerError(f"{address} is not ready (HTTP {status}: {message}). Let it start with --wait 5m.")
         if time.monotonic() >= began + wait_s:
             raise problem
         time.sleep(0.25)

@@ -4,35 +4,29 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import chain
 from statistics import fmean
 
 from prometheus_client.parser import text_string_to_metric_families
 
-Series = dict[str, dict[str, float]]  # by metric, then by its labels
+from replayer.protocols.servers import SERVERS
 
-# Only the first name that a page has is used: some versions export an old name beside its successor.
-_LEVELS = {
-    "waiting": "vllm_num_requests_waiting sglang_num_queue_reqs tgi_queue_size llamacpp_requests_deferred",
-    "running": "vllm_num_requests_running sglang_num_running_reqs tgi_batch_current_size llamacpp_requests_processing",
-    "kv_usage": "vllm_kv_cache_usage_perc vllm_gpu_cache_usage_perc sglang_token_usage llamacpp_kv_cache_usage_ratio",
+Series = dict[str, dict[str, float]]  # by quantity, then by its labels
+
+_DCGM = {
     "gpu_power_w": "DCGM_FI_DEV_POWER_USAGE",
     "gpu_busy_percent": "DCGM_FI_DEV_GPU_UTIL",
     "gpu_tensor_active": "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE",
     "gpu_memory_active": "DCGM_FI_PROF_DRAM_ACTIVE",
 }
-_COUNTERS = {
-    "preemptions": "vllm_num_preemptions_total sglang_num_retracted_requests_total",
-    "cache_hits": "vllm_prefix_cache_hits_total vllm_gpu_prefix_cache_hits_total sglang_cached_tokens_total",
-    "cache_queries": "vllm_prefix_cache_queries_total vllm_gpu_prefix_cache_queries_total sglang_prompt_tokens_total",
-    "queue_s": "vllm_request_queue_time_seconds_sum sglang_queue_time_seconds_sum tgi_request_queue_duration_sum",
-    "queued": "vllm_request_queue_time_seconds_count sglang_queue_time_seconds_count tgi_request_queue_duration_count",
-    "prefill_s": "vllm_request_prefill_time_seconds_sum",
-    "prefilled": "vllm_request_prefill_time_seconds_count",
-    "output_tokens": "vllm_generation_tokens_total sglang_generation_tokens_total tgi_request_generated_tokens_sum "
-    "llamacpp_tokens_predicted_total",
+_LEVELS = ("waiting", "running", "kv_usage", *_DCGM)  # the other quantities are counters
+# A page is read by every server's names, since --metrics-url may be that of a server behind a gateway.
+_TABLES = (*(profile.metrics for profile in SERVERS.values()), _DCGM)
+_NAMES = {
+    quantity: [name for table in _TABLES for name in table.get(quantity, "").split()]
+    for quantity in chain(_LEVELS, *_TABLES)
 }
-_TGI_KV = "tgi_batch_current_max_tokens", "tgi_batch_max_total_tokens"
-_WANTED = frozenset(" ".join([*_LEVELS.values(), *_COUNTERS.values(), *_TGI_KV]).split())
+_WANTED = frozenset(chain(*_NAMES.values()))
 _RANKS = ("tp_rank", "pp_rank", "moe_ep_rank")
 _GPU = ("gpu", "UUID", "uuid", "hostname", "Hostname")
 _JOIN: dict[str, Callable[[list[float]], float]] = {
@@ -47,7 +41,7 @@ def _identity(name: str, labels: Mapping[str, str]) -> str:
     """The labels that say what was measured. Of series that differ only in other labels, the largest is the whole."""
     if name.startswith("DCGM_"):
         # DCGM repeats a value for each pod or job that uses the device, and a GPU's power for each MIG slice too.
-        kept = _GPU if name == _LEVELS["gpu_power_w"] else (*_GPU, "GPU_I_ID")
+        kept = _GPU if name == _DCGM["gpu_power_w"] else (*_GPU, "GPU_I_ID")
         return str([labels.get(label) for label in kept])
     # SGLang repeats a value for each rank that shares a batch. Its gauges give a total beside each priority's part,
     # while its counters give only the parts.
@@ -56,7 +50,7 @@ def _identity(name: str, labels: Mapping[str, str]) -> str:
 
 
 def parse_page(text: str) -> Series:
-    series: Series = defaultdict(dict)
+    series: dict[str, dict[str, float]] = defaultdict(dict)
     for line in text.split("\n"):
         name = line.partition("{")[0].partition(" ")[0].replace(":", "_")
         if name in _WANTED:
@@ -66,10 +60,14 @@ def parse_page(text: str) -> Series:
                 labels = _identity(name, sample.labels)
                 if math.isfinite(sample.value):
                     series[name][labels] = max(sample.value, series[name].get(labels, 0))
-    used, pool = (sum(series.pop(name, {}).values()) for name in _TGI_KV)
+    page = {}
+    for quantity, names in _NAMES.items():
+        if found := [series[name] for name in names if name in series]:
+            page[quantity] = found[0]
+    used, pool = (sum(page.pop(quantity, {}).values()) for quantity in ("kv_used_tokens", "kv_pool_tokens"))
     if pool:
-        series["vllm_kv_cache_usage_perc"] = {"": min(used / pool, 1.0)}
-    return dict(series)
+        page["kv_usage"] = {"": min(used / pool, 1.0)}
+    return page
 
 
 class Gauges:
@@ -85,8 +83,8 @@ class Gauges:
         levels: dict[str, list[float]] = defaultdict(list)
         for source, page in pages.items():
             restarted = False
-            for quantity, names in (_LEVELS | _COUNTERS).items():
-                for labels, value in next((page[name] for name in names.split() if name in page), {}).items():
+            for quantity, series in page.items():
+                for labels, value in series.items():
                     if quantity in _LEVELS:
                         levels[quantity].append(value)
                         continue

@@ -10,7 +10,6 @@ import numpy as np
 
 from replayer.client.bodies import Bodies
 from replayer.client.echo import without_echo
-from replayer.client.reply import QUOTING_OUTCOMES, Reply
 from replayer.client.server import Server
 from replayer.client.stalls import Stalls
 from replayer.client.tally import GiveUp, Standing, Tally
@@ -18,6 +17,7 @@ from replayer.client.transport import Exchange, Transport, clock
 from replayer.core.journal import Row
 from replayer.core.tables import Ending, Outcome, Plan
 from replayer.core.units import format_duration
+from replayer.protocols.reply import QUOTING_OUTCOMES, Reply
 from replayer.workload.agenda import Agenda
 
 _CHORES_S = 0.01
@@ -48,7 +48,7 @@ class Overseer(Protocol):
 class Scheduler:
     def __init__(self, plan: Plan, server: Server, transport: Transport, overseer: Overseer) -> None:
         self.stalls = Stalls()
-        self._overruns = server.overruns
+        self._decoder, self._overruns = server.api.decoder, server.overruns
         self._plan, self._link, self._transport, self._overseer = plan, server.link, transport, overseer
         self._planned_s, self._output_tokens, self._stream, self._cancel_tokens = (
             plan.column(name).data for name in ("due_s", "output_tokens", "stream", "cancel_tokens")
@@ -92,7 +92,7 @@ class Scheduler:
             await transport.close()
             self._record_finished(lambda: None, last=True)
             for exchange in list(self._first_attempts.values()):
-                exchange.reply = Reply(0)
+                exchange.reply = Reply(self._decoder, 0)
                 exchange.abandon(Outcome.UNFINISHED, "the run ended first")
                 self._record(exchange)
 
@@ -120,7 +120,11 @@ class Scheduler:
             i, sends = agenda.pop(), sends + 1
             tokens, keep_text = self._output_tokens[i], self._bodies.is_carried(i)
             reply = Reply(
-                tokens, cancel_chunks=self._cancel_tokens[i], keep_text=keep_text, overruns=self._overruns(tokens)
+                self._decoder,
+                tokens,
+                cancel_chunks=self._cancel_tokens[i],
+                keep_text=keep_text,
+                overruns=self._overruns(tokens),
             )
             self._open[i] = exchange = self._bodies.exchange(i, due_at, reply)
             self._transport.send(exchange)

@@ -11,15 +11,17 @@ import httpx
 import msgspec
 
 from replayer.client.address import Address
-from replayer.client.dialects import DIALECTS, OWN_FIELDS, Form
-from replayer.client.discover import Identity, check_access, identify, unreachable
+from replayer.client.discover import Identity, check_access, identify, least_count, unreachable
 from replayer.client.echo import without_echo
 from replayer.client.link import PATIENCE_S, Link, fetch
-from replayer.client.reply import QUOTING_OUTCOMES, Reply
 from replayer.client.tokenizer import FEWEST_WORDS, local_wording
 from replayer.core.errors import InputError
 from replayer.core.settings import Target
 from replayer.core.tables import Outcome, Plan
+from replayer.protocols import APIS
+from replayer.protocols.api import Api
+from replayer.protocols.reply import QUOTING_OUTCOMES, Reply
+from replayer.protocols.servers import SERVERS
 from replayer.workload.prompts import Wording, single_token_words
 from replayer.workload.words import WORDS
 
@@ -33,14 +35,14 @@ _LOST_WITHOUT = {
     "min_tokens": "some tokens may stream as no text",
 }
 
-Ask = Callable[[Form, bytes], Reply]
+SendTrial = Callable[[Api, bytes], Reply]
 
 
 @dataclass(frozen=True)
 class Server:
     link: Link
     identity: Identity
-    form: Form
+    api: Api
     wording: Wording
     models: dict[str, str]  # for the plan's `model` labels that do not go to the default model
     trials: int  # one-token requests sent before the run
@@ -53,13 +55,13 @@ class Server:
 
     def overruns(self, output_tokens: int) -> bool:
         """Whether it would generate more than this if asked for it, so that the client has to hang up."""
-        size = DIALECTS[self.identity.dialect].round_tokens
+        size = SERVERS[self.identity.dialect].round_tokens
         return 0 < size < output_tokens and output_tokens % size > 0
 
     def trial_latency_s(self, patience_s: float = _TRIAL_TIMEOUT_S) -> float | None:
         """How long the slowest address takes over a one-token request, up to a timeout. None if any fails."""
         with self.link.client(PATIENCE_S) as client, suppress(httpx.HTTPError):
-            replies = [_trial(client, self.link, a, self.form, _trial_text(), patience_s) for a in self.link.addresses]
+            replies = [_trial(client, self.link, a, self.api, _trial_text(), patience_s) for a in self.link.addresses]
             if all(reply.outcome in (Outcome.OK, Outcome.TIMEOUT) for reply in replies):
                 return max(reply.end_at or 0.0 for reply in replies)
         return None
@@ -70,7 +72,7 @@ def connect(link: Link, target: Target, plan: Plan, patience_s: float | None = N
 
     No trial request is given longer than `patience_s`.
     """
-    if own := [name for name in target.extra_body if name in OWN_FIELDS]:
+    if own := [name for name in target.extra_body if any(name in api.planned_fields for api in APIS.values())]:
         raise InputError(f"--extra-body cannot set {own[0]!r}: the workload and the other flags decide it.")
     try:
         msgspec.json.encode(target.extra_body)
@@ -83,18 +85,18 @@ def connect(link: Link, target: Target, plan: Plan, patience_s: float | None = N
         labels = plan.rows["model"].dropna().unique().tolist()
         wanted = [plan.models.get(label, label) for label in labels]
         identities = [identify(client, link, address, target, wanted) for address in link.addresses]
-        identity = _agreed(identities, link)
-        plainest = Form(target.api, identity.model, (), target.extra_body)
-        located = [_located(client, link, each.address, plainest, trial_s) for each in identities]
+        identity = _common_identity(identities, link)
+        plainest = APIS[target.api](identity.model, target.extra_body, APIS[target.api].length_fields[0])
+        located = [_find_layout(client, link, each.address, plainest, trial_s) for each in identities]
         link, trials = replace(link, addresses=tuple(address for address, _ in located)), sum(n for _, n in located)
-        dialect = DIALECTS[identity.dialect]
-        wording = local_wording(target.tokenizer, target.api) if target.tokenizer else None
+        profile = SERVERS[identity.dialect]
+        wording = local_wording(target.tokenizer, chat=plainest.has_chat_template) if target.tokenizer else None
 
-        def ask(form: Form, prompt: bytes, address: Address = link.addresses[0]) -> Reply:
+        def send(api: Api, prompt: bytes, address: Address = link.addresses[0]) -> Reply:
             nonlocal trials
             trials += 1
             with _reaching(link, address):
-                reply = _trial(client, link, address, form, prompt, trial_s)
+                reply = _trial(client, link, address, api, prompt, trial_s)
             if reply.outcome is Outcome.OK and reply.end_at:
                 latencies_s.append(reply.end_at)
             check_access(link, address, reply.status, reply.error or "")
@@ -102,53 +104,59 @@ def connect(link: Link, target: Target, plan: Plan, patience_s: float | None = N
                 raise InputError(f"{address} cannot be measured: {link.scrub(reply.error or '')}.")
             # A web site that answers every path with its front page lists no model either.
             if reply.status in (404, 405, 501) or (reply.outcome is Outcome.MALFORMED and not identity.models):
-                route = address.route(form.template(stream=True).route)
+                route = address.route(api.stream_route)
                 raise InputError(
-                    f"{address}{route} did not serve the model {form.model!r} "
+                    f"{address}{route} did not serve the model {api.model!r} "
                     f"({link.scrub(reply.error or '')}). Check --url, --model and --api."
                 )
             return reply
 
-        extras = dialect.optional + ("priority",) * bool(plan.ranks and identity.priority_sign)
-        optional = () if target.api == "generate" else tuple(n for n in extras if n not in target.extra_body)
-        form, first, notes = _accepted_form(ask, link, replace(plainest, optional=optional))
+        extras = ["stream_options", *profile.length_pins]
+        if plan.ranks and identity.priority_sign:
+            extras.append("priority")
+        optional = tuple(name for name in extras if name in plainest.optional_fields and name not in target.extra_body)
+        api, first, notes = _accepted_fields(send, link, replace(plainest, optional=optional))
         for address in link.addresses[1:]:
-            ask(form, _trial_text(), address)
-        models, remarks = _models(plan, labels, identity, forced=target.model is not None)
+            send(api, _trial_text(), address)
+        models, model_notes = _models(plan, labels, identity, forced=target.model is not None)
         for name in set(models.values()) - set(identity.models):
-            ask(replace(form, model=name), _trial_text())
+            send(replace(api, model=name), _trial_text())
         wording = wording or _route_wording(client, link.addresses[0], identity) or Wording()
         if first.outcome is Outcome.OK:
-            wording = _calibrated(wording, lambda text: ask(form, text.encode()).prompt_tokens, identity.context_tokens)
-            if "history" in plan.rows and target.api == "chat" and "usage" in wording.method:
-                wording = _with_turns(wording, form, lambda text: ask(form, text).prompt_tokens)
+            wording = _calibrated(wording, lambda text: send(api, text.encode()).prompt_tokens, identity.context_tokens)
+            if "history" in plan.rows and api.has_chat_template and "usage" in wording.method:
+                wording = _with_turns(wording, api, lambda text: send(api, text).prompt_tokens)
         else:
             notes.append(f"A trial request failed ({link.scrub(first.error or '')}). The run goes ahead.")
     if "usage" not in wording.method:
         notes.append("The server gave no usable prompt_tokens, so prompt lengths could not be checked before the run.")
-    if "ignore_eos" not in dialect.optional:
+    if not profile.length_pins:
         notes.append("This server cannot be held to an output length, so answers may be shorter than planned.")
-    if plan.rows["output_tokens"].min() < form.least_tokens:
-        notes.append(f"The server refuses to give under {form.least_tokens} tokens, so no request asks for fewer.")
+    if plan.rows["output_tokens"].min() < api.least_tokens:
+        notes.append(f"The server refuses to give under {api.least_tokens} tokens, so no request asks for fewer.")
+    if (most_input := identity.max_input_tokens) and most_input < (identity.context_tokens or 0) - 1:
+        notes.append(f"The server takes prompts of {most_input:,} tokens at most. Longer ones are sent, and will fail.")
     if plan.ranks and identity.priority_note:
         notes.append(identity.priority_note)
-    every_note = *link.notes, *identity.notes, *notes, *remarks
-    return Server(link, identity, form, wording, models, trials, tuple(latencies_s), every_note)
+    every_note = *link.notes, *identity.notes, *notes, *model_notes
+    return Server(link, identity, api, wording, models, trials, tuple(latencies_s), every_note)
 
 
-def _located(client: httpx.Client, link: Link, address: Address, form: Form, patience_s: float) -> tuple[Address, int]:
-    """The reading of the URL under which requests are served, and how many trial requests it took to find."""
-    readings, forbidden = address.readings(), []
-    if len(readings) == 1:
+def _find_layout(
+    client: httpx.Client, link: Link, address: Address, api: Api, patience_s: float
+) -> tuple[Address, int]:
+    """The layout of the URL under which requests are served, and how many trial requests it took to find."""
+    candidates, forbidden = address.candidates(), []
+    if len(candidates) == 1:
         return address, 0
-    for trials, reading in enumerate(readings, 1):
+    for trials, candidate in enumerate(candidates, 1):
         with _reaching(link, address):
-            reply = _trial(client, link, reading, form, _trial_text(), patience_s)
+            reply = _trial(client, link, candidate, api, _trial_text(), patience_s)
         if reply.status in (401, 403):
-            forbidden.append(reading)
+            forbidden.append(candidate)
         elif reply.status not in (404, 405, 501) and reply.outcome is not Outcome.MALFORMED:
-            return reading, trials
-    return [*forbidden, *readings][0], len(readings)
+            return candidate, trials
+    return [*forbidden, *candidates][0], len(candidates)
 
 
 def _models(plan: Plan, labels: list[str], identity: Identity, *, forced: bool) -> tuple[dict[str, str], list[str]]:
@@ -158,13 +166,16 @@ def _models(plan: Plan, labels: list[str], identity: Identity, *, forced: bool) 
     own = {label: label for label in labels if label in identity.models and not forced}
     models = own | {label: plan.models[label] for label in labels if label in plan.models}
     rest = [label for label in labels if label not in models and label != identity.model]
-    note = f"Requests for the model {', '.join(rest[:5])}{' and others' * (len(rest) > 5)} go to {identity.model}."
-    return models, [f"{note} To send them elsewhere, map them under 'models'."] * bool(rest)
+    if not rest:
+        return models, []
+    names = ", ".join(rest[:5]) + (" and others" if len(rest) > 5 else "")
+    advice = "To send them elsewhere, map them under 'models' in the scenario."
+    return models, [f"Requests for the model {names} go to {identity.model}. {advice}"]
 
 
-def _with_turns(wording: Wording, form: Form, usage: Callable[[bytes], int | None]) -> Wording:
+def _with_turns(wording: Wording, api: Api, usage: Callable[[bytes], int | None]) -> Wording:
     first, answer, second = (word.encode() for word in wording.words[:3])
-    counted = usage(form.exchange(first, answer) + second)
+    counted = usage(api.history(first, answer) + second)
     plain = wording.template_tokens + 3 * wording.tokens_per_word
     return replace(wording, turn_tokens=counted - plain) if counted else wording
 
@@ -177,7 +188,7 @@ def _reaching(link: Link, address: Address) -> Iterator[None]:
         raise unreachable(link, address, error) from None
 
 
-def _agreed(identities: list[Identity], link: Link) -> Identity:
+def _common_identity(identities: list[Identity], link: Link) -> Identity:
     first = identities[0]
     for address, other in zip(link.addresses, identities, strict=True):
         if (other.model, other.dialect, other.simulated) != (first.model, first.dialect, first.simulated):
@@ -185,16 +196,20 @@ def _agreed(identities: list[Identity], link: Link) -> Identity:
                 f"{address} ({other.dialect}, {other.model!r}) is not like {link.addresses[0]} "
                 f"({first.dialect}, {first.model!r}). Several URLs must be replicas of one server."
             )
-    return replace(first, context_tokens=min((i.context_tokens for i in identities if i.context_tokens), default=None))
+    return replace(
+        first,
+        context_tokens=least_count(*(each.context_tokens for each in identities)),
+        max_input_tokens=least_count(*(each.max_input_tokens for each in identities)),
+    )
 
 
 def _trial_text() -> bytes:
     return " ".join(random.sample(WORDS, _TRIAL_WORDS)).encode()
 
 
-def _trial(client: httpx.Client, link: Link, address: Address, form: Form, prompt: bytes, patience_s: float) -> Reply:
+def _trial(client: httpx.Client, link: Link, address: Address, api: Api, prompt: bytes, patience_s: float) -> Reply:
     """Ask for one token, or the fewest that the server gives. The reply's times count from the sending."""
-    template, reply, started = form.template(stream=True), Reply(1), time.perf_counter()
+    template, reply, started = api.template(stream=True), Reply(api.decoder, 1), time.perf_counter()
     body = template.body(prompt, 1)
     timeout_s = min(link.timeout_s, patience_s, _TRIAL_TIMEOUT_S)
     try:
@@ -215,7 +230,7 @@ def _trial(client: httpx.Client, link: Link, address: Address, form: Form, promp
     return reply
 
 
-def _accepted_form(ask: Ask, link: Link, wanted: Form) -> tuple[Form, Reply, list[str]]:
+def _accepted_fields(send: SendTrial, link: Link, wanted: Api) -> tuple[Api, Reply, list[str]]:
     """As much of `wanted` as the server takes, its answer to that, and what had to go."""
 
     def refused(reply: Reply) -> bool:
@@ -223,44 +238,43 @@ def _accepted_form(ask: Ask, link: Link, wanted: Form) -> tuple[Form, Reply, lis
         named = any(name in (reply.error or "") for name in (*wanted.optional, wanted.length_field))
         return reply.status in (400, 422) or (named and reply.outcome in QUOTING_OUTCOMES)
 
-    first = ask(wanted, _trial_text())
+    first = send(wanted, _trial_text())
     if not refused(first):
         return wanted, first, []
-    form, answer = _plainest_form(ask, link, replace(wanted, optional=()), refused)
+    api, answer = _accepted_length(send, link, replace(wanted, optional=()), refused)
     notes = []
     for name in wanted.optional:
-        fuller = replace(form, optional=(*form.optional, name))
-        if refused(reply := ask(fuller, _trial_text())):
+        fuller = replace(api, optional=(*api.optional, name))
+        if refused(reply := send(fuller, _trial_text())):
             notes.append(f"The server rejects {name}, so it is left out: {_LOST_WITHOUT[name]}.")
         else:
-            form, answer = fuller, reply
-    return form, answer, notes
+            api, answer = fuller, reply
+    return api, answer, notes
 
 
-def _plainest_form(ask: Ask, link: Link, bare: Form, refused: Callable[[Reply], bool]) -> tuple[Form, Reply]:
+def _accepted_length(send: SendTrial, link: Link, plainest: Api, refused: Callable[[Reply], bool]) -> tuple[Api, Reply]:
     """Servers differ in what they call the output length, and in the least that it may be."""
-    forms, errors = [bare, replace(bare, length_field="max_completion_tokens")], []
-    for form in forms:
-        if not refused(answer := ask(form, _trial_text())):
-            return form, answer
+    variants, errors = [replace(plainest, length_field=name) for name in plainest.length_fields], []
+    for api in variants:
+        if not refused(answer := send(api, _trial_text())):
+            return api, answer
         errors.append((answer.error or "").removeprefix(f"HTTP {answer.status}: "))
     named = sorted({int(number) for number in re.findall(r"\b\d{1,3}\b", " ".join(errors))} - {0, 1})
     for least_tokens in sorted({*named[:3], *_LEAST_LENGTHS}):
-        for form in (replace(each, least_tokens=least_tokens) for each in forms):
-            if not refused(answer := ask(form, _trial_text())):
-                return form, answer
-    advice = "Check --extra-body." if bare.extra_body else "Check --model, or try another --api."
+        for api in (replace(each, least_tokens=least_tokens) for each in variants):
+            if not refused(answer := send(api, _trial_text())):
+                return api, answer
+    advice = "Check --extra-body." if plainest.extra_body else "Check --model, or try another --api."
     raise InputError(f"{link.addresses[0]} refuses the plainest request ({errors[0]}). {advice}")
 
 
 def _route_wording(client: httpx.Client, address: Address, identity: Identity) -> Wording | None:
-    tokenize = DIALECTS[identity.dialect].tokenize
+    tokenize = SERVERS[identity.dialect].tokenize
     if tokenize is None:
         return None
 
     def count(text: str) -> int:
-        body = {tokenize.text_key: text} | ({"model": identity.model} if tokenize.text_key == "prompt" else {})
-        status, answer = fetch(client, address.url(tokenize.route), body)
+        status, answer = fetch(client, address.url(tokenize.route), tokenize.body(identity.model, text))
         if status != 200:
             raise LookupError(status)
         return int(tokenize.count(msgspec.json.decode(answer)))

@@ -7,7 +7,7 @@ from replayer.workload.words import WORDS
 FEWEST_WORDS = 24
 
 
-def local_wording(name: str, api: str) -> Wording:
+def local_wording(name: str, *, chat: bool) -> Wording:
     tokenizer = load_tokenizer(name)
 
     def counts(texts: list[str], *, special: bool = False) -> list[int]:
@@ -20,7 +20,7 @@ def local_wording(name: str, api: str) -> Wording:
     tokens_per_word = 1.0
     if len(words) < FEWEST_WORDS:
         words, tokens_per_word = WORDS, counts([" ".join(WORDS)])[0] / len(WORDS)
-    if api == "chat" and tokenizer.chat_template:
+    if chat and tokenizer.chat_template:
         messages = [{"role": "user", "content": words[0]}]
         one_word = counts([tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)])[0]
     else:

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Literal, Protocol
 
-from replayer.client.reply import Reply
 from replayer.core.tables import Outcome
+from replayer.protocols.reply import Reply
 
 clock = time.perf_counter
 

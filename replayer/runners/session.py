@@ -194,13 +194,13 @@ def _cold_start(server: Server) -> ColdStart | None:
 
 def _client_facts(server: Server, target: Target) -> ClientFacts:
     return ClientFacts(
-        api=server.form.api,
+        api=server.api.name,
         transport=target.transport,
         timeout_s=server.link.timeout_s,
         tokenizer=target.tokenizer,
         prompt_method=server.wording.method,
         template_tokens=round(server.wording.template_tokens, 2),
-        pins_output_length=server.form.pins_length,
+        pins_output_length=server.api.pins_length,
         trial_requests=server.trials,
         header_names=sorted(server.link.headers),
         extra_body=_without_secrets(target.extra_body, server.link),

@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from replayer import InputError, NoAnswerError
-from tests.client.shapes import ONE
+from tests.protocols.shapes import ONE
 from tests.scripted import answer, by_tokens
 
 

@@ -11,8 +11,8 @@ import pytest
 
 import replayer
 from replayer.results.store import load_run
-from tests.client.shapes import ONE
 from tests.helpers import command
+from tests.protocols.shapes import ONE
 from tests.scripted import answer, by_tokens
 
 # Five that finish, one that hangs, and one for a time that no test waits for.

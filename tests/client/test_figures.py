@@ -7,7 +7,8 @@ from email.utils import formatdate
 import pytest
 
 import replayer
-from replayer.client.reply import Reply
+from replayer.protocols.chat import Chat
+from replayer.protocols.reply import Reply
 from tests.scripted import DONE, answer, by_tokens, delta, sse, usage
 
 
@@ -64,7 +65,7 @@ def test_tpot_counts_only_the_tokens_that_came_after_the_first_chunk(serve, play
     ],
 )
 def test_a_refusal_inside_a_stream_is_a_refusal(events, outcome):
-    reply = Reply(5)
+    reply = Reply(Chat.decoder, 5)
     reply.begin(200, [])
     reply.feed(sse(*events), 0)
     assert reply.outcome == outcome

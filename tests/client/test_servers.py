@@ -7,7 +7,7 @@ import pytest
 from replayer import InputError, NoAnswerError
 from replayer.client.address import parse_address
 from replayer.workload.words import WORDS
-from tests.client.shapes import SHAPES
+from tests.protocols.shapes import SHAPES
 from tests.scripted import DONE, answer, by_tokens, count_words, delta, usage
 
 ROWS = [(i, 30 + 37 * i, 2 + i) for i in range(10)]
@@ -17,13 +17,13 @@ def models(*names, **fields):
     return {"/v1/models": {"data": [{"id": name, **fields} for name in names or ["m"]]}}
 
 
-def dearer(words):
+def two_token_words(words):
     """A tokenizer in which these words cost two tokens."""
     words = set(words)
     return lambda prompt: sum(1 + (word in words) for word in prompt.split())
 
 
-UNEVEN = dearer(WORDS[7::90])
+UNEVEN = two_token_words(WORDS[7::90])
 
 
 def tokenize(key, reply):
@@ -106,7 +106,12 @@ def test_tgi_generate_routes(serve, play, transport):
 
 @pytest.mark.parametrize(
     ("count", "tolerance"),
-    [(count_words, 0), (dearer(WORDS[7::190]), 0), (dearer(WORDS[::12]), 0.03), (lambda text: len(text) // 3, 0.03)],
+    [
+        (count_words, 0),
+        (two_token_words(WORDS[7::190]), 0),
+        (two_token_words(WORDS[::12]), 0.03),
+        (lambda text: len(text) // 3, 0.03),
+    ],
 )
 def test_with_no_tokenizer_lengths_come_from_usage(serve, play, count, tolerance):
     played = play(serve(lambda call: answer(call, count)).url, [(i, 3000 + i, 2) for i in range(10)])
@@ -194,9 +199,9 @@ def test_a_server_that_refuses_every_request_gets_only_a_few(serve, play):
     assert sum(call.method == "POST" for call in server.calls) < 10
 
 
-@pytest.mark.parametrize(("least", "said"), [(16, b"Bad request"), (24, b"max_tokens must be >= 24, but got 1")])
-def test_a_server_with_a_least_output_length(serve, play, least, said):
-    server = serve(lambda call: call.respond(400, said) if call.tokens < least else answer(call))
+@pytest.mark.parametrize(("least", "message"), [(16, b"Bad request"), (24, b"max_tokens must be >= 24, but got 1")])
+def test_a_server_with_a_least_output_length(serve, play, least, message):
+    server = serve(lambda call: call.respond(400, message) if call.tokens < least else answer(call))
     played = play(server.url, [(0, 20, 2), (5, 30, 41)])
     assert played.rows[["prompt_tokens", "completion_tokens"]].to_numpy().tolist() == [[20, least], [30, 41]]
     assert f"under {least} tokens" in played.notes

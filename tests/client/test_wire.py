@@ -6,7 +6,7 @@ import time
 import pandas as pd
 import pytest
 
-from tests.client.shapes import ASKED, LAST, ONE, PLAIN, ROLE, SHAPES, TOOL, USAGE, WHOLE
+from tests.protocols.shapes import ASKED, LAST, ONE, PLAIN, ROLE, SHAPES, TOOL, USAGE, WHOLE
 from tests.scripted import DONE, answer, by_tokens, delta, encode, sse
 
 CLOSING = {"connection": "close"}
@@ -54,9 +54,11 @@ FRAMINGS = {
 }
 
 
-def test_every_shape_in_every_framing(cases):
-    scripts = {(name, how): frame(shape) for name, shape in SHAPES.items() for how, frame in FRAMINGS.items()}
-    rows, _, played = cases(scripts, slo="e2e:p90=1m")
+@pytest.mark.parametrize("api", ["chat", "generate"])
+def test_every_shape_in_every_framing(cases, api):
+    shapes = {name: shape for name, shape in SHAPES.items() if shape.api == api}
+    scripts = {(name, how): frame(shape) for name, shape in shapes.items() for how, frame in FRAMINGS.items()}
+    rows, _, played = cases(scripts, slo="e2e:p90=1m", api=api)
     for key, row in rows.items():
         shape = SHAPES[key[0]]
         assert (row["outcome"], row["status"]) == (shape.outcome, shape.status), key
@@ -66,7 +68,7 @@ def test_every_shape_in_every_framing(cases):
             read = [row[name] for name in ("chunks", "prompt_tokens", "completion_tokens", "cached_tokens", "queue_s")]
             assert read == [shape.chunks, *shape.counts, shape.cached_tokens, shape.queue_s], key
             assert row["error"] is None and (row["first_token_s"] is None) == (shape.chunks == 0), key
-    failures = len(FRAMINGS) * sum(shape.outcome != "ok" for shape in SHAPES.values())
+    failures = len(FRAMINGS) * sum(shape.outcome != "ok" for shape in shapes.values())
     assert (played.result.requests.failed, played.result.checks[0].misses) == (failures, failures)
     assert played.result.verdict == "fail"
 

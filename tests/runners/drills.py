@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from replayer.results.store import load_run
-from tests.client.shapes import ONE
 from tests.helpers import write_trace
+from tests.protocols.shapes import ONE
 from tests.scripted import answer
 
 KEY = "sk-never-in-a-log-5d1f0c"

@@ -4,10 +4,10 @@ import json
 import re
 import time
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -17,11 +17,6 @@ MAX_EVENT_BYTES = 8 << 20  # one line, one event, or a body that is not a stream
 _MAX_ERROR_BYTES = 64 << 10
 _MAX_EXTRA_CHUNKS = 65_536
 _MAX_COUNT = 2**31 - 1
-_TIMINGS = (
-    ("queue_s", "queue_time_ms", ""),
-    ("prefill_s", "time_to_first_token_ms", "prompt_ms"),
-    ("decode_s", "generation_time_ms", "predicted_ms"),
-)
 _BOM = b"\xef\xbb\xbf"
 _BYTES_A_TOKEN = 3  # few tokens are shorter
 # TGI gives every error in a stream the code 422, so its words must tell.
@@ -30,51 +25,30 @@ _REFUSAL = re.compile(rb'"(?:code|status|status_code)": ?"?(?:429|503|529)\b|ove
 QUOTING_OUTCOMES = (Outcome.REJECTED, Outcome.HTTP_ERROR, Outcome.STREAM_ERROR, Outcome.MALFORMED)
 
 
-class _Message(msgspec.Struct, gc=False):
-    content: str | list[Any] | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[Any] | None = None
-    refusal: str | None = None
+class Decoder(NamedTuple):
+    """An API's reading of one event of a stream, or of a body that is not a stream."""
+
+    parse: Callable[[bytes], Any]  # JSON to the API's own event type
+    read: Callable[["Reply", Any, bytes, float], None]  # tells the reply what that event, with these bytes, means
 
 
-class _Choice(msgspec.Struct, gc=False):
-    delta: _Message | None = None
-    message: _Message | None = None
-    text: str | None = None
-    finish_reason: str | None = None
-
-
-class _Event(msgspec.Struct, gc=False):
-    """All the dialects' fields at once. Those that come once a reply are loosely typed, so that none can spoil it."""
-
-    choices: list[_Choice] | None = None
-    usage: Any = None
-    metrics: Any = None  # vLLM
-    timings: Any = None  # llama.cpp
-    error: Any = None
-    message: Any = None  # SGLang's bare error object
-    token: Any = None  # TGI's own routes, with the next two
-    generated_text: Any = None
-    details: Any = None
-
-
-_decode = msgspec.json.Decoder(_Event).decode
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
-def _number(holder: Any, *path: str) -> float | None:
+def number_at(holder: Any, *path: str) -> float | None:
+    """None unless the keys lead to a number that could be a count or a time."""
     for key in path:
         holder = holder.get(key) if isinstance(holder, dict) else None
     return holder if type(holder) in (int, float) and 0 <= holder <= _MAX_COUNT else None
 
 
-def _count(known: int | None, holder: Any, *path: str) -> int | None:
-    number = _number(holder, *path)
+def count_at(known: int | None, holder: Any, *path: str) -> int | None:
+    """The count that the keys lead to, or else the one already `known`."""
+    number = number_at(holder, *path)
     return known if number is None else int(number)
 
 
-def _decode_leniently(payload: bytes) -> _Event | None:
+def _parse_leniently(parse: Callable[[bytes], Any], payload: bytes) -> Any:
     """Strict JSON refuses a token that is part of a character, and the NaN or -Infinity that Python servers write."""
     if not payload.lstrip().startswith(b"{"):
         return None
@@ -83,7 +57,7 @@ def _decode_leniently(payload: bytes) -> _Event | None:
         text = json.dumps(
             json.loads(payload.decode(errors="replace"), parse_constant=lambda _: None), ensure_ascii=False
         )
-        return _decode(text.encode(errors="replace"))
+        return parse(text.encode(errors="replace"))
     except _UNREADABLE:
         return None
 
@@ -98,15 +72,15 @@ def _delay_s(retry_after: str) -> float:
 
 
 def error_message(body: bytes) -> str:
-    """What the server said, from any of the shapes that errors come in."""
+    """The server's message, from any of the shapes that errors come in."""
     try:
-        said = msgspec.json.decode(body)
-        while isinstance(said, dict) and (inner := said.get("error") or said.get("message") or said.get("detail")):
-            said = inner
-        if isinstance(said, list) and said and all(isinstance(each, dict) and "msg" in each for each in said):
+        error = msgspec.json.decode(body)
+        while isinstance(error, dict) and (inner := error.get("error") or error.get("message") or error.get("detail")):
+            error = inner
+        if isinstance(error, list) and error and all(isinstance(each, dict) and "msg" in each for each in error):
             # FastAPI's validation errors, each of which also has a copy of the input.
-            return "; ".join(f"{each['msg']} {each.get('loc', '')}".strip() for each in said)
-        return str(said)
+            return "; ".join(f"{each['msg']} {each.get('loc', '')}".strip() for each in error)
+        return str(error)
     except _UNREADABLE:
         return body.decode(errors="replace")
 
@@ -115,9 +89,16 @@ class Reply:
     """Call `feed` with the body as it arrives, then `end`. `outcome` is set as soon as it is certain."""
 
     def __init__(
-        self, output_tokens: int, *, cancel_chunks: int = 0, keep_text: bool = False, overruns: bool = False
+        self,
+        decoder: Decoder,
+        output_tokens: int,
+        *,
+        cancel_chunks: int = 0,
+        keep_text: bool = False,
+        overruns: bool = False,
     ) -> None:
         """`overruns` is for a server that sends an event for each token, and would go on past `output_tokens`."""
+        self._parse, self._read = decoder
         self.text: list[str] | None = [] if keep_text else None  # the answer's, for a later turn to carry
         self.status: int | None = None
         self.outcome: Outcome | None = None
@@ -134,20 +115,21 @@ class Reply:
         self.retry_after_s = 0.0
         self.encoding: str | None = None  # if the body is compressed
         self.text_bytes = 0
-        self.done = False  # the server said [DONE]
+        self.done = False  # the server error [DONE]
         self.streaming = False
         self.most_chunks = cancel_chunks - 1 if cancel_chunks else output_tokens + _MAX_EXTRA_CHUNKS
         self._overruns = overruns and not cancel_chunks
         if self._overruns:
             self.most_chunks = output_tokens - 1
+        # The decoder sets these, and the counts and timings above.
+        self.silent_at: float | None = None  # when the last event with no text came
+        self.counted_at_first = 0  # by a server that gives its count so far with each chunk
+        self.reasoning_tokens = 0
+        self.showed_reasoning = False
+        self.lone_text: str | None = None  # of the last event, if it held a token and nothing else
         self._first_bytes = 0
-        self._counted_at_first = 0  # by a server that gives its count so far with each chunk
-        self._reasoning_tokens = 0
-        self._showed_reasoning = False
-        self._lone_text: str | None = None  # of the last event, if it held a token and nothing else
         self._output_tokens = output_tokens
         self._finish_reason: str | None = None
-        self._silent_at: float | None = None
         self._buffer = bytearray()  # an unfinished line, or all of a body that is not a stream
         self._whole = False
         self._data = bytearray()  # the lines so far of an event that has several
@@ -161,9 +143,9 @@ class Reply:
         if not tokens or not chunks:
             return None
         most = max(tokens - chunks + 1, 1)  # each later chunk has at least one
-        unseen = 0 if self._showed_reasoning else min(self._reasoning_tokens, most - 1)
-        if self._counted_at_first:
-            return min(max(self._counted_at_first, unseen + 1), most)
+        unseen = 0 if self.showed_reasoning else min(self.reasoning_tokens, most - 1)
+        if self.counted_at_first:
+            return min(max(self.counted_at_first, unseen + 1), most)
         # Otherwise its share of the text must tell. Tokens that show no text would swell that, hence the bound.
         first, later = self._first_bytes, self.text_bytes - self._first_bytes
         bound = max(first / _BYTES_A_TOKEN, first * (chunks - 1) / max(later, 1))
@@ -210,10 +192,10 @@ class Reply:
     def feed_lone_token(self, data: bytes, at: float) -> str | None:
         """`feed`, and the token's text if `data` was exactly one event with a token and nothing else."""
         between_events = not (self._buffer or self._data or self._after_cr)
-        self._lone_text = None
+        self.lone_text = None
         self.feed(data, at)
         alone = between_events and data.count(b"\n") == 2 and data.endswith(b"\n\n") and b"\r" not in data
-        return self._lone_text if alone and self.outcome is None and self.text is None else None
+        return self.lone_text if alone and self.outcome is None and self.text is None else None
 
     def end(self, at: float, *, broken: bool = False) -> None:
         """No more will come. `broken` says that the connection ended where HTTP expected more."""
@@ -229,7 +211,7 @@ class Reply:
             parsed = self._event(body, self.end_at or at)
             if not parsed and broken and body.startswith(b"{"):
                 self.fail(Outcome.CUT, "the reply ended in the middle of its JSON", at)
-            elif not self.stamps and self._silent_at is None:
+            elif not self.stamps and self.silent_at is None:
                 self.fail(Outcome.MALFORMED, f"not a completion: {error_message(body)}", at)
             self._conclude(at)
         else:
@@ -243,6 +225,36 @@ class Reply:
         if self.outcome is None:
             self.outcome, self.error, self.end_at = outcome, message, at
 
+    def token(self, at: float, text: object, *, answer: bool = True) -> None:
+        """For decoders: a chunk of generated content came. Reasoning and tool calls are not the `answer`."""
+        if isinstance(text, str):
+            self.text_bytes += len(text.encode())
+            if answer and self.text is not None:
+                self.text.append(text)
+        if not self.stamps:
+            self._first_bytes = self.text_bytes
+        self.stamps.append(at)
+        if self.first_answer_at is None and answer:
+            self.first_answer_at = at
+        if len(self.stamps) <= self.most_chunks or self._overruns:
+            return
+        if self.most_chunks < self._output_tokens:
+            if self.streaming:
+                self.fail(Outcome.CANCELLED, "the client hung up, as planned", at)
+        else:
+            self.fail(Outcome.TOO_LARGE, f"the stream ran {_MAX_EXTRA_CHUNKS:,} chunks past the tokens asked for", at)
+
+    def finish(self, reason: str, at: float) -> None:
+        """For decoders: generation has ended, for a reason as OpenAI's API names them."""
+        self._finish_reason, self.silent_at = reason, at
+        if reason in ("abort", "error"):
+            self.fail(Outcome.ABORTED if reason == "abort" else Outcome.STREAM_ERROR, f"finish_reason: {reason}", at)
+
+    def server_error(self, payload: bytes, at: float) -> None:
+        """For decoders: `payload` is an error, inside a reply of status 200."""
+        refused = not self.stamps and _REFUSAL.search(payload)
+        self.fail(Outcome.REJECTED if refused else Outcome.STREAM_ERROR, error_message(payload), at)
+
     def _conclude(self, at: float) -> None:
         if self.outcome is not None:
             return
@@ -255,10 +267,10 @@ class Reply:
             self.outcome = Outcome.OK
             # Some gateways fill in zeros where they did not count.
             self.prompt_tokens, self.completion_tokens = self.prompt_tokens or None, counted or None
-            self.end_at = self.stamps[-1] if self.stamps else self._silent_at or at
+            self.end_at = self.stamps[-1] if self.stamps else self.silent_at or at
             # Tokens that decode to nothing come as empty chunks or as none, so only usage and the finish show them.
-            if self._silent_at is not None and counted > len(self.stamps):
-                self.end_at = max(self.end_at, self._silent_at)
+            if self.silent_at is not None and counted > len(self.stamps):
+                self.end_at = max(self.end_at, self.silent_at)
 
     def _check_size(self, at: float) -> None:
         if len(self._buffer) + len(self._data) > MAX_EVENT_BYTES:
@@ -290,7 +302,7 @@ class Reply:
         if line.startswith(b"data:"):
             payload = line[5:]
             if self._error_event:
-                self._error(payload.strip(), at)
+                self.server_error(payload.strip(), at)
             # An event of several lines waits for its end: trying it at every line would take quadratic time.
             elif not self._data and self._event(payload, at):
                 pass
@@ -305,101 +317,22 @@ class Reply:
             if not self._event(payload, at):
                 self.fail(Outcome.MALFORMED, f"not a completion event: {error_message(payload.strip())}", at)
         elif line.startswith(b"error:"):
-            self._error(line[6:].strip(), at)
+            self.server_error(line[6:].strip(), at)
         elif line.startswith(b"event:"):
             self._error_event = line[6:].strip() == b"error"
 
     def _event(self, payload: bytes, at: float) -> bool:
         """Take in one JSON object, or return False if `payload` is not one."""
         try:
-            event = _decode(payload)
+            event = self._parse(payload)
         except _UNREADABLE:
-            if (lenient := _decode_leniently(payload)) is None:
+            if (event := _parse_leniently(self._parse, payload)) is None:
                 return False
-            event = lenient
         chunks = len(self.stamps)
-        if event.error or (event.message and not event.choices):
-            self._error(payload, at)
-        elif event.choices:
-            self._choice(event.choices[0], at)
-        elif event.token is not None or event.generated_text is not None:
-            self._generate_event(event, at)
-        if event.usage or event.metrics or event.timings:
-            self._counts(event)
-            self._lone_text = None
-            if not chunks and self.stamps:
-                self._counted_at_first = self.completion_tokens or 0
+        self._read(self, event, payload, at)
         if self._overruns and self.outcome is None and not self._finish_reason:
             self.most_chunks -= len(self.stamps) == chunks  # a token with no text
             if len(self.stamps) > self.most_chunks:
                 self.completion_tokens = self._output_tokens
                 self._conclude(at)
         return True
-
-    def _error(self, payload: bytes, at: float) -> None:
-        refused = not self.stamps and _REFUSAL.search(payload)
-        self.fail(Outcome.REJECTED if refused else Outcome.STREAM_ERROR, error_message(payload), at)
-
-    def _choice(self, choice: _Choice, at: float) -> None:
-        said = choice.delta or choice.message
-        text = said.content if said else choice.text
-        thought = said and (said.reasoning or said.reasoning_content)
-        if thought:
-            self._showed_reasoning = True
-        if text or (said and said.refusal):
-            self._token(at, text)
-        elif thought or (said and said.tool_calls):
-            self._token(at, thought, answer=False)
-        elif text is not None:
-            self._silent_at = at
-        if choice.finish_reason:
-            self._finish(choice.finish_reason, at)
-        elif isinstance(token := text or thought, str):
-            self._lone_text = token
-
-    def _token(self, at: float, text: object, *, answer: bool = True) -> None:
-        if isinstance(text, str):
-            self.text_bytes += len(text.encode())
-            if answer and self.text is not None:
-                self.text.append(text)
-        if not self.stamps:
-            self._first_bytes = self.text_bytes
-        self.stamps.append(at)
-        if self.first_answer_at is None and answer:
-            self.first_answer_at = at
-        if len(self.stamps) <= self.most_chunks or self._overruns:
-            return
-        if self.most_chunks < self._output_tokens:
-            if self.streaming:
-                self.fail(Outcome.CANCELLED, "the client hung up, as planned", at)
-        else:
-            self.fail(Outcome.TOO_LARGE, f"the stream ran {_MAX_EXTRA_CHUNKS:,} chunks past the tokens asked for", at)
-
-    def _finish(self, reason: str, at: float) -> None:
-        self._finish_reason, self._silent_at = reason, at
-        if reason in ("abort", "error"):
-            self.fail(Outcome.ABORTED if reason == "abort" else Outcome.STREAM_ERROR, f"finish_reason: {reason}", at)
-
-    def _generate_event(self, event: _Event, at: float) -> None:
-        # The last streamed event repeats the whole text, which must not count again.
-        text = event.token.get("text") if isinstance(event.token, dict) else event.generated_text
-        if text:
-            self._token(at, text)
-        else:
-            self._silent_at = at
-        self.prompt_tokens = _count(self.prompt_tokens, event.details, "input_length")
-        self.completion_tokens = _count(self.completion_tokens, event.details, "generated_tokens")
-        if event.generated_text is not None:
-            self._finish(str(event.details.get("finish_reason")) if isinstance(event.details, dict) else "stop", at)
-
-    def _counts(self, event: _Event) -> None:
-        self.prompt_tokens = _count(self.prompt_tokens, event.usage, "prompt_tokens")
-        self.completion_tokens = _count(self.completion_tokens, event.usage, "completion_tokens")
-        reasoning = _count(self._reasoning_tokens, event.usage, "reasoning_tokens")  # SGLang
-        self._reasoning_tokens = _count(reasoning, event.usage, "completion_tokens_details", "reasoning_tokens") or 0
-        cached = _count(self.cached_tokens, event.timings, "cache_n")
-        self.cached_tokens = _count(cached, event.usage, "prompt_tokens_details", "cached_tokens")
-        for name, vllm, llamacpp in _TIMINGS:
-            for ms in _number(event.metrics, vllm), _number(event.timings, llamacpp):
-                if ms is not None:
-                    setattr(self, name, ms / 1000)

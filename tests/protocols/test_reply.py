@@ -4,15 +4,15 @@ import random
 
 import pytest
 
-from replayer.client import reply as parser
-from replayer.client.reply import MAX_EVENT_BYTES, Reply
-from tests.client.shapes import ASKED, LAST, ONE, ROLE, SHAPES, TOOL, USAGE, WHOLE
+from replayer.protocols import APIS
+from replayer.protocols.reply import MAX_EVENT_BYTES, Reply
+from tests.protocols.shapes import ASKED, LAST, ONE, ROLE, SHAPES, TOOL, USAGE, WHOLE
 from tests.scripted import DONE, delta, encode, sse, usage
 
 
-def read(pieces, status=200, broken=False):
+def read(pieces, status=200, broken=False, api="chat"):
     """Piece i arrives at time i + 1, and the end at 99."""
-    reply = Reply(ASKED)
+    reply = Reply(APIS[api].decoder, ASKED)
     reply.status = status
     for at, piece in enumerate(pieces, 1):
         reply.feed(sse(piece), at)
@@ -62,13 +62,13 @@ def test_any_split_gives_the_same_reply():
     rng = random.Random(1)
     for name, shape in SHAPES.items():
         body = shape.body
-        whole = facts(read([body], shape.status))
+        whole = facts(read([body], shape.status, api=shape.api))
         splits = [split(body, rng) for _ in range(30)]
         if len(body) < 2000:
             splits += [[body[:i], body[i:]] for i in range(len(body))] + [[bytes([byte]) for byte in body]]
         assert whole[0] == shape.outcome, name
         for pieces in splits:
-            assert facts(read(pieces, shape.status)) == whole, (name, pieces)
+            assert facts(read(pieces, shape.status, api=shape.api)) == whole, (name, pieces)
 
 
 def test_mutated_replies_never_raise_and_split_alike():
@@ -82,22 +82,25 @@ def test_mutated_replies_never_raise_and_split_alike():
             new = rng.choice([b"", rng.randbytes(2), rng.choice(parts), rng.choice(bodies)[rng.randrange(80) :]])
             body[at : at + rng.choice([0, 1, 4, 30])] = new
         status, broken = rng.choice([200, 200, 200, 500]), rng.random() < 0.3
-        reply = read([bytes(body)], status, broken)
+        api = rng.choice(list(APIS))
+        reply = read([bytes(body)], status, broken, api)
         assert reply.outcome is not None and reply.end_at is not None
-        assert facts(read(split(bytes(body), rng), status, broken)) == facts(reply), body
+        assert facts(read(split(bytes(body), rng), status, broken, api)) == facts(reply), body
 
 
 @pytest.mark.parametrize("status", [200, 500])
-def test_extreme_json_never_raises(status):
+@pytest.mark.parametrize("api", ["chat", "generate"])
+def test_extreme_json_never_raises(status, api):
     values = [b"9" * 5000, b"1e999", *(b"[" * n + b"]" * n for n in (*range(850, 1000, 3), 100_000))]
     for value in values:
         for form in b'{"error":%b}', b'{"generated_text":"","details":{"finish_reason":%b}}', b'{"usage":%b,"a":NaN}':
-            assert read([form % value], status).outcome
-            assert read([b"data: %b\n\n" % (form % value)], status).outcome
+            assert read([form % value], status, api=api).outcome
+            assert read([b"data: %b\n\n" % (form % value)], status, api=api).outcome
 
 
 def test_an_event_of_endless_lines_is_refused_in_linear_time(monkeypatch):
-    decoded, decode = [], parser._decode
-    monkeypatch.setattr(parser, "_decode", lambda payload: decoded.append(len(payload)) or decode(payload))
+    decoded, decoder = [], APIS["chat"].decoder
+    counting = decoder._replace(parse=lambda payload: decoded.append(len(payload)) or decoder.parse(payload))
+    monkeypatch.setattr(APIS["chat"], "decoder", counting)
     assert read([b"data: " + b"x" * 65_536 + b"\n"] * 200).outcome == "too_large"
     assert sum(decoded) < 2 * MAX_EVENT_BYTES

@@ -1,4 +1,4 @@
-"""The short cut for token chunks must never give another reply than the full parser does."""
+"""The fast path for token chunks must never give another reply than the full parser does."""
 
 import asyncio
 import random
@@ -8,12 +8,13 @@ from unittest.mock import Mock
 import pytest
 
 from replayer.client import connection
-from replayer.client.reply import Reply
 from replayer.client.transport import Exchange
+from replayer.protocols.chat import Chat
+from replayer.protocols.reply import Reply
 from tests.scripted import DONE, delta, sse, text, usage
 
 HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
-TEXTS = ["a", " the", "é", "\u2028", "x" * 200, "", "\n", 'a"', "\\", '"},"finish_reason":"abort']
+TEXTS = ["a", " the", "é", "\u2028", "x" * 200, ":", ": ", "index", "", "\n", 'a"', "\\", '"},"finish_reason":"abort']
 FORMS = [
     lambda piece: delta(content=piece),
     lambda piece: delta(reasoning=piece),
@@ -29,7 +30,7 @@ def chunk(body):
 
 
 def read(pieces):
-    exchange = Exchange(0, 0.0, 0, "/", b"", Reply(5))
+    exchange = Exchange(0, 0.0, 0, "/", b"", Reply(Chat.decoder, 5))
     wire = connection.Connection(Mock(reader=None), SimpleNamespace(fileno=lambda: -1))
     wire.connection_made(Mock(get_write_buffer_size=lambda: 0))
     wire.send(exchange, b"", was_idle=False)
@@ -54,7 +55,7 @@ def stream(rng):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_short_cut_changes_nothing(seed, monkeypatch):
+def test_the_fast_path_changes_nothing(seed, monkeypatch):
     rng = random.Random(seed)
     streams = [stream(rng) for _ in range(150)]
 
@@ -62,7 +63,7 @@ def test_the_short_cut_changes_nothing(seed, monkeypatch):
         return [read(pieces) for pieces in streams]
 
     quick = asyncio.run(all_read())
-    monkeypatch.setattr(connection, "mould_of", lambda *_: None)
+    monkeypatch.setattr(connection, "chunk_template", lambda *_: None)
     assert quick == asyncio.run(all_read())
 
 

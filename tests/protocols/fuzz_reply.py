@@ -1,6 +1,6 @@
 """Coverage-guided fuzzing of the reply parser: pip install atheris, then
 
-python -m tests.client.fuzz_reply -max_total_time=60
+python -m tests.protocols.fuzz_reply -max_total_time=60
 """
 
 import sys
@@ -9,11 +9,11 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["replayer.client.reply"]):
-    import replayer.client.reply  # noqa: F401
+with atheris.instrument_imports(include=["replayer.protocols"]):
+    import replayer.protocols  # noqa: F401
 
-from tests.client.shapes import SHAPES
-from tests.client.test_reply import facts, read
+from tests.protocols.shapes import SHAPES
+from tests.protocols.test_reply import facts, read
 
 
 def check(data):

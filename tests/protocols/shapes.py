@@ -16,6 +16,7 @@ class Shape(NamedTuple):
     status: int = 200
     cached_tokens: int | None = None
     queue_s: float | None = None
+    api: str = "chat"
 
 
 def failure(body, outcome, error, status=200):
@@ -76,12 +77,15 @@ SHAPES = {
         )
     ),
     "tgi completions": Shape(sse(text("a", ""), text("b", "eos_token") | COUNTS, DONE)),
-    "tgi generate_stream": Shape(sse(tgi_token("a"), tgi_token("b", generated_text="ab", details=TGI_DETAILS))),
+    "tgi generate_stream": Shape(
+        sse(tgi_token("a"), tgi_token("b", generated_text="ab", details=TGI_DETAILS)), api="generate"
+    ),
     "tgi generate": Shape(
         encode({"generated_text": "ab", "details": {"finish_reason": "length", "generated_tokens": 2}}),
         "ok",
         1,
         (None, 2),
+        api="generate",
     ),
     "sglang chat": Shape(
         sse(
@@ -131,6 +135,7 @@ SHAPES = {
         sse({"error": {"message": "no room", "http_status_code": 422}}, DONE), "stream_error", "no room"
     ),
     "tgi native error event": failure(sse(TGI_ERROR), "rejected", "Model is overloaded"),
+    "tgi generate error event": failure(sse(TGI_ERROR), "rejected", "Model is overloaded")._replace(api="generate"),
     "named error event": failure(b"event: error\ndata: no room\n\n", "stream_error", "no room"),
     "error after the finish": failure(sse(ONE, LAST, NESTED), "stream_error", "no room"),
     "error as a whole 200": failure(NESTED, "stream_error", "no room"),
