@@ -18,7 +18,7 @@ from replayer.results.folder import claim
 from replayer.results.manifest import Manifest, ServerFacts, WorkloadFacts
 from replayer.results.store import save_run
 from replayer.traces import write_footprints
-from replayer.traces.peers.record import PEERS, Benchmark, Request
+from replayer.traces.peers.record import PEERS, Benchmark, PeerRequest
 
 TRACE = "trace.jsonl"
 _MOMENTS = ["due_s", "sent_s", "first_token_s", "first_answer_s", "end_s", "closed_s"]
@@ -29,7 +29,7 @@ _GAP_BATCH = 4096
 def save_imported(
     benchmark: Benchmark, name: str, folder: Path, slo: Sequence[str], labels: dict[str, str], *, from_sent: bool
 ) -> RunResult:
-    told = pd.DataFrame(benchmark.requests, columns=Request._fields).astype(dict.fromkeys(_NUMBERS, float))
+    told = pd.DataFrame(benchmark.requests, columns=PeerRequest._fields).astype(dict.fromkeys(_NUMBERS, float))
     ends_s = told[["first_token_s", "end_s"]]
     if ends_s.lt(told["sent_s"], axis=0).any(axis=None):
         raise InputError("This file has an answer before its request was sent. Was the clock set back during the run?")

@@ -8,14 +8,14 @@ import msgspec
 from replayer.core.records import FORMAT, Origin, Record
 from replayer.core.slo import Slo
 from replayer.core.units import format_duration, format_number
-from replayer.traces.peers.record import PEERS, Summary
+from replayer.traces.peers.record import PEERS, PeerSummary
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Along = Literal["rate_rps", "concurrency", "throughput_rps"]
 _UNLIKE_LENGTHS = 1.25
 
 
-class SummaryPoint(Summary, frozen=True, kw_only=True):
+class SummaryPoint(PeerSummary, frozen=True, kw_only=True):
     verdict: Verdict | None = None  # with an SLO
     reasons: list[str]
 
@@ -39,7 +39,9 @@ class SummaryResult(Record, frozen=True, kw_only=True):
     manifest: SummaryManifest
 
 
-def judge_summaries(summaries: list[Summary], name: str, slos: Sequence[Slo], labels: dict[str, str]) -> SummaryResult:
+def judge_summaries(
+    summaries: list[PeerSummary], name: str, slos: Sequence[Slo], labels: dict[str, str]
+) -> SummaryResult:
     along = _along(summaries)
     curve = sorted((_judged(each, slos) for each in summaries), key=lambda point: getattr(point, along) or 0)
     best_first: tuple[Verdict, ...] = ("pass", "inconclusive", "fail")
@@ -71,13 +73,13 @@ _FOR_REQUESTS = {
 }
 
 
-def load_text(point: Summary) -> str:
+def load_text(point: PeerSummary) -> str:
     parts = [f"{format_number(point.rate_rps)} requests/s"] if point.rate_rps else []
     parts += [f"concurrency {point.concurrency:,}"] if point.concurrency else []
     return ", ".join(parts) or "no stated limit"
 
 
-def _along(summaries: list[Summary]) -> Along:
+def _along(summaries: list[PeerSummary]) -> Along:
     """What the user varied, if every load has it."""
     stated: tuple[Along, ...] = ("rate_rps", "concurrency")
     for key in stated:
@@ -96,7 +98,7 @@ def _unlike(curve: list[SummaryPoint]) -> str:
     return " and ".join(found).replace("peer", "tool")
 
 
-def _judged(summary: Summary, slos: Sequence[Slo]) -> SummaryPoint:
+def _judged(summary: PeerSummary, slos: Sequence[Slo]) -> SummaryPoint:
     checks = [(*_check(summary, slo), slo) for slo in slos]
     worst_first: tuple[Verdict, ...] = ("fail", "inconclusive", "pass")
     verdict = next((verdict for verdict in worst_first if any(check[0] == verdict for check in checks)), None)
@@ -104,7 +106,7 @@ def _judged(summary: Summary, slos: Sequence[Slo]) -> SummaryPoint:
     return SummaryPoint(**msgspec.structs.asdict(summary), verdict=verdict, reasons=reasons)
 
 
-def _check(summary: Summary, slo: Slo) -> tuple[Verdict, str]:
+def _check(summary: PeerSummary, slo: Slo) -> tuple[Verdict, str]:
     """A percentile that the file lacks lies between those that it has."""
     failed = summary.failed or 0
     sent = summary.succeeded + failed

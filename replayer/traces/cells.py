@@ -99,7 +99,7 @@ class Picker(Protocol):
 
 
 @dataclass(frozen=True)
-class Origin:
+class RowOrigin:
     source: Source
     positions: Ints  # each row's line in the file, or for Parquet its row, counted from 1
     counted_in: str = "line"
@@ -110,7 +110,7 @@ class Origin:
 class Column:
     name: str  # as the file spells it
     cells: pa.ChunkedArray
-    origin: Origin
+    origin: RowOrigin
 
     def keep(self, rows: Flags) -> "Column":
         return Column(self.name, self.cells.filter(rows), replace(self.origin, positions=self.origin.positions[rows]))
@@ -140,7 +140,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Table:
+class RawTable:
     names: Sequence[str]  # every column of the file
     columns: dict[Slot, Column]  # the wanted ones
     notes: tuple[str, ...] = ()

@@ -1,7 +1,7 @@
 """From a file to the wanted columns, whatever holds them."""
 
 from replayer.core.errors import InputError
-from replayer.traces.cells import Picker, Skipped, Table
+from replayer.traces.cells import Picker, RawTable, Skipped
 from replayer.traces.delimited import read_delimited
 from replayer.traces.documents import is_document, read_document
 from replayer.traces.jsonlines import looks_like_json, read_json_lines
@@ -9,7 +9,7 @@ from replayer.traces.sources import Source
 from replayer.traces.text import as_text, open_bytes
 
 
-def read_table(source: Source, picker: Picker, skipped: Skipped, sheet: str | None = None) -> Table:
+def read_table(source: Source, picker: Picker, skipped: Skipped, sheet: str | None = None) -> RawTable:
     with open_bytes(source) as file:
         if not source.path.is_file():
             raise InputError(f"{source} is a device. Save the trace to a file first.")

@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from replayer.core.errors import InputError
 from replayer.core.tables import Ints
-from replayer.traces.cells import HEADER_WITHIN_LINES, Column, Header, Origin, Picker, Skipped, Table, shown
+from replayer.traces.cells import HEADER_WITHIN_LINES, Column, Header, Picker, RawTable, RowOrigin, Skipped, shown
 from replayer.traces.roles import key
 from replayer.traces.sources import Source
 from replayer.traces.text import BLOCK_CHARS, blocks, count_line_ends
@@ -58,7 +58,7 @@ def _letters(text: str) -> str:
     return re.sub(r"[\W\d_]+", "", text)
 
 
-def read_delimited(file: TextIO, source: Source, picker: Picker, skipped: Skipped) -> Table:
+def read_delimited(file: TextIO, source: Source, picker: Picker, skipped: Skipped) -> RawTable:
     header = picker.header(islice(iter(lambda: file.readline(BLOCK_CHARS), ""), HEADER_WITHIN_LINES))
     wanted = picker.pick(header.names, source)
     file.seek(0)
@@ -79,13 +79,13 @@ def read_delimited(file: TextIO, source: Source, picker: Picker, skipped: Skippe
         parts.append(part)
         positions.append(lines)
     table = pa.concat_tables(parts)
-    origin = Origin(source, np.concatenate(positions), delimiter=header.delimiter)
+    origin = RowOrigin(source, np.concatenate(positions), delimiter=header.delimiter)
     notes: tuple[str, ...] = (
         (f"The header is on line {header.line}; what is above it was skipped.",) if header.line > 1 else ()
     )
     if repeats := headings.repeats:
         notes += (f"The header comes again on line {repeats[0]}, so {len(repeats) + 1} exports were read as one.",)
-    return Table(header.names, {slot: Column(wanted[slot], table[at], origin) for slot, at in places.items()}, notes)
+    return RawTable(header.names, {slot: Column(wanted[slot], table[at], origin) for slot, at in places.items()}, notes)
 
 
 def _parse_tidy(block: str, header: Header, schema: pa.Schema, headings: _Headings) -> pa.Table | None:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from replayer.core.errors import InputError
-from replayer.traces.cells import Column, Origin, Picker, Skipped, Table, shown
+from replayer.traces.cells import Column, Picker, RawTable, RowOrigin, Skipped, shown
 from replayer.traces.jsonlines import row_maker, text_types
 from replayer.traces.roles import key
 from replayer.traces.sources import Source, stem
@@ -35,7 +35,7 @@ def is_document(file: TextIO, picker: Picker) -> bool:
     return isinstance(record, dict) and (_is_span(record) or _rows_within(record, picker) is not None)
 
 
-def read_document(file: TextIO, source: Source, picker: Picker, skipped: Skipped) -> Table:
+def read_document(file: TextIO, source: Source, picker: Picker, skipped: Skipped) -> RawTable:
     # Counted first, since asking for the limit would set that much memory aside however small the file is.
     if any(chars > MAX_CHARS for chars in accumulate(map(len, blocks(file)))):
         raise InputError(f"{source} is over 1 GiB, the limit for nested JSON. Split it, or write a request a line.")
@@ -43,7 +43,7 @@ def read_document(file: TextIO, source: Source, picker: Picker, skipped: Skipped
     return read_values(_values(file.read(), source, skipped), source, picker, skipped)
 
 
-def read_values(values: Iterable[Any], source: Source, picker: Picker, skipped: Skipped) -> Table:
+def read_values(values: Iterable[Any], source: Source, picker: Picker, skipped: Skipped) -> RawTable:
     records: list[Any] = []
     try:
         for value in values:
@@ -65,9 +65,9 @@ def read_values(values: Iterable[Any], source: Source, picker: Picker, skipped: 
         elif (row := as_row(record.items(), f"record {number}")) is not None:
             rows.append(row)
             positions.append(number)
-    table, origin = pa.Table.from_pylist(rows, types), Origin(source, np.array(positions, np.int64), "record")
+    table, origin = pa.Table.from_pylist(rows, types), RowOrigin(source, np.array(positions, np.int64), "record")
     notes = (f"Left out {nested} sub-agent entries, whose requests have a clock of their own.",) * bool(nested)
-    return Table(names, {slot: Column(name, table[name], origin) for slot, name in wanted.items()}, notes)
+    return RawTable(names, {slot: Column(name, table[name], origin) for slot, name in wanted.items()}, notes)
 
 
 def _values(text: str, source: Source, skipped: Skipped) -> Iterator[Any]:

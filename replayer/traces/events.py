@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from replayer.core.errors import InputError
 from replayer.core.units import parse_duration
-from replayer.traces.cells import DELIMITERS, Column, Origin, shown
+from replayer.traces.cells import DELIMITERS, Column, RowOrigin, shown
 from replayer.traces.dates import has_zone, read_dates_us
 from replayer.traces.roles import key
 from replayer.traces.sources import Source
@@ -85,7 +85,7 @@ def tidy_events(rows: list[dict[Any, Any]], source: Source, date_order: str | No
     ]
     if cells:
         texts = [events[number][side] for number, side in cells]
-        origin = Origin(source, np.array([number + 1 for number, _ in cells]), "event")
+        origin = RowOrigin(source, np.array([number + 1 for number, _ in cells]), "event")
         times_us, _ = read_dates_us(Column("start or end", pa.chunked_array([texts]), origin), date_order, coarse=True)
         for (number, side), text, time_us in zip(cells, texts, times_us, strict=True):
             moment = datetime.fromtimestamp(time_us / 1e6, UTC)

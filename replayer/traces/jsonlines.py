@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from replayer.core.tables import Ints
-from replayer.traces.cells import Column, Origin, Picker, Skipped, Slot, Table, shown
+from replayer.traces.cells import Column, Picker, RawTable, RowOrigin, Skipped, Slot, shown
 from replayer.traces.roles import key
 from replayer.traces.sharing import BLOCKS_TYPE, NOT_IDS, as_ids
 from replayer.traces.sources import Source
@@ -38,7 +38,7 @@ def looks_like_json(head: str) -> bool:
     return bool(_OPENING.search(head) or _REMARK_FIRST.match(head))
 
 
-def read_json_lines(file: TextIO, source: Source, picker: Picker, skipped: Skipped) -> Table:
+def read_json_lines(file: TextIO, source: Source, picker: Picker, skipped: Skipped) -> RawTable:
     texts = (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text for text in blocks(file))
     first = next(texts)
     spellings: dict[str, str] = {}
@@ -68,13 +68,13 @@ def read_json_lines(file: TextIO, source: Source, picker: Picker, skipped: Skipp
         positions.append(lines)
         lines_read += line_count
 
-    origin = Origin(source, np.concatenate(positions))
+    origin = RowOrigin(source, np.concatenate(positions))
     columns = {
         slot: Column(name, _joined(chunks[slot]), origin)
         for slot, name in wanted.items()
         if name in names or any(chunk.null_count < len(chunk) for chunk in chunks[slot])
     }
-    return Table(list(dict.fromkeys([*names, *(column.name for column in columns.values())])), columns)
+    return RawTable(list(dict.fromkeys([*names, *(column.name for column in columns.values())])), columns)
 
 
 def _likely_type(slot: Slot, example: object) -> pa.DataType:

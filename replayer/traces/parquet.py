@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from replayer.core.errors import InputError
-from replayer.traces.cells import Column, Origin, Picker, Skipped, Slot, Table, shown
+from replayer.traces.cells import Column, Picker, RawTable, RowOrigin, Skipped, Slot, shown
 from replayer.traces.documents import read_values
 from replayer.traces.sharing import BLOCKS_TYPE
 from replayer.traces.sources import Source
 from replayer.traces.text import require_likely_ratio
 
 
-def read_parquet(file: io.BufferedIOBase, source: Source, picker: Picker, skipped: Skipped) -> Table:
+def read_parquet(file: io.BufferedIOBase, source: Source, picker: Picker, skipped: Skipped) -> RawTable:
     file.seek(0)
     # Parquet is read from its end, and a compressed stream cannot jump there.
     is_plain = isinstance(getattr(file, "raw", None), io.FileIO)
@@ -41,11 +41,11 @@ def read_parquet(file: io.BufferedIOBase, source: Source, picker: Picker, skippe
             raise InputError(
                 f"{source} is a Parquet file that is damaged or cut short ({shown(str(error))}). Copy it again."
             ) from None
-    origin = Origin(source, np.arange(1, len(table) + 1), counted_in="row")
-    return Table(names, {slot: _column(name, table[name], slot, origin) for slot, name in wanted.items()})
+    origin = RowOrigin(source, np.arange(1, len(table) + 1), counted_in="row")
+    return RawTable(names, {slot: _column(name, table[name], slot, origin) for slot, name in wanted.items()})
 
 
-def _column(name: str, cells: pa.ChunkedArray, slot: Slot, origin: Origin) -> Column:
+def _column(name: str, cells: pa.ChunkedArray, slot: Slot, origin: RowOrigin) -> Column:
     """The column as numbers, times or plain text, which is all that later steps know."""
     kind = cells.type
     if slot.form == "object" and pa.types.is_nested(kind):

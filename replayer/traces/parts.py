@@ -27,7 +27,7 @@ class NoRowsError(InputError):
 
 
 @dataclass(frozen=True)
-class Part:
+class TraceFile:
     source: Source
     layout: Layout
     times: Times
@@ -37,7 +37,7 @@ class Part:
     skipped: int = 0
 
 
-def read_part(source: Source, reading: Reading) -> Part:
+def read_part(source: Source, reading: Reading) -> TraceFile:
     picker, skipped = TraceColumns.of(reading), Skipped(reading.skip_bad_rows)
     table = read_table(source, picker, skipped, reading.sheet)
     layout = picker.layout(table.names)
@@ -60,7 +60,7 @@ def read_part(source: Source, reading: Reading) -> Part:
             columns = {role: column.keep(kept) for role, column in columns.items()}
 
 
-def _convert(columns: Columns, source: Source, layout: Layout, reading: Reading) -> Part:
+def _convert(columns: Columns, source: Source, layout: Layout, reading: Reading) -> TraceFile:
     values: dict[str, Any] = {}
     if "delay_ms" in columns:
         values["think_s"] = read_pauses(columns.pop("delay_ms")) / 1000
@@ -78,7 +78,7 @@ def _convert(columns: Columns, source: Source, layout: Layout, reading: Reading)
     notes += times.notes
     values |= {role: read_labels(column) for role, column in columns.items()}
     notes += [note for role in LABELS if role in columns for note in lookalike_notes(columns[role].name, values[role])]
-    return Part(source, layout, times, values, blocks, notes)
+    return TraceFile(source, layout, times, values, blocks, notes)
 
 
 def _with_delays(columns: Columns, delay_s: Any, layout: Layout, reading: Reading) -> Times:

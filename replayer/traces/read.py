@@ -16,7 +16,7 @@ from replayer.traces.containers import read_table
 from replayer.traces.langfuse import add_identities, split_export
 from replayer.traces.layouts import COUNTS
 from replayer.traces.numbers import read_counts
-from replayer.traces.parts import NoRowsError, Part, read_part
+from replayer.traces.parts import NoRowsError, TraceFile, read_part
 from replayer.traces.plan_columns import read_plan_columns
 from replayer.traces.reading import Reading
 from replayer.traces.roles import TraceColumns
@@ -102,10 +102,10 @@ def read_lengths(sources: Sources, reading: Reading | None = None) -> Trace:
     return Trace(rows.assign(arrival_s=0.0), name, "lengths")
 
 
-def _read_parts(sources: Sources, reading: Reading) -> tuple[list[Part], list[Source], list[str]]:
+def _read_parts(sources: Sources, reading: Reading) -> tuple[list[TraceFile], list[Source], list[str]]:
     found, notes = find_sources(sources)
     files, identities = split_export(found)
-    parts: dict[Source, Part] = {}
+    parts: dict[Source, TraceFile] = {}
     unclear: dict[Source, InputError] = {}
     for source in files:
         try:
@@ -134,8 +134,8 @@ def _read_parts(sources: Sources, reading: Reading) -> tuple[list[Part], list[So
     return ordered, identities, notes
 
 
-def _require_one_clock(parts: list[Part]) -> None:
-    alike: dict[str, Part] = {}
+def _require_one_clock(parts: list[TraceFile]) -> None:
+    alike: dict[str, TraceFile] = {}
     for part in parts:
         if part.times.dated != parts[0].times.dated:
             raise InputError(
@@ -150,7 +150,7 @@ def _require_one_clock(parts: list[Part]) -> None:
             )
 
 
-def _follow_on(parts: list[Part]) -> bool:
+def _follow_on(parts: list[TraceFile]) -> bool:
     """Whether the files are pieces of one recording, whose ids then hold across them."""
     if len(parts) == 1 or parts[0].times.dated:
         return True
@@ -158,7 +158,7 @@ def _follow_on(parts: list[Part]) -> bool:
     return all(one[1] <= other[0] and one != other for one, other in pairwise(spans))
 
 
-def _scopes(parts: list[Part], follow_on: bool) -> Ints:
+def _scopes(parts: list[TraceFile], follow_on: bool) -> Ints:
     """A number for each set of rows within which a block id means one thing."""
     scopes, used = [], 2
     for part in parts:
@@ -170,7 +170,7 @@ def _scopes(parts: list[Part], follow_on: bool) -> Ints:
     return np.concatenate(scopes)
 
 
-def _column(part: Part, role: str) -> Any:
+def _column(part: TraceFile, role: str) -> Any:
     if role in part.values:
         return part.values.pop(role)
     count = len(part.times.us)

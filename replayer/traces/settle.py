@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from replayer.core.errors import InputError
 from replayer.core.tables import Flags
-from replayer.traces.cells import Column, Table, as_flags, as_text, blank, shown
+from replayer.traces.cells import Column, RawTable, as_flags, as_text, blank, shown
 from replayer.traces.layouts import COUNTS, REQUIRED, TEXT_OF, Layout
 from replayer.traces.roles import key
 
@@ -24,7 +24,7 @@ _GENERATIONS = {
 }
 
 
-def settle(table: Table, layout: Layout) -> tuple[Columns, list[str]]:
+def settle(table: RawTable, layout: Layout) -> tuple[Columns, list[str]]:
     """Takes the table's columns. The notes say which were chosen, and which rows are not requests."""
     offers: dict[str, list[Column]] = {}
     objects: dict[str, list[Any]] = {}

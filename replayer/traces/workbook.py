@@ -12,7 +12,7 @@ from typing import Any
 import openpyxl
 
 from replayer.core.errors import InputError, suggest
-from replayer.traces.cells import HEADER_WITHIN_LINES, Picker, Skipped, Table, shown
+from replayer.traces.cells import HEADER_WITHIN_LINES, Picker, RawTable, Skipped, shown
 from replayer.traces.delimited import read_delimited
 from replayer.traces.roles import listing
 from replayer.traces.sources import Source
@@ -23,7 +23,7 @@ MAX_UNPACKED_BYTES = 2**30
 
 def read_workbook(
     file: io.BufferedIOBase, source: Source, picker: Picker, skipped: Skipped, sheet: str | None
-) -> Table:
+) -> RawTable:
     file.seek(0)
     data = io.BytesIO(file.read())
     try:

@@ -7,9 +7,9 @@ from typing import TypedDict, Unpack
 from replayer.core.errors import InputError, refuse_unused
 from replayer.core.history import History
 from replayer.runners.settings import given_options, several
-from replayer.traces.prometheus import read_history
-from replayer.traces.prometheus_api import connect
-from replayer.traces.prometheus_time import parse_period
+from replayer.traces.prometheus.api import connect
+from replayer.traces.prometheus.history import read_history
+from replayer.traces.prometheus.period import parse_period
 
 
 class HistoryOptions(TypedDict, total=False):

@@ -15,7 +15,7 @@ import pytest
 from replayer.cli.history import HISTORY
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.history import History, Scrapes
-from replayer.traces.prometheus_time import Period, moments, parse_period
+from replayer.traces.prometheus.period import QueryRange, moments, parse_period
 from replayer.traffic.history import HistoryOptions, load_history
 from replayer.traffic.synthesis import synthesised_scenario
 from replayer.workload import draws
@@ -58,12 +58,12 @@ def test_every_option_is_a_flag():
 
 @pytest.mark.parametrize("text", ["2026-03-01", "2026-03-01T01:00+01:00", str(MARCH), "2d", "now-48h", "2d ago"])
 def test_ways_to_write_a_time(text):
-    assert parse_period(text, "now", None, MARCH + 2 * 86400) == Period(MARCH, MARCH + 2 * 86400)
+    assert parse_period(text, "now", None, MARCH + 2 * 86400) == QueryRange(MARCH, MARCH + 2 * 86400)
 
 
 def test_points_are_the_ends_of_whole_aligned_steps():
     for start, length, step in np.random.default_rng(0).uniform((0, 2000, 1), (1e9, 1e5, 900), (200, 3)):
-        ends = moments(Period(start, start + length), int(step))
+        ends = moments(QueryRange(start, start + length), int(step))
         assert ends[0] % ends.step == 0 and ends[0] - 2 * ends.step < start <= ends[0] - ends.step
         assert ends[-1] <= start + length < ends[-1] + ends.step
 

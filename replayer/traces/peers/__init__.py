@@ -12,25 +12,25 @@ import msgspec
 from replayer.core.errors import InputError
 from replayer.traces.peers import aiperf, guidellm, vllm
 from replayer.traces.peers.guidellm_older import current_layout
-from replayer.traces.peers.record import Benchmark, Summary
+from replayer.traces.peers.record import Benchmark, PeerSummary
 from replayer.traces.text import as_text, open_bytes
 
-Record = dict[str, Any]
+JsonObject = dict[str, Any]
 
 _WANTED = "Name the JSON of `vllm bench serve`, SGLang's bench_serving or GuideLLM, or AIPerf's profile_export.jsonl."
 _IN_A_FOLDER = ("profile_export.jsonl", "profile_export_aiperf.json", "benchmarks.json")
 _WORD = re.compile(r"[^\s\ufeff]")
 
 
-class _Entry(NamedTuple):
+class _UnreadBenchmark(NamedTuple):
     """One benchmark of a file, not yet read."""
 
     description: str
     read: Callable[[], Benchmark] | None  # if it lists its requests
-    summary: Callable[[], Summary] | None
+    summary: Callable[[], PeerSummary] | None
 
 
-def read_benchmark(path: Path, number: int | None = None) -> Benchmark | list[Summary]:
+def read_benchmark(path: Path, number: int | None = None) -> Benchmark | list[PeerSummary]:
     """`number` chooses, from 1, among the benchmarks of a file or folder. Summaries are taken together."""
     if path.is_dir():
         path = next((path / name for name in _IN_A_FOLDER if (path / name).is_file()), path)
@@ -48,7 +48,7 @@ def read_benchmark(path: Path, number: int | None = None) -> Benchmark | list[Su
         raise InputError(f"Cannot import {path}: {error}") from None
 
 
-def _choose(entries: list[_Entry], number: int | None) -> Benchmark | list[Summary]:
+def _choose(entries: list[_UnreadBenchmark], number: int | None) -> Benchmark | list[PeerSummary]:
     chosen = entries if number is None else entries[number - 1 : number] if number > 0 else []
     if len(chosen) == 1 and chosen[0].read:
         if not (benchmark := chosen[0].read()).requests:
@@ -60,15 +60,17 @@ def _choose(entries: list[_Entry], number: int | None) -> Benchmark | list[Summa
     raise InputError(f"choose one of its benchmarks with --benchmark: {listed}.")
 
 
-def _entries(path: Path, records: list[Record]) -> list[_Entry]:
+def _entries(path: Path, records: list[JsonObject]) -> list[_UnreadBenchmark]:
     first = records[0] if records else {}
     if "benchmarks" in first:
-        version = msgspec.convert(first.get("metadata", {}), Record).get("guidellm_version")
-        listed = [each for old in msgspec.convert(first["benchmarks"], list[Record]) for each in current_layout(old)]
+        version = msgspec.convert(first.get("metadata", {}), JsonObject).get("guidellm_version")
+        listed = [
+            each for old in msgspec.convert(first["benchmarks"], list[JsonObject]) for each in current_layout(old)
+        ]
         if not listed:
             raise InputError("it holds no benchmark.")
         return [
-            _Entry(
+            _UnreadBenchmark(
                 guidellm.describe(each),
                 partial(guidellm.read, each, version and str(version)) if guidellm.has_requests(each) else None,
                 partial(guidellm.summary, each),
@@ -77,7 +79,7 @@ def _entries(path: Path, records: list[Record]) -> list[_Entry]:
         ]
     if {"completed", "duration"} <= first.keys():
         return [
-            _Entry(
+            _UnreadBenchmark(
                 vllm.describe(each),
                 partial(vllm.read, each) if vllm.has_requests(each) else None,
                 partial(vllm.summary, each),
@@ -87,19 +89,19 @@ def _entries(path: Path, records: list[Record]) -> list[_Entry]:
     if {"metadata", "metrics"} <= first.keys():
         summaries = (path.with_name(path.name.partition(".jsonl")[0] + end) for end in ("_aiperf.json", ".json"))
         beside = next((each for s in summaries if s != path and s.is_file() for each in _records(s)), None)
-        return [_Entry(path.name, partial(aiperf.read, records, beside), None)]
+        return [_UnreadBenchmark(path.name, partial(aiperf.read, records, beside), None)]
     # GenAI-Perf writes the same keys, but says in other ways what its load was.
     if isinstance(config := first.get("input_config"), dict) and config.keys().isdisjoint(
         ("perf_analyzer", "subcommand")
     ):
         lines = path.with_name(f"{path.stem.removesuffix('_aiperf')}.jsonl")
         if lines != path and lines.is_file() and (requests := _records(lines)):
-            return [_Entry(path.name, partial(aiperf.read, requests, first), None)]
-        return [_Entry(path.name, None, partial(aiperf.summary, each)) for each in records]
+            return [_UnreadBenchmark(path.name, partial(aiperf.read, requests, first), None)]
+        return [_UnreadBenchmark(path.name, None, partial(aiperf.summary, each)) for each in records]
     return []
 
 
-def _records(path: Path) -> list[Record]:
+def _records(path: Path) -> list[JsonObject]:
     """One JSON object or several. Python's own parser, since peers write NaN and Infinity."""
     values: list[object] = []
     end, decoder = 0, json.JSONDecoder()

@@ -8,35 +8,45 @@ import numpy as np
 from msgspec import Struct
 
 from replayer.core.tables import Outcome
-from replayer.traces.peers.record import Benchmark, Count, Request, Summary, Time, failure, figure, ratio, statistics
+from replayer.traces.peers.record import (
+    Benchmark,
+    Count,
+    PeerRequest,
+    PeerSummary,
+    Time,
+    failure,
+    figure,
+    ratio,
+    statistics,
+)
 
 _Nanoseconds = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _FORMER = {"timestamp_ns": "request_start_ns", "credit_phase": "benchmark_phase", "ttft": "time_to_first_token"}
 _TO_MS = {"ns": 1e-6, "us": 1e-3, "ms": 1, "sec": 1e3}
 
 
-class _Duration(Struct):
+class _AiperfDuration(Struct):
     value: Time
     unit: Literal["ms"]
 
 
-class _Gaps(Struct):
+class _AiperfGaps(Struct):
     value: list[Time]
     unit: Literal["ms"]
 
 
-class _Tokens(Struct):
+class _AiperfTokens(Struct):
     value: Annotated[float, msgspec.Meta(ge=0, lt=2**31)]
 
 
-class _Metrics(Struct):
-    request_latency: _Duration | None = None
-    time_to_first_token: _Duration | None = None
-    time_to_first_output_token: _Duration | None = None
-    inter_chunk_latency: _Gaps | None = None
-    input_sequence_length: _Tokens | None = None
-    error_isl: _Tokens | None = None
-    output_sequence_length: _Tokens | None = None
+class _AiperfMetrics(Struct):
+    request_latency: _AiperfDuration | None = None
+    time_to_first_token: _AiperfDuration | None = None
+    time_to_first_output_token: _AiperfDuration | None = None
+    inter_chunk_latency: _AiperfGaps | None = None
+    input_sequence_length: _AiperfTokens | None = None
+    error_isl: _AiperfTokens | None = None
+    output_sequence_length: _AiperfTokens | None = None
 
 
 class _Metadata(Struct):
@@ -53,9 +63,9 @@ class _Error(Struct):
     message: str = ""
 
 
-class _Record(Struct):
+class _AiperfRecord(Struct):
     metadata: _Metadata
-    metrics: _Metrics
+    metrics: _AiperfMetrics
     error: _Error | None = None
 
 
@@ -83,17 +93,17 @@ class _Endpoint(Struct):
     model_names: list[str] = []
 
 
-class _Model(Struct):
+class _AiperfModel(Struct):
     name: str
 
 
-class _Models(Struct):
-    items: list[_Model] = []
+class _AiperfModels(Struct):
+    items: list[_AiperfModel] = []
 
 
-class _Config(Struct):
+class _AiperfConfig(Struct):
     phases: list[_Phase] = []
-    models: _Models | None = None
+    models: _AiperfModels | None = None
     # Before there were phases. Only what the user set is written.
     loadgen: _Loadgen = msgspec.field(default_factory=_Loadgen)
     input: _Input = msgspec.field(default_factory=_Input)
@@ -124,20 +134,20 @@ class _Config(Struct):
         return _Phase("concurrency", concurrency=flags.concurrency or 1) if stated and not maybe_timed else None
 
 
-class _Summary(Struct):
+class _AiperfSummary(Struct):
     aiperf_version: str | None = None
-    input_config: _Config | None = None
+    input_config: _AiperfConfig | None = None
     was_cancelled: bool | None = None
     start_time: datetime | None = None
     end_time: datetime | None = None
 
 
 def read(lines: list[dict[str, Any]], beside: dict[str, Any] | None) -> Benchmark:
-    everything = msgspec.convert([_with_current_keys(line) for line in lines], list[_Record])
-    summary = msgspec.convert(beside or {}, _Summary)
+    everything = msgspec.convert([_with_current_keys(line) for line in lines], list[_AiperfRecord])
+    summary = msgspec.convert(beside or {}, _AiperfSummary)
     records = [record for record in everything if record.metadata.benchmark_phase != "warmup"]
     zero_ns = min((record.metadata.request_start_ns for record in records), default=0)
-    config = summary.input_config or _Config()
+    config = summary.input_config or _AiperfConfig()
     requests, notes = [_request(record, zero_ns) for record in records], []
     if warm_up := len(everything) - len(records):
         notes.append(f"{warm_up:,} requests of AIPerf's warm-up are left out.")
@@ -169,7 +179,7 @@ def _with_current_keys(line: dict[str, Any]) -> dict[str, Any]:
     return line | {part: {_FORMER.get(key, key): value for key, value in keys.items()} for part, keys in parts.items()}
 
 
-def _closed_loop(requests: list[Request]) -> int | None:
+def _closed_loop(requests: list[PeerRequest]) -> int | None:
     """The number of users, if they began together and nearly every later request followed an answer at once."""
     starts_s = np.sort([request.sent_s for request in requests])
     ends_s = np.sort([request.end_s or request.sent_s for request in requests])
@@ -185,8 +195,8 @@ def _closed_loop(requests: list[Request]) -> int | None:
     return users if follows and starts_s[users - 1] - starts_s[0] < usual_s / 2 else None
 
 
-def summary(record: dict[str, Any]) -> Summary:
-    config = msgspec.convert(record, _Summary).input_config or _Config()
+def summary(record: dict[str, Any]) -> PeerSummary:
+    config = msgspec.convert(record, _AiperfSummary).input_config or _AiperfConfig()
     # The earliest versions keep their metrics under `records`.
     listed = msgspec.convert(record.get("records") or record, dict[str, Any])
     metrics = {_FORMER.get(key, key): value for key, value in listed.items() if isinstance(value, dict)}
@@ -200,7 +210,7 @@ def summary(record: dict[str, Any]) -> Summary:
         return statistics(stated, _TO_MS[msgspec.convert(stated.get("unit", "ms"), Literal["ns", "us", "ms", "sec"])])
 
     succeeded = round(mean("request_count") or 0)
-    return Summary(
+    return PeerSummary(
         peer="aiperf",
         model=config.model,
         rate_rps=figure(load.rate),
@@ -219,27 +229,27 @@ def summary(record: dict[str, Any]) -> Summary:
     )
 
 
-def _request(record: _Record, zero_ns: int) -> Request:
-    told, metrics = record.metadata, record.metrics
-    sent_s = (told.request_start_ns - zero_ns) / 1e9
+def _request(record: _AiperfRecord, zero_ns: int) -> PeerRequest:
+    metadata, metrics = record.metadata, record.metrics
+    sent_s = (metadata.request_start_ns - zero_ns) / 1e9
 
-    def after(duration: _Duration | None) -> float | None:
+    def after(duration: _AiperfDuration | None) -> float | None:
         return sent_s + duration.value / 1000 if duration else None
 
-    def count(tokens: _Tokens | None) -> int | None:
+    def count(tokens: _AiperfTokens | None) -> int | None:
         return round(tokens.value) if tokens else None
 
     # For a request that got no answer, it writes the start as the end.
-    lasted_ns = (told.request_end_ns or 0) - told.request_start_ns
-    request = Request(
+    lasted_ns = (metadata.request_end_ns or 0) - metadata.request_start_ns
+    request = PeerRequest(
         sent_s,
         Outcome.CANCELLED,
-        min(sent_s, (told.credit_issued_ns - zero_ns) / 1e9) if told.credit_issued_ns else None,
+        min(sent_s, (metadata.credit_issued_ns - zero_ns) / 1e9) if metadata.credit_issued_ns else None,
         first_token_s=after(metrics.time_to_first_token),
         end_s=sent_s + lasted_ns / 1e9 if lasted_ns > 0 else None,
         prompt_tokens=count(metrics.input_sequence_length or metrics.error_isl),
     )
-    if told.was_cancelled:
+    if metadata.was_cancelled:
         return request
     if error := record.error:
         text = f"HTTP {error.code} " * bool(error.code) + f"{error.type}:" * bool(error.type)

@@ -6,7 +6,7 @@ import msgspec
 
 from replayer.core.tables import Outcome
 from replayer.core.units import DAY_S
-from replayer.traces.peers.record import Benchmark, Count, Request, Summary, Time, failure, figure, statistics
+from replayer.traces.peers.record import Benchmark, Count, PeerRequest, PeerSummary, Time, failure, figure, statistics
 
 _GROUPS = ("successful", "errored", "incomplete")
 
@@ -30,7 +30,7 @@ class _Info(msgspec.Struct):
     error: str | None = None
 
 
-class _Request(msgspec.Struct):
+class _GuidellmRequest(msgspec.Struct):
     info: _Info
     prompt_tokens: Count | None = None
     output_tokens: Count | None = None
@@ -44,7 +44,7 @@ class _Strategy(msgspec.Struct):
     max_concurrency: Count | None = None
 
 
-class _Config(msgspec.Struct):
+class _GuidellmConfig(msgspec.Struct):
     strategy: _Strategy
     backend: dict[str, Any] = {}
 
@@ -53,27 +53,27 @@ class _Config(msgspec.Struct):
         return model if isinstance(model := self.backend.get("model"), str) else None
 
 
-class _Metrics(msgspec.Struct):
+class _GuidellmMetrics(msgspec.Struct):
     request_totals: dict[str, Count | None]
 
 
-class _Benchmark(msgspec.Struct):
-    config: _Config
-    metrics: _Metrics
+class _GuidellmBenchmark(msgspec.Struct):
+    config: _GuidellmConfig
+    metrics: _GuidellmMetrics
     start_time: Time
     end_time: Time
-    requests: dict[str, list[_Request] | None] = {}
+    requests: dict[str, list[_GuidellmRequest] | None] = {}
 
 
 def has_requests(record: dict[str, Any]) -> bool:
     """GuideLLM can be told to keep a sample of them, which would give other figures than the whole."""
-    file = msgspec.convert(record, _Benchmark)
+    file = msgspec.convert(record, _GuidellmBenchmark)
     counted = {group: file.metrics.request_totals.get(group) or 0 for group in _GROUPS}
     return all(len(file.requests.get(group) or []) >= count for group, count in counted.items())
 
 
-def summary(record: dict[str, Any]) -> Summary:
-    file = msgspec.convert(record, _Benchmark)
+def summary(record: dict[str, Any]) -> PeerSummary:
+    file = msgspec.convert(record, _GuidellmBenchmark)
     strategy, totals = file.config.strategy, file.metrics.request_totals
 
     def stated(name: str) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def summary(record: dict[str, Any]) -> Summary:
         figures = groups.get("successful") or {}
         return figures | msgspec.convert(figures.get("percentiles") or {}, dict[str, Any])
 
-    return Summary(
+    return PeerSummary(
         peer="guidellm",
         model=file.config.model,
         rate_rps=figure(strategy.rate),
@@ -101,12 +101,12 @@ def summary(record: dict[str, Any]) -> Summary:
 
 
 def describe(record: dict[str, Any]) -> str:
-    strategy = msgspec.convert(record.get("config"), _Config).strategy
+    strategy = msgspec.convert(record.get("config"), _GuidellmConfig).strategy
     return " ".join(str(part) for part in (strategy.type_, strategy.rate or strategy.streams) if part)
 
 
 def read(record: dict[str, Any], version: str | None) -> Benchmark:
-    file = msgspec.convert(record, _Benchmark)
+    file = msgspec.convert(record, _GuidellmBenchmark)
     requests, left_out = [], 0
     for group in _GROUPS:
         for each in file.requests.get(group) or []:
@@ -136,7 +136,7 @@ def read(record: dict[str, Any], version: str | None) -> Benchmark:
     )
 
 
-def _request(record: _Request, group: str) -> Request | None:
+def _request(record: _GuidellmRequest, group: str) -> PeerRequest | None:
     times = record.info.timings
     sent_s, closed_s = times.request_start or times.resolve_start, times.request_end or times.resolve_end
     if sent_s is None:
@@ -145,7 +145,7 @@ def _request(record: _Request, group: str) -> Request | None:
     # GuideLLM 0.8.1 can write targets that are not on the wall clock.
     if times.targeted_start and times.targeted_start > (record.info.scheduler_start_time or sent_s) - DAY_S:
         due_s = min(sent_s, max(times.targeted_start, times.predecessor_completed or 0))  # a turn waits for the last
-    request = Request(
+    request = PeerRequest(
         sent_s,
         Outcome.CANCELLED,
         due_s,

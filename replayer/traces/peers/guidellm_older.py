@@ -7,14 +7,14 @@ from msgspec import Struct
 
 from replayer.traces.peers.record import Count, Time
 
-Record = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 class _Scheduled(Struct):
     targeted_start_time: float | None = None
 
 
-class _Request(Struct):
+class _SecondRequest(Struct):
     """Of 0.2 and 0.3, which write -1 for a moment that never came."""
 
     scheduler_info: _Scheduled = msgspec.field(default_factory=_Scheduled)
@@ -27,12 +27,12 @@ class _Request(Struct):
     error: str | None = None
 
 
-class _Benchmark(Struct):
-    args: Record
-    request_totals: Record
-    metrics: Record = {}
-    worker: Record = {}
-    requests: dict[str, list[_Request] | None] = {}
+class _SecondBenchmark(Struct):
+    args: JsonObject
+    request_totals: JsonObject
+    metrics: JsonObject = {}
+    worker: JsonObject = {}
+    requests: dict[str, list[_SecondRequest] | None] = {}
 
 
 class _FirstResult(Struct):
@@ -56,10 +56,10 @@ class _FirstBenchmark(Struct):
 
 class _FirstReport(Struct):
     benchmarks: list[_FirstBenchmark]
-    args: Record = {}
+    args: JsonObject = {}
 
 
-def current_layout(record: Record) -> list[Record]:
+def current_layout(record: JsonObject) -> list[JsonObject]:
     """In 0.1, each item of `benchmarks` holds several."""
     if "benchmarks" in record:
         report = msgspec.convert(record, _FirstReport)
@@ -67,8 +67,8 @@ def current_layout(record: Record) -> list[Record]:
     return [_from_second(record) if "args" in record and "config" not in record else record]
 
 
-def _from_second(record: Record) -> Record:
-    file = msgspec.convert(record, _Benchmark)
+def _from_second(record: JsonObject) -> JsonObject:
+    file = msgspec.convert(record, _SecondBenchmark)
     return record | {
         "config": {"strategy": file.args.get("strategy"), "backend": {"model": file.worker.get("backend_model")}},
         "metrics": file.metrics | {"request_totals": file.request_totals},
@@ -76,7 +76,7 @@ def _from_second(record: Record) -> Record:
     }
 
 
-def _request(old: _Request) -> Record:
+def _request(old: _SecondRequest) -> JsonObject:
     moments = {
         "targeted_start": old.scheduler_info.targeted_start_time,
         "request_start": old.start_time,
@@ -92,11 +92,11 @@ def _request(old: _Request) -> Record:
     return {"info": {"timings": timings, "error": old.error}, **counts}
 
 
-def _from_first(file: _FirstBenchmark, model: object) -> Record:
+def _from_first(file: _FirstBenchmark, model: object) -> JsonObject:
     start_s = min((result.start_time for result in file.results), default=0)
     last_s = max((result.start_time for result in file.results), default=0)
     successful = [
-        _Request(
+        _SecondRequest(
             start_time=result.start_time,
             end_time=result.end_time,
             first_token_time=result.first_token_time and result.start_time + result.first_token_time,
@@ -109,7 +109,7 @@ def _from_first(file: _FirstBenchmark, model: object) -> Record:
     # Its errors have no times, so they are spread among the others, to count in the rate.
     moments_s = (start_s + (last_s - start_s) * (i + 0.5) / len(file.errors) for i in range(len(file.errors)))
     errored = [
-        _Request(start_time=at_s, end_time=at_s, error=error.message)
+        _SecondRequest(start_time=at_s, end_time=at_s, error=error.message)
         for error, at_s in zip(file.errors, moments_s, strict=True)
     ]
     return {

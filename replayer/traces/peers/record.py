@@ -19,7 +19,7 @@ _STATISTIC = re.compile(r"mean|max|p\d\d?(\.\d+)?")
 _ADDRESS = re.compile(r"\w+://[^\s'\"]+")
 
 
-class Request(NamedTuple):
+class PeerRequest(NamedTuple):
     """Seconds, on any one clock. None is what the file does not say."""
 
     sent_s: float
@@ -42,7 +42,7 @@ class Request(NamedTuple):
 @dataclass(frozen=True)
 class Benchmark:
     peer: str  # a key of PEERS
-    requests: list[Request]
+    requests: list[PeerRequest]
     version: str | None = None
     model: str | None = None
     concurrency: int | None = None  # of a closed loop
@@ -52,12 +52,12 @@ class Benchmark:
     notes: list[str] = field(default_factory=list)
 
 
-class Summary(Record, frozen=True, kw_only=True):
+class PeerSummary(Record, frozen=True, kw_only=True):
     """A peer's own figures for one load. A latency has the statistics that its file gives: `mean`, `p99`, `max`..."""
 
     peer: str
     model: str | None = None
-    rate_rps: float | None = None  # that it was told to send
+    rate_rps: float | None = None  # that it was set to send
     concurrency: int | None = None  # the most that it kept open
     duration_s: float | None = None
     succeeded: int
@@ -96,8 +96,8 @@ def failure(text: str, status: int | None = None) -> tuple[Outcome, int | None, 
     """Peers keep only an exception's text, which may be a whole traceback, or quote an address with a key in it."""
     lines = text.strip().replace("\\n", "\n").splitlines() or [""]
     line = _ADDRESS.sub("...", lines[-1] if lines[0].startswith("Traceback") else lines[0])
-    if told := _STATUS.search(line):
-        status = int(told[1])
+    if found := _STATUS.search(line):
+        status = int(found[1])
     words = line.lower()
     if status == 429 or words == "too many requests":
         outcome = Outcome.REJECTED

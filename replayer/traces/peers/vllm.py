@@ -15,8 +15,8 @@ from replayer.traces.peers.record import (
     PEERS,
     Benchmark,
     Count,
-    Request,
-    Summary,
+    PeerRequest,
+    PeerSummary,
     Time,
     failure,
     figure,
@@ -30,7 +30,7 @@ class _ServerInfo(msgspec.Struct):
     model_path: str | None = None
 
 
-class _Totals(msgspec.Struct, kw_only=True):
+class _SummaryFile(msgspec.Struct, kw_only=True):
     duration: Time
     completed: Count
     failed: Count | None = None
@@ -46,7 +46,7 @@ class _Totals(msgspec.Struct, kw_only=True):
         return self.model_id or info.served_model_name or info.model_path
 
 
-class _File(_Totals, kw_only=True):
+class _DetailedFile(_SummaryFile, kw_only=True):
     input_lens: list[Count]
     output_lens: list[Count]
     ttfts: list[Time]
@@ -74,8 +74,8 @@ def has_requests(record: dict[str, Any]) -> bool:
     return isinstance(ttfts, list) and (any(ttfts) or not record.get("completed"))
 
 
-def summary(record: dict[str, Any]) -> Summary:
-    file = msgspec.convert(record, _Totals)
+def summary(record: dict[str, Any]) -> PeerSummary:
+    file = msgspec.convert(record, _SummaryFile)
     sent = len(errors) if isinstance(errors := record.get("errors"), list) else file.num_prompts
     outputs = figure(record.get("total_output_tokens"))
 
@@ -83,7 +83,7 @@ def summary(record: dict[str, Any]) -> Summary:
         endings = [f"_{name}_ms" for name in names]
         return statistics({k.removesuffix(end): v for k, v in record.items() for end in endings if k.endswith(end)})
 
-    return Summary(
+    return PeerSummary(
         peer=_peer(record),
         model=file.model,
         rate_rps=figure(file.request_rate),
@@ -103,7 +103,7 @@ def summary(record: dict[str, Any]) -> Summary:
 
 
 def read(record: dict[str, Any]) -> Benchmark:
-    file, peer = msgspec.convert(record, _File), _peer(record)
+    file, peer = msgspec.convert(record, _DetailedFile), _peer(record)
     size = len(file.ttfts)
     if any(isinstance(each, list) and len(each) != size for each in msgspec.structs.astuple(file)):
         raise InputError("its lists of requests are not all of one length. Import the file as it was written.")
@@ -136,15 +136,15 @@ def read(record: dict[str, Any]) -> Benchmark:
         if file.max_concurrency:
             notes.append(f"Waits for its --max-concurrency of {file.max_concurrency:,} count as send lag.")
 
-    def request(i: int) -> Request:
+    def request(i: int) -> PeerRequest:
         sent_s, due_s = starts_s[i], min(starts_s[i], arrivals_s[i]) if file.queue_times else None
         if not ok[i]:
             outcome, status, error = (Outcome.EMPTY, None, None) if i in empty else failure(file.errors[i] or "")
             end_s = sent_s + lasted_s[i] if lasted_s[i] else None
-            return Request(
+            return PeerRequest(
                 sent_s, outcome, due_s, end_s=end_s, prompt_tokens=file.input_lens[i], status=status, error=error
             )
-        return Request(
+        return PeerRequest(
             sent_s,
             Outcome.OK,
             due_s,

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from replayer.core.selector import quoted
-from replayer.traces.prometheus_api import Prometheus
-from replayer.traces.prometheus_time import Period
+from replayer.traces.prometheus.api import Prometheus
+from replayer.traces.prometheus.period import QueryRange
 
 _PIECES = 400
 _MOST_JOBS = 8
@@ -21,7 +21,7 @@ class Survey:
     rising: bool
 
 
-def survey(server: Prometheus, selector: str, period: Period) -> Survey | None:
+def survey(server: Prometheus, selector: str, period: QueryRange) -> Survey | None:
     """None if no series has two samples."""
     piece_s = max(600, math.ceil((period.end_s - period.start_s) / _PIECES))
     ends = range(math.floor(period.start_s) + piece_s, math.ceil(period.end_s) + piece_s, piece_s)

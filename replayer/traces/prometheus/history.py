@@ -14,12 +14,12 @@ from replayer.core.selector import parse_selector
 from replayer.core.tables import UNLABELLED, Floats
 from replayer.core.text import printable
 from replayer.core.units import format_duration, parse_duration
-from replayer.traces.prometheus_api import Labels, Prometheus
-from replayer.traces.prometheus_lengths import Buckets, added_buckets, read_buckets
-from replayer.traces.prometheus_scrapes import Selectors, read_scrapes
-from replayer.traces.prometheus_survey import Survey, narrowed, survey
-from replayer.traces.prometheus_tgi import TgiRates, first_rounds
-from replayer.traces.prometheus_time import Period, moments, usual_step_s
+from replayer.traces.prometheus.api import Labels, Prometheus
+from replayer.traces.prometheus.lengths import Buckets, added_buckets, read_buckets
+from replayer.traces.prometheus.period import QueryRange, moments, usual_step_s
+from replayer.traces.prometheus.scrapes import Selectors, read_scrapes
+from replayer.traces.prometheus.survey import Survey, narrowed, survey
+from replayer.traces.prometheus.tgi import TgiRates, first_rounds
 
 SCRAPES_A_WINDOW = 4
 
@@ -117,7 +117,12 @@ class _Grid:
 
 
 def read_history(
-    server: Prometheus, period: Period, query: str | None, by: str | None, selector: str | None, counters: str | None
+    server: Prometheus,
+    period: QueryRange,
+    query: str | None,
+    by: str | None,
+    selector: str | None,
+    counters: str | None,
 ) -> History:
     if by is not None and not re.fullmatch(r"[a-zA-Z_]\w*", by, re.ASCII):
         raise InputError(f"--by takes the name of one label, such as model_name, not {by!r}.")
@@ -133,7 +138,7 @@ def read_history(
 
 
 def _from_counters(
-    server: Prometheus, period: Period, kinds: Sequence[Counters], matchers: str, by: str | None
+    server: Prometheus, period: QueryRange, kinds: Sequence[Counters], matchers: str, by: str | None
 ) -> History:
     found = {
         (prefix, kind): seen
@@ -188,7 +193,7 @@ def _tgi_prompts(
     return first_rounds(TgiRates(tokens, *rates), prompts, answers)
 
 
-def _from_query(server: Prometheus, period: Period, query: str, by: str | None) -> History:
+def _from_query(server: Prometheus, period: QueryRange, query: str, by: str | None) -> History:
     bare = re.fullmatch(_SELECTOR, query)
     inner = re.search(rf"(?<![\w:])({_SELECTOR})\s*\[([^\]:]+)\]", query)
     metric = query if bare else inner[1] if inner else None
@@ -230,7 +235,7 @@ def _window_s(text: str, usual_s: float) -> float:
         return usual_s
 
 
-def _grid(server: Prometheus, period: Period, surveys: Sequence[Survey], by: str | None) -> tuple[_Grid, list[str]]:
+def _grid(server: Prometheus, period: QueryRange, surveys: Sequence[Survey], by: str | None) -> tuple[_Grid, list[str]]:
     scrape_s = max((seen.scrape_s for seen in surveys), default=_ASSUMED_SCRAPE_S)
     least_s = math.ceil(SCRAPES_A_WINDOW * scrape_s)
     if surveys:
@@ -264,7 +269,7 @@ def _failed_scrapes(grid: _Grid, counter: str, requests: pd.DataFrame) -> list[s
     return []
 
 
-def _history(grid: _Grid, period: Period, rates: Mapping[str, pd.DataFrame], notes: list[str]) -> History:
+def _history(grid: _Grid, period: QueryRange, rates: Mapping[str, pd.DataFrame], notes: list[str]) -> History:
     known = rates["requests"].notna().any(axis=1).to_numpy()
     if not known.any():
         raise InputError(

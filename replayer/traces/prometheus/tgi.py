@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from replayer.core.tables import Floats
-from replayer.traces.prometheus_api import Labels
-from replayer.traces.prometheus_lengths import Buckets, added_buckets
+from replayer.traces.prometheus.api import Labels
+from replayer.traces.prometheus.lengths import Buckets, added_buckets
 
 _ROUND_TOKENS = 1024
 _MOST_ROUNDS = 256

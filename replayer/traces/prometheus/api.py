@@ -26,18 +26,18 @@ _MOST_PAGE_BYTES = 256 * 2**20
 _TIMEOUT = httpx.Timeout(130, connect=10)  # Prometheus gives up after two minutes, and then says why
 
 
-class _Series(msgspec.Struct):
+class _QuerySeries(msgspec.Struct):
     metric: dict[str, str]
     values: list[tuple[float, str]] = []
 
 
-class _Data(msgspec.Struct):
-    result: list[_Series]
+class _QueryData(msgspec.Struct):
+    result: list[_QuerySeries]
 
 
-class _Reply(msgspec.Struct):
+class _QueryReply(msgspec.Struct):
     status: str
-    data: _Data | None = None
+    data: _QueryData | None = None
     error: str = ""
     warnings: list[str] = []
 
@@ -84,12 +84,12 @@ class Prometheus:
         result = self._ask("query", query=f"{selector}[{window_s}s]", time=end_s)
         return [np.array(series.values, float).reshape(-1, 2) for series in result]
 
-    def _ask(self, route: str, **form: Any) -> list[_Series]:
+    def _ask(self, route: str, **form: Any) -> list[_QuerySeries]:
         status, body = self._get(route, form)
         if status in (401, 403):
             raise InputError(f"{self.address} refused access ({status}). Give a valid key by --prometheus-key-env.")
         try:
-            reply = msgspec.json.decode(body, type=_Reply)
+            reply = msgspec.json.decode(body, type=_QueryReply)
         except (msgspec.DecodeError, UnicodeDecodeError):
             if status >= 500 or status == 429:
                 raise (_TooHeavyError if status == 504 else NoAnswerError)(

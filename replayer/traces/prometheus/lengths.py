@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from replayer.core.tables import Floats
-from replayer.traces.prometheus_api import Labels, Prometheus
+from replayer.traces.prometheus.api import Labels, Prometheus
 
 Buckets = dict[float, float]  # the requests up to each edge
 

@@ -17,7 +17,7 @@ _YEAR_2200_S = 7_258_118_400
 
 
 @dataclass(frozen=True)
-class Period:
+class QueryRange:
     start_s: float
     end_s: float
     step_s: int | None = None
@@ -30,17 +30,17 @@ def format_moment(unix_s: float) -> str:
     return f"{datetime.fromtimestamp(unix_s, UTC):%Y-%m-%d %H:%M} UTC"
 
 
-def parse_period(start: str | None, end: str | None, step: str | None, now_s: float) -> Period:
+def parse_period(start: str | None, end: str | None, step: str | None, now_s: float) -> QueryRange:
     end_s = now_s if end is None else _moment(end, "--end", now_s)
     start_s = max(end_s - _DEFAULT_S, 0) if start is None else _moment(start, "--start", now_s)
     if start_s >= end_s:
         raise InputError(f"--start ({format_moment(start_s)}) must come before --end ({format_moment(end_s)}).")
     if step is None:
-        return Period(start_s, end_s)
+        return QueryRange(start_s, end_s)
     step_s = parse_duration(step, "--step")
     if not 1 <= step_s <= end_s - start_s or step_s % 1:
         raise InputError(f"--step must be whole seconds, from 1s to the time from --start to --end, not {step!r}.")
-    return Period(start_s, end_s, int(step_s))
+    return QueryRange(start_s, end_s, int(step_s))
 
 
 def _moment(given: object, flag: str, now_s: float) -> float:
@@ -62,14 +62,14 @@ def _moment(given: object, flag: str, now_s: float) -> float:
     return unix_s
 
 
-def usual_step_s(period: Period, least_s: float) -> int:
+def usual_step_s(period: QueryRange, least_s: float) -> int:
     """A minute, unless the period is very long or short, or the scrapes are too far apart."""
     length_s = period.end_s - period.start_s
     least_s = max(least_s, length_s / _USUAL_POINTS, 60 if length_s >= 1800 else 0)
     return next((step_s for step_s in _USUAL_STEPS_S if step_s >= least_s), math.ceil(least_s))
 
 
-def moments(period: Period, step_s: int) -> range:
+def moments(period: QueryRange, step_s: int) -> range:
     """The ends of the whole steps in the period. They are multiples of the step, so that repeated calls agree."""
     ends = range((math.ceil(period.start_s / step_s) + 1) * step_s, math.floor(period.end_s) + 1, step_s)
     if len(ends) > MOST_POINTS:

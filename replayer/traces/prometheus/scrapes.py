@@ -8,7 +8,7 @@ import numpy as np
 
 from replayer.core.history import History, Scrapes
 from replayer.core.tables import Floats
-from replayer.traces.prometheus_api import Labels, Prometheus
+from replayer.traces.prometheus.api import Labels, Prometheus
 
 _REPLICA = "job, instance, pod"
 # SGLang repeats its gauges for each rank that shares a batch, and gives a total beside each priority's part.
@@ -24,7 +24,7 @@ class Selectors(NamedTuple):
     waiting: str | None = None
 
 
-class _Replica(NamedTuple):
+class _ScrapedReplica(NamedTuple):
     """Its scrapes. Counters start at 0, and a metric that it lacks is None."""
 
     unix_s: Floats
@@ -69,7 +69,7 @@ def read_scrapes(server: Prometheus, sources: Sequence[Selectors], history: Hist
     return Scrapes(interval_s, delays_s / interval_s, np.diff(finished), latency_s, at_edges("in_flight"))
 
 
-def _replicas(server: Prometheus, source: Selectors, moments: range) -> list[_Replica]:
+def _replicas(server: Prometheus, source: Selectors, moments: range) -> list[_ScrapedReplica]:
     def summed(query: str | None) -> dict[Labels, Floats]:
         return server.over(f"sum by ({_REPLICA}) ({query})", moments) if query else {}
 
@@ -84,7 +84,7 @@ def _replicas(server: Prometheus, source: Selectors, moments: range) -> list[_Re
             if labels in running:
                 in_flight = np.nansum([gauge[labels][scraped] for gauge in (running, waiting) if labels in gauge], 0)
             latency = _rises(latency_s[labels][scraped]) if labels in latency_s else None
-            replicas.append(_Replica(unix_s[scraped], _rises(finished[labels][scraped]), latency, in_flight))
+            replicas.append(_ScrapedReplica(unix_s[scraped], _rises(finished[labels][scraped]), latency, in_flight))
     return replicas
 
 

@@ -1,0 +1,1 @@
+"""Traffic as Prometheus recorded it."""
