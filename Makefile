@@ -9,7 +9,7 @@ demo: .venv/installed
 test: bytecode
 	$(BIN)/pytest -q -n 2
 
-# Needs root on Debian, micromamba, chromium, Prometheus and a way to huggingface.co: see docs/development.md.
+# Needs root on Debian, micromamba, chromium, Prometheus and a way to huggingface.co: see docs/architecture.md.
 test-real: bytecode .venv/installed-ray .cache/llama/bin/llama-server .cache/tiny.gguf .cache/lint/bin/actionlint \
 		.cache/compose/bin/docker-compose .cache/image/base.done
 	$(BIN)/pytest -q -m "real or slow"

@@ -1,4 +1,4 @@
-"""python -m benchmarks.calibration [SEARCHES [CASE...]]: how good the capacity search is. Rewrites docs/capacity.md.
+"""python -m benchmarks.calibration [SEARCHES [CASE...]]: how good the capacity search is.
 
 The servers are simulated. The search is a real server's, and its own CPU time counts against its budget.
 Each row is kept in .cache/calibration, and the tables have all that are there.
@@ -191,9 +191,9 @@ def main(searches: int, names: list[str]) -> None:
             print(*_rows(name, arrivals), flush=True)
     rows = [_rows(name, kind) for name in CASES for kind in _kinds(name) if (_KEPT / f"{name}, {kind}.txt").exists()]
     head = ["Server and arrivals", "Searches", "Truth", "Median error", "Over 5% too high", "Interval holds it"]
-    publish("capacity.md", "calibration", table([*head, "Its width", "Requests", "Time"], [row for row, _ in rows]))
+    publish("calibration", table([*head, "Its width", "Requests", "Time"], [row for row, _ in rows]))
     head = ["Server and arrivals", "Found", "10th percentile", "Median", "90th", "90th over 10th"]
-    publish("capacity.md", "knee", table(head, [row for _, row in rows]))
+    publish("knee", table(head, [row for _, row in rows]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""python -m benchmarks.client [CASE...]: replayer beside its peers against the metronome. Rewrites docs/speed.md.
+"""python -m benchmarks.client [CASE...]: replayer beside its peers against the metronome.
 
 Needs Linux, a C compiler, two idle cores and about half an hour. The cases are those of CASES; the default is all.
 """
@@ -50,8 +50,9 @@ def cpu() -> str:
     rust = tools.rust()
     scores = alternating([tools.ours(), rust], Load(400, 60), 2)
     costs = {name: median(run.cpu_us_per_token for run in runs) for name, runs in scores.items()}
-    rows = [[name, number(cost), f"{cost / costs[rust.name]:.2f}"] for name, cost in costs.items()]
-    return table(["Client", "CPU, µs a token", "Ratio"], rows)
+    print("CPU, µs a token:", {name: number(cost) for name, cost in costs.items()})
+    rows = [[name, f"{cost / costs[rust.name]:.2f}"] for name, cost in costs.items()]
+    return table(["Client", "CPU, relative to the Rust client"], rows)
 
 
 def highest_rate(tool: Tool, rate: float) -> list[str]:
@@ -106,4 +107,4 @@ CASES: dict[str, Callable[[], str]] = {case.__name__: case for case in (exactnes
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
-        publish("speed.md", name, CASES[name]())
+        publish(name, CASES[name]())

@@ -1,4 +1,4 @@
-"""python -m benchmarks.diagnosis: how often a simulated bottleneck is named. Rewrites docs/diagnosis.md."""
+"""python -m benchmarks.diagnosis: how often a simulated bottleneck is named."""
 
 import json
 import tempfile
@@ -80,4 +80,4 @@ if __name__ == "__main__":
         counts = own, full == built[own], blind == built[own], blind == "unknown"
         rows.append([name, *(str(each.sum()) for each in counts)])
     head = ["Built", "Searches", "Named rightly", "Rightly, from the client's times alone", "Cannot tell, likewise"]
-    publish("diagnosis.md", "diagnosis", table(head, rows))
+    publish("diagnosis", table(head, rows))

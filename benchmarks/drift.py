@@ -1,4 +1,4 @@
-"""python -m benchmarks.drift: false alarms and power on seeded series. Rewrites docs/drift.md."""
+"""python -m benchmarks.drift: false alarms and power on seeded series."""
 
 from typing import Any
 
@@ -62,10 +62,6 @@ if __name__ == "__main__":
         offline("8 weeks, 4% noise", 8, 0.04),
         offline("8 weeks, 10% noise", 8, 0.1),
     ]
-    publish(
-        "drift.md",
-        "offline",
-        table(["Series", "Nominal", "False alarms", "Shift found", "Interval holds its start"], rows),
-    )
+    publish("offline", table(["Series", "Nominal", "False alarms", "Shift found", "Interval holds its start"], rows))
     head = ["`--method`", "Between false alarms", "Median delay", "90th percentile"]
-    publish("drift.md", "online", table(head, [online("online"), online("window")]))
+    publish("online", table(head, [online("online"), online("window")]))

@@ -58,6 +58,6 @@ if __name__ == "__main__":
         )
     text = table(["", "Requests", "Verdict", "CPU time", "A request", "Peak memory"], rows)
     if minutes == 60:
-        publish("verify.md", "fleet", text)
+        publish("fleet", text)
     else:
         print(text)

@@ -1,4 +1,4 @@
-"""python -m benchmarks.gate [PAIRS]: how often the gate cries wolf, and how often it sleeps. Rewrites docs/gate.md.
+"""python -m benchmarks.gate [PAIRS]: how often the gate cries wolf, and how often it sleeps.
 
 Everything is simulated, with the steps and the budget that real servers get by default.
 """
@@ -115,4 +115,4 @@ if __name__ == "__main__":
             name = "The baseline itself" if slowness == 1 else f"{loss.result():.1%} less capacity"
             shares = (f"{verdicts[verdict] / pairs:.1%}" for verdict in ("pass", "fail", "inconclusive"))
             rows.append([name, *shares, format_duration(float(np.median([seconds for _, seconds in found])))])
-    publish("gate.md", "gate", table(["Candidate", "Passes", "Fails", "Inconclusive", "Median time"], rows))
+    publish("gate", table(["Candidate", "Passes", "Fails", "Inconclusive", "Median time"], rows))

@@ -71,7 +71,7 @@ def main() -> None:
         for name, app, prompt_bytes, requests, parts in cases:
             added = [us / parts for us in asyncio.run(added_us(app, prompt_bytes, requests, Path(folder) / "f.jsonl"))]
             rows.append([name, f"{statistics.median(added):.1f}", f"{min(added):.1f} to {max(added):.1f}"])
-    publish("recording.md", "middleware", table(["For each", "Added CPU, µs", f"Range of {ROUNDS} rounds"], rows))
+    publish("middleware", table(["For each", "Added CPU, µs", f"Range of {ROUNDS} rounds"], rows))
 
 
 if __name__ == "__main__":

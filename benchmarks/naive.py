@@ -38,4 +38,4 @@ if __name__ == "__main__":
             {"servegen": str(traces / "servegen/m-small"), "window": "busiest:1h", "amplify": 0.001},
         ),
     ]
-    publish("scenarios.md", "naive", table(["Traffic", "Capacity", "As Poisson with its mean lengths", "Ratio"], rows))
+    publish("naive", table(["Traffic", "Capacity", "As Poisson with its mean lengths", "Ratio"], rows))

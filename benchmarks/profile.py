@@ -62,4 +62,4 @@ if __name__ == "__main__":
             for name in "CSV", "Parquet":
                 lines.append([name, f"{rows:,}", *measure(Path(scratch, f"trace.{name.lower()}"))])
     text = table(["File", "Rows", "Time", "CPU time", "Peak memory"], sorted(lines, key=lambda line: line[0]))
-    publish("profile.md", "profile", text) if most == _ROWS else print(text)
+    publish("profile", text) if most == _ROWS else print(text)

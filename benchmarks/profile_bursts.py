@@ -38,4 +38,4 @@ def row(days: int, rate_rps: float, noise: float) -> list[str]:
 if __name__ == "__main__":
     rows = [row(days, *traffic) for days in (3, 7, 28) for traffic in ((1, 0), (20, 0.1))]
     head = ["Days", "Requests/s", "Noise", "Series with a false burst", "Doublings found"]
-    publish("profile.md", "bursts", table(head, rows))
+    publish("bursts", table(head, rows))

@@ -149,4 +149,4 @@ if __name__ == "__main__":
     ]
     head = ["Traffic", "Scrapes", "Its capacity", "CV chosen", "The scenario's, over that", "With Poisson arrivals"]
     with Pool(len(cases)) as pool:
-        publish("prometheus.md", "capacity", table(head, [row for rows in pool.starmap(_rows, cases) for row in rows]))
+        publish("prometheus", table(head, [row for rows in pool.starmap(_rows, cases) for row in rows]))

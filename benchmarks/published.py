@@ -1,4 +1,4 @@
-"""python -m benchmarks.published: the simulator beside published measurements. Rewrites docs/simulator.md."""
+"""python -m benchmarks.published: the simulator beside published measurements."""
 
 from typing import Any
 
@@ -62,4 +62,4 @@ if __name__ == "__main__":
     summary = (
         f"Without the fitted figures, the median error is {np.median(errors):.0%} and the worst {max(errors):.0%}."
     )
-    publish("simulator.md", "published", f"{table(head, rows)}\n\n{summary}")
+    publish("published", f"{table(head, rows)}\n\n{summary}")

@@ -48,7 +48,7 @@ def main(count: int) -> None:
                 rows.append([name, *fresh.submit(_read, path).result()])
     text = table(["Container", "Rows", "Time", "Peak memory"], rows)
     if count == ROWS:
-        publish("traces.md", "reading", text)
+        publish("reading", text)
     else:
         print(text)
 

@@ -1,6 +1,6 @@
 """python -m benchmarks.sockets [CASE...]: searches over real sockets, each beside an independent figure.
 
-Rewrites docs/capacity.md and gate.md. Needs two idle cores and, for `llama`, what `make test-real` installs.
+Needs two idle cores and, for `llama`, what `make test-real` installs.
 """
 
 import json
@@ -102,4 +102,4 @@ CASES: dict[str, Callable[[Path], str]] = {case.__name__: case for case in (slot
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
         with tempfile.TemporaryDirectory(prefix="sockets-") as scratch:
-            publish("gate.md" if name == "gates" else "capacity.md", name, CASES[name](Path(scratch)))
+            publish(name, CASES[name](Path(scratch)))

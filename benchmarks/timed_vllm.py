@@ -1,6 +1,6 @@
 """python -m benchmarks.timed_vllm [truth] [CASE...]: searches of vLLM with a timed device, against its true capacity.
 
-Each takes ten minutes, and is kept in .cache/timed-vllm. The table in docs/capacity.md has all that are there.
+Each takes ten minutes, and is kept in .cache/timed-vllm. The table in docs/benchmarks.md has all that are there.
 The truth is from vLLM's own engine, which plays the whole trace on a virtual clock. `truth` computes only that.
 """
 
@@ -97,4 +97,4 @@ if __name__ == "__main__":
             search(CASES[name], _KEPT / name)
     if rows := [row(case, _KEPT / n) for n, case in CASES.items() if (_KEPT / n / "search/result.json").exists()]:
         head = ["Trace or device", "Binding SLO", "Limit named", "Truth", "Found", "Error", "Interval", "Server time"]
-        publish("capacity.md", "vllm", table(head, rows))
+        publish("vllm", table(head, rows))

@@ -1,4 +1,4 @@
-"""python -m benchmarks.workers: what workers and their driver cost. Rewrites the tables of docs/workers.md.
+"""python -m benchmarks.workers: what workers and their driver cost.
 
 Needs Linux, a C compiler, the [ray] extra, two idle cores and about twenty minutes.
 """
@@ -44,12 +44,11 @@ def tokens_us(pairs: Pairs) -> list[float]:
 def costs(pairs: dict[str, Pairs]) -> str:
     alone_us, rows = tokens_us(pairs["One process"]), []
     for way, its in pairs.items():
-        token_us = median(tokens_us(its))
         ratios = sorted(us / alone for us, alone in zip(tokens_us(its), alone_us, strict=True))
         ratio = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})" if _WAYS[way] else "1"
         exactness = (median(getattr(long, name) for _, long in its) for name in ("late_p99_ms", "ttft_error_ms"))
-        rows.append([way, number(token_us), ratio, f"{round(1e6 / token_us, -3):,.0f}", *map(number, exactness)])
-    head = ["", "CPU, µs a token", "Ratio (range)", "Tokens/s a core", "p99 lateness, ms", "p99 TTFT error, ms"]
+        rows.append([way, ratio, *map(number, exactness)])
+    head = ["", "CPU ratio (range)", "p99 lateness, ms", "p99 TTFT error, ms"]
     return table(head, rows)
 
 
@@ -85,6 +84,6 @@ if __name__ == "__main__":
             measured[name].append((measure(tools.ours(*flags), _SHORT), measure(tools.ours(*flags), _LONG)))
             if not all(run.complete for run in measured[name][-1]):
                 raise SystemExit(f"{name}: the metronome did not get the whole load")
-    publish("workers.md", "costs", costs(measured))
-    publish("workers.md", "driver", driver(measured))
-    publish("workers.md", "fleet", fleet(measured["`--workers 2 --ray local`"]))
+    publish("costs", costs(measured))
+    publish("driver", driver(measured))
+    publish("large_fleet", fleet(measured["`--workers 2 --ray local`"]))

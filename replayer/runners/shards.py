@@ -6,7 +6,7 @@ import numpy as np
 
 from replayer.core.tables import Flags, Ints, Plan
 
-# About half of what fills a core (docs/workers.md), since a worker is only exact with time to spare.
+# About half of what fills a core (docs/benchmarks.md), since a worker is only exact with time to spare.
 TOKENS_PER_S = 25_000
 _REQUESTS_PER_S = 2_000
 _PROMPT_TOKENS_PER_S = 20_000_000

@@ -13,6 +13,7 @@ PAGES = [
     *sorted(path.relative_to(ROOT).as_posix() for path in (ROOT / "docs").rglob("*.md")),
 ]
 
+_WALK_THROUGH = "Try it\n"
 _FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
 _COMMAND = re.compile(r"^[^\n]*<<'?(\w+)'?\n.*?^\1$|^[^#\s](?:[^\n]*\\\n)*[^\n]*", re.DOTALL | re.MULTILINE)
 
@@ -23,6 +24,7 @@ class Example:
 
     language: str
     text: str
+    walk_through: bool  # it stands in a "Try it" section, and so must work exactly as written
 
     @property
     def exit_code(self):
@@ -40,12 +42,16 @@ def prose(page):
 
 
 def examples(page):
-    for _, language, block in _FENCE.findall(text_of(page)):
-        block = textwrap.dedent(block)
-        if language == "sh":
-            yield from (Example(language, found[0]) for found in _COMMAND.finditer(block))
-        else:
-            yield Example(language, block)
+    for section in text_of(page).split("\n## "):
+        for _, language, block in _FENCE.findall(section):
+            block = textwrap.dedent(block)
+            texts = [found[0] for found in _COMMAND.finditer(block)] if language == "sh" else [block]
+            yield from (Example(language, text, section.startswith(_WALK_THROUGH)) for text in texts)
+
+
+def files_named_in_walk_through(page):
+    section = prose(page).partition(f"\n## {_WALK_THROUGH}")[2].partition("\n## ")[0]
+    return re.findall(r"`([\w-]+/[\w/-]+\.(?:html|md|xml|yaml))`", section)
 
 
 def replayer_arguments(command):

@@ -1,7 +1,7 @@
-"""Runs what README.md and docs/ show, a page to a folder and in the page's order.
+"""Runs what README.md and docs/ show, in each page's order.
 
-Walk-throughs run exactly as written. Other pages get stand-in files, this test's servers in place of the addresses
-that they show, and short steps where a search runs in real time.
+A page's walk-through runs exactly as written, in an empty folder. Its other examples get stand-in files, this test's
+servers in place of the addresses that they show, and short steps where a search runs in real time.
 """
 
 import ast
@@ -28,7 +28,17 @@ import yaml
 import replayer
 from replayer.cli import app
 from replayer.workload.load import load_scenario
-from tests.real.manual import PAGES, ROOT, anchors, examples, links, prose, replayer_arguments, text_of
+from tests.real.manual import (
+    PAGES,
+    ROOT,
+    anchors,
+    examples,
+    files_named_in_walk_through,
+    links,
+    prose,
+    replayer_arguments,
+    text_of,
+)
 from tests.real.manual_stand_ins import write_stand_ins
 from tests.real.test_prometheus import prometheus as prometheus
 
@@ -50,7 +60,7 @@ PROGRAMS = {"replayer", "cat", "export", "mkdir"}
 ILLUSTRATIONS = {"text"}
 
 # The file that a page's first block of a language is, for the commands on that page.
-SAVED_AS = {("docs/scenarios.md", "yaml"): "traffic.yaml", ("docs/profile.md", "csv"): "launches.csv"}
+SAVED_AS = {("docs/scenarios.md", "yaml"): "traffic.yaml", ("docs/traffic.md", "csv"): "launches.csv"}
 
 # What stands in for things outside the machine. The servers' addresses are added when they have started.
 STAND_INS = {"Qwen/Qwen2.5-7B-Instruct": "tokenizer", "job_model:llm_requests:rate5m": "gateway:requests:rate"}
@@ -63,26 +73,23 @@ HASTE = {
     "stress": f"{_STEPS} --repeats 1",
 }
 
-# Flags of other programs that the prose names, outside the peers' columns of docs/flags.md.
+# Flags of other programs that the prose names, outside the peers' columns of docs/other-tools.md.
 FOREIGN_FLAGS = {
     "vLLM": "--enable-per-request-metrics --enable-force-include-usage --save-result --save-detailed",
-    "SGLang": "--enable-metrics",
-    "llama.cpp": "--metrics --ubatch-size --cache-ram",
+    "SGLang": "--enable-metrics --output-details",
+    "llama.cpp": "--metrics --cache-ram",
     "pip": "--no-deps",
     "Docker": "--build-arg --profile",
 }
 
 CLI = typer.main.get_command(app)
-RUNNABLE_PAGES = [page for page in PAGES if any(examples(page))]
+# A page's walk-through, and the rest of its examples, are each a part that runs in a folder of its own.
+PARTS = sorted({(page, example.walk_through) for page in PAGES for example in examples(page)})
 _TIMEOUT_S = 600
 
 
 def is_listed(example):
     return any(re.match(pattern, example.text) for pattern in NOT_RUN)
-
-
-def is_walk_through(page):
-    return page.startswith("docs/guides/")
 
 
 def free_port():
@@ -117,7 +124,7 @@ def serving(arguments, folder):
         yield url[0]
 
 
-def run(example, page, folder, stand_ins):
+def run(example, folder, stand_ins):
     text, shell = example.text, example.language == "sh"
     arguments = (shell and replayer_arguments(text)) or [""]
     assert not shell or text.split()[0] in PROGRAMS, f"{text}\nAdd its program to PROGRAMS, or list it in NOT_RUN."
@@ -125,7 +132,7 @@ def run(example, page, folder, stand_ins):
         with serving(arguments, folder):
             return ""
     real_time = "--virtual" not in arguments and (arguments[0] in ("run", "capacity", "stress") or "--workload" in text)
-    if is_walk_through(page):
+    if example.walk_through:
         assert not real_time, "a walk-through must give the same answer on any machine"
     else:
         for shown, stand_in in stand_ins.items():
@@ -141,7 +148,7 @@ def run(example, page, folder, stand_ins):
     else:
         (folder / "example.py").write_text(text)
         words = [sys.executable, *(["-m", "pytest"] if "def test_" in text else []), "example.py"]
-    with started(words, folder, charts=is_walk_through(page)) as child:
+    with started(words, folder, charts=example.walk_through) as child:
         code = child.wait(_TIMEOUT_S)
     said = (folder / ".log").read_text()
     # A busy machine can spoil a verdict. That must not be confused with a server that was never reached.
@@ -158,28 +165,28 @@ def load(example, folder):
     load_scenario(folder / "example.yaml")
 
 
-def follow(page, folder, files, stand_ins):
-    if not is_walk_through(page):
+def follow(page, walk_through, folder, files, stand_ins):
+    if not walk_through:
         shutil.copytree(files, folder, dirs_exist_ok=True)
-    shown = [example for example in examples(page) if not is_listed(example)]
+    shown = [example for example in examples(page) if example.walk_through == walk_through and not is_listed(example)]
     for example in reversed(shown):
         if name := SAVED_AS.get((page, example.language)):
             (folder / name).write_text(example.text)
     printed = ""
     for example in shown:
         if example.language in ("sh", "python"):
-            printed += run(example, page, folder, stand_ins)
+            printed += run(example, folder, stand_ins)
         elif example.language == "yaml":
             load(example, folder)
         elif example.language == "json":
             json.loads(example.text)
-        elif example.language == "text" and is_walk_through(page):
+        elif example.language == "text" and walk_through:
             # Figures move with the simulator and with NumPy's generators. The words that the page explains must not.
             assert without_figures(example.text) in without_figures(printed), f"{example.text}\nis not in:\n{printed}"
         else:
             assert example.language in ILLUSTRATIONS or (page, example.language) in SAVED_AS, f"unchecked: {example}"
-    for report in re.findall(r"`([\w/-]+/(?:report\.html|gate\.md|junit\.xml|[\w-]+\.yaml))`", prose(page)):
-        assert not is_walk_through(page) or (folder / report).is_file(), f"{report} was not written"
+    if walk_through:
+        assert [name for name in files_named_in_walk_through(page) if not (folder / name).is_file()] == []
 
 
 def without_figures(text):
@@ -188,9 +195,9 @@ def without_figures(text):
 
 @pytest.fixture(scope="module")
 def followed(request, tmp_path_factory, prometheus):
-    """For each page that is to be tested, a future. Most of a page's time is one core's, so several go at once."""
-    asked = [item.callspec.params["page"] for item in request.session.items if "followed" in item.fixturenames]
-    files, folders = tmp_path_factory.mktemp("stand-ins"), {page: tmp_path_factory.mktemp("page") for page in asked}
+    """For each part that is to be tested, a future. Most of a part's time is one core's, so several go at once."""
+    asked = [item.callspec.params["part"] for item in request.session.items if "followed" in item.fixturenames]
+    files, folders = tmp_path_factory.mktemp("stand-ins"), {part: tmp_path_factory.mktemp("page") for part in asked}
     site = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=files))
     threading.Thread(target=site.serve_forever, daemon=True).start()
     with (
@@ -204,19 +211,19 @@ def followed(request, tmp_path_factory, prometheus):
             "https://example.com": f"http://127.0.0.1:{site.server_port}",
         }
 
-        def begin(pages):
-            return {page: pool.submit(follow, page, folders[page], files, stand_ins) for page in pages}
+        def begin(parts):
+            return {part: pool.submit(follow, *part, folders[part], files, stand_ins) for part in parts}
 
-        futures = begin(filter(is_walk_through, asked))
+        futures = begin((page, walk_through) for page, walk_through in asked if walk_through)
         write_stand_ins(files)
-        yield futures | begin(page for page in asked if page not in futures)
+        yield futures | begin(part for part in asked if part not in futures)
         pool.shutdown(cancel_futures=True)
         site.shutdown()
 
 
-@pytest.mark.parametrize("page", RUNNABLE_PAGES)
-def test_the_examples_work(page, followed):
-    followed[page].result()
+@pytest.mark.parametrize("part", PARTS, ids=lambda part: f"{part[0]}-try-it" if part[1] else part[0])
+def test_the_examples_work(part, followed):
+    followed[part].result()
 
 
 def test_commands_that_are_not_run_are_parsed():
@@ -245,8 +252,9 @@ def flags_of(*commands):
 @pytest.mark.parametrize("page", PAGES)
 def test_every_flag_named_exists(page):
     text = prose(page)
-    if page == "docs/flags.md":
-        text = re.sub(r"^\|[^|]*\|", "", text, flags=re.MULTILINE)  # the peer's column
+    if page == "docs/other-tools.md":
+        flags, rest = text.split("\n## Import")
+        text = re.sub(r"(\|[^|\n]*){3}\|$", "", flags, flags=re.MULTILINE) + rest  # without the peers' columns
     foreign = {"--help", *" ".join(FOREIGN_FLAGS.values()).split()}
     unknown = set()
     for code in re.findall(r"`([^`]+)`", text):
@@ -278,7 +286,4 @@ def test_the_api_page_has_every_public_name():
 
 def test_the_architecture_page_has_the_tree():
     packages = {path.parent.name for path in (ROOT / "replayer").glob("*/__init__.py")}
-    rows = re.findall(r"^\| `(\w+)` \|.*\|(.*)\|$", text_of("docs/architecture.md"), re.MULTILINE)
-    assert {package for package, _ in rows} == packages
-    named = [ROOT / "replayer" / package / name for package, cell in rows for name in re.findall(r"`(.+?)`", cell)]
-    assert [path for path in named if not path.exists()] == []
+    assert set(re.findall(r"^\| `([a-z]+)` \|", text_of("docs/architecture.md"), re.MULTILINE)) == packages
