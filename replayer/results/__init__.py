@@ -1,0 +1,1 @@
+"""The result folder: its manifest, rows and steps."""
