@@ -22,7 +22,7 @@ _RETRY_AHEAD_S = 1.0
 _RENEWALS_PER_S = 25
 
 
-class Pool:
+class ConnectionPool:
     def __init__(
         self, link: Link, address: Address, reader: kernel.StampedReader | None, finished: list[Exchange]
     ) -> None:
@@ -169,7 +169,7 @@ class FastTransport:
         stamped = kernel.stamps_packets() and not any(address.secure for address in link.addresses)
         self._reader = kernel.StampedReader() if stamped else None
         self.timestamps: Literal["kernel", "user"] = "kernel" if stamped else "user"
-        self._pools = [Pool(link, address, self._reader, self.finished) for address in link.addresses]
+        self._pools = [ConnectionPool(link, address, self._reader, self.finished) for address in link.addresses]
         link.tls.set_alpn_protocols(["http/1.1"])
 
     def send(self, exchange: Exchange) -> None:

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from replayer.protocols.servers import SERVERS
 
-Series = dict[str, dict[str, float]]  # by quantity, then by its labels
+MetricsPage = dict[str, dict[str, float]]  # by quantity, then by its labels
 
 _DCGM = {
     "gpu_power_w": "DCGM_FI_DEV_POWER_USAGE",
@@ -49,7 +49,7 @@ def _identity(name: str, labels: Mapping[str, str]) -> str:
     return str(sorted(pair for pair in labels.items() if pair[0] not in repeats))
 
 
-def parse_page(text: str) -> Series:
+def parse_page(text: str) -> MetricsPage:
     series: dict[str, dict[str, float]] = defaultdict(dict)
     for line in text.split("\n"):
         name = line.partition("{")[0].partition(" ")[0].replace(":", "_")
@@ -78,7 +78,7 @@ class Gauges:
         self._totals: dict[str, float] = {"restarts": 0}
         self._seen: set[int] = set()
 
-    def read(self, pages: Mapping[int, Series]) -> dict[str, float]:
+    def read(self, pages: Mapping[int, MetricsPage]) -> dict[str, float]:
         """`pages` has one for each source that answered."""
         levels: dict[str, list[float]] = defaultdict(list)
         for source, page in pages.items():

@@ -26,7 +26,7 @@ from replayer.core.units import parse_duration
 from replayer.core.version import __version__
 from replayer.workload.conduct import expanded
 
-PATIENCE_S = 10.0
+FETCH_TIMEOUT_S = 10.0
 
 _MOST_PAGE_BYTES = 8 * 2**20
 _AZURE_HOSTS = (".azure.com", ".azure.us", ".azure.cn", ".azure-api.net")
@@ -68,7 +68,7 @@ class Link:
     def tls(self) -> ssl.SSLContext:
         return trust(self.authorities, needed=any(address.secure for address in self.addresses))
 
-    def knock(self) -> str:
+    def check_reach(self) -> str:
         """Connect to each address, or raise OSError. Gives our own address, as the last one saw it."""
         own = socket.gethostname()
         for address in () if self.proxy else self.addresses:
@@ -106,7 +106,7 @@ class Link:
 
 def fetch(client: httpx.Client, url: str, body: object = None) -> tuple[int, bytes]:
     """GET, or POST `body`. Bounded in size and time, whatever the server does."""
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + FETCH_TIMEOUT_S
     data = bytearray()
     with client.stream("GET" if body is None else "POST", url, json=body) as response:
         for piece in response.iter_bytes():

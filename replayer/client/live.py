@@ -8,7 +8,7 @@ from itertools import accumulate
 from prometheus_client import CollectorRegistry, Metric, start_http_server
 from prometheus_client.registry import Collector
 
-from replayer.client.tally import BUCKETS_S, Standing, combined
+from replayer.client.tally import BUCKETS_S, RunStats, combined
 from replayer.core.errors import InputError
 from replayer.core.tables import Outcome
 
@@ -21,22 +21,22 @@ _HISTOGRAMS = {
 _ENDS = [outcome.value for outcome in Outcome if outcome not in (Outcome.UNFINISHED, Outcome.NOT_SENT)]
 
 
-class Live(Collector):
+class LiveMetrics(Collector):
     """Counters go on from run to run."""
 
     def __init__(self) -> None:
         self._simulated: bool | None = None
         self._rate_rps: float | None = None
-        self._runs = Standing(workers=0), Standing(workers=0)  # the earlier ones, and this one
+        self._runs = RunStats(workers=0), RunStats(workers=0)  # the earlier ones, and this one
 
     def begin(self, rate_rps: float | None, *, simulated: bool) -> None:
         self._simulated, self._rate_rps = simulated, rate_rps
 
-    def hear(self, standing: Standing) -> None:
-        self._runs = self._runs[0], standing
+    def report(self, stats: RunStats) -> None:
+        self._runs = self._runs[0], stats
 
     def end(self) -> None:
-        self._runs = replace(combined(self._runs), workers=0, open=0), Standing(workers=self._runs[1].workers)
+        self._runs = replace(combined(self._runs), workers=0, open=0), RunStats(workers=self._runs[1].workers)
         self._rate_rps = 0.0
 
     def collect(self) -> Iterator[Metric]:
@@ -67,7 +67,7 @@ class Live(Collector):
 
 
 @contextmanager
-def serving(live: Live, where: str | int) -> Iterator[str]:
+def serve_metrics(live: LiveMetrics, where: str | int) -> Iterator[str]:
     """Gives the page's URL."""
     host, _, port = str(where).rpartition(":")
     if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65535):

@@ -12,7 +12,7 @@ from replayer.client.bodies import Bodies
 from replayer.client.echo import without_echo
 from replayer.client.server import Server
 from replayer.client.stalls import Stalls
-from replayer.client.tally import GiveUp, Standing, Tally
+from replayer.client.tally import GiveUp, RunStats, Tally
 from replayer.client.transport import Exchange, Transport, clock
 from replayer.core.journal import Row
 from replayer.core.tables import Ending, Outcome, Plan
@@ -20,16 +20,16 @@ from replayer.core.units import format_duration
 from replayer.protocols.reply import QUOTING_OUTCOMES, Reply
 from replayer.workload.agenda import Agenda
 
-_CHORES_S = 0.01
+_HOUSEKEEPING_S = 0.01
 _REPORT_S = 0.25
 _LOOK_AHEAD_S = 0.1
 _MOST_PACE = 8
 _WARM_UP_S = 2.0
-_SENDS_A_TURN = 64  # so that a generator which has fallen behind still reads, and still hears Ctrl-C
+_SENDS_A_TURN = 64  # so that a generator which has fallen behind still reads, and still notices Ctrl-C
 
 
-class Overseer(Protocol):
-    """Whoever a scheduler answers to: it says when to start and stop, and takes the rows."""
+class RunControl(Protocol):
+    """Tells a scheduler when to start and stop, and takes its rows."""
 
     run_id: str
     give_up: GiveUp | None
@@ -42,20 +42,20 @@ class Overseer(Protocol):
 
     def record(self, row: Row) -> None: ...
 
-    def hear(self, standing: Standing) -> None: ...
+    def report(self, stats: RunStats) -> None: ...
 
 
 class Scheduler:
-    def __init__(self, plan: Plan, server: Server, transport: Transport, overseer: Overseer) -> None:
+    def __init__(self, plan: Plan, server: Server, transport: Transport, control: RunControl) -> None:
         self.stalls = Stalls()
         self._decoder, self._overruns = server.api.decoder, server.overruns
-        self._plan, self._link, self._transport, self._overseer = plan, server.link, transport, overseer
+        self._plan, self._link, self._transport, self._control = plan, server.link, transport, control
         self._planned_s, self._output_tokens, self._stream, self._cancel_tokens = (
             plan.column(name).data for name in ("due_s", "output_tokens", "stream", "cancel_tokens")
         )
-        self._agenda, self._bodies = Agenda(plan), Bodies(plan, server, overseer.run_id)
+        self._agenda, self._bodies = Agenda(plan), Bodies(plan, server, control.run_id)
         measured = np.flatnonzero(plan.measured)
-        self._tally = Tally(range(measured[0], measured[-1] + 1) if len(measured) else range(0), overseer.give_up)
+        self._tally = Tally(range(measured[0], measured[-1] + 1) if len(measured) else range(0), control.give_up)
         self._open: dict[int, Exchange] = {}  # oldest first
         self._first_attempts: dict[int, Exchange] = {}  # of the requests that are being tried again
         self._patience: list[tuple[float, int, float]] = []  # a heap of when it runs out, the request and its attempt
@@ -68,7 +68,7 @@ class Scheduler:
         whole = not self._plan.is_shard
         try:
             ending = await self._get_ready()
-            turn_at = chores_at = clock()
+            turn_at = housekeep_at = clock()
             meant_s = 0.0
             while ending is None:
                 now = clock()
@@ -80,9 +80,9 @@ class Scheduler:
                 if not (counts.measured_left if whole else self._unrecorded):
                     return "complete"
                 transport.read(self._send_due)
-                if now >= chores_at:
-                    self._chores(now, min(1 + int((now - chores_at) / _CHORES_S), _MOST_PACE))
-                    chores_at, ending = now + _CHORES_S, self._overseer.ending()
+                if now >= housekeep_at:
+                    self._housekeep(now, min(1 + int((now - housekeep_at) / _HOUSEKEEPING_S), _MOST_PACE))
+                    housekeep_at, ending = now + _HOUSEKEEPING_S, self._control.ending()
                 next_at = self._start + self._agenda.next_s
                 meant_s = await transport.pause(0.0 if transport.finished else next_at - clock())
             return ending
@@ -96,19 +96,19 @@ class Scheduler:
                 exchange.abandon(Outcome.UNFINISHED, "the run ended first")
                 self._record(exchange)
 
-    def standing(self) -> Standing:
+    def stats(self) -> RunStats:
         now, self._tally.now.open = clock(), len(self._open)
         streams = ((exchange, bool(self._stream[i])) for i, exchange in self._open.items())
-        return self._tally.standing(max(0.0, now - self._start), now, streams)
+        return self._tally.stats(max(0.0, now - self._start), now, streams)
 
     async def _get_ready(self) -> Ending | None:
         """Open the first connections, and keep them fresh until the start is known."""
         ready_by, self._start = clock() + _WARM_UP_S, math.inf
-        while (ending := self._overseer.ending()) is None:
+        while (ending := self._control.ending()) is None:
             if not self._transport.expect(self._upcoming(0.0, _LOOK_AHEAD_S)) and clock() < ready_by:
                 await self._transport.pause(0.0005)  # each turn starts only a few dials
                 continue
-            self._start = self._overseer.start_at()
+            self._start = self._control.start_at()
             if self._start < math.inf:
                 break
             await self._transport.pause(0.003)
@@ -138,8 +138,8 @@ class Scheduler:
         passed = bisect_left(self._planned_s, min(elapsed_s, self._agenda.next_s))
         return bisect_right(self._planned_s, elapsed_s + ahead_s) - passed
 
-    def _chores(self, now: float, pace: int) -> None:
-        """`pace` counts the rounds of chores that were due. In a loop that slow, dials must start sooner."""
+    def _housekeep(self, now: float, pace: int) -> None:
+        """`pace` counts the rounds of housekeeping that were due. In a loop that slow, dials must start sooner."""
         elapsed_s, timeout_s = now - self._start, self._link.timeout_s
         upcoming = self._upcoming(elapsed_s, pace * _LOOK_AHEAD_S)
         for _ in range(pace):
@@ -156,7 +156,7 @@ class Scheduler:
                 self._time_out(waiting, now, f"the client gave up after {format_duration(at - due_at)}")
         if now >= self._report_at:
             self._report_at = now + _REPORT_S
-            self._overseer.hear(self.standing())
+            self._control.report(self.stats())
 
     def _time_out(self, exchange: Exchange, now: float, message: str) -> None:
         """It is the server's doing only if the server had most of the time."""
@@ -178,14 +178,14 @@ class Scheduler:
             if waits and self._agenda.retried(i, end_s, reply.outcome, reply.status, reply.retry_after_s):
                 self._first_attempts.setdefault(i, exchange)
             else:
-                reply.error = self._fit_to_store(exchange)
+                reply.error = self._scrubbed_error(exchange)
                 self._bodies.answered(i, reply)
                 self._agenda.ended(i, end_s)
                 self._record(exchange)
             between()
         finished.clear()
 
-    def _fit_to_store(self, exchange: Exchange) -> str | None:
+    def _scrubbed_error(self, exchange: Exchange) -> str | None:
         """The reply's error, with no key and no prompt."""
         reply = exchange.reply
         message = reply.error and self._link.scrub(reply.error)
@@ -199,7 +199,7 @@ class Scheduler:
         self._unrecorded -= 1
         if row.outcome != Outcome.UNFINISHED:
             self._tally.add(row, self._agenda.due_s[row.request_id])
-        self._overseer.record(row)
+        self._control.record(row)
 
     def _row(self, exchange: Exchange, first: Exchange) -> Row:
         """A request was sent when its `first` attempt was, and ended as its last did."""

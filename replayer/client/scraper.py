@@ -11,7 +11,7 @@ import httpx
 import msgspec
 
 from replayer.client.address import parse_address
-from replayer.client.gauges import Gauges, Series, parse_page
+from replayer.client.gauges import Gauges, MetricsPage, parse_page
 from replayer.client.link import Link, fetch, trust
 from replayer.core.child import start_child
 from replayer.core.errors import InputError
@@ -19,74 +19,74 @@ from replayer.core.settings import Target
 from replayer.core.units import parse_duration
 
 Sample = dict[str, float]
-_PATIENCE_S = 3.0
+_TIMEOUT_S = 3.0
 _SHORTEST_INTERVAL_S = 0.05
 
 
-class _Source(msgspec.Struct):
+class _MetricsSource(msgspec.Struct):
     url: str
     headers: dict[str, str]
     proxy: str | None
     is_server: bool
 
 
-class _Orders(msgspec.Struct):
-    sources: list[_Source]
+class _ScraperConfig(msgspec.Struct):
+    sources: list[_MetricsSource]
     authorities: str | None
     interval_s: float
 
 
-def _client(source: _Source, authorities: str | None) -> httpx.Client:
+def _client(source: _MetricsSource, authorities: str | None) -> httpx.Client:
     tls = trust(authorities, needed=source.url.startswith("https"))
-    return httpx.Client(headers=source.headers, proxy=source.proxy, verify=tls, timeout=_PATIENCE_S, trust_env=False)
+    return httpx.Client(headers=source.headers, proxy=source.proxy, verify=tls, timeout=_TIMEOUT_S, trust_env=False)
 
 
-def _page(client: httpx.Client, source: _Source) -> Series:
+def _page(client: httpx.Client, source: _MetricsSource) -> MetricsPage:
     with suppress(httpx.HTTPError):
         status, body = fetch(client, source.url)
         return parse_page(body.decode(errors="replace")) if status == 200 else {}
     return {}
 
 
-def _orders(link: Link, target: Target) -> _Orders:
+def _configure(link: Link, target: Target) -> _ScraperConfig:
     """For the sources that have something to say."""
     interval_s = parse_duration(target.metrics_interval, "--metrics-interval")
     if 0 < interval_s < _SHORTEST_INTERVAL_S:
         raise InputError("--metrics-interval must be 50ms or more, or 0 for no metrics.")
 
-    def answers(source: _Source) -> bool:
+    def answers(source: _MetricsSource) -> bool:
         with _client(source, link.authorities) as client:
             return bool(_page(client, source))
 
-    def elsewhere(url: str, flag: str) -> _Source:
+    def elsewhere(url: str, flag: str) -> _MetricsSource:
         address = parse_address(url, flag)
         # The key is for the server's own address alone.
         route = "" if address.prefix.endswith("/metrics") else "/metrics"
-        source = _Source(address.url(route), {}, None, flag != "--dcgm-url")
+        source = _MetricsSource(address.url(route), {}, None, flag != "--dcgm-url")
         if not answers(source):
             raise InputError(f"{flag}: {address}{route} gives no metric that replayer knows. Check the address.")
         return source
 
     if not interval_s:
-        return _Orders([], None, 0)
+        return _ScraperConfig([], None, 0)
     servers = [elsewhere(url, "--metrics-url") for url in target.metrics_urls]
-    own = [_Source(address.url("/metrics"), link.headers, link.proxy, True) for address in link.addresses]
+    own = [_MetricsSource(address.url("/metrics"), link.headers, link.proxy, True) for address in link.addresses]
     if not servers and all(map(answers, own)):
         servers = own
     sources = servers + [elsewhere(url, "--dcgm-url") for url in target.dcgm_urls]
     # A page that is named twice would double every sum.
-    return _Orders(list({source.url: source for source in sources}.values()), link.authorities, interval_s)
+    return _ScraperConfig(list({source.url: source for source in sources}.values()), link.authorities, interval_s)
 
 
 @contextmanager
 def scraping(link: Link, target: Target) -> Iterator[Callable[[], list[Sample]]]:
     """Gives a function that returns the samples since its last call, ending with a fresh one. Each has `unix_s`."""
-    orders = _orders(link, target)
-    if not orders.sources:
+    config = _configure(link, target)
+    if not config.sources:
         yield list
         return
     with start_child(__name__, quiet=True) as child:
-        unsent = [msgspec.json.encode(orders) + b"\n"]  # by pipe, as they may hold the key
+        unsent = [msgspec.json.encode(config) + b"\n"]  # by pipe, as they may hold the key
 
         def collect() -> list[Sample]:
             assert child.stdin and child.stdout
@@ -103,8 +103,8 @@ def scraping(link: Link, target: Target) -> Iterator[Callable[[], list[Sample]]]
 
 def _serve() -> None:
     """Each line on stdin asks for the samples. It ends with stdin, and so with its parent."""
-    orders = msgspec.json.decode(sys.stdin.buffer.readline(), type=_Orders)
-    sources = [(_client(source, orders.authorities), source) for source in orders.sources]
+    config = msgspec.json.decode(sys.stdin.buffer.readline(), type=_ScraperConfig)
+    sources = [(_client(source, config.authorities), source) for source in config.sources]
     gauges, samples, asked = Gauges(), list[Sample](), threading.Event()
 
     def listen() -> None:
@@ -114,12 +114,14 @@ def _serve() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
-        hand_over, began = asked.wait(orders.interval_s), time.time()
+        hand_over, began = asked.wait(config.interval_s), time.time()
         pages = {number: _page(*source) for number, source in enumerate(sources)}
         # A sum over only some of the replicas would look like a fall in load.
-        silent = {source.is_server for source, page in zip(orders.sources, pages.values(), strict=True) if not page}
-        if heard := {number: page for number, page in pages.items() if orders.sources[number].is_server not in silent}:
-            samples.append(gauges.read(heard) | {"unix_s": (began + time.time()) / 2})
+        silent = {source.is_server for source, page in zip(config.sources, pages.values(), strict=True) if not page}
+        if complete := {
+            number: page for number, page in pages.items() if config.sources[number].is_server not in silent
+        }:
+            samples.append(gauges.read(complete) | {"unix_s": (began + time.time()) / 2})
         if hand_over:
             asked.clear()
             print(msgspec.json.encode(samples).decode(), flush=True)

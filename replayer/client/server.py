@@ -13,7 +13,7 @@ import msgspec
 from replayer.client.address import Address
 from replayer.client.discover import Identity, check_access, identify, least_count, unreachable
 from replayer.client.echo import without_echo
-from replayer.client.link import PATIENCE_S, Link, fetch
+from replayer.client.link import FETCH_TIMEOUT_S, Link, fetch
 from replayer.client.tokenizer import FEWEST_WORDS, local_wording
 from replayer.core.errors import InputError
 from replayer.core.settings import Target
@@ -58,19 +58,19 @@ class Server:
         size = SERVERS[self.identity.dialect].round_tokens
         return 0 < size < output_tokens and output_tokens % size > 0
 
-    def trial_latency_s(self, patience_s: float = _TRIAL_TIMEOUT_S) -> float | None:
+    def trial_latency_s(self, timeout_s: float = _TRIAL_TIMEOUT_S) -> float | None:
         """How long the slowest address takes over a one-token request, up to a timeout. None if any fails."""
-        with self.link.client(PATIENCE_S) as client, suppress(httpx.HTTPError):
-            replies = [_trial(client, self.link, a, self.api, _trial_text(), patience_s) for a in self.link.addresses]
+        with self.link.client(FETCH_TIMEOUT_S) as client, suppress(httpx.HTTPError):
+            replies = [_trial(client, self.link, a, self.api, _trial_text(), timeout_s) for a in self.link.addresses]
             if all(reply.outcome in (Outcome.OK, Outcome.TIMEOUT) for reply in replies):
                 return max(reply.end_at or 0.0 for reply in replies)
         return None
 
 
-def connect(link: Link, target: Target, plan: Plan, patience_s: float | None = None) -> Server:
+def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = None) -> Server:
     """`plan` says what will be needed: which models, and whether priorities and chat histories.
 
-    No trial request is given longer than `patience_s`.
+    No trial request is given longer than `timeout_s`.
     """
     if own := [name for name in target.extra_body if any(name in api.planned_fields for api in APIS.values())]:
         raise InputError(f"--extra-body cannot set {own[0]!r}: the workload and the other flags decide it.")
@@ -80,8 +80,8 @@ def connect(link: Link, target: Target, plan: Plan, patience_s: float | None = N
         raise InputError(f"--extra-body cannot be sent as JSON: {error}.") from None
     if target.api == "chat" and link.addresses[0].api:
         target = msgspec.structs.replace(target, api=link.addresses[0].api)
-    trial_s, latencies_s = patience_s or _TRIAL_TIMEOUT_S, []
-    with link.client(PATIENCE_S) as client:
+    trial_s, latencies_s = timeout_s or _TRIAL_TIMEOUT_S, []
+    with link.client(FETCH_TIMEOUT_S) as client:
         labels = plan.rows["model"].dropna().unique().tolist()
         wanted = [plan.models.get(label, label) for label in labels]
         identities = [identify(client, link, address, target, wanted) for address in link.addresses]
@@ -142,16 +142,14 @@ def connect(link: Link, target: Target, plan: Plan, patience_s: float | None = N
     return Server(link, identity, api, wording, models, trials, tuple(latencies_s), every_note)
 
 
-def _find_layout(
-    client: httpx.Client, link: Link, address: Address, api: Api, patience_s: float
-) -> tuple[Address, int]:
+def _find_layout(client: httpx.Client, link: Link, address: Address, api: Api, timeout_s: float) -> tuple[Address, int]:
     """The layout of the URL under which requests are served, and how many trial requests it took to find."""
     candidates, forbidden = address.candidates(), []
     if len(candidates) == 1:
         return address, 0
     for trials, candidate in enumerate(candidates, 1):
         with _reaching(link, address):
-            reply = _trial(client, link, candidate, api, _trial_text(), patience_s)
+            reply = _trial(client, link, candidate, api, _trial_text(), timeout_s)
         if reply.status in (401, 403):
             forbidden.append(candidate)
         elif reply.status not in (404, 405, 501) and reply.outcome is not Outcome.MALFORMED:
@@ -207,11 +205,11 @@ def _trial_text() -> bytes:
     return " ".join(random.sample(WORDS, _TRIAL_WORDS)).encode()
 
 
-def _trial(client: httpx.Client, link: Link, address: Address, api: Api, prompt: bytes, patience_s: float) -> Reply:
+def _trial(client: httpx.Client, link: Link, address: Address, api: Api, prompt: bytes, timeout_s: float) -> Reply:
     """Ask for one token, or the fewest that the server gives. The reply's times count from the sending."""
     template, reply, started = api.template(stream=True), Reply(api.decoder, 1), time.perf_counter()
     body = template.body(prompt, 1)
-    timeout_s = min(link.timeout_s, patience_s, _TRIAL_TIMEOUT_S)
+    timeout_s = min(link.timeout_s, timeout_s, _TRIAL_TIMEOUT_S)
     try:
         with client.stream("POST", address.url(template.route), content=body, timeout=timeout_s) as response:
             reply.begin(response.status_code, response.headers.raw)

@@ -35,7 +35,7 @@ def _no_samples() -> dict[str, list[float]]:
 
 
 @dataclass
-class Standing:
+class RunStats:
     """A run so far. Those of its shards add up to the whole's."""
 
     measured_left: int = 0
@@ -66,9 +66,9 @@ class Standing:
         )
 
 
-def combined(parts: Sequence[Standing]) -> Standing:
+def combined(parts: Sequence[RunStats]) -> RunStats:
     counts = ("measured_left", "workers", "sent", "open", "output_tokens", "misses")
-    return Standing(
+    return RunStats(
         **{name: sum(getattr(part, name) for part in parts) for name in counts},
         elapsed_s=max(part.elapsed_s for part in parts),
         ended=sum((part.ended for part in parts), Counter()),
@@ -83,7 +83,7 @@ def combined(parts: Sequence[Standing]) -> Standing:
 
 class Tally:
     def __init__(self, measured: range, give_up: GiveUp | None) -> None:
-        self.now = Standing(measured_left=len(measured))
+        self.now = RunStats(measured_left=len(measured))
         self._measured = measured
         self._give_up = give_up
         self._refused_since_s: dict[int | None, float] = {}
@@ -121,7 +121,7 @@ class Tally:
         counts[bisect_left(BUCKETS_S, seconds)] += 1
         counts[-1] += seconds
 
-    def standing(self, elapsed_s: float, at: float, open_streams: Iterable[tuple[Exchange, bool]]) -> Standing:
+    def stats(self, elapsed_s: float, at: float, open_streams: Iterable[tuple[Exchange, bool]]) -> RunStats:
         """A copy that stays as it is. `open_streams` gives each open request, oldest first, and if it is streamed."""
         now = self.now
         copy = replace(

@@ -5,13 +5,15 @@ import subprocess
 import sys
 
 
-def start_child(module: str, *arguments: str, quiet: bool = False) -> "subprocess.Popen[bytes]":
+def start_child(
+    module: str, *arguments: str, quiet: bool = False, stdin: int = subprocess.PIPE
+) -> "subprocess.Popen[bytes]":
     """Its stdin and stdout are pipes. It should exit when stdin closes, which happens however its parent ends."""
     return subprocess.Popen(
         # It imports from exactly where we do, whatever lies in the working directory.
         [sys.executable, "-P", "-m", module, *arguments],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-        stdin=subprocess.PIPE,
+        stdin=stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL if quiet else None,
         # Ctrl-C is for the parent, which needs its children while it winds up.

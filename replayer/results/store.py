@@ -28,7 +28,7 @@ _GAP_SCHEMA = pa.schema({"request_id": pa.int64(), "gaps_us": pa.list_(pa.uint32
 _ROW_GROUP = 1 << 16
 
 
-class _Stamp(msgspec.Struct):
+class _FileMetadata(msgspec.Struct):
     format: int
     info: RunInfo
 
@@ -167,7 +167,7 @@ def _journal_run(folder: Path, info: RunInfo | None) -> Run:
 
 def _write_rows(path: Path, rows: pd.DataFrame, info: RunInfo) -> None:
     schema = pa.Schema.from_pandas(rows, preserve_index=False)
-    schema = schema.with_metadata({**schema.metadata, b"replayer": msgspec.json.encode(_Stamp(FORMAT, info))})
+    schema = schema.with_metadata({**schema.metadata, b"replayer": msgspec.json.encode(_FileMetadata(FORMAT, info))})
     with replacing(path) as draft, pq.ParquetWriter(draft, schema, compression="zstd") as writer:
         for start in range(0, len(rows), _ROW_GROUP):
             part = rows.iloc[start : start + _ROW_GROUP]
@@ -187,7 +187,9 @@ def _read_rows(path: Path) -> tuple[pd.DataFrame, RunInfo]:
     with _reading(path) as file:
         stamp = (file.schema_arrow.metadata or {})[b"replayer"]
         check_format(msgspec.json.decode(stamp)["format"], path)
-        return file.read(use_threads=False).to_pandas(use_threads=False), msgspec.json.decode(stamp, type=_Stamp).info
+        return file.read(use_threads=False).to_pandas(use_threads=False), msgspec.json.decode(
+            stamp, type=_FileMetadata
+        ).info
 
 
 def _saved_gaps(path: Path) -> Callable[[], Iterator[Gaps]]:

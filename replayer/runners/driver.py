@@ -9,15 +9,15 @@ import numpy as np
 
 from replayer.client.server import Server
 from replayer.client.stalls import loop_lag_ms
-from replayer.client.tally import Standing, combined
+from replayer.client.tally import RunStats, combined
 from replayer.client.transport import clock
 from replayer.core.journal import Row
 from replayer.core.tables import PLANNED_ENDINGS, Ending, Plan, RunInfo, Worker
-from replayer.runners.line import PATIENCE_S, Line, Offset, WorkerLostError, answer
-from replayer.runners.local import Played
+from replayer.runners.handle import CALL_TIMEOUT_S, ClockOffset, WorkerHandle, WorkerLostError, call_result
+from replayer.runners.local import ShardResult
 from replayer.runners.recorder import Recorder
 from replayer.runners.shards import session_openers, shards
-from replayer.runners.worker import LEASE_S, News
+from replayer.runners.worker import LEASE_S, PollReply
 
 _POLL_S = 0.25
 _QUICK_POLL_S = 0.02  # before the start and after the end, when somebody is waiting
@@ -26,150 +26,153 @@ _LOAD_S = 60.0
 _UNKNOWN = "its worker was lost, so it may or may not have been sent"
 
 
-class _Hand:
+class _WorkerState:
     """One worker in one run."""
 
-    def __init__(self, number: int, line: Line, shard: Plan) -> None:
-        self.number, self.line, self.shard = number, line, shard
-        self.standing = Standing(measured_left=int(shard.measured.sum()))
+    def __init__(self, number: int, handle: WorkerHandle, shard: Plan) -> None:
+        self.number, self.handle, self.shard = number, handle, shard
+        self.stats = RunStats(measured_left=int(shard.measured.sum()))
         self.ready = False
-        self.played: Played | None = None
+        self.result: ShardResult | None = None
         self.lost: str | None = None
-        self.offset: Offset | None = None
+        self.offset: ClockOffset | None = None
         self.drift_s = 0.0
-        self.asked: Future[bytes] | None = None
+        self.pending: Future[bytes] | None = None
         self.silent_s = 0.0
 
     @property
     def working(self) -> bool:
-        return self.played is None and self.lost is None
+        return self.result is None and self.lost is None
 
     def facts(self) -> Worker:
         offset = self.offset
         return Worker(
-            host=self.line.host,
+            host=self.handle.host,
             requests=len(self.shard.rows),
-            busy=self.played.busy if self.played else None,
+            busy=self.result.busy if self.result else None,
             clock_offset_ms=round(offset.wall_s * 1000, 3) if offset else None,
             clock_error_ms=round((offset.error_s + self.drift_s) * 1000, 3) if offset else None,
             lost=self.lost,
         )
 
 
-class _Drive:
-    def __init__(self, lines: Sequence[Line], plan: Plan, server: Server, recorder: Recorder) -> None:
-        parts = shards(plan, len(lines), len(server.link.addresses))
-        self._hands = [_Hand(number, lines[number], shard) for number, shard in enumerate(parts)]
+class _Driver:
+    def __init__(self, handles: Sequence[WorkerHandle], plan: Plan, server: Server, recorder: Recorder) -> None:
+        parts = shards(plan, len(handles), len(server.link.addresses))
+        self._workers = [_WorkerState(number, handles[number], shard) for number, shard in enumerate(parts)]
         self._server, self._recorder = server, recorder
         self._delivered = np.zeros(len(plan.rows), bool)
         self._start = math.inf
         self._ending: Ending | None = None
 
     def play(self) -> RunInfo:
-        hands = self._hands
+        workers = self._workers
         if self._get_ready():
-            while any(hand.working for hand in hands):
+            while any(worker.working for worker in workers):
                 self._poll()
         self._stopped()
-        for hand in hands:
-            if hand.lost:
-                self._write_off(hand)
+        for worker in workers:
+            if worker.lost:
+                self._record_unknown(worker)
             elif self._ending in PLANNED_ENDINGS:
-                self._measure_drift(hand)
-        played = [hand.played for hand in hands if hand.played]
+                self._measure_drift(worker)
+        results = [worker.result for worker in workers if worker.result]
         return self._recorder.conclude(
-            "worker_lost" if any(hand.lost for hand in hands) else self._ending or "complete",
-            combined([hand.standing for hand in hands]),
-            loop_lag_ms=loop_lag_ms(each.packed_lags for each in played) if played else None,
-            timestamps="kernel" if played and all(each.timestamps == "kernel" for each in played) else "user",
-            workers=tuple(hand.facts() for hand in hands),
+            "worker_lost" if any(worker.lost for worker in workers) else self._ending or "complete",
+            combined([worker.stats for worker in workers]),
+            loop_lag_ms=loop_lag_ms(each.packed_lags for each in results) if results else None,
+            timestamps="kernel" if results and all(each.timestamps == "kernel" for each in results) else "user",
+            workers=tuple(worker.facts() for worker in workers),
         )
 
     def _stopped(self) -> bool:
         """Without one worker the load is not the planned one, so the others stop too."""
-        lost = any(hand.lost for hand in self._hands)
+        lost = any(worker.lost for worker in self._workers)
         self._ending = self._ending or ("worker_lost" if lost else self._recorder.ending())
         return self._ending is not None
 
     def _get_ready(self) -> bool:
-        recorder, hands = self._recorder, self._hands
-        loads = [hand.line.ask("load", hand.shard, hand.number, recorder.run_id, recorder.give_up) for hand in hands]
+        recorder, workers = self._recorder, self._workers
+        loads = [
+            worker.handle.call("load", worker.shard, worker.number, recorder.run_id, recorder.give_up)
+            for worker in workers
+        ]
         deadline = clock() + _LOAD_S
         while wait(loads, _POLL_S).not_done and clock() < deadline and not self._stopped():
             pass
-        for hand, loaded in zip(hands, loads, strict=True):
+        for worker, loaded in zip(workers, loads, strict=True):
             if self._stopped():
                 return False
             try:
-                answer(loaded, 0)
-                hand.offset = hand.line.offset()
+                call_result(loaded, 0)
+                worker.offset = worker.handle.offset()
             except WorkerLostError as error:
-                hand.lost = str(error)
+                worker.lost = str(error)
         if self._stopped():
             return False
-        for hand in hands:
-            hand.asked = hand.line.ask("begin", self._server)
+        for worker in workers:
+            worker.pending = worker.handle.call("begin", self._server)
         return True
 
     def _poll(self) -> None:
         """One round. A worker that is slow to answer holds up nobody else."""
-        began, working = clock(), [hand for hand in self._hands if hand.working]
-        if not self._stopped() and self._start == math.inf and all(hand.ready for hand in working):
-            trip_s = 2 * max(hand.offset.error_s for hand in working if hand.offset)
+        began, working = clock(), [worker for worker in self._workers if worker.working]
+        if not self._stopped() and self._start == math.inf and all(worker.ready for worker in working):
+            trip_s = 2 * max(worker.offset.error_s for worker in working if worker.offset)
             self._start = self._recorder.start_at(_LEAD_S + _LEAD_A_WORKER_S * len(working) + 2 * trip_s)
         pace_s = _POLL_S if began > self._start and not self._ending else _QUICK_POLL_S
-        for hand in working:
-            if hand.asked is None and hand.offset:
-                hand.asked = hand.line.ask("poll", self._start + hand.offset.clock_s, self._ending)
-        wait([hand.asked for hand in working if hand.asked], pace_s)
-        for hand in working:
-            hand.silent_s += pace_s  # not by the clock, so that a stall of our own is not held against it
-            if hand.asked and (hand.asked.done() or hand.silent_s > PATIENCE_S):
-                self._take(hand, hand.asked)
+        for worker in working:
+            if worker.pending is None and worker.offset:
+                worker.pending = worker.handle.call("poll", self._start + worker.offset.clock_s, self._ending)
+        wait([worker.pending for worker in working if worker.pending], pace_s)
+        for worker in working:
+            worker.silent_s += pace_s  # not by the clock, so that a stall of our own is not held against it
+            if worker.pending and (worker.pending.done() or worker.silent_s > CALL_TIMEOUT_S):
+                self._receive(worker, worker.pending)
         if began > self._start and not self._ending:
-            self._recorder.hear(combined([hand.standing for hand in self._hands]))
+            self._recorder.report(combined([worker.stats for worker in self._workers]))
             if self._stopped():
                 return
-        if any(hand.working for hand in working):
+        if any(worker.working for worker in working):
             time.sleep(max(0.0, began + pace_s - clock()))
 
-    def _take(self, hand: _Hand, asked: Future[bytes]) -> None:
-        hand.asked, hand.silent_s = None, 0.0
+    def _receive(self, worker: _WorkerState, pending: Future[bytes]) -> None:
+        worker.pending, worker.silent_s = None, 0.0
         try:
-            news: News | None = answer(asked, 0)
+            reply: PollReply | None = call_result(pending, 0)
         except WorkerLostError as error:
-            hand.lost = str(error)
+            worker.lost = str(error)
             return
-        if news is None:
+        if reply is None:
             return
-        self._recorder.journal.append(news.records)
-        self._delivered[np.frombuffer(news.request_ids, np.int64)] = True
-        hand.ready, hand.standing, hand.played = news.ready, news.standing or hand.standing, news.played
-        hand.lost = news.fault
-        if news.played and news.played.ending == "worker_lost" and self._ending != "worker_lost":
-            hand.lost = f"it heard nothing from the driver for {LEASE_S:g} s"
+        self._recorder.journal.append(reply.records)
+        self._delivered[np.frombuffer(reply.request_ids, np.int64)] = True
+        worker.ready, worker.stats, worker.result = reply.ready, reply.stats or worker.stats, reply.result
+        worker.lost = reply.fault
+        if reply.result and reply.result.ending == "worker_lost" and self._ending != "worker_lost":
+            worker.lost = f"it heard nothing from the driver for {LEASE_S:g} s"
 
-    def _write_off(self, hand: _Hand) -> None:
+    def _record_unknown(self, worker: _WorkerState) -> None:
         """What a lost worker may have sent, but never reported, must not pass for unsent."""
-        if hand.played or self._start == math.inf:
+        if worker.result or self._start == math.inf:
             return
-        shard = hand.shard
+        shard = worker.shard
         ids, due_s = shard.column("request_id"), shard.column("due_s")
         # Some requests are due when the server lets them be, which can be before their place in the plan.
         soonest_s = np.where(np.isnan(shard.column("think_s")), due_s, due_s[session_openers(shard)])
         doubtful = ~self._delivered[ids] & (bool(shard.concurrency) | (soonest_s <= clock() - self._start + LEASE_S))
         for i in ids[doubtful].tolist():
-            self._recorder.record(Row(i, worker=hand.number, attempts=None, error=_UNKNOWN))
+            self._recorder.record(Row(i, worker=worker.number, attempts=None, error=_UNKNOWN))
 
     @staticmethod
-    def _measure_drift(hand: _Hand) -> None:
-        assert hand.offset
+    def _measure_drift(worker: _WorkerState) -> None:
+        assert worker.offset
         try:
-            after = hand.line.offset()
+            after = worker.handle.offset()
         except WorkerLostError:  # all its rows are in
             return
-        hand.drift_s = max(0.0, abs(after.clock_s - hand.offset.clock_s) - after.error_s - hand.offset.error_s)
+        worker.drift_s = max(0.0, abs(after.clock_s - worker.offset.clock_s) - after.error_s - worker.offset.error_s)
 
 
-def drive(lines: Sequence[Line], plan: Plan, server: Server, recorder: Recorder) -> RunInfo:
-    return _Drive(lines, plan, server, recorder).play()
+def drive(handles: Sequence[WorkerHandle], plan: Plan, server: Server, recorder: Recorder) -> RunInfo:
+    return _Driver(handles, plan, server, recorder).play()

@@ -14,10 +14,10 @@ import anyio
 
 from replayer.client.fast import FastTransport
 from replayer.client.portable import HttpxTransport
-from replayer.client.scheduler import Overseer, Scheduler
+from replayer.client.scheduler import RunControl, Scheduler
 from replayer.client.server import Server
 from replayer.client.stalls import loop_lag_ms
-from replayer.client.tally import Standing
+from replayer.client.tally import RunStats
 from replayer.client.transport import clock
 from replayer.core.limits import raise_file_limit
 from replayer.core.tables import Ending, Plan, RunInfo, Worker
@@ -25,43 +25,43 @@ from replayer.runners.recorder import Recorder
 
 
 @dataclass(frozen=True)
-class Played:
+class ShardResult:
     ending: Ending
-    standing: Standing
+    stats: RunStats
     timestamps: Literal["kernel", "user"]
     packed_lags: bytes
     busy: float  # the share of a core
 
 
 def play_local(plan: Plan, server: Server, recorder: Recorder) -> RunInfo:
-    played = play_here(plan, server, recorder)
+    result = play_shard(plan, server, recorder)
     return recorder.conclude(
-        played.ending,
-        played.standing,
-        loop_lag_ms=loop_lag_ms([played.packed_lags]),
-        timestamps=played.timestamps,
-        workers=(Worker(requests=len(plan.rows), busy=played.busy),),
+        result.ending,
+        result.stats,
+        loop_lag_ms=loop_lag_ms([result.packed_lags]),
+        timestamps=result.timestamps,
+        workers=(Worker(requests=len(plan.rows), busy=result.busy),),
     )
 
 
-def play_here(plan: Plan, server: Server, overseer: Overseer) -> Played:
+def play_shard(plan: Plan, server: Server, control: RunControl) -> ShardResult:
     link = server.link
 
-    async def play() -> Played:
+    async def play() -> ShardResult:
         transport = HttpxTransport(link) if link.transport == "httpx" else FastTransport(link)
-        scheduler = Scheduler(plan, server, transport, overseer)
+        scheduler = Scheduler(plan, server, transport, control)
         began, spent_s = clock(), time.thread_time()
         ending = await scheduler.play()
         busy = round((time.thread_time() - spent_s) / (clock() - began), 3)
-        return Played(ending, scheduler.standing(), transport.timestamps, scheduler.stalls.packed_lags(), busy)
+        return ShardResult(ending, scheduler.stats(), transport.timestamps, scheduler.stalls.packed_lags(), busy)
 
     raise_file_limit()
     with _quiet_collector(off=link.transport == "fast"):
         return _run_loop(play)
 
 
-def _run_loop(play: Callable[[], Awaitable[Played]]) -> Played:
-    def run() -> Played:
+def _run_loop(play: Callable[[], Awaitable[ShardResult]]) -> ShardResult:
+    def run() -> ShardResult:
         return anyio.run(play, backend_options={"use_uvloop": importlib.util.find_spec("uvloop") is not None})
 
     try:

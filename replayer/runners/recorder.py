@@ -11,7 +11,7 @@ from typing import Any
 
 from replayer.client.link import Link
 from replayer.client.server import Server
-from replayer.client.tally import GiveUp, Standing
+from replayer.client.tally import GiveUp, RunStats
 from replayer.client.transport import clock
 from replayer.core.journal import Journal, Row, packed
 from replayer.core.tables import Ending, Plan, Run, RunInfo, run_info
@@ -19,7 +19,7 @@ from replayer.results.store import begin_run, end_run
 
 
 class Recorder:
-    """The Overseer of a whole plan."""
+    """The RunControl of a whole plan."""
 
     def __init__(
         self,
@@ -27,11 +27,11 @@ class Recorder:
         link: Link,
         journal: Journal,
         give_up: GiveUp | None,
-        on_standing: Callable[[Standing], None],
+        on_stats: Callable[[RunStats], None],
         signals: list[int],
     ) -> None:
         self.run_id, self.give_up, self.journal = secrets.token_hex(8), give_up, journal
-        self._plan, self._link, self._on_standing, self._signals = plan, link, on_standing, signals
+        self._plan, self._link, self._on_stats, self._signals = plan, link, on_stats, signals
         self._ending: Ending | None = None
         self._started_unix_s = time.time()
 
@@ -45,26 +45,26 @@ class Recorder:
     def record(self, row: Row) -> None:
         self.journal.append(packed(row))
 
-    def hear(self, standing: Standing) -> None:
-        self._on_standing(standing)
+    def report(self, stats: RunStats) -> None:
+        self._on_stats(stats)
         rule = self.give_up
         if not self.journal.flush():
             self._ending = "disk_full"
-        elif standing.server_lost:
+        elif stats.server_lost:
             self._ending = "server_lost"
-        elif not standing.measured_left:
+        elif not stats.measured_left:
             self._ending = "complete"
-        elif rule and standing.elapsed_s >= rule.after_s and standing.misses > rule.misses:
+        elif rule and stats.elapsed_s >= rule.after_s and stats.misses > rule.misses:
             self._ending = "gave_up"
-        elif rule and standing.elapsed_s >= rule.until_s:
+        elif rule and stats.elapsed_s >= rule.until_s:
             self._ending = "deadline"
 
-    def conclude(self, ending: Ending, last: Standing, **observed: Any) -> RunInfo:
-        self._on_standing(last)
+    def conclude(self, ending: Ending, last: RunStats, **observed: Any) -> RunInfo:
+        self._on_stats(last)
         # A server that died near the end left too few refusals to be sure.
         if ending == "complete" and last.ends_badly:
             try:
-                self._link.knock()
+                self._link.check_reach()
             except OSError:
                 ending = "server_lost"
         ending = "interrupted" if self._signals else ending
@@ -76,24 +76,24 @@ def record_run(
     server: Server,
     folder: Path,
     give_up: GiveUp | None,
-    on_standing: Callable[[Standing], None],
+    on_stats: Callable[[RunStats], None],
     play: Callable[[Plan, Server, Recorder], RunInfo],
 ) -> Run:
     """Rows go to `folder` as they finish. Ctrl-C ends the run, which is saved and says so."""
-    heard: list[int] = []
-    with _hearing_signals(heard), closing(begin_run(folder, plan)) as journal:
-        info = play(plan, server, Recorder(plan, server.link, journal, give_up, on_standing, heard))
+    received: list[int] = []
+    with _deferring_signals(received), closing(begin_run(folder, plan)) as journal:
+        info = play(plan, server, Recorder(plan, server.link, journal, give_up, on_stats, received))
         run = end_run(folder, journal, info)
-    if heard and info.ending != "interrupted":  # it came while saving, and must still stop a search
+    if received and info.ending != "interrupted":  # it came while saving, and must still stop a search
         raise KeyboardInterrupt
     return run
 
 
 @contextmanager
-def _hearing_signals(heard: list[int]) -> Iterator[None]:
-    """Ctrl-C and SIGTERM are only added to `heard`, so that neither can cut a save short."""
+def _deferring_signals(received: list[int]) -> Iterator[None]:
+    """Ctrl-C and SIGTERM are only added to `received`, so that neither can cut a save short."""
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda number, _: heard.append(number)) for number in numbers}
+    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
     try:
         yield
     finally:

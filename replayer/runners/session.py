@@ -12,10 +12,10 @@ import pandas as pd
 from msgspec.structs import replace
 
 from replayer.client.link import Link, make_link
-from replayer.client.live import Live, serving
+from replayer.client.live import LiveMetrics, serve_metrics
 from replayer.client.scraper import scraping
 from replayer.client.server import Server, connect
-from replayer.client.tally import GiveUp, Standing
+from replayer.client.tally import GiveUp, RunStats
 from replayer.core.errors import InputError, flag_name
 from replayer.core.settings import Replica, Target
 from replayer.core.tables import Plan, Run
@@ -23,7 +23,7 @@ from replayer.core.units import parse_duration
 from replayer.results.manifest import ClientFacts, ColdStart, ServerFacts
 from replayer.results.store import save_run, with_metrics
 from replayer.runners.listener import Listener
-from replayer.runners.pool import Crew, open_crew
+from replayer.runners.pool import WorkerPool, open_pool
 from replayer.workload.scenario import Scenario
 
 _ALSO_VIRTUAL = ("urls", "virtual", "model", "tokenizer", "context_tokens", "timeout", "labels")
@@ -71,11 +71,11 @@ def open_benches(
     with ExitStack() as stack:
         live = None
         if first.serve_metrics is not None:
-            live = Live()
-            listener.note(f"Live metrics: {stack.enter_context(serving(live, first.serve_metrics))}")
-        crew = stack.enter_context(open_crew(first, listener.note))
+            live = LiveMetrics()
+            listener.note(f"LiveMetrics metrics: {stack.enter_context(serve_metrics(live, first.serve_metrics))}")
+        pool = stack.enter_context(open_pool(first, listener.note))
         benches = [
-            _socket_bench(stack, each, scenario.simulator, plan, crew, live, listener, patience_s) for each in targets
+            _socket_bench(stack, each, scenario.simulator, plan, pool, live, listener, patience_s) for each in targets
         ]
         del plan
         yield benches
@@ -86,8 +86,8 @@ def _socket_bench(
     target: Target,
     replica: Replica,
     plan: Plan,
-    crew: Crew,
-    live: Live | None,
+    pool: WorkerPool,
+    live: LiveMetrics | None,
     listener: Listener,
     patience_s: float | None,
 ) -> Bench:
@@ -100,18 +100,18 @@ def _socket_bench(
         target = replace(target, urls=(stack.enter_context(embedded(replica)),))
     server = connect(make_link(target, plan.headers, embedded=simulator is not None), target, plan, patience_s)
     identity, scraped = server.identity, stack.enter_context(scraping(server.link, target))
-    crew.meet(server)
+    pool.add_server(server)
 
     def play(plan: Plan, folder: Path, give_up: GiveUp | None) -> Run:
-        def hear(standing: Standing) -> None:
+        def report(stats: RunStats) -> None:
             if live:
-                live.hear(standing)
-            listener.progress(standing.progress(plan.duration_s))
+                live.report(stats)
+            listener.progress(stats.progress(plan.duration_s))
 
         if live:
             live.begin(None if plan.concurrency else plan.rate_rps, simulated=identity.simulated)
         before = scraped()[-1:]
-        run = crew.play(plan, server, folder, give_up, hear)
+        run = pool.play(plan, server, folder, give_up, report)
         if live:
             live.end()
         if not (samples := before + scraped()):

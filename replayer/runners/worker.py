@@ -11,43 +11,44 @@ from array import array
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
-from typing import IO, NoReturn
+from typing import NoReturn
 
 from replayer.client.server import Server
-from replayer.client.tally import GiveUp, Standing
+from replayer.client.tally import GiveUp, RunStats
 from replayer.client.transport import clock
 from replayer.core.journal import Row, packed
 from replayer.core.tables import Ending, Plan
 from replayer.core.version import __version__
-from replayer.runners.local import Played, play_here
-from replayer.runners.pipe import receive, send
+from replayer.runners.local import ShardResult, play_shard
+from replayer.runners.process import parent_connection
 
 LEASE_S = 5.0
 
 
 @dataclass(frozen=True)
-class News:
+class PollReply:
     """The answer to a poll. Each row is in one of them."""
 
     ready: bool
     request_ids: "array[int]"
     records: bytes
-    standing: Standing | None
-    played: Played | None  # in the last one
+    stats: RunStats | None
+    result: ShardResult | None  # in the last one
     fault: str | None
 
 
-def whereabouts() -> str:
+def network_id() -> str:
     """The same for processes to which `localhost` is the same."""
     with suppress(OSError):
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text()}{Path('/proc/self/ns/net').readlink()}"
     return socket.gethostname()
 
 
-class _Shift:
-    """The Overseer of one shard. The load's thread writes here, and the driver's polls read."""
+class _ShardRun:
+    """The RunControl of one shard. The load's thread writes here, and the driver's polls read."""
 
     def __init__(self, shard: Plan, number: int, run_id: str, give_up: GiveUp | None) -> None:
         self.run_id, self.give_up = run_id, give_up
@@ -55,8 +56,8 @@ class _Shift:
         self._rows: deque[tuple[int, bytes]] = deque()
         self._ready, self._start, self._polled_at = False, math.inf, math.inf
         self._ending: Ending | None = None
-        self._standing: Standing | None = None
-        self._played: Played | None = None
+        self._stats: RunStats | None = None
+        self._result: ShardResult | None = None
         self._fault: str | None = None
 
     def start_at(self) -> float:
@@ -70,36 +71,36 @@ class _Shift:
         row.request_id, row.worker = self._ids[row.request_id], self._number
         self._rows.append((row.request_id, packed(row)))
 
-    def hear(self, standing: Standing) -> None:
-        self._standing = standing
+    def report(self, stats: RunStats) -> None:
+        self._stats = stats
 
     def play(self, server: Server) -> None:
         try:
-            self._played = play_here(self._shard, server, self)
+            self._result = play_shard(self._shard, server, self)
         except Exception as error:  # as a traceback it would reach Ray's logs
             self._fault = server.link.scrub(f"it failed with {error!r}")
 
-    def poll(self, start_at: float, ending: Ending | None) -> News:
+    def poll(self, start_at: float, ending: Ending | None) -> PollReply:
         self._polled_at, self._start, self._ending = clock(), start_at, self.ending() or ending
-        played, fault = self._played, self._fault  # read first, so that no row can come after them
+        result, fault = self._result, self._fault  # read first, so that no row can come after them
         rows = [self._rows.popleft() for _ in range(len(self._rows))]
         ids, records = array("q", (row[0] for row in rows)), b"".join(row[1] for row in rows)
-        return News(self._ready, ids, records, played.standing if played else self._standing, played, fault)
+        return PollReply(self._ready, ids, records, result.stats if result else self._stats, result, fault)
 
 
-class Desk:
-    """What the driver may ask. Each call returns at once."""
+class WorkerService:
+    """What the driver may call. Each call returns at once."""
 
     def __init__(self) -> None:
-        self.shifts: SimpleQueue[tuple[_Shift, Server]] = SimpleQueue()
+        self.to_play: SimpleQueue[tuple[_ShardRun, Server]] = SimpleQueue()
 
-    def hello(self) -> tuple[str, str]:
-        return __version__, whereabouts()
+    def identify(self) -> tuple[str, str]:
+        return __version__, network_id()
 
-    def knock(self, server: Server) -> tuple[str, str | None]:
+    def check_reach(self, server: Server) -> tuple[str, str | None]:
         """This host's address, and why it cannot reach the server, if so."""
         try:
-            return server.link.knock(), None
+            return server.link.check_reach(), None
         except OSError as error:
             return socket.gethostname(), str(error)
 
@@ -107,38 +108,39 @@ class Desk:
         return clock(), time.time()
 
     def load(self, shard: Plan, number: int, run_id: str, give_up: GiveUp | None) -> None:
-        self._shift = _Shift(shard, number, run_id, give_up)
+        self._run = _ShardRun(shard, number, run_id, give_up)
 
     def begin(self, server: Server) -> None:
-        self._shift.poll(math.inf, None)
-        self.shifts.put((self._shift, server))
+        self._run.poll(math.inf, None)
+        self.to_play.put((self._run, server))
 
-    def poll(self, start_at: float, ending: Ending | None) -> News:
-        return self._shift.poll(start_at, ending)
+    def poll(self, start_at: float, ending: Ending | None) -> PollReply:
+        return self._run.poll(start_at, ending)
 
 
-def _answer(desk: Desk, questions: IO[bytes], answers: IO[bytes]) -> NoReturn:
-    """The pipes close however the parent ends, and the load must end with it."""
+def _answer_calls(service: WorkerService, parent: Connection) -> NoReturn:
+    """The connection closes however the parent ends, and the load must end with it."""
     try:
         while True:
-            message = receive(questions)
+            message = parent.recv_bytes()
             try:
                 name, arguments = pickle.loads(message)
-                answer = getattr(desk, name)(*arguments)
+                result = getattr(service, name)(*arguments)
             except Exception as error:
-                answer = RuntimeError(f"it failed with {type(error).__name__}; are its packages those of the driver?")
-            send(answers, pickle.dumps(answer))
+                cause = type(error).__name__
+                result = RuntimeError(f"it failed with {cause}, perhaps since its packages differ from the driver's")
+            parent.send(result)
     finally:
         os._exit(0)
 
 
 def serve() -> NoReturn:
-    desk, answers = Desk(), os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # so that no stray print can pass for an answer
-    threading.Thread(target=_answer, args=(desk, sys.stdin.buffer, answers), daemon=True).start()
+    service = WorkerService()
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # nobody reads its stdout
+    threading.Thread(target=_answer_calls, args=(service, parent_connection()), daemon=True).start()
     while True:
-        shift, server = desk.shifts.get()
-        shift.play(server)
+        shard_run, server = service.to_play.get()
+        shard_run.play(server)
 
 
 if __name__ == "__main__":
