@@ -72,7 +72,7 @@ def open_benches(
         live = None
         if first.serve_metrics is not None:
             live = LiveMetrics()
-            listener.note(f"LiveMetrics metrics: {stack.enter_context(serve_metrics(live, first.serve_metrics))}")
+            listener.note(f"Live metrics: {stack.enter_context(serve_metrics(live, first.serve_metrics))}")
         pool = stack.enter_context(open_pool(first, listener.note))
         benches = [
             _socket_bench(stack, each, scenario.simulator, plan, pool, live, listener, patience_s) for each in targets
