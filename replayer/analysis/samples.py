@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from replayer.analysis.results import Distribution
+from replayer.core.latency import latency_s, tokens_after_first
 from replayer.core.tables import Flags, Floats, Ints, Outcome, Run
 
 PERCENTILES = (50, 90, 95, 99)
@@ -109,8 +110,7 @@ class Columns:
 
     @property
     def tokens_after_first(self) -> Floats:
-        """The first chunk can stand for many tokens: its own, and reasoning that was not streamed."""
-        return self["completion_tokens"] - np.fmax(self["tokens_at_first"], 1)
+        return tokens_after_first(self.__getitem__)
 
     def would_give(self, metric: str) -> Flags:
         """The requests that have this figure if they succeed. Only their failures are among its samples."""
@@ -121,14 +121,7 @@ class Columns:
 
     def measured(self, metric: str) -> Floats:
         """Seconds for each request, whatever its outcome. NaN where there is no such figure."""
-        if metric == "tpot":
-            later = self.tokens_after_first
-            # An answer that came in one piece shows no pace.
-            intervals = np.where((later > 0) & (self["chunks"] > 1), later, np.nan)
-            return (self["end_s"] - self["first_token_s"]) / intervals
-        return (
-            self["queue_s"] if metric == "queue" else self.since_due("first_token_s" if metric == "ttft" else "end_s")
-        )
+        return self["queue_s"] if metric == "queue" else latency_s(metric, self.__getitem__)
 
     def judged(self, metric: str) -> Floats:
         """As an SLO sees them: a failure is infinite, and an unfinished request counts for what it has waited."""

@@ -19,13 +19,15 @@ import pyarrow.parquet as pq
 
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.journal import Journal, read_info, read_journal
+from replayer.core.latency import LATENCIES, latency_s
 from replayer.core.records import FORMAT, SEARCH_FORMAT
-from replayer.core.tables import OBSERVED, Gaps, Outcome, Plan, Run, RunInfo, planned_rows, run_info, run_rows
+from replayer.core.tables import OBSERVED, Floats, Gaps, Outcome, Plan, Run, RunInfo, planned_rows, run_info, run_rows
 
 _REQUESTS, _GAPS, _PLAN, _JOURNAL = "requests.parquet", "gaps.parquet", "plan.parquet", "rows.journal"
 _METRICS = "metrics.parquet"
 _GAP_SCHEMA = pa.schema({"request_id": pa.int64(), "gaps_us": pa.list_(pa.uint32())})
 _ROW_GROUP = 1 << 16
+_LATENCY_COLUMNS = {f"{metric}_ms": metric for metric in LATENCIES}
 
 
 class _FileMetadata(msgspec.Struct):
@@ -91,7 +93,7 @@ def save_run(folder: Path, run: Run) -> Run:
         for gaps in run.gaps():
             lists = pa.ListArray.from_arrays(gaps.offsets.astype(np.int32), gaps.gaps_us)
             writer.write_table(pa.table([gaps.request_id, lists], schema=_GAP_SCHEMA))
-    _write_rows(folder / _REQUESTS, run.rows, run.info)
+    _write_rows(folder / _REQUESTS, _with_latencies(run.rows), run.info)
     for name in (_PLAN, _JOURNAL):
         (folder / name).unlink(missing_ok=True)
     return with_metrics(folder, Run(run.rows, _saved_gaps(folder / _GAPS), run.info), run.metrics)
@@ -165,6 +167,19 @@ def _journal_run(folder: Path, info: RunInfo | None) -> Run:
     return Run(run_rows(planned, columns), gaps, info or killed)
 
 
+def _with_latencies(rows: pd.DataFrame) -> pd.DataFrame:
+    """For those who read the file themselves. As in the summary, only a success has latencies."""
+
+    def column(name: str) -> Floats:
+        return rows[name].to_numpy(float, na_value=np.nan)
+
+    ok = rows["outcome"] == Outcome.OK.value
+    rows = rows.copy(deep=False)
+    for name, metric in _LATENCY_COLUMNS.items():
+        rows[name] = np.where(ok, 1000 * latency_s(metric, column), np.nan)
+    return rows
+
+
 def _write_rows(path: Path, rows: pd.DataFrame, info: RunInfo) -> None:
     schema = pa.Schema.from_pandas(rows, preserve_index=False)
     schema = schema.with_metadata({**schema.metadata, b"replayer": msgspec.json.encode(_FileMetadata(FORMAT, info))})
@@ -187,9 +202,9 @@ def _read_rows(path: Path) -> tuple[pd.DataFrame, RunInfo]:
     with _reading(path) as file:
         stamp = (file.schema_arrow.metadata or {})[b"replayer"]
         check_format(msgspec.json.decode(stamp)["format"], path)
-        return file.read(use_threads=False).to_pandas(use_threads=False), msgspec.json.decode(
-            stamp, type=_FileMetadata
-        ).info
+        names = [name for name in file.schema_arrow.names if name not in _LATENCY_COLUMNS]
+        rows = file.read(names, use_threads=False).to_pandas(use_threads=False)
+        return rows, msgspec.json.decode(stamp, type=_FileMetadata).info
 
 
 def _saved_gaps(path: Path) -> Callable[[], Iterator[Gaps]]:
