@@ -41,7 +41,7 @@ class Identity:
 
 def unreachable(link: Link, address: Address, error: Exception) -> NoAnswerError:
     cause = link.scrub(str(error) or type(error).__name__)
-    advice = "Check --url and that the server is up, or let it start with --wait 5m."
+    advice = "Check --url and that the server is up, or add --wait 5m to wait for it."
     if "CERTIFICATE_VERIFY_FAILED" in cause:
         advice = "If the server has a private certificate authority, name its file with --ca-file."
     elif "SSL" in cause or isinstance(error, ssl.SSLError):
@@ -53,7 +53,7 @@ def check_access(link: Link, address: Address, status: int | None, message: str)
     """Raise for the statuses that mean a wrong key or address, whatever was asked."""
     if status in (401, 403):
         if link.headers.keys() & {"authorization", "api-key"}:
-            advice = "Check the key that was sent: that in REPLAYER_API_KEY, or the one from --api-key-env or --header."
+            advice = "A key was sent. Check the one in REPLAYER_API_KEY, --api-key-env or --header."
         else:
             advice = "No key was sent. Put it in REPLAYER_API_KEY, or name its variable with --api-key-env."
             if os.environ.get("OPENAI_API_KEY"):
@@ -83,21 +83,21 @@ def identify(client: httpx.Client, link: Link, address: Address, target: Target,
         models = {unlisted: {}}
     asked = target.model or next((name for name in wanted if name in models), address.deployment)
     model, notes = _choose_model(list(models), asked, address, strict=profile.lists_every_model)
-    entry, stated = models.get(model, {}), profile.describe(get)
+    entry, info = models.get(model, {}), profile.describe(get)
     # A LoRA adapter has the limit of the model under it.
     listed_context = entry.get("max_model_len") or models.get(str(entry.get("parent")), {}).get("max_model_len")
     return Identity(
         address=address,
         dialect=profile.name,
         model=model,
-        context_tokens=target.context_tokens or least_count(listed_context, stated.context_tokens),
-        max_input_tokens=least_count(stated.max_input_tokens),
+        context_tokens=target.context_tokens or least_count(listed_context, info.context_tokens),
+        max_input_tokens=least_count(info.max_input_tokens),
         simulated=entry.get("simulated") is True,
-        version=None if stated.version is None else link.scrub(str(stated.version)),
+        version=None if info.version is None else link.scrub(str(info.version)),
         models=tuple(models),
-        slots=least_count(stated.slots),
-        priority_sign=stated.priority_sign,
-        priority_note=stated.priority_note,
+        slots=least_count(info.slots),
+        priority_sign=info.priority_sign,
+        priority_note=info.priority_note,
         ready_s=ready_s,
         notes=notes,
     )
@@ -149,7 +149,7 @@ def _first_answer(client: httpx.Client, link: Link, address: Address, wait_s: fl
             if status not in (502, 503, 504):
                 return status, body, ready_s
             message = link.scrub(error_message(body))
-            problem = NoAnswerError(f"{address} is not ready (HTTP {status}: {message}). Let it start with --wait 5m.")
+            problem = NoAnswerError(f"{address} is not ready (HTTP {status}: {message}). Add --wait 5m to wait for it.")
         if time.monotonic() >= began + wait_s:
             raise problem
         time.sleep(0.25)

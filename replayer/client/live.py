@@ -13,10 +13,10 @@ from replayer.core.errors import InputError
 from replayer.core.tables import Outcome
 
 _HISTOGRAMS = {
-    "ttft": "From due to the first token, of successes.",
-    "tpot": "A success's mean time for each token after its first.",
-    "e2e": "From due to the last token, of successes.",
-    "send_lag": "From due to sent.",
+    "ttft": "Time from a successful request's due time to its first token.",
+    "tpot": "A successful request's mean time per token, after its first.",
+    "e2e": "Time from a successful request's due time to its last token.",
+    "send_lag": "How long after its due time a request was sent.",
 }
 _ENDS = [outcome.value for outcome in Outcome if outcome not in (Outcome.UNFINISHED, Outcome.NOT_SENT)]
 
@@ -52,11 +52,13 @@ class LiveMetrics(Collector):
             return metric
 
         ended = (("_total", {"outcome": outcome}, total.ended[outcome]) for outcome in _ENDS)
-        yield family("requests_sent", "counter", "Retries included.", ("_total", {}, total.sent))
-        yield family("requests_ended", "counter", "By how they ended.", *ended)
-        yield family("output_tokens", "counter", "By the server's counts.", ("_total", {}, total.output_tokens))
-        yield family("requests_open", "gauge", "Sent, and not yet ended.", ("", {}, total.open))
-        yield family("planned_requests_per_second", "gauge", "The mean of this run.", ("", {}, self._rate_rps))
+        yield family("requests_sent", "counter", "Requests sent, including retries.", ("_total", {}, total.sent))
+        yield family("requests_ended", "counter", "Requests that have ended, by outcome.", *ended)
+        yield family(
+            "output_tokens", "counter", "Output tokens, as the server counts them.", ("_total", {}, total.output_tokens)
+        )
+        yield family("requests_open", "gauge", "Requests in flight.", ("", {}, total.open))
+        yield family("planned_requests_per_second", "gauge", "The current run's mean rate.", ("", {}, self._rate_rps))
         yield family("workers", "gauge", "Processes that send the load.", ("", {}, total.workers))
         for name, text in _HISTOGRAMS.items():
             *counts, sum_s = total.histograms[name]

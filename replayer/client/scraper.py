@@ -49,7 +49,7 @@ def _page(client: httpx.Client, source: _MetricsSource) -> MetricsPage:
 
 
 def _configure(link: Link, target: Target) -> _ScraperConfig:
-    """For the sources that have something to say."""
+    """For the sources that give metrics."""
     interval_s = parse_duration(target.metrics_interval, "--metrics-interval")
     if 0 < interval_s < _SHORTEST_INTERVAL_S:
         raise InputError("--metrics-interval must be 50ms or more, or 0 for no metrics.")

@@ -31,7 +31,7 @@ _LEAST_LENGTHS = (16, 256)  # to try where a server refuses to give one token, a
 _LOST_WITHOUT = {
     "stream_options": "streams may carry no token counts",
     "ignore_eos": "answers may be shorter than planned",
-    "priority": "every request is served alike",
+    "priority": "it will treat every request alike",
     "min_tokens": "some tokens may stream as no text",
 }
 
@@ -129,11 +129,11 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
         else:
             notes.append(f"A trial request failed ({link.scrub(first.error or '')}). The run goes ahead.")
     if "usage" not in wording.method:
-        notes.append("The server gave no usable prompt_tokens, so prompt lengths could not be checked before the run.")
+        notes.append("The server reports no usable prompt_tokens, so prompt lengths could not be checked in advance.")
     if not profile.length_pins:
-        notes.append("This server cannot be held to an output length, so answers may be shorter than planned.")
+        notes.append("This server has no way to force an output length, so answers may be shorter than planned.")
     if plan.rows["output_tokens"].min() < api.least_tokens:
-        notes.append(f"The server refuses to give under {api.least_tokens} tokens, so no request asks for fewer.")
+        notes.append(f"The server refuses outputs under {api.least_tokens} tokens, so shorter ones are raised to that.")
     if (most_input := identity.max_input_tokens) and most_input < (identity.context_tokens or 0) - 1:
         notes.append(f"The server takes prompts of {most_input:,} tokens at most. Longer ones are sent, and will fail.")
     if plan.ranks and identity.priority_note:
@@ -191,7 +191,7 @@ def _common_identity(identities: list[Identity], link: Link) -> Identity:
     for address, other in zip(link.addresses, identities, strict=True):
         if (other.model, other.dialect, other.simulated) != (first.model, first.dialect, first.simulated):
             raise InputError(
-                f"{address} ({other.dialect}, {other.model!r}) is not like {link.addresses[0]} "
+                f"{address} ({other.dialect}, {other.model!r}) differs from {link.addresses[0]} "
                 f"({first.dialect}, {first.model!r}). Several URLs must be replicas of one server."
             )
     return replace(
@@ -263,7 +263,7 @@ def _accepted_length(send: SendTrial, link: Link, plainest: Api, refused: Callab
             if not refused(answer := send(api, _trial_text())):
                 return api, answer
     advice = "Check --extra-body." if plainest.extra_body else "Check --model, or try another --api."
-    raise InputError(f"{link.addresses[0]} refuses the plainest request ({errors[0]}). {advice}")
+    raise InputError(f"{link.addresses[0]} refuses even the plainest request ({errors[0]}). {advice}")
 
 
 def _route_wording(client: httpx.Client, address: Address, identity: Identity) -> Wording | None:

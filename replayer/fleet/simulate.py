@@ -18,7 +18,7 @@ from replayer.fleet.control import Controller, Observation
 from replayer.fleet.layout import Admission, Fleet, Loss
 from replayer.fleet.routing import Door, Member, Pool
 from replayer.runners.clients import GAUGE_SAMPLES, Clients
-from replayer.simulator.engine import Engine, Request, Span
+from replayer.simulator.engine import Engine, Request, StepSpan
 from replayer.simulator.hardware import QUEUE_FULL, EngineConfig
 
 LOST = "The replica was lost."
@@ -47,7 +47,9 @@ def simulate(plan: Plan, config: EngineConfig, fleet: Fleet, controller: Control
     play.run()
     members = play.members
     firsts = np.cumsum([0, *(member.engine.steps - (member.number << _STEP_BITS) for member in members)])
-    spans = np.concatenate([[], *(np.frombuffer(member.spans) for member in members)]).reshape(-1, len(Span._fields))
+    spans = np.concatenate([[], *(np.frombuffer(member.spans) for member in members)]).reshape(
+        -1, len(StepSpan._fields)
+    )
     for member in members:
         del member.spans[:]
     run = play.clients.run(spans, lambda steps: firsts[steps >> _STEP_BITS] + (steps & (1 << _STEP_BITS) - 1))

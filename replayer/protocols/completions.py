@@ -23,7 +23,7 @@ class _Message(msgspec.Struct, gc=False):
     refusal: str | None = None
 
 
-class _Choice(msgspec.Struct, gc=False):
+class _CompletionChoice(msgspec.Struct, gc=False):
     """Of a completion or of a chat, since a gateway may translate one API into the other."""
 
     delta: _Message | None = None
@@ -35,7 +35,7 @@ class _Choice(msgspec.Struct, gc=False):
 class _CompletionEvent(msgspec.Struct, gc=False):
     """The fields that come once a reply are loosely typed, so that none can spoil it."""
 
-    choices: list[_Choice] | None = None
+    choices: list[_CompletionChoice] | None = None
     usage: Any = None
     metrics: Any = None  # vLLM
     timings: Any = None  # llama.cpp

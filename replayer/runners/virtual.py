@@ -7,7 +7,7 @@ import numpy as np
 
 from replayer.core.tables import Plan, Run
 from replayer.runners.clients import GAUGE_SAMPLES, Clients
-from replayer.simulator.engine import Engine, Span
+from replayer.simulator.engine import Engine, StepSpan
 from replayer.simulator.hardware import EngineConfig
 
 
@@ -33,4 +33,4 @@ def play_virtual(plan: Plan, config: EngineConfig, timeout_s: float) -> Run:
             clients.send()
         else:
             clients.alarm()
-    return clients.run(np.array(spans).reshape(-1, len(Span._fields)))
+    return clients.run(np.array(spans).reshape(-1, len(StepSpan._fields)))

@@ -21,7 +21,7 @@ class _Freed:
 
 
 @dataclass(slots=True)
-class _Run:
+class _BlockRun:
     cached: int = 0  # its leading blocks that are stored
     held: int = 0  # of those, the ones in use
     holders: Counter[int] = field(default_factory=Counter)  # by how many blocks they hold
@@ -30,7 +30,7 @@ class _Run:
 
 class PrefixCache:
     def __init__(self) -> None:
-        self.runs: dict[Hashable, _Run] = {}
+        self.runs: dict[Hashable, _BlockRun] = {}
         self._free: OrderedDict[_Freed, None] = OrderedDict()  # oldest first
         self._free_blocks = 0
 
@@ -63,7 +63,7 @@ class PrefixCache:
         """A request that held the path's first `before` blocks holds `after`. Gives the change in blocks in use."""
         change = 0
         for key, blocks in _within(path, after):
-            run = self.runs.get(key) or self.runs.setdefault(key, _Run())
+            run = self.runs.get(key) or self.runs.setdefault(key, _BlockRun())
             run.holders[blocks] += 1
             change += max(0, blocks - run.held)
             revived = min(blocks, run.cached) - run.held

@@ -27,7 +27,7 @@ def embedded(replica: Replica) -> Iterator[str]:
             watchdog.cancel()
             if not url:
                 raise NoAnswerError(
-                    "The simulated server did not start. Try `replayer serve` to see why, or --virtual."
+                    "The simulated server did not start. Run `replayer serve` to see why, or use --virtual."
                 )
             yield url
         finally:

@@ -44,7 +44,7 @@ class Request:
     offset: int = 0  # while it decodes, it has `offset + s` tokens stored at the start of step s
 
 
-class Span(NamedTuple):
+class StepSpan(NamedTuple):
     """Steps taken back to back on one batch. Step i of them takes `first_s + i * growth_s`."""
 
     start_s: float
@@ -119,7 +119,7 @@ class Engine:
         elif request.order < 0:
             self.incoming.remove(request)
 
-    def step(self, until_s: float = -math.inf) -> Span:
+    def step(self, until_s: float = -math.inf) -> StepSpan:
         """Take the next step, and any like it that start before `until_s`. There must be something to do."""
         config, roofline, decoding = self.config, self.config.roofline, self.decoding
         start_s = self.next_step_s
@@ -171,7 +171,7 @@ class Engine:
                 self._stop_decoding(request)
                 request.end_s, self._blocked = self.now_s, False
                 self.finished.append(request)
-        return Span(start_s, steps, first_s, growth_s)
+        return StepSpan(start_s, steps, first_s, growth_s)
 
     def _arrive(self, request: Request) -> None:
         config = self.config

@@ -6,7 +6,7 @@ from typing import Any
 
 from replayer.core.errors import InputError, suggest
 from replayer.core.settings import Replica, Timing
-from replayer.simulator.models import WEIGHT_BYTES, Model, find_model
+from replayer.simulator.models import WEIGHT_BYTES, ModelShape, find_model
 
 BLOCK_TOKENS = 16
 QUEUE_FULL = "The queue is full."
@@ -140,7 +140,9 @@ def configure(replica: Replica) -> EngineConfig:
 
     if pool_blocks(replica.gpus) < 1:
         enough = next((count for count in splits if pool_blocks(count) > 0), None)
-        advice = "Raise that share" if replica.gpu_memory_utilization < 1 else "Quantize it"
+        advice = (
+            "Raise gpu_memory_utilization" if replica.gpu_memory_utilization < 1 else "Set quantization to fp8 or int4"
+        )
         raise InputError(
             f"{name} does not fit on {replica.gpus} x {replica.gpu}: its {model.weight_bytes / _GIB:.1f} GiB "
             f"of weights leave no room for a KV cache at gpu_memory_utilization {replica.gpu_memory_utilization:g}. "
@@ -204,7 +206,7 @@ def _calibrated(replica: Replica, timing: Timing) -> EngineConfig:
     )
 
 
-def _roofline(model: Model, gpu: Gpu, gpus: int, kv_element_bytes: int) -> Roofline:
+def _roofline(model: ModelShape, gpu: Gpu, gpus: int, kv_element_bytes: int) -> Roofline:
     flops = gpus * gpu.tflops * 1e12 * _COMPUTE_EFFICIENCY
     layer_flops = flops * (2 if gpu.fp8 and model.quantization == "fp8" else 1)
     bytes_per_s = gpus * gpu.memory_gb_per_s * 1e9 * MEMORY_EFFICIENCY

@@ -12,8 +12,8 @@ from time import perf_counter
 
 from replayer.simulator.engine import Engine, Request
 from replayer.simulator.hardware import EngineConfig
-from replayer.simulator.metrics import Metrics
-from replayer.simulator.wire import Ask
+from replayer.simulator.metrics import ReplicaMetrics
+from replayer.simulator.wire import ParsedRequest
 
 _TIMER_S = 0.001  # the loop rounds a shorter wait down to none, and would spin
 
@@ -37,12 +37,12 @@ class LiveEngine:
         self._open: dict[Request, Generation] = {}
         self._awake = False
         self._step_under_way = False
-        self._metrics = Metrics(self._engine)
+        self._metrics = ReplicaMetrics(self._engine)
 
-    def submit(self, ask: Ask) -> Generation:
+    def submit(self, parsed: ParsedRequest) -> Generation:
         arrival_s = perf_counter() + self._engine.config.front_end_s
-        request = Request(arrival_s, ask.prompt_tokens, ask.output_tokens, ask.priority, ask.path)
-        generation = self._open[request] = Generation(request, ask.stream, ask.finish_reason)
+        request = Request(arrival_s, parsed.prompt_tokens, parsed.output_tokens, parsed.priority, parsed.path)
+        generation = self._open[request] = Generation(request, parsed.stream, parsed.finish_reason)
         self._engine.add(request)
         if not self._awake:
             self._awake = True

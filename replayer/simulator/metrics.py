@@ -17,8 +17,8 @@ _SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in
 _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 
 
-class _Histogram:
-    """The library's own takes two locks and scans its buckets, which is too dear to do for every token."""
+class _FastHistogram:
+    """The library's own takes two locks and scans its buckets, which is too slow to do for every token."""
 
     def __init__(self, name: str, meaning: str, edges: Sequence[float]) -> None:
         self._name, self._meaning, self._edges = name, meaning, [*edges, math.inf]
@@ -39,22 +39,24 @@ class _Histogram:
         return metric
 
 
-class Metrics(Collector):
+class ReplicaMetrics(Collector):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._successes = {"length": 0, "stop": 0}
         self.prompt_tokens = 0
         self.generation_tokens = 0
-        self.lag = _Histogram(LAG_METRIC, "How long after a step's end its tokens had been written.", _SECONDS)
-        self.ttft = _Histogram("vllm:time_to_first_token_seconds", "From receipt to the first token.", _SECONDS)
-        self.itl = _Histogram("vllm:inter_token_latency_seconds", "Between a request's tokens.", _SECONDS)
-        self._e2e = _Histogram("vllm:e2e_request_latency_seconds", "From receipt to the last token.", _SECONDS)
-        self._queue = _Histogram("vllm:request_queue_time_seconds", "Waiting for the first admission.", _SECONDS)
-        self._prefill = _Histogram("vllm:request_prefill_time_seconds", "From admission to the first token.", _SECONDS)
-        self._decode = _Histogram("vllm:request_decode_time_seconds", "From the first token to the last.", _SECONDS)
-        self._tpot = _Histogram("vllm:request_time_per_output_token_seconds", "A request's mean gap.", _SECONDS)
-        self._prompt = _Histogram("vllm:request_prompt_tokens", "A request's prompt length.", _TOKENS)
-        self._output = _Histogram("vllm:request_generation_tokens", "A request's output length.", _TOKENS)
+        self.lag = _FastHistogram(LAG_METRIC, "How long after a step's end its tokens had been written.", _SECONDS)
+        self.ttft = _FastHistogram("vllm:time_to_first_token_seconds", "From receipt to the first token.", _SECONDS)
+        self.itl = _FastHistogram("vllm:inter_token_latency_seconds", "Between a request's tokens.", _SECONDS)
+        self._e2e = _FastHistogram("vllm:e2e_request_latency_seconds", "From receipt to the last token.", _SECONDS)
+        self._queue = _FastHistogram("vllm:request_queue_time_seconds", "Waiting for the first admission.", _SECONDS)
+        self._prefill = _FastHistogram(
+            "vllm:request_prefill_time_seconds", "From admission to the first token.", _SECONDS
+        )
+        self._decode = _FastHistogram("vllm:request_decode_time_seconds", "From the first token to the last.", _SECONDS)
+        self._tpot = _FastHistogram("vllm:request_time_per_output_token_seconds", "A request's mean gap.", _SECONDS)
+        self._prompt = _FastHistogram("vllm:request_prompt_tokens", "A request's prompt length.", _TOKENS)
+        self._output = _FastHistogram("vllm:request_generation_tokens", "A request's output length.", _TOKENS)
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -93,7 +95,7 @@ class Metrics(Collector):
         pool["enable_prefix_caching"] = config.prefix_caching
         yield _metric("cache_config_info", "The KV pool.", [({key: str(value) for key, value in pool.items()}, 1)])
         for histogram in vars(self).values():
-            if isinstance(histogram, _Histogram):
+            if isinstance(histogram, _FastHistogram):
                 yield histogram.metric(labels)
 
 

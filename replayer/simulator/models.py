@@ -15,7 +15,7 @@ _MOST_CONFIG_BYTES = 2_000_000
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelShape:
     layers: int
     hidden_size: int
     intermediate_size: int
@@ -67,15 +67,15 @@ class Model:
 
 
 MODELS = {
-    "llama-3.2-1b": Model(16, 2048, 8192, 32, 8, 64, 128_256, 131_072, tied_embeddings=True),
-    "llama-3.1-8b": Model(32, 4096, 14_336, 32, 8, 128, 128_256, 131_072),
-    "qwen3-8b": Model(36, 4096, 12_288, 32, 8, 128, 151_936, 40_960),
-    "qwen3-14b": Model(40, 5120, 17_408, 40, 8, 128, 151_936, 40_960),
-    "llama-3.3-70b": Model(80, 8192, 28_672, 64, 8, 128, 128_256, 131_072),
+    "llama-3.2-1b": ModelShape(16, 2048, 8192, 32, 8, 64, 128_256, 131_072, tied_embeddings=True),
+    "llama-3.1-8b": ModelShape(32, 4096, 14_336, 32, 8, 128, 128_256, 131_072),
+    "qwen3-8b": ModelShape(36, 4096, 12_288, 32, 8, 128, 151_936, 40_960),
+    "qwen3-14b": ModelShape(40, 5120, 17_408, 40, 8, 128, 151_936, 40_960),
+    "llama-3.3-70b": ModelShape(80, 8192, 28_672, 64, 8, 128, 128_256, 131_072),
 }
 
 
-def find_model(name: str) -> tuple[str, Model]:
+def find_model(name: str) -> tuple[str, ModelShape]:
     """`name` is a preset, a config.json, a folder that holds one, or a repository on the hub. Also gives its title."""
     if name.lower() in MODELS:
         return name.lower(), MODELS[name.lower()]
@@ -85,7 +85,7 @@ def find_model(name: str) -> tuple[str, Model]:
     elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(".json"):
         path, title = _download(name), name
     else:
-        raise InputError(f"The simulator has no model {name!r}, and it is no config.json. {suggest(name, MODELS)}")
+        raise InputError(f"The simulator has no model {name!r}, and no such file exists. {suggest(name, MODELS)}")
     try:
         if path.stat().st_size > _MOST_CONFIG_BYTES:
             raise ValueError("it is too large")
@@ -101,10 +101,12 @@ def _download(name: str) -> Path:
         return Path(hf_hub_download(name, "config.json"))
     except Exception as error:
         cause = printable(str(error), 150)
-        raise InputError(f"{name} is no file, and the hub did not give it ({cause}). Name its config.json.") from None
+        raise InputError(
+            f"Cannot download {name} from the Hugging Face Hub ({cause}). Give the path of its config.json."
+        ) from None
 
 
-def _from_config(outer: dict[str, Any]) -> Model:
+def _from_config(outer: dict[str, Any]) -> ModelShape:
     config = outer | (outer.get("text_config") or {})
 
     def size(*keys: str, default: int | None = None) -> int:
@@ -128,7 +130,7 @@ def _from_config(outer: dict[str, Any]) -> Model:
         attention += hidden * (latent + rope) + latent * heads * (plain + value) + heads * value * hidden
         latent += rope
     ungated = config.get("model_type") in ("gpt2", "opt", "gpt_neox", "gptj", "phi", "falcon", "starcoder2", "bloom")
-    return Model(
+    return ModelShape(
         layers=layers,
         hidden_size=hidden,
         intermediate_size=intermediate,

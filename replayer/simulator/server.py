@@ -1,4 +1,4 @@
-"""The simulated replica as an OpenAI-compatible server: a bare ASGI application, since it writes once a token."""
+"""The simulated replica as an OpenAI-compatible server: a plain ASGI application, since it writes once a token."""
 
 import asyncio
 import errno
@@ -51,7 +51,7 @@ def serve(replica: Replica, host: str, port: int, on_ready: Callable[[str], None
     raise_file_limit()
     with _listen(host, port) as listener:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        _Server(config, lambda: on_ready(url)).run([listener])
+        _UvicornServer(config, lambda: on_ready(url)).run([listener])
 
 
 class App:
@@ -78,25 +78,25 @@ class App:
                 case "/tokenize":
                     await _respond(send, wire.tokenize(body, self._config))
                 case _:
-                    ask = wire.parse_ask(body, path == "/v1/chat/completions", self._config)
+                    parsed = wire.parse_request(body, path == "/v1/chat/completions", self._config)
                     del body  # a long queue would otherwise hold every prompt
-                    await self._generate(ask, receive, send)
+                    await self._generate(parsed, receive, send)
         except wire.HttpError as error:
             await _respond(send, error.body, error.status)
 
-    async def _generate(self, ask: wire.Ask, receive: Receive, send: Send) -> None:
-        generation = self._engine.submit(ask)
-        reply = wire.Reply(ask, self._config.name)
+    async def _generate(self, parsed: wire.ParsedRequest, receive: Receive, send: Send) -> None:
+        generation = self._engine.submit(parsed)
+        reply = wire.ReplyEncoder(parsed, self._config.name)
         # The body has been read, so all that can still be received is the client's leaving.
         left = asyncio.ensure_future(receive())
         left.add_done_callback(lambda _: self._engine.close(generation))
         try:
             # With a queue limit, the status is not known until the request has been let in.
-            if not ask.stream or self._config.max_num_queued_reqs < math.inf:
+            if not parsed.stream or self._config.max_num_queued_reqs < math.inf:
                 await generation.changed.wait()
             if generation.request.rejected:
                 raise wire.HttpError(503, QUEUE_FULL)
-            if ask.stream:
+            if parsed.stream:
                 await _stream(generation, reply, send)
             elif not generation.closed:
                 await _respond(send, reply.whole(generation.request))
@@ -104,7 +104,7 @@ class App:
             left.cancel()
 
 
-async def _stream(generation: Generation, reply: wire.Reply, send: Send) -> None:
+async def _stream(generation: Generation, reply: wire.ReplyEncoder, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     request, sent = generation.request, 0
     while sent < request.output_tokens:
@@ -135,7 +135,7 @@ async def _respond(send: Send, body: bytes, status: int = 200, kind: bytes = b"a
     await send({"type": "http.response.body", "body": body})
 
 
-class _Server(uvicorn.Server):
+class _UvicornServer(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, on_ready: Callable[[], None]) -> None:
         super().__init__(config)
         self._on_ready = on_ready

@@ -35,13 +35,13 @@ class HttpError(Exception):
         self.body = encode({"error": {"message": message, "type": _ERROR_TYPES[status], "param": None, "code": status}})
 
 
-class _Part(msgspec.Struct):
+class _ContentPart(msgspec.Struct):
     text: str = ""
 
 
-class _Message(msgspec.Struct):
+class _ChatMessage(msgspec.Struct):
     role: str
-    content: str | list[_Part] | None = None
+    content: str | list[_ContentPart] | None = None
 
 
 class _StreamOptions(msgspec.Struct):
@@ -49,13 +49,13 @@ class _StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class _Text(msgspec.Struct):
+class _PromptBody(msgspec.Struct):
     model: str | None = None
-    messages: list[_Message] | None = None
+    messages: list[_ChatMessage] | None = None
     prompt: str | list[int | str | list[int]] | None = None
 
 
-class _Body(_Text):
+class _CompletionBody(_PromptBody):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     ignore_eos: bool = False
@@ -65,11 +65,11 @@ class _Body(_Text):
     stream_options: _StreamOptions | None = None
 
 
-_Shape = TypeVar("_Shape", bound=_Text)
+_Shape = TypeVar("_Shape", bound=_PromptBody)
 
 
 @dataclass(frozen=True)
-class Ask:
+class ParsedRequest:
     """What a valid request asks for."""
 
     chat: bool
@@ -83,8 +83,8 @@ class Ask:
     path: Path
 
 
-def parse_ask(raw: bytes, chat: bool, config: EngineConfig) -> Ask:
-    body = _decode(raw, _Body, config)
+def parse_request(raw: bytes, chat: bool, config: EngineConfig) -> ParsedRequest:
+    body = _decode(raw, _CompletionBody, config)
     if body.n not in (None, 1):
         raise HttpError(400, "The simulator gives one choice a request: n must be 1.")
     if body.stream_options and not body.stream:
@@ -105,7 +105,9 @@ def parse_ask(raw: bytes, chat: bool, config: EngineConfig) -> Ask:
     usage = bool(options.include_usage)
     running_usage = usage and bool(options.continuous_usage_stats)
     path = _path([*tokens, *[_WORD.strip()] * limit]) if config.prefix_caching else ()
-    return Ask(chat, prompt_tokens, limit, finish_reason, bool(body.stream), usage, running_usage, body.priority, path)
+    return ParsedRequest(
+        chat, prompt_tokens, limit, finish_reason, bool(body.stream), usage, running_usage, body.priority, path
+    )
 
 
 def _path(tokens: list[object]) -> Path:
@@ -116,7 +118,7 @@ def _path(tokens: list[object]) -> Path:
 
 
 def tokenize(raw: bytes, config: EngineConfig) -> bytes:
-    body = _decode(raw, _Text, config)
+    body = _decode(raw, _PromptBody, config)
     tokens = _tokens(body, chat=body.messages is not None)
     ids = [token if isinstance(token, int) else zlib.crc32(token.encode()) % 100_000 for token in tokens]
     return encode({"count": len(ids), "max_model_len": config.context_tokens, "tokens": ids})
@@ -137,7 +139,7 @@ def _decode(raw: bytes, shape: type[_Shape], config: EngineConfig) -> _Shape:
     return body
 
 
-def _tokens(body: _Text, chat: bool) -> list[str] | list[int]:
+def _tokens(body: _PromptBody, chat: bool) -> list[str] | list[int]:
     if chat:
         if not body.messages:
             raise HttpError(400, "messages must hold at least one message.")
@@ -156,48 +158,50 @@ def _tokens(body: _Text, chat: bool) -> list[str] | list[int]:
     raise HttpError(400, "prompt must be one text or one list of token ids.")
 
 
-class Reply:
+class ReplyEncoder:
     """The bytes of one answer."""
 
-    def __init__(self, ask: Ask, model: str) -> None:
-        self._ask = ask
-        kind = ("chat.completion.chunk" if ask.stream else "chat.completion") if ask.chat else "text_completion"
-        reply_id = f"{'chatcmpl' if ask.chat else 'cmpl'}-{uuid.uuid4().hex}"
+    def __init__(self, parsed: ParsedRequest, model: str) -> None:
+        self._parsed = parsed
+        kind = ("chat.completion.chunk" if parsed.stream else "chat.completion") if parsed.chat else "text_completion"
+        reply_id = f"{'chatcmpl' if parsed.chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._envelope = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
         # Nearly every chunk is this one, so it is encoded once.
-        self._one_token = None if ask.running_usage else self._chunk({"content": _WORD}, None, 0)
+        self._one_token = None if parsed.running_usage else self._chunk({"content": _WORD}, None, 0)
 
     def events(self, sent: int, tokens: int, request: Request) -> bytes:
         """What takes a stream from `sent` tokens to `tokens`. However many they are, they share one chunk."""
-        ask = self._ask
-        last = tokens == ask.output_tokens
+        parsed = self._parsed
+        last = tokens == parsed.output_tokens
         if self._one_token and sent and tokens == sent + 1 and not last:
             return self._one_token
-        events = self._chunk({"role": "assistant", "content": ""}, None, 0) if ask.chat and not sent else b""
-        events += self._chunk({"content": _WORD * (tokens - sent)}, ask.finish_reason if last else None, tokens)
-        if last and ask.final_usage:
+        events = self._chunk({"role": "assistant", "content": ""}, None, 0) if parsed.chat and not sent else b""
+        events += self._chunk({"content": _WORD * (tokens - sent)}, parsed.finish_reason if last else None, tokens)
+        if last and parsed.final_usage:
             events += self._event({"choices": [], "usage": self._usage(tokens, request), "metrics": _timings(request)})
         return events + b"data: [DONE]\n\n" if last else events
 
     def whole(self, request: Request) -> bytes:
-        ask = self._ask
-        choice = self._choice("message", {"role": "assistant", "content": _WORD * ask.output_tokens}, ask.finish_reason)
-        usage = self._usage(ask.output_tokens, request)
+        parsed = self._parsed
+        choice = self._choice(
+            "message", {"role": "assistant", "content": _WORD * parsed.output_tokens}, parsed.finish_reason
+        )
+        usage = self._usage(parsed.output_tokens, request)
         return encode({**self._envelope, "choices": [choice], "usage": usage, "metrics": _timings(request)})
 
     def _chunk(self, delta: dict[str, str], finish_reason: str | None, tokens: int) -> bytes:
-        usage = {"usage": self._usage(tokens)} if self._ask.running_usage else {}
+        usage = {"usage": self._usage(tokens)} if self._parsed.running_usage else {}
         return self._event({"choices": [self._choice("delta", delta, finish_reason)], **usage})
 
     def _choice(self, key: str, message: dict[str, str], finish_reason: str | None) -> dict[str, object]:
-        text: dict[str, object] = {key: message} if self._ask.chat else {"text": message["content"]}
+        text: dict[str, object] = {key: message} if self._parsed.chat else {"text": message["content"]}
         return {"index": 0, **text, "logprobs": None, "finish_reason": finish_reason}
 
     def _event(self, fields: dict[str, object]) -> bytes:
         return b"data: " + encode({**self._envelope, **fields}) + b"\n\n"
 
     def _usage(self, tokens: int, request: Request | None = None) -> dict[str, object]:
-        prompt_tokens = self._ask.prompt_tokens
+        prompt_tokens = self._parsed.prompt_tokens
         details = {"prompt_tokens_details": {"cached_tokens": request.cached_tokens}} if request else {}
         return {
             "prompt_tokens": prompt_tokens,

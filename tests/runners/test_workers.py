@@ -24,6 +24,7 @@ from tests.runners import drills
 from tests.scripted import answer, by_tokens
 
 
+@pytest.mark.slow
 def test_the_server_sees_the_same_requests_from_one_two_or_four_workers(serve, tmp_path):
     server = serve()
     logs = {n: drills.mixed_log(server, tmp_path / str(n), "--workers", n) for n in (1, 2, 4)}
@@ -43,6 +44,7 @@ def test_a_closed_loop_has_its_users_in_all_and_a_private_authority_is_trusted(s
     assert (rows.due_s == 0).sum() == 3
 
 
+@pytest.mark.slow
 def test_a_closed_loop_whose_workers_run_out_unevenly_is_invalid(serve, tmp_path):
     server = serve(by_tokens({9: lambda call: answer(call, gap_s=0.2)}))
     # One long answer holds up its user, whose other requests no other worker can take.
@@ -152,6 +154,7 @@ def test_a_lost_worker_makes_the_run_invalid_and_hangs_nothing(serve, tmp_path, 
     assert again.verdict == "invalid" and how in again.reasons[0]
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_rows_and_leaves_no_load(serve, tmp_path):
     server = serve(drills.hang_or_answer)
     with drills.under_way(server, tmp_path, "--workers", 2) as process:
@@ -164,6 +167,7 @@ def test_ctrl_c_keeps_the_rows_and_leaves_no_load(serve, tmp_path):
     drills.load_stops(server)
 
 
+@pytest.mark.slow
 def test_a_killed_driver_leaves_no_load(serve, tmp_path):
     server = serve(drills.hang_or_answer)
     with drills.under_way(server, tmp_path, "--workers", 2) as process:

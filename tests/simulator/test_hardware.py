@@ -52,7 +52,7 @@ def test_a_second_gpu_helps_but_less_than_twofold():
         (Replica(model="llama-3.1-8"), "Did you mean 'llama-3.1-8b'"),
         (Replica(gpu="tpu"), "Choose from: l4"),
         (Replica(model="llama-3.3-70b"), "Set gpus to 2"),
-        (Replica(gpu_memory_utilization=0.01), "Raise that share"),
+        (Replica(gpu_memory_utilization=0.01), "Raise gpu_memory_utilization"),
         (Replica(gpus=3), "one of 1, 2, 4, 8"),
         (Replica(max_model_len=200_000), "takes only 131072"),
         (Replica(max_model_len=161, kv_blocks=10), "holds only 160"),

@@ -12,14 +12,14 @@ from replayer.simulator import wire
 from replayer.simulator.engine import Request
 from replayer.simulator.hardware import configure
 from replayer.simulator.live import LiveEngine
-from replayer.simulator.wire import Ask
+from replayer.simulator.wire import ParsedRequest
 from tests.simulator.reference import plan_of
 
 CONFIG = configure(Replica(model="llama-3.2-1b", kv_blocks=20, max_num_batched_tokens=64))
 
 
 def asked(prompt_tokens, output_tokens, stream):
-    return Ask(False, prompt_tokens, output_tokens, "length", stream, False, False, 0, ())
+    return ParsedRequest(False, prompt_tokens, output_tokens, "length", stream, False, False, 0, ())
 
 
 def test_a_stall_leaves_the_timeline_as_virtual_time_has_it():
@@ -50,6 +50,6 @@ def test_tokens_that_are_late_together_share_a_chunk():
         return generation.tokens
 
     assert asyncio.run(tokens_at_first_wake()) == 10
-    ask = wire.parse_ask(b'{"prompt": "a", "stream": true}', False, CONFIG)
-    event = wire.Reply(ask, "m").events(2, 9, Request(0.0, 1, 16))
+    parsed = wire.parse_request(b'{"prompt": "a", "stream": true}', False, CONFIG)
+    event = wire.ReplyEncoder(parsed, "m").events(2, 9, Request(0.0, 1, 16))
     assert len(json.loads(event.removeprefix(b"data: "))["choices"][0]["text"].split()) == 7
