@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.publish import publish, table
 from replayer.analysis.summary import analyse
-from replayer.capacity.command import find_capacity
+from replayer.capacity.find import find_capacity
 from replayer.core.settings import Target
 from replayer.core.slo import parse_slos
 from replayer.results.store import load_run

@@ -15,7 +15,7 @@ from benchmarks.publish import publish, table
 from benchmarks.simulated import SimulatedSession
 from replayer.capacity import conclusion, limit
 from replayer.capacity.budget import budget_s, reserve_s
-from replayer.capacity.command import search_manifest
+from replayer.capacity.find import search_manifest
 from replayer.capacity.loads import Loads
 from replayer.capacity.periods import Period
 from replayer.capacity.result import capacity_result

@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from replayer.analysis.results import Role
 from replayer.capacity.recording import Recording
 from replayer.capacity.session import Spoiler
 from replayer.core.tables import Ending, Gaps, Outcome, Plan, Run
+from replayer.results.manifest import Role
 
 _BETWEEN_STEPS_S = 0.3
 

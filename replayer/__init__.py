@@ -24,7 +24,8 @@ _HOMES = {
     "traffic.drift_command": "drift",
     "interop.command": "export import_result",
     "gate.command": "assert_gate gate",
-    "replay.command": "capacity run stress",
+    "capacity.command": "capacity",
+    "replay.command": "run stress",
     "traffic.profile_command": "profile",
     "traffic.reading": "load_trace",
     "replay.report": "report",
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
         StressResult as StressResult,
     )
     from replayer.capacity.calibrate import CalibrateResult as CalibrateResult
+    from replayer.capacity.command import capacity as capacity
     from replayer.capacity.simulator_commands import calibrate as calibrate, serve as serve
     from replayer.compare.command import compare as compare
     from replayer.compare.ranking import CompareResult as CompareResult
@@ -58,7 +60,7 @@ if TYPE_CHECKING:
     from replayer.gate.result import GateResult as GateResult
     from replayer.interop.command import export as export, import_result as import_result
     from replayer.interop.summaries import SummaryResult as SummaryResult
-    from replayer.replay.command import capacity as capacity, run as run, stress as stress
+    from replayer.replay.command import run as run, stress as stress
     from replayer.replay.report import report as report
     from replayer.replay.restate import RestatedResult as RestatedResult
     from replayer.runners.listener import Listener as Listener

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from replayer.capacity.supply import Supply
 from replayer.fleet.autoscale import AutoscaleSettings, derive_policy
-from replayer.fleet.terms import Demand, Supply
+from replayer.fleet.terms import Demand
 
 MONDAY = 1_767_571_200  # 2026-01-05 00:00 UTC
 MEASURED = {"slo": ("ttft:p99=1s",), "in_flight": 20, "waiting": 0.2, "kv_usage": 0.4, "dialect": "vllm"}

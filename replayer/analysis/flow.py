@@ -69,6 +69,14 @@ def _has_turns(columns: Columns) -> bool:
     return not np.isnan(columns["think_s"]).all()
 
 
+def peak_rps(times_s: Floats, window_s: float) -> float:
+    """The highest rate of these sorted arrivals over any window of that length."""
+    times_us = np.rint(times_s * 1e6)
+    return (
+        int((np.searchsorted(times_us, times_us + round(window_s * 1e6)) - np.arange(len(times_us))).max()) / window_s
+    )
+
+
 def recovery(columns: Columns) -> Recovery | None:
     """When, after an amplified peak, the median wait is back within half as much again as the p90 before it."""
     peak_s = columns.run.info.peak_s

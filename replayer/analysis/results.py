@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import field
 
-from replayer.core.records import Record
+from replayer.core.records import Record, Result
 from replayer.core.tables import Ending, Worker
-from replayer.results.manifest import Axis, Manifest
+from replayer.results.manifest import Axis, Manifest, Role
 
 Verdict = Literal["pass", "fail", "inconclusive", "invalid"]
 Range = tuple[float, float]
@@ -237,7 +237,9 @@ class Allowance(Record, frozen=True, kw_only=True):
     within: bool | None
 
 
-class RunResult(Summary, frozen=True, kw_only=True):
+class RunResult(Summary, Result, frozen=True, kw_only=True):
+    described_by = "replay.page:describe_run"
+
     format: int
     kind: Literal["run"]
     simulated: bool
@@ -250,7 +252,6 @@ class RunResult(Summary, frozen=True, kw_only=True):
 # warm-up: in no figure. probe: to fit the twin. busy, random: a period of the workload, near the limit. curve: away
 # from the limit. confirm, search: the whole workload in virtual time, at the capacity and above it. case: of a stress
 # matrix or a gate. scout, refine: only in results of format 1.
-Role = Literal["warm-up", "probe", "busy", "random", "scout", "search", "refine", "confirm", "curve", "case"]
 
 
 class Step(Summary, frozen=True, kw_only=True):
@@ -351,7 +352,9 @@ class Tier(Record, frozen=True, kw_only=True):
 Finding = Literal["found", "nothing_failed", "everything_failed", "generator_limit", "unfinished"]
 
 
-class CapacityResult(Record, frozen=True, kw_only=True):
+class CapacityResult(Result, frozen=True, kw_only=True):
+    described_by = "capacity.page:describe_search"
+
     format: int
     kind: Literal["capacity"]
     simulated: bool
@@ -424,7 +427,9 @@ class Trend(Record, frozen=True, kw_only=True):
     drifts: bool
 
 
-class StressResult(Record, frozen=True, kw_only=True):
+class StressResult(Result, frozen=True, kw_only=True):
+    described_by = "replay.stress_page:describe_stress"
+
     format: int
     kind: Literal["stress"]
     simulated: bool
@@ -439,4 +444,4 @@ class StressResult(Record, frozen=True, kw_only=True):
     manifest: Manifest
 
 
-Result = RunResult | CapacityResult | StressResult
+Measurement = RunResult | CapacityResult | StressResult  # the results that have rows

@@ -11,14 +11,15 @@ from msgspec import field
 
 from replayer.analysis.samples import Columns, tidy
 from replayer.analysis.summary import analyse
-from replayer.capacity.command import reread_capacity
 from replayer.capacity.comparison import Comparison
+from replayer.capacity.find import reread_capacity
 from replayer.capacity.fit import fit_engine
 from replayer.capacity.recording import Recording
 from replayer.capacity.stored import load_conclusion
 from replayer.capacity.twin import EngineTwin
+from replayer.core.convert import convert
 from replayer.core.errors import InputError, NoAnswerError
-from replayer.core.records import FORMAT, Origin, Record
+from replayer.core.records import FORMAT, Origin, Record, Result
 from replayer.core.settings import Replica
 from replayer.core.slo import Slo, parse_slos
 from replayer.core.tables import Outcome
@@ -26,7 +27,6 @@ from replayer.core.units import format_number
 from replayer.results.folder import saved_steps
 from replayer.results.manifest import Manifest
 from replayer.results.store import load_run
-from replayer.workload.validate import convert
 
 _FEWEST = 20
 _FIT_REQUESTS, _CHECK_REQUESTS = 5_000, 20_000
@@ -40,7 +40,9 @@ class StepFit(Record, frozen=True, kw_only=True):
     simulated_ms: dict[str, float | None]
 
 
-class CalibrateResult(Record, frozen=True, kw_only=True):
+class CalibrateResult(Result, frozen=True, kw_only=True):
+    described_by = "capacity.page:describe_calibration"
+
     format: int
     kind: str = "calibrate"
     simulated: bool = True

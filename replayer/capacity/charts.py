@@ -7,11 +7,11 @@ from typing import Any
 import altair as alt
 
 from replayer.analysis.results import CapacityResult, Point
+from replayer.capacity.tables import curve_metrics
 from replayer.core.slo import Slo, parse_slos
 from replayer.core.units import format_number
 from replayer.report.charts.drawing import BLUE, GREY, INK, ORANGE, chart, drawn, latency_y, layered
 from replayer.report.charts.frame import WIDE_PX, Frame, framed_title, load_frame, zone_bands, zone_strip
-from replayer.report.tables import curve_metrics
 from replayer.report.wording import METRICS, labelled, latency, subject
 
 _SHAPES = {"Load passed": "circle", "Load failed": "square", "Inconclusive": "diamond", "Lower bound": "triangle-up"}

@@ -9,6 +9,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from replayer.analysis.curve import value_at
+from replayer.analysis.flow import peak_rps
 from replayer.analysis.results import Cause, CurvePoint, Diagnosis, Evidence, Finding, IdleMiss, Point, Range, Tier
 from replayer.capacity import causes, curve
 from replayer.capacity.comparison import Comparison
@@ -22,7 +23,6 @@ from replayer.capacity.session import Spoiler
 from replayer.core.records import SEARCH_FORMAT, Record
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
-from replayer.fleet.demand import peak_rps
 
 POOR_FIT = 0.25
 

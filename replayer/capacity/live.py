@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from replayer.analysis.results import Role
 from replayer.analysis.trial import Trial
 from replayer.capacity.loads import Loads
 from replayer.capacity.recording import Recording
@@ -14,6 +13,7 @@ from replayer.core.slo import Slo
 from replayer.core.tables import PLANNED_ENDINGS, Plan
 from replayer.core.units import format_duration
 from replayer.results.folder import step_folder
+from replayer.results.manifest import Role
 from replayer.results.store import load_run
 from replayer.runners.listener import Listener
 from replayer.runners.session import Bench

@@ -1,19 +1,124 @@
-"""What a search says beside its answer: its marks, its causes, and how much of it was measured."""
+"""A search and a calibration, as people read them."""
 
+import csv
+import io
 from dataclasses import replace
+from functools import partial
+
+import msgspec
 
 from replayer.analysis.conclude import FORMAT_1
-from replayer.analysis.results import CapacityResult
-from replayer.core.units import format_duration
-from replayer.report.tables import Table, findings
-from replayer.report.wording import percent
+from replayer.analysis.results import CapacityResult, Point
+from replayer.capacity.calibrate import CalibrateResult
+from replayer.capacity.tables import at_capacity, causes, curve, findings, tiers
+from replayer.core.units import format_duration, format_number
+from replayer.report import reasons, tables
+from replayer.report.document import Block, Bullets, Chart, Document, Figure, Only, Spec, Table, Text
+from replayer.report.measurement import document, explanation, timeline_section, timelines
+from replayer.report.wording import NOT_FOUND, percent, span
+from replayer.report.zones import marks_rps, zone_of
+
+_EXIT_CODES = {"found": 0, "nothing_failed": 0, "everything_failed": 1, "generator_limit": 3, "unfinished": 3}
+_TERMS = {
+    "Capacity": "The mean rate of the whole workload, bursts included, at the highest load that meets every SLO "
+    "with no growing backlog.",
+    "Twin": "A simulated replica, fitted to the server. It chooses which periods to replay, and carries what they "
+    "measured over to the rest.",
+    "Knee": "The load at which p99 leaves the trend it had at low load. It does not depend on the SLO.",
+    "Saturation": "The load past which more requests in no longer bring more answers out.",
+    "Zones": "Stable ends at the knee or at capacity, whichever comes first. Unstable starts at the top of the "
+    "capacity's interval. Risk lies between them.",
+    "Watermark": "The load to plan for: it can grow by the headroom and still be stable.",
+}
 
 
-def marks(result: CapacityResult) -> Table:
-    """The findings, as far as they fit one screen."""
-    table = findings(result)
-    rows = [row for row in table.rows if not row[0].endswith("zone")] if result.capacity_rps else []
-    return replace(table, rows=rows, note="")
+def describe_search(result: CapacityResult) -> Document:
+    steps, found, table = result.steps, result.diagnosis, findings(result)
+    # The terminal's summary fits one screen.
+    marks = [row for row in table.rows if not row[0].endswith("zone")] if result.capacity_rps else []
+    brief = explanation("Why", found and msgspec.structs.replace(found, evidence=found.evidence[:1]))
+    deciding = [s for s in steps if s.level and (s.role == "confirm" or s.verdict in ("fail", "invalid"))] or steps
+    latency_chart, throughput_chart = _charts(result)
+    inside, slowest = _diagnosed_step(result)
+    detail = [
+        latency_chart,
+        explanation("What limits the capacity", found),
+        *inside,
+        causes(result),
+        table,
+        throughput_chart,
+        tiers(result),
+        *at_capacity(result),
+        curve(result),
+        tables.steps(result),
+        tables.by_step(deciding, tables.checks, "SLO checks of the deciding steps"),
+        tables.by_step(steps, tables.failures, "Failures"),
+        slowest,
+        Bullets("Invalid steps", [f"Step {s.number}: {s.reasons[0]}" for s in steps if s.verdict == "invalid"]),
+    ]
+    unit = "/s" if result.axis.is_rate else ""
+    loads = {step.number: format_number(step.level) + unit if step.level else step.role for step in steps}
+    named = {f"Step {step.number}: {loads[step.number]}, {tables.step_outcome(step)}": step for step in steps}
+    return document(
+        result,
+        [
+            Only("text", [replace(table, rows=marks, note="")]),
+            Text(evidence(result) or ""),
+            Only("text", [brief]),
+            Only("page", detail),
+        ],
+        exit_code=_EXIT_CODES[result.finding],
+        appendix=[timeline_section("Timeline of each step", named, simulated=result.simulated)],
+        terms=_TERMS,
+        outcome=result.finding,
+        figures=_figures(result),
+        files={"curve.csv": partial(curve_csv, result), "curve.png": partial(curve_png, result)},
+    )
+
+
+def _figures(result: CapacityResult) -> list[Figure]:
+    whole = result.meaning == "whole_workload"
+    remarks = {
+        "capacity": "The most that meets the SLO, bursts included" if whole else "In format 1",
+        "knee": "Where p99 starts to climb",
+        "saturation": "The most that the server completes",
+        "watermark": f"The load to plan for, with {format_number(100 * result.headroom)}% headroom",
+    }
+    if result.capacity_interval:
+        remarks["capacity"] += (
+            f": {'roughly' if result.confirmed else 'unconfirmed,'} {span(*result.capacity_interval)}"
+        )
+    figures = []
+    for name, rate_rps in marks_rps(result).items():
+        value, unit = (rate_rps, "requests/s") if name == "saturation" else (result.levels[name], result.axis.unit)
+        shown = (NOT_FOUND,) if rate_rps is None else (format_number(value), unit, remarks[name])
+        figures.append(Figure(name.capitalize(), *shown))
+    return figures
+
+
+def _charts(result: CapacityResult) -> tuple[Block, Block | None]:
+    def draw(width_px: int, *, latency: bool) -> Spec:
+        from replayer.capacity.charts import latency_chart, throughput_chart
+
+        return latency_chart(result, width_px) if latency else throughput_chart(result, width_px)
+
+    if not (result.curve or result.estimated_curve):
+        return Text("No step gave a sound measurement, so there is no curve."), None
+    return (
+        Chart("p99 latency against load", partial(draw, latency=True)),
+        Chart("Throughput and goodput against load", partial(draw, latency=False)),
+    )
+
+
+def _diagnosed_step(result: CapacityResult) -> tuple[list[Block], Table | None]:
+    """What went on inside the server in the step that shows the limit, and that step's slowest requests."""
+    step = next((step for step in result.steps if step.number == result.diagnosed_step), None)
+    if step is None:
+        return [], None
+    where = f" at {format_number(step.level)} {result.axis.unit} (step {step.number})"
+    charts = timelines({"": step}, simulated=result.simulated, panels=("p99 latency", "Requests"))
+    inside = [*charts, reasons.split(step, result.latency_budget, where), reasons.server(step, where)]
+    return inside, reasons.slowest(step, where)
 
 
 def evidence(result: CapacityResult) -> str | None:
@@ -38,15 +143,48 @@ def evidence(result: CapacityResult) -> str | None:
     return text
 
 
-def causes(result: CapacityResult) -> Table:
+def curve_csv(result: CapacityResult) -> bytes:
+    def cell(value: object) -> object:
+        if isinstance(value, list):
+            return " ".join(map(str, value))
+        return str(value).lower() if isinstance(value, bool) else value
+
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*Point.__struct_fields__, "zone", "simulated"])
+    for point in result.curve:
+        values = *msgspec.structs.astuple(point), zone_of(result.zones, point.level), result.simulated
+        writer.writerow(map(cell, values))
+    return text.getvalue().encode()
+
+
+def curve_png(result: CapacityResult) -> bytes:
+    from replayer.capacity.charts import latency_chart
+    from replayer.report.charts.drawing import png
+
+    return png(latency_chart(result, standalone=True))
+
+
+def describe_calibration(result: CalibrateResult) -> Document:
+    return Document(
+        kind="Calibration",
+        subject=result.simulator.model,
+        answer=result.answer,
+        exit_code=0 if result.trusted else 3,
+        blocks=[_calibration_table(result)],
+    )
+
+
+def _calibration_table(calibration: CalibrateResult) -> Table:
+    figures = ("ttft_p50", "ttft_p99", "e2e_p50", "e2e_p99")
     rows = [
-        [f"With {cause.change}", f"{'at least ' if cause.at_least else ''}{cause.gain:+.0%}"] for cause in result.causes
+        [
+            step.name,
+            "yes" if step.fitted else "no",
+            format_number(step.rate_rps),
+            *(f"{format_number(step.measured_ms[name])}/{format_number(step.simulated_ms[name])}" for name in figures),
+        ]
+        for step in calibration.steps
     ]
-    return Table("What would raise the capacity, as the twin predicts", ["Change", "Capacity"], rows)
-
-
-def summary_lines(result: CapacityResult) -> list[str]:
-    lines = [evidence(result)]
-    if found := result.diagnosis:
-        lines += [f"Why: {' '.join([found.finding, *found.evidence[:1]])}", f"Try: {found.advice}"]
-    return [line for line in lines if line]
+    columns = ["", "Fitted", "Req/s", "p50 TTFT", "p99 TTFT", "p50 E2E", "p99 E2E"]
+    return Table("Measured and simulated latency, in ms", columns, rows, words=(0, 1))

@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from replayer.analysis.results import Role
 from replayer.analysis.samples import Columns
 from replayer.analysis.validity import MATERIAL_LAG_S, Lag
 from replayer.core.slo import Slo
 from replayer.core.tables import EXTRAS, LABELS, Flags, Floats, Outcome, Plan, Run
+from replayer.results.manifest import Role
 
 _PLANNED = ("due_s", "input_tokens", "output_tokens", "stream", "client", *LABELS, *EXTRAS)
 _STALL_S = 1.0

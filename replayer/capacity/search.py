@@ -11,7 +11,6 @@ from functools import partial
 import numpy as np
 
 from replayer.analysis.curve import FEWEST_FOR_P99
-from replayer.analysis.results import Role
 from replayer.analysis.samples import Columns
 from replayer.capacity import periods, probes
 from replayer.capacity.budget import Effort
@@ -27,6 +26,7 @@ from replayer.core.settings import Replica, Search as SearchSettings
 from replayer.core.slo import Slo, covered
 from replayer.core.tables import Floats, Ints
 from replayer.core.units import parse_duration
+from replayer.results.manifest import Role
 from replayer.workload.stretch import unsent
 
 # What each step plays, and at what share of the estimated limit. The low ones are for the curve.

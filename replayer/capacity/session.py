@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
-from replayer.analysis.results import Role
 from replayer.capacity.recording import Recording
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
+from replayer.results.manifest import Role
 
 Spoiler = Literal["generator", "outage"]
 

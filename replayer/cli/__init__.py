@@ -7,19 +7,43 @@ from typing import Annotated
 
 import typer
 
-from replayer.cli.help import Command
+from replayer.capacity.options import CALIBRATE, CAPACITY, SERVE
+from replayer.cli.build import callback
+from replayer.cli.help import HelpLayout
 from replayer.cli.streams import guard_streams
 from replayer.core.errors import ReplayerError
+from replayer.core.options import Command
 from replayer.core.text import printable
 from replayer.core.version import __version__
+from replayer.replay.options import REPORT, RUN, STRESS
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-# `import` is a keyword, so its module has a longer name.
-_COMMANDS = (
-    "capacity run stress compose profile drift gate compare size init fit report import_result export calibrate serve"
+COMMANDS: tuple[Command | str, ...] = (
+    CAPACITY,
+    RUN,
+    STRESS,
+    "compose",
+    "profile",
+    "drift",
+    # -
+    "gate",
+    "compare",
+    # -
+    "size",
+    # -
+    "init",
+    "fit",
+    REPORT,
+    "import_result",
+    "export",
+    CALIBRATE,
+    SERVE,
 )
-for name in _COMMANDS.split():
-    app.command(name.removesuffix("_result"), cls=Command)(getattr(import_module(f"{__name__}.{name}"), name))
+for each in COMMANDS:
+    if isinstance(each, Command):
+        app.command(each.name, cls=HelpLayout, help=each.help)(callback(each))
+    else:
+        app.command(each.removesuffix("_result"), cls=HelpLayout)(getattr(import_module(f"{__name__}.{each}"), each))
 
 
 def _print_version(context: typer.Context, asked: bool) -> None:

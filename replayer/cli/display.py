@@ -5,24 +5,20 @@ import shutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
 
-import typer
 from msgspec import Struct
 
-from replayer.analysis.results import Check, Result, RunResult, Step
-from replayer.core.records import Progress
-from replayer.core.tables import PLANNED_ENDINGS
+from replayer.analysis.results import Check, Step
+from replayer.core.records import Progress, Result
 from replayer.core.text import printable
 from replayer.core.units import format_duration, format_number
+from replayer.report.document import INTERRUPTED, Bullets, describe
 from replayer.report.files import result_json
 from replayer.report.tables import step_outcome
 from replayer.report.wording import METRICS
 from replayer.runners.listener import Listener
 
 _PLAIN_EVERY_S = 10.0
-_RUN_CODES = {"pass": 0, "fail": 1, "inconclusive": 3, "invalid": 3}
-_CAPACITY_CODES = {"found": 0, "nothing_failed": 0, "everything_failed": 1, "generator_limit": 3, "unfinished": 3}
 
 
 class Display(Listener):
@@ -101,15 +97,15 @@ class Display(Listener):
             page = self.folder / "report.html"
             self.note(f"Saved in {self.folder}.{f' Open {page} for the charts.' * page.exists()}")
 
-    def finish(self, result: Result, *, as_json: bool, rebuilt: bool = False) -> NoReturn:
-        def show() -> None:
-            from replayer.report.terminal import print_result, standard_output
+    def show(self, result: Result, *, as_json: bool, is_new: bool) -> int:
+        """Gives the exit code. Reading an interrupted result again is no interruption."""
+        from replayer.report.terminal import print_document, standard_output
 
-            print_result(result, standard_output())
-
-        reasons = result.reasons if isinstance(result, RunResult) else ()
-        self.conclude(result, show, as_json=as_json, remarks=(*reasons, *result.warnings, result.answer))
-        raise typer.Exit(_exit_code(result, rebuilt=rebuilt))
+        document = describe(result)
+        reasons = (each for each in document.shown("text") if isinstance(each, Bullets) and each.label == "Reason")
+        remarks = [*(item for each in reasons for item in each.items), *document.warnings, document.answer]
+        self.conclude(result, lambda: print_document(document, standard_output()), as_json=as_json, remarks=remarks)
+        return 3 if document.exit_code == INTERRUPTED and not is_new else document.exit_code
 
 
 def _heading(check: Check) -> str:
@@ -122,18 +118,3 @@ def _observed(check: Check) -> str:
         return "failures" if check.misses else "-"
     few = check.samples * (100 - check.percentile) < 100 - 1e-6
     return f"{'max ' if few else ''}{format_duration(check.observed_ms / 1000)}"
-
-
-def _exit_code(result: Result, *, rebuilt: bool) -> int:
-    if isinstance(result, RunResult):
-        ending, code = result.ending, _RUN_CODES[result.verdict]
-    else:
-        ending = result.steps[-1].ending if result.steps else "complete"
-        code = _CAPACITY_CODES[result.finding] if result.kind == "capacity" else _RUN_CODES[result.verdict]
-        if result.kind == "capacity" and result.outage:
-            ending = "server_lost"
-        elif result.partial and ending in PLANNED_ENDINGS:
-            ending = "interrupted"
-    if ending == "interrupted" and not rebuilt:
-        return 130
-    return 3 if result.partial else code

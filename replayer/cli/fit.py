@@ -22,7 +22,7 @@ def fit(
     Example: replayer fit trace.csv --out traffic.yaml
     """
     from replayer.cli.display import Display
-    from replayer.report.tables import Table
+    from replayer.report.document import Table
     from replayer.report.terminal import print_answer
     from replayer.traces.sources import stem
 

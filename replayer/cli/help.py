@@ -6,7 +6,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 
-class Command(TyperCommand):
+class HelpLayout(TyperCommand):
     """Typer would wrap an example, which then cannot be pasted, and show an argument with its Python type."""
 
     def get_short_help_str(self, limit: int = 45) -> str:

@@ -34,7 +34,7 @@ def import_result(
         file, out=out, label=label, benchmark=benchmark, from_sent=from_sent, listener=display, **options
     )
     if result.kind == "run":
-        display.finish(result, as_json=as_json, rebuilt=True)
+        raise typer.Exit(display.show(result, as_json=as_json, is_new=False))
     tables, answer, verdict = summary_tables(result), result.answer, result.verdict
     display.conclude(result, lambda: print_answer(tables, [], answer), as_json=as_json, remarks=[answer])
     raise typer.Exit({"fail": 1, "inconclusive": 3}.get(verdict or "", 0))

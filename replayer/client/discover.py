@@ -17,7 +17,6 @@ from replayer.client.link import Link, fetch
 from replayer.core.errors import InputError, NoAnswerError, suggest
 from replayer.core.settings import Target
 from replayer.core.text import printable
-from replayer.core.units import parse_duration
 from replayer.protocols.reply import error_message
 from replayer.protocols.servers import SERVERS, recognise
 
@@ -119,7 +118,7 @@ def _models(
     client: httpx.Client, link: Link, address: Address, target: Target
 ) -> tuple[Address, dict[str, dict[str, Any]], float | None]:
     """Where it lists its models, what it lists, and how long that had to be waited for."""
-    status, body, ready_s = _first_answer(client, link, address, parse_duration(target.wait, "--wait"))
+    status, body, ready_s = _first_answer(client, link, address, target.wait_s)
     if status == 200 and (models := _listed(body)):
         return address.candidates()[0], models, ready_s
     for other in address.candidates()[1:2]:

@@ -22,7 +22,6 @@ from replayer.client.address import Address, parse_address
 from replayer.core.errors import InputError
 from replayer.core.settings import Target
 from replayer.core.text import printable
-from replayer.core.units import parse_duration
 from replayer.core.version import __version__
 from replayer.workload.conduct import expanded
 
@@ -123,9 +122,6 @@ def make_link(target: Target, client_headers: Mapping[str, Mapping[str, str]], *
         for client, headers in client_headers.items()
     }
     addresses = tuple(parse_address(url) for url in target.urls)
-    timeout_s = parse_duration(target.timeout, "--timeout")
-    if not timeout_s:
-        raise InputError("--timeout must be above zero.")
     given = dict(parse_header(text) for text in target.headers)
     if not embedded and (key := _api_key(target.api_key_env, addresses)):
         given.setdefault("authorization", f"Bearer {key}")
@@ -141,7 +137,7 @@ def make_link(target: Target, client_headers: Mapping[str, Mapping[str, str]], *
     usual = {"user-agent": f"replayer/{__version__}", "content-type": "application/json", "accept": "*/*"}
     return Link(
         addresses=addresses,
-        timeout_s=timeout_s,
+        timeout_s=target.timeout_s,
         transport=target.transport,
         traceparent=target.traceparent,
         notes=notes,

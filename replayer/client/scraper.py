@@ -16,7 +16,6 @@ from replayer.client.link import Link, fetch, trust
 from replayer.core.child import start_child
 from replayer.core.errors import InputError
 from replayer.core.settings import Target
-from replayer.core.units import parse_duration
 
 Sample = dict[str, float]
 _TIMEOUT_S = 3.0
@@ -50,7 +49,7 @@ def _page(client: httpx.Client, source: _MetricsSource) -> MetricsPage:
 
 def _configure(link: Link, target: Target) -> _ScraperConfig:
     """For the sources that give metrics."""
-    interval_s = parse_duration(target.metrics_interval, "--metrics-interval")
+    interval_s = target.metrics_interval_s
     if 0 < interval_s < _SHORTEST_INTERVAL_S:
         raise InputError("--metrics-interval must be 50ms or more, or 0 for no metrics.")
 

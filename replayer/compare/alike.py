@@ -3,16 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from replayer.analysis.results import Result, RunResult
+from replayer.analysis.results import Measurement, RunResult
 from replayer.core.units import format_number
-from replayer.results.manifest import Manifest
+from replayer.results.manifest import NOT_TRAFFIC, OUTLINE, Manifest
 
-# A scenario's keys that do not change what is asked of the server, and those that only set the pace.
-NOT_TRAFFIC = (
-    *("format", "name", "description", "assumptions", "seed", "slo", "latency_budget", "too_long", "models"),
-    *("simulator", "search", "stress", "candidates", "rate", "time_scale"),
-)
-OUTLINE = "outline"  # the trait that is all of an older result's `traffic`
 _MEAN_RATIO, _TAIL_RATIO = 1.05, 1.1
 _HIT_GAP = 0.25  # more than the luck of which periods a search played
 
@@ -32,7 +26,7 @@ def _differing(facts: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
     return {key: values for key, values in told.items() if len(set(values)) > 1}
 
 
-def other_workload(one: Result, other: Result, varied: Collection[str] = ()) -> str | None:
+def other_workload(one: Measurement, other: Measurement, varied: Collection[str] = ()) -> str | None:
     """How the second's traffic differs, if it does. A search sets its own pace, and a seed only draws a sample.
 
     `varied` are the flags of the load that were meant to differ.
@@ -65,7 +59,7 @@ def other_workload(one: Result, other: Result, varied: Collection[str] = ()) -> 
     return None
 
 
-def _other_traffic(one: Result, other: Result, varied: Collection[str]) -> list[str]:
+def _other_traffic(one: Measurement, other: Measurement, varied: Collection[str]) -> list[str]:
     manifests = one.manifest, other.manifest
     traits = [each.workload.traits or {OUTLINE: each.workload.traffic} for each in manifests]
     differing, found = list(_differing(traits)), list[str]()
@@ -96,7 +90,7 @@ def _too_long_share(manifest: Manifest) -> float:
     return adjusted_share(manifest) + manifest.workload.adjusted.get("sent_too_long", 0) / manifest.workload.requests
 
 
-def _other_as_played(one: Result, other: Result) -> list[str]:
+def _other_as_played(one: Measurement, other: Measurement) -> list[str]:
     """An older result has no hash of its streaming or its sharing, so those are read from what it played."""
     played = [
         [each] if each.kind == "run" else [s for s in each.steps if s.level and s.requests.ok] for each in (one, other)
@@ -139,7 +133,7 @@ def _whole(manifest: Manifest) -> bool:
     return any(note.startswith("Each step replays all") for note in manifest.notes)
 
 
-def other_slo(one: Result, other: Result) -> str | None:
+def other_slo(one: Measurement, other: Measurement) -> str | None:
     if set(one.slo) == set(other.slo):
         return None
     stated = (", ".join(each.slo) or "none" for each in (one, other))

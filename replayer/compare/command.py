@@ -10,6 +10,7 @@ from typing import Any, Unpack
 
 import msgspec
 
+from replayer.capacity.command import capacity
 from replayer.compare.alike import other_slo, other_workload
 from replayer.compare.page import compare_page
 from replayer.compare.ranking import CompareResult, Entry, rank
@@ -18,7 +19,6 @@ from replayer.core.labels import parse_labels
 from replayer.core.settings import Candidate, Replica
 from replayer.core.slo import parse_slos
 from replayer.core.units import parse_duration
-from replayer.replay.command import capacity
 from replayer.replay.reread import reread, trials_of
 from replayer.report.files import result_json, save
 from replayer.results.folder import choose_folder, find_result, free_name, is_result

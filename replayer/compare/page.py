@@ -8,8 +8,8 @@ from markupsafe import Markup
 from replayer.compare.ranking import CompareResult, Contestant
 from replayer.core.slo import parse_slos
 from replayer.core.units import format_number as number
-from replayer.report.html import Figure, render
-from replayer.report.tables import Table
+from replayer.report.document import Figure, Table
+from replayer.report.html import render
 from replayer.report.wording import METRICS, labelled, latency, span
 
 _BASES = {

@@ -21,19 +21,26 @@ _SECONDS = {
     "d": 86400.0,
 }
 _PART = rf"(\d+\.?\d*|\.\d+)\s*({'|'.join(_SECONDS)})\s*"
+DURATION = re.compile(f"(?:{_PART})+")
 
 
 def parse_duration(text: str, what: str = "duration") -> float:
     """Seconds in `800ms`, `1.5s` or `1h30m`. Only zero may go without a unit: 800 could mean either."""
-    cleaned = str(text).strip().lower()
+    cleaned = re.sub(r"(?<=\d),(?=\d\d?(?!\d))", ".", str(text).strip().lower())
     if cleaned == "0":
         return 0.0
-    if re.fullmatch(f"(?:{_PART})+", cleaned):
+    if DURATION.fullmatch(cleaned):
         seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, cleaned))
         if seconds > _LONGEST_S:
             raise InputError(f"{what}: {printable(text, 30)} is over 100 years. Check its digits and its unit.")
         return round(seconds, 9)
     raise InputError(f"{what}: {text!r} is not a duration. Write a number and a unit, such as 800ms, 30s, 10m or 2h.")
+
+
+def positive_duration(text: str, what: str) -> float:
+    if not (seconds := parse_duration(text, what)):
+        raise InputError(f"{what} must be above zero.")
+    return seconds
 
 
 def parse_share(value: str | float, flag: str) -> float:

@@ -5,8 +5,9 @@ from typing import Literal
 from msgspec.structs import replace
 
 from replayer.analysis.samples import tidy
+from replayer.capacity.supply import Supply
 from replayer.core.records import Record
-from replayer.fleet.terms import Demand, Supply
+from replayer.fleet.terms import Demand
 
 _TITLES = {
     "peak_rps": "Peak, requests/s",

@@ -8,15 +8,17 @@ from urllib.parse import urlsplit
 import msgspec
 import numpy as np
 
+from replayer.capacity.supply import Supply
 from replayer.core.errors import InputError
+from replayer.core.options import Settings
 from replayer.core.records import Record
 from replayer.core.selector import parse_selector
-from replayer.core.settings import Count, Settings
+from replayer.core.settings import Count
 from replayer.core.slo import parse_slos
 from replayer.core.units import format_duration, format_number, parse_duration
 from replayer.fleet.foresight import Prewarm, prewarms, replicas_for, rises_rps, why_no_prewarm
 from replayer.fleet.metric_names import METRIC_NAMES, MetricNames
-from replayer.fleet.terms import Demand, Supply
+from replayer.fleet.terms import Demand
 
 SYNC_S = 15  # how often HPA acts
 WINDOW_S = 60  # that each signal is a mean over

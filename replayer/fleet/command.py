@@ -9,6 +9,8 @@ from typing import Any
 import msgspec
 
 from replayer.analysis.conclude import FORMAT_1, marked
+from replayer.capacity.supply import Supply
+from replayer.core.convert import convert
 from replayer.core.errors import InputError, flag_name, refuse_unused
 from replayer.core.records import FORMAT, SEARCH_FORMAT, Origin
 from replayer.core.units import parse_share
@@ -23,16 +25,15 @@ from replayer.fleet.page import size_page
 from replayer.fleet.plan import SizeCheckResult, SizeResult, check_answer, plan_answer
 from replayer.fleet.policy_files import policy_files
 from replayer.fleet.settings import SizeSettings
-from replayer.fleet.terms import Demand, Supply
+from replayer.fleet.terms import Demand
 from replayer.fleet.verify import verify as replay_fleet
-from replayer.replay.run import DEFAULT_SLOS, slos_for
 from replayer.report.files import result_json, save
 from replayer.results.folder import choose_folder
 from replayer.runners.listener import Listener
+from replayer.runners.manifest import DEFAULT_SLOS, slos_for
 from replayer.runners.settings import LoadOptions, Simulator, given_options, several
 from replayer.simulator.models import find_model
 from replayer.traces.sources import Sources
-from replayer.workload.validate import convert
 
 
 class _SavedPlan(msgspec.Struct):

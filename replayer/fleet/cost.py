@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from replayer.analysis.samples import tidy
+from replayer.capacity.supply import Supply
 from replayer.core.records import Record
 from replayer.fleet.settings import SizeSettings
-from replayer.fleet.terms import Demand, Supply, Tenant
+from replayer.fleet.terms import Demand, Tenant
 
 MONTH_H = 730
 

@@ -6,22 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from replayer.analysis.flow import peak_rps
+from replayer.capacity.supply import Supply, counted_ratio
 from replayer.core.errors import InputError
 from replayer.core.tables import UNLABELLED, Floats, Plan, Trace
 from replayer.core.units import parse_duration
-from replayer.fleet.terms import Demand, Supply, Tenant
-from replayer.traffic.profile.flow import heaviest
+from replayer.fleet.terms import Demand, Tenant
 from replayer.traffic.profile.result import Peaks, ProfileResult
 
 USUAL_WINDOW_S = 300.0
 BURST_S = 10.0
 _MOST_STEPS = 2016
 _MOST_TENANTS = 50
-
-
-def peak_rps(times_s: Floats, window_s: float) -> float:
-    first, last = heaviest(np.rint(times_s * 1e6), round(window_s * 1e6))
-    return (last - first) / window_s
 
 
 def burstier(demand: Demand, peaks_rps: Mapping[float, float], bursts: Sequence[tuple[float, float]]) -> Demand:
@@ -34,14 +30,6 @@ def burstier(demand: Demand, peaks_rps: Mapping[float, float], bursts: Sequence[
             if rate_rps / ratio > max(1.15 * demand.peak_rps, found.peak_rps):
                 found = replace(demand, peak_rps=rate_rps / ratio, window_s=window_s, counted_ratio=ratio)
     return found
-
-
-def counted_ratio(supply: Supply, window_s: float) -> float:
-    """The peak over the mean, in such a window, that the capacity of a whole workload has in it already."""
-    if not (supply.whole and supply.bursts and supply.window_s) or window_s > supply.window_s / 1.05:
-        return 1.0
-    lengths_s, ratios = zip(*supply.bursts, (supply.window_s, 1), strict=True)
-    return round(float(np.interp(np.log(window_s), np.log(lengths_s), ratios)), 4)
 
 
 def less_counted(demand: Demand, supply: Supply) -> Demand:

@@ -9,7 +9,8 @@ import msgspec
 import numpy as np
 
 from replayer.core.errors import InputError, suggest
-from replayer.core.settings import Count, Settings
+from replayer.core.options import Settings
+from replayer.core.settings import Count
 from replayer.core.slo import Slo
 from replayer.core.tables import Floats, Ints, Plan
 from replayer.core.units import format_duration, format_number, parse_duration

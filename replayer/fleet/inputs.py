@@ -8,7 +8,10 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from replayer.analysis.flow import peak_rps
 from replayer.capacity.calibrate import calibrate
+from replayer.capacity.supply import Supply, of_search
+from replayer.core.convert import convert
 from replayer.core.errors import InputError, flag_name, refuse_unused
 from replayer.core.records import SEARCH_FORMAT
 from replayer.core.settings import HEADROOM, Replica
@@ -17,8 +20,7 @@ from replayer.core.tables import Plan, Trace
 from replayer.core.units import parse_duration
 from replayer.fleet import demand as demands
 from replayer.fleet.settings import SizeSettings
-from replayer.fleet.supply import of_search
-from replayer.fleet.terms import Demand, Supply
+from replayer.fleet.terms import Demand
 from replayer.replay.reread import saved_capacity
 from replayer.results.folder import find_result
 from replayer.results.store import check_format
@@ -29,7 +31,6 @@ from replayer.traces.sources import Sources
 from replayer.traffic.profile.result import ProfileResult
 from replayer.workload.clients import read_files
 from replayer.workload.compose import compose
-from replayer.workload.validate import convert
 
 T = TypeVar("T")
 
@@ -132,7 +133,7 @@ def load_demand(
             and plan.speedup == 1
             else None
         )
-        peaks_rps = {length_s: demands.peak_rps(plan.column("due_s"), length_s) for length_s, _ in bursts}
+        peaks_rps = {length_s: peak_rps(plan.column("due_s"), length_s) for length_s, _ in bursts}
         demand = demands.burstier(demands.of_plan(plan, scenario.name, window_s, recorded), peaks_rps, bursts)
     else:
         demand = Demand(source=_PLAIN, peak_rps=given.peak_rps or 0, window_s=window_s if given.peak_window else None)

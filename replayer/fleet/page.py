@@ -11,8 +11,8 @@ from replayer.fleet.plan import SizeResult
 from replayer.fleet.policy_page import policy_charts, policy_tables
 from replayer.fleet.sizing import Need
 from replayer.fleet.verify_page import verification_tables
-from replayer.report.html import Figure, render
-from replayer.report.tables import Table
+from replayer.report.document import Figure, Table
+from replayer.report.html import render
 from replayer.report.wording import percent
 
 

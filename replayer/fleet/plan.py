@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import field
 
+from replayer.capacity.supply import Supply
 from replayer.core.records import FORMAT, Origin, Record
 from replayer.core.units import format_number
 from replayer.fleet.assumptions import Assumption
@@ -11,7 +12,7 @@ from replayer.fleet.autoscale import Policy
 from replayer.fleet.autoscale_result import PolicyReplay
 from replayer.fleet.cost import Cost
 from replayer.fleet.sizing import Sizing
-from replayer.fleet.terms import Demand, Supply
+from replayer.fleet.terms import Demand
 from replayer.fleet.verify import Verification
 
 

@@ -10,7 +10,7 @@ from replayer.fleet.autoscale import BREACH_WINDOWS, WINDOW_S, Policy
 from replayer.fleet.autoscale_result import PolicyReplay, Showing
 from replayer.fleet.policy_files import policy_files
 from replayer.fleet.policy_queries import SIGNALS
-from replayer.report.tables import Table
+from replayer.report.document import Table
 from replayer.report.wording import latency, percent
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from replayer.core.settings import Settings
+from replayer.core.options import Settings
 
 Amount = Annotated[float, Meta(ge=1e-9, le=1e12)]
 

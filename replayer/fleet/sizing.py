@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator
 from datetime import date, timedelta
 
+from replayer.capacity.supply import Supply, counted_ratio
 from replayer.core.errors import InputError
 from replayer.core.records import Record
 from replayer.core.settings import HEADROOM
 from replayer.core.units import format_duration, parse_duration
-from replayer.fleet.demand import BURST_S, counted_ratio
+from replayer.fleet.demand import BURST_S
 from replayer.fleet.settings import SizeSettings
-from replayer.fleet.terms import Demand, Supply
+from replayer.fleet.terms import Demand
 
 MOST_REPLICAS = 1_000_000
 _MONTH_S = 30 * 86_400

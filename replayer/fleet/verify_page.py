@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from replayer.core.units import format_duration
 from replayer.fleet.replays import BEHIND, Replay
 from replayer.fleet.verify import Alternative, LostReplica, Verification
-from replayer.report.tables import Table
+from replayer.report.document import Table
 from replayer.report.wording import labelled, latency, percent
 
 _FIGURES = ("Met", "At worst", "p99 TTFT", "p99 TPOT", "p99 E2E", "Failed")

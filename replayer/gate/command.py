@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from msgspec.structs import replace
 
-from replayer.analysis.results import Result
+from replayer.analysis.results import Measurement
 from replayer.compare.alike import adjusted_share, other_slo, other_workload
 from replayer.core.errors import InputError, NoAnswerError, refuse_unused
 from replayer.core.settings import NOT_FOR_A_GATE
@@ -119,7 +119,7 @@ def _of_results(paths: Sequence[str | Path], slo: Sequence[str], rules: Rules, n
     return gate_result(sides, list(map(str, paths)), checks, results[0].slo, warnings)
 
 
-def _unsound(result: Result) -> str | None:
+def _unsound(result: Measurement) -> str | None:
     if result.partial:
         return f"partial: {result.warnings[0] if result.warnings else result.answer}"
     spoiled = (

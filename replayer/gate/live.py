@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from replayer.analysis.results import CapacityResult, Step
 from replayer.analysis.summary import ENDINGS
 from replayer.capacity.budget import budget_s, deadline
-from replayer.capacity.command import known_of, measure, search_manifest
+from replayer.capacity.find import known_of, measure, search_manifest
 from replayer.capacity.live import LiveSession
 from replayer.capacity.loads import Loads
 from replayer.capacity.periods import Period
@@ -26,9 +26,9 @@ from replayer.gate.figures import Played
 from replayer.gate.paired_runs import SEARCH_SHARE, Contest, PairedRuns, first_effort
 from replayer.gate.result import GateResult, gate_result
 from replayer.gate.rules import Rules
-from replayer.replay.run import describe_server, slos_or_default
-from replayer.results.folder import claim, is_finished, make_manifest, mark_finished
+from replayer.results.folder import claim, is_finished, mark_finished
 from replayer.runners.listener import Listener
+from replayer.runners.manifest import describe_server, make_manifest, slos_or_default
 from replayer.runners.session import open_benches
 from replayer.workload.clients import read_files
 from replayer.workload.compose import compose

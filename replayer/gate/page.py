@@ -8,8 +8,8 @@ from replayer.core.text import printable
 from replayer.core.units import format_number
 from replayer.gate.result import GateResult
 from replayer.gate.rules import GateCheck
-from replayer.report.html import Figure, render
-from replayer.report.tables import Table
+from replayer.report.document import Figure, Table
+from replayer.report.html import render
 from replayer.report.wording import METRICS, labelled, latency, percent
 
 _LOWER_IS_WORSE = ("capacity", "knee", "tokens")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from replayer.analysis.results import Result, RunResult
+from replayer.analysis.results import Measurement, RunResult
 from replayer.core.errors import InputError, suggest
 from replayer.core.labels import Labels, parse_labels
 from replayer.core.slo import parse_slos
@@ -15,14 +15,14 @@ from replayer.interop.imported import TRACE, save_imported
 from replayer.interop.summaries import SummaryResult, judge_summaries
 from replayer.interop.summaries_page import summary_reports
 from replayer.replay.reread import reread, runs_of
-from replayer.report.files import reports_of, save
+from replayer.report.files import save, save_result
 from replayer.results.folder import choose_folder, find_result
 from replayer.results.store import refuse_to_overwrite, replacing
 from replayer.runners.listener import Listener
 from replayer.runners.settings import several
 from replayer.traces.peers import read_benchmark
 
-_WRITERS: dict[str, Callable[[Result, Runs], Iterable[bytes]]] = {
+_WRITERS: dict[str, Callable[[Measurement, Runs], Iterable[bytes]]] = {
     "csv": requests_csv,
     "prometheus": lambda result, _: [prometheus_text(result)],
     "hdr": histogram_log,
@@ -61,7 +61,7 @@ def import_result(
     replay = f"To replay this load: replayer run {shlex.quote(str(folder / TRACE))}{loop}{slos} --url URL"
     for note in (*result.manifest.notes, replay):
         listener.note(note)
-    save(reports_of(result), folder, listener)
+    save_result(result, folder, listener)
     return result
 
 

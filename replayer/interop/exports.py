@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.csv
 from hdrh.histogram import HdrHistogram
 
-from replayer.analysis.results import Result, Step
+from replayer.analysis.results import Measurement, Step
 from replayer.analysis.samples import Columns
 from replayer.core.tables import LABELS, OBSERVED, Ints, Run
 from replayer.core.text import escaped, printable
@@ -23,7 +23,7 @@ _BATCH_ROWS = 100_000
 _KEPT_BITS = 11  # what a histogram of three digits tells apart
 
 
-def requests_csv(result: Result, runs: Runs) -> Iterator[bytes]:
+def requests_csv(result: Measurement, runs: Runs) -> Iterator[bytes]:
     """Every text is quoted, since some spreadsheets split on semicolons and tabs, which could expose a formula."""
     header = True
     for step, run in runs:
@@ -59,7 +59,7 @@ def _cell(text: str) -> str:
     return guard(escaped(text).replace("\r", "\\r"))
 
 
-def histogram_log(result: Result, runs: Runs) -> Iterator[bytes]:
+def histogram_log(result: Measurement, runs: Runs) -> Iterator[bytes]:
     """One interval for each metric of each run. The library's own writer cannot tag them."""
     yield (
         "#[Histogram log format version 1.3]\n"

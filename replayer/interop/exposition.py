@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
 
-from replayer.analysis.results import CapacityResult, Result, Summary, Verdict
+from replayer.analysis.results import CapacityResult, Measurement, Summary, Verdict
 from replayer.analysis.samples import tidy
 from replayer.core.text import escaped
 
@@ -49,7 +49,7 @@ class _Fixed(Collector):
         return self._families
 
 
-def prometheus_text(result: Result) -> bytes:
+def prometheus_text(result: Measurement) -> bytes:
     """What was not measured has no series."""
     manifest = result.manifest
     common = {"workload": manifest.workload.name, "model": manifest.server.model}
@@ -69,7 +69,7 @@ def prometheus_text(result: Result) -> bytes:
     return generate_latest(registry)
 
 
-def _samples(result: Result) -> Iterator[Sample]:
+def _samples(result: Measurement) -> Iterator[Sample]:
     if result.kind == "run":
         yield from _of_run(result)
         return

@@ -13,10 +13,11 @@ from replayer.core.records import FORMAT
 from replayer.core.tables import LABELS, Floats, Gaps, Outcome, Plan, Run, planned_rows, run_info, run_rows
 from replayer.core.units import format_duration
 from replayer.core.version import __version__
-from replayer.replay.run import reread_run, slos_for
+from replayer.replay.run import reread_run
 from replayer.results.folder import claim
 from replayer.results.manifest import Manifest, ServerFacts, WorkloadFacts
 from replayer.results.store import save_run
+from replayer.runners.manifest import slos_for
 from replayer.traces import write_footprints
 from replayer.traces.peers.record import PEERS, Benchmark, PeerRequest
 

@@ -5,8 +5,8 @@ import io
 
 from replayer.core.units import format_number
 from replayer.interop.summaries import SummaryResult, load_text
+from replayer.report.document import Table
 from replayer.report.files import Makers, result_json
-from replayer.report.tables import Table
 from replayer.report.wording import METRICS, latency
 
 LATENCIES = ("ttft", "tpot", "itl", "e2e")

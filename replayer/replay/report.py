@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict, Unpack, overload
 
-from replayer.analysis.results import Result
+from replayer.analysis.results import Measurement
 from replayer.core.errors import InputError, suggest
-from replayer.core.labels import Labels, parse_labels
+from replayer.core.labels import Labels
 from replayer.core.slo import parse_slos
+from replayer.replay.options import REPORT
 from replayer.replay.reread import reread
 from replayer.replay.restate import DEFINITIONS, RestatedResult
 from replayer.replay.restated import in_terms_of
-from replayer.report.files import reports_of, result_json, save
-from replayer.results.folder import choose_folder, find_result, relabel
+from replayer.report.files import result_json, save_result
+from replayer.results.folder import ResultSource, choose_folder, find_result, relabel
 from replayer.results.store import replacing
 from replayer.runners.listener import Listener
+from replayer.runners.options import LABEL
 from replayer.runners.settings import several
 
 
@@ -27,18 +29,18 @@ class _Options(TypedDict, total=False):
 
 
 @overload
-def report(result: str | Path, *, definitions: None = None, **options: Unpack[_Options]) -> Result: ...
+def report(result: ResultSource, *, definitions: None = None, **options: Unpack[_Options]) -> Measurement: ...
 @overload
-def report(result: str | Path, *, definitions: str, **options: Unpack[_Options]) -> RestatedResult: ...
+def report(result: ResultSource, *, definitions: str, **options: Unpack[_Options]) -> RestatedResult: ...
 def report(
-    result: str | Path,
+    result: ResultSource,
     *,
     definitions: str | None = None,
     slo: Sequence[str] | str | None = None,
     label: Labels = None,
     out: str | Path | None = None,
     listener: Listener | None = None,
-) -> Result | RestatedResult:
+) -> Measurement | RestatedResult:
     """Rebuild every report from a result's saved rows. Those for another `slo` go beside the originals.
 
     A `label` stays with the result. With `definitions`, it is restated in that peer's terms instead.
@@ -49,7 +51,7 @@ def report(
     if definitions and slo:
         raise InputError("--slo has no part in a report with --definitions, which gives no verdict.")
     folder, manifest = find_result(result)
-    slos, labels = parse_slos(several(slo) or manifest.slo), parse_labels(label)
+    slos, labels = parse_slos(several(slo) or manifest.slo), REPORT.given({"label": label}).value(LABEL)
     place = folder
     if out is not None:
         place = choose_folder(out, "report", "")
@@ -58,7 +60,7 @@ def report(
     if labels:
         manifest = relabel(folder, manifest, labels)
         if place != folder or definitions:
-            save(reports_of(reread(folder, manifest, parse_slos(manifest.slo))), folder, listener)
+            save_result(reread(folder, manifest, parse_slos(manifest.slo)), folder, listener)
     rebuilt = reread(folder, manifest, slos)
     restated = in_terms_of(rebuilt, folder, definitions) if definitions else None
     if restated:
@@ -68,5 +70,5 @@ def report(
             draft.write_bytes(result_json(restated))
         listener.note(f"Saved as {place / name}.")
     else:
-        save(reports_of(rebuilt), place, listener)
+        save_result(rebuilt, place, listener)
     return restated or rebuilt

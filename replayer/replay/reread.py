@@ -3,25 +3,35 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from replayer.analysis.results import CapacityResult, Result, Step
+from replayer.analysis.results import CapacityResult, Measurement, Step
 from replayer.analysis.trial import Trial
-from replayer.capacity.command import reread_capacity
+from replayer.capacity.find import reread_capacity
 from replayer.core.errors import InputError
 from replayer.core.records import FORMAT
 from replayer.core.slo import Slo, parse_slos
 from replayer.core.tables import Run
 from replayer.replay.run import reread_run
 from replayer.replay.stress import reread_stress
-from replayer.results.folder import StepFacts, find_result, step_folder
+from replayer.results.folder import ResultSource, StepFacts, find_result, step_folder
 from replayer.results.manifest import Manifest
 from replayer.results.store import load_run
 from replayer.runners.steps import as_trial, saved_trials
 
 
-def reread(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> Result:
+def open_result(source: ResultSource, slo: Sequence[str] = ()) -> Measurement:
+    """A result in memory as it is, or a saved one. With `slo`, it is judged again."""
+    if isinstance(source, Measurement) and not slo:
+        return source
+    folder, manifest = find_result(source)
+    return reread(folder, manifest, parse_slos(slo or manifest.slo))
+
+
+def reread(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> Measurement:
     if manifest.kind == "run":
-        return reread_run(folder, manifest, slos)
-    return (reread_capacity if manifest.kind == "capacity" else reread_stress)(folder, manifest, slos)
+        return reread_run(folder, manifest, slos).saved_in(folder)
+    if manifest.kind == "capacity":
+        return reread_capacity(folder, manifest, slos).saved_in(folder)
+    return reread_stress(folder, manifest, slos).saved_in(folder)
 
 
 def trials_of(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> list[Trial]:
@@ -31,14 +41,10 @@ def trials_of(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> list[Tri
     return [as_trial(load_run(folder), StepFacts(FORMAT, 1, "case", 1, "run"), slos)]
 
 
-def saved_result(path: str | Path) -> Result:
-    folder, manifest = find_result(path)
-    return reread(folder, manifest, parse_slos(manifest.slo))
-
-
-def saved_capacity(path: str | Path) -> CapacityResult:
+def saved_capacity(source: ResultSource) -> CapacityResult:
     """A search that found the highest rate."""
-    result = saved_result(path)
+    result = open_result(source)
+    path = source if isinstance(source, str | Path) else result.folder
     if result.kind != "capacity":
         raise InputError(f"{path} is a result of {result.kind}. Name one of `replayer capacity`.")
     if not result.axis.raises_rate:
@@ -53,7 +59,7 @@ def saved_capacity(path: str | Path) -> CapacityResult:
     return result
 
 
-def runs_of(result: Result, folder: Path) -> Iterator[tuple[Step | None, Run]]:
+def runs_of(result: Measurement, folder: Path) -> Iterator[tuple[Step | None, Run]]:
     """One at a time, and without the warm-up."""
     if result.kind == "run":
         yield None, load_run(folder)

@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from msgspec import field
 
-from replayer.analysis.results import Role
 from replayer.analysis.samples import Columns, tidy
-from replayer.core.records import Origin, Record
+from replayer.core.records import Origin, Record, Result
 from replayer.core.tables import Flags, Floats, Ints, Run
+from replayer.results.manifest import Role
 
 Window = tuple[float, float]
 STATISTICS = ("mean", "p50", "p90", "p95", "p99", "max", "std")
@@ -25,7 +25,9 @@ class RestatedRun(Record, frozen=True, kw_only=True):
     case: str | None = None
 
 
-class RestatedResult(Record, frozen=True, kw_only=True):
+class RestatedResult(Result, frozen=True, kw_only=True):
+    described_by = "replay.restated_page:describe_restated"
+
     format: int
     kind: Literal["restated"]
     simulated: bool

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from replayer.analysis.conclude import marked
-from replayer.analysis.results import Result
+from replayer.analysis.results import Measurement
 from replayer.core.records import FORMAT
 from replayer.core.units import format_duration
 from replayer.replay.reread import runs_of
@@ -11,7 +11,7 @@ from replayer.replay.restate import DEFINITIONS, RestatedResult, RestatedRun, fl
 from replayer.traces.peers.record import PEERS
 
 
-def in_terms_of(result: Result, folder: Path, peer: str) -> RestatedResult:
+def in_terms_of(result: Measurement, folder: Path, peer: str) -> RestatedResult:
     terms, origin = DEFINITIONS[peer], result.manifest.scenario.get("imported", {})
     own = origin.get("peer") == peer
     window_s = origin["window_s"] if own else None

@@ -1,11 +1,27 @@
-"""A restated result, as tables."""
+"""A restated result, as people read it."""
 
 from replayer.core.units import format_number
 from replayer.replay.restate import DEFINITIONS, STATISTICS, RestatedResult, flattened
-from replayer.report.tables import Table
+from replayer.report.document import Bullets, Document, Table
+from replayer.traces.peers.record import PEERS
 
 
-def restated_tables(result: RestatedResult) -> list[Table]:
+def describe_restated(result: RestatedResult) -> Document:
+    return Document(
+        kind="Restated",
+        subject=f"In the terms of {PEERS[result.definitions]}",
+        answer=result.answer,
+        simulated=result.simulated,
+        warnings=result.warnings,
+        blocks=[
+            *_tables(result),
+            Bullets("How its terms differ", result.notes),
+            Bullets("", result.inexact, "Not exact"),
+        ],
+    )
+
+
+def _tables(result: RestatedResult) -> list[Table]:
     terms, runs = DEFINITIONS[result.definitions], [flattened(run.figures) for run in result.runs]
 
     def cell(value: float | None) -> str:

@@ -17,11 +17,11 @@ from replayer.core.slo import Slo
 from replayer.core.tables import Plan
 from replayer.core.units import format_duration, format_number, parse_duration
 from replayer.replay.matrix import stress_result
-from replayer.replay.run import describe_plan, describe_server, slos_or_default
 from replayer.replay.stress_steps import Steps
-from replayer.results.folder import claim, is_finished, make_manifest, mark_finished
+from replayer.results.folder import claim, is_finished, mark_finished
 from replayer.results.manifest import Manifest
 from replayer.runners.listener import Listener
+from replayer.runners.manifest import describe_plan, describe_server, make_manifest, slos_or_default
 from replayer.runners.session import open_bench
 from replayer.runners.steps import Player, Probe, saved_trials, step_player
 from replayer.workload.clients import read_files

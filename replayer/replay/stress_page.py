@@ -1,4 +1,4 @@
-"""A stress matrix, as tables."""
+"""A stress matrix, as people read it."""
 
 from collections.abc import Callable
 
@@ -6,8 +6,10 @@ from msgspec.structs import replace
 
 from replayer.analysis.results import Diagnosis, Range, StressResult
 from replayer.core.units import format_duration, format_number
-from replayer.report.tables import Table
-from replayer.report.wording import latency, percent
+from replayer.report import tables
+from replayer.report.document import EXIT_CODES, Document, Figure, Only, Table
+from replayer.report.measurement import document, explanation, timeline_section
+from replayer.report.wording import NOT_FOUND, latency, percent
 
 CASES = {
     "baseline": "One user at a time, for 20 requests. It passes if none misses a bound.",
@@ -27,10 +29,37 @@ CASES = {
 }
 
 
-def _range(values: Range | None, told: Callable[[float], str]) -> str:
+def describe_stress(result: StressResult) -> Document:
+    steps = {step.number: step for step in result.steps}
+    worst = {c.name: min((steps[n] for n in c.steps), key=lambda step: step.attainment or 0) for c in result.cases}
+    passed = [case for case in result.cases if case.verdict == "pass"]
+    held_rps = [c.offered_rps[0] for c in passed if c.offered_rps and c.name in ("low", "normal", "peak", "growth")]
+    figures = [
+        Figure("Verdict", result.verdict, remark="Of the worst case"),
+        Figure("Cases passed", f"{len(passed)} of {len(result.cases)}"),
+        Figure("Highest rate held", format_number(max(held_rps)), "requests/s", "In every repeat")
+        if held_rps
+        else Figure("Highest rate held", NOT_FOUND),
+        Figure("Runs", str(sum(len(case.steps) for case in result.cases))),
+    ]
+    named = {f"{name}: step {step.number}": step for name, step in worst.items()}
+    blocks = [
+        cases(result),
+        tenants(result),
+        drift(result),
+        *(explanation(f"Why ({names})", found) for names, found in diagnoses(result).items()),
+        timeline_section("The worst repeat of each case", named, simulated=result.simulated),
+        Only("page", [tables.steps(result), tables.by_step(result.steps, tables.failures, "Failures")]),
+    ]
+    terms = {case.name: CASES[case.name] for case in result.cases}
+    code = EXIT_CODES[result.verdict]
+    return document(result, blocks, exit_code=code, terms=terms, outcome=result.verdict, figures=figures)
+
+
+def _range(values: Range | None, show: Callable[[float], str]) -> str:
     if values is None:
         return "-"
-    low, high = map(told, values)
+    low, high = map(show, values)
     low_unit, unit = (text.lstrip("-<>0123456789.,") for text in (low, high))
     return high if low == high else f"{low.removesuffix(unit) if low_unit == unit else low}..{high}"
 
@@ -73,16 +102,12 @@ def drift(result: StressResult) -> Table:
     return Table("Soak", ["", "At the start", "At the end", ""], rows, (0, 3))
 
 
-def stress_tables(result: StressResult) -> list[Table]:
-    return [cases(result), tenants(result), drift(result)]
-
-
 def diagnoses(result: StressResult) -> dict[str, Diagnosis]:
     """By the cases that share a limit."""
     found = [(case.name, case.diagnosis) for case in result.cases if case.diagnosis]
     alike = {d.limit: [(name, each) for name, each in found if each.limit == d.limit] for _, d in found}
     joined = {}
     for (name, first), *others in alike.values():
-        evidence = [f"In the {name} case:"] * bool(others) + first.evidence
+        evidence = [f"In the {name} case:", *first.evidence] if others else first.evidence
         joined[", ".join([name, *(other for other, _ in others)])] = replace(first, evidence=evidence)
     return joined

@@ -1,7 +1,5 @@
 """Write a result's reports. One that fails costs nothing else."""
 
-import csv
-import io
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -11,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from replayer.analysis.results import CapacityResult, Point, Result
 from replayer.core.errors import NoAnswerError
-from replayer.report.zones import zone_of
+from replayer.core.records import Result
+from replayer.report.document import describe
 from replayer.results.folder import has_manifest
 from replayer.results.store import replacing
 from replayer.runners.listener import Listener
@@ -28,35 +26,6 @@ def result_json(result: msgspec.Struct) -> bytes:
     return msgspec.json.format(msgspec.json.encode(dict.fromkeys(_LEADING_KEYS) | fields)) + b"\n"
 
 
-def curve_csv(result: CapacityResult) -> bytes:
-    def cell(value: object) -> object:
-        if isinstance(value, list):
-            return " ".join(map(str, value))
-        return str(value).lower() if isinstance(value, bool) else value
-
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*Point.__struct_fields__, "zone", "simulated"])
-    for point in result.curve:
-        values = *msgspec.structs.astuple(point), zone_of(result.zones, point.level), result.simulated
-        writer.writerow(map(cell, values))
-    return text.getvalue().encode()
-
-
-# The chart libraries are large, so they are imported here: after the load, and after result.json is safe.
-def curve_png(result: CapacityResult) -> bytes:
-    from replayer.capacity.charts import latency_chart
-    from replayer.report.charts.drawing import png
-
-    return png(latency_chart(result, standalone=True))
-
-
-def report_html(result: Result) -> bytes:
-    from replayer.replay.page import page
-
-    return page(result).encode()
-
-
 def prepare_charts() -> None:
     """Start the chart libraries on another core, for a command that has seconds of other work to do first."""
 
@@ -69,14 +38,25 @@ def prepare_charts() -> None:
         threading.Thread(target=start).start()
 
 
-def reports_of(result: Result) -> Makers:
-    makers: dict[str, Callable[[], bytes]] = {"result.json": lambda: result_json(result)}
-    if isinstance(result, CapacityResult):
-        makers |= {"curve.csv": lambda: curve_csv(result), "curve.png": lambda: curve_png(result)}
-    return makers | {"report.html": lambda: report_html(result)}
+def save_result(result: Result, folder: Path, listener: Listener) -> None:
+    """Writes result.json first, and then the page and whatever else the result's Document lists."""
+    _write({"result.json": lambda: result_json(result)}, folder, listener)
+    save({**describe(result).files, "report.html": lambda: _page(result)}, folder, listener)
+    result.saved_in(folder)
+
+
+def _page(result: Result) -> bytes:
+    from replayer.report.html import to_html
+
+    return to_html(describe(result)).encode()
 
 
 def save(makers: Makers, folder: Path, listener: Listener) -> None:
+    _write(makers, folder, listener)
+    listener.saved(folder)
+
+
+def _write(makers: Makers, folder: Path, listener: Listener) -> None:
     """Where there are rows, they are the result and any report can be made again. Elsewhere only a picture may fail."""
     has_rows = has_manifest(folder)
     for name, make in makers.items():
@@ -90,6 +70,5 @@ def save(makers: Makers, folder: Path, listener: Listener) -> None:
         except Exception as error:
             if not (drawn or has_rows):
                 raise NoAnswerError(f"Could not write {folder / name}: {error}. Choose another --out.") from None
-            advice = " What was measured is saved: `replayer report` tries again." * has_rows
+            advice = " What was measured is saved: `replayer report` tries again." if has_rows else ""
             listener.note(f"Could not write {name}: {error}.{advice}")
-    listener.saved(folder)

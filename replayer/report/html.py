@@ -1,22 +1,39 @@
-"""What every page is made with."""
+"""A Document as one HTML page that needs nothing outside itself."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
+from replayer.core.records import Result
 from replayer.core.text import printable
+from replayer.report.document import NARROW_PX, WIDE_PX, Block, Chart, ChartRow, Document, Table, describe
 from replayer.report.wording import labelled
 
+_NOTEBOOK_PX = 760
 
-@dataclass(frozen=True)
-class Figure:
-    """A key figure."""
 
-    name: str
-    value: str
-    unit: str = ""
-    remark: str = ""
+def to_html(document: Document, blocks: Sequence[Block] | None = None) -> str:
+    blocks = document.shown("page") if blocks is None else blocks
+    sizes = {"wide_px": WIDE_PX, "narrow_px": NARROW_PX}
+    return render("page.html", simulated=document.simulated, document=document, blocks=blocks, svg=_svg, **sizes)
+
+
+def notebook_html(result: Result) -> str:
+    """The answer, the key figures and the first chart. A frame keeps the page's styles out of the notebook."""
+    document = describe(result)
+    blocks = document.shown("page")
+    charts = [each for each in blocks if isinstance(each, Chart | ChartRow)]
+    page = to_html(document, charts[:1] or [each for each in blocks if isinstance(each, Table)][:1])
+    frame = Markup('<iframe sandbox srcdoc="{}" style="width: 100%; height: {}px; border: 0"></iframe>')
+    return str(frame.format(page, _NOTEBOOK_PX))
+
+
+def _svg(chart: Chart, width_px: int) -> Markup:
+    from replayer.report.charts.drawing import svg
+
+    return Markup(svg(chart.draw(width_px)))
 
 
 def render(template: str, *, simulated: bool, **values: Any) -> str:

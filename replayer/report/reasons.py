@@ -1,26 +1,11 @@
-"""Tables that say why: where the time went, and what the server said of itself."""
+"""Tables that say why: where the time went, and what the server standing of itself."""
 
 from collections.abc import Sequence
 
-from replayer.analysis.results import Allowance, CapacityResult, Diagnosis, Result, Summary
-from replayer.capacity.calibrate import CalibrateResult
+from replayer.analysis.results import Allowance, Measurement, Summary
 from replayer.core.units import format_duration, format_number
-from replayer.report.tables import Table
+from replayer.report.document import Table
 from replayer.report.wording import latency, percent
-
-
-def explained(result: Result) -> tuple[str, Summary] | None:
-    """The run or step that a result's reasons are about, and the words that place it."""
-    if result.kind == "run":
-        return "", result
-    if result.kind == "stress":
-        return None
-    step = next((step for step in result.steps if step.number == result.diagnosed_step), None)
-    return (f" at {format_number(step.level)} {result.axis.unit} (step {step.number})", step) if step else None
-
-
-def sentences(diagnosis: Diagnosis) -> str:
-    return " ".join([diagnosis.finding, *diagnosis.evidence, f"Try: {diagnosis.advice}"])
 
 
 def split(summary: Summary, budget: Sequence[Allowance], where: str = "") -> Table:
@@ -32,9 +17,9 @@ def split(summary: Summary, budget: Sequence[Allowance], where: str = "") -> Tab
     rows |= {name: ["-"] * 4 for name in allowed if name not in rows}
     for name, row in rows.items() if allowed else ():
         each = allowed.get(name)
-        said = each and {True: "within", False: "over", None: "not measured"}[each.within]
-        row.append(f"{latency(each.budget_ms)}: {said}" if each else "-")
-    columns = ["", "Share", "Mean", "p99", "In the slowest 1%", *["Budget for p99"] * bool(allowed)]
+        standing = each and {True: "within", False: "over", None: "not measured"}[each.within]
+        row.append(f"{latency(each.budget_ms)}: {standing}" if each else "-")
+    columns = ["", "Share", "Mean", "p99", "In the slowest 1%", *(["Budget for p99"] if allowed else [])]
     note = "Network is the rest of E2E: the wire, the server's front end and the generator's own lag."
     named = [[name.replace("+", " + ").capitalize(), *row] for name, row in rows.items()]
     return Table(f"Where the time went{where}", columns, named, note=note)
@@ -48,8 +33,8 @@ def server(summary: Summary, where: str = "") -> Table:
     if load := summary.server:
         for name, key in ("Running", "running"), ("Waiting", "waiting"), ("KV cache in use", "kv_usage"):
             mean, most = getattr(load, f"{key}_mean"), getattr(load, f"{key}_max")
-            told = percent if key == "kv_usage" else format_number
-            named[name] = None if mean is None else f"mean {told(mean)}, at most {told(most)}"
+            show = percent if key == "kv_usage" else format_number
+            named[name] = None if mean is None else f"mean {show(mean)}, at most {show(most)}"
         named["Preemptions"] = None if load.preemptions is None else f"{load.preemptions:,}"
         named["Prefix cache hits"] = percent(load.cache_hit_rate) if load.cache_hit_rate else None
         named["GPU power"] = None if load.gpu_power_w is None else f"{format_number(load.gpu_power_w)} W"
@@ -74,42 +59,18 @@ def slowest(summary: Summary, where: str = "") -> Table:
         for each in summary.slowest
     ]
     sent = any(each.trace_id for each in summary.slowest)
-    note = "Each id was the request's x-request-id and, with --traceparent, its trace id." * sent
+    note = "Each id was the request's x-request-id and, with --traceparent, its trace id." if sent else ""
     return Table(
         f"Slowest requests{where}", ["Id", "Tenant", "In", "Out", "TTFT", "E2E", "Outcome"], rows, (0, 1, 6), note
     )
 
 
-def tiers(result: CapacityResult) -> Table:
-    rows = [
-        [tier.input_tokens, format_number(tier.holds_to_tokens_per_s), format_number(tier.breaks_at_tokens_per_s)]
-        for tier in result.tiers
-    ]
-    note = "Input and output tokens/s of the whole workload, at which requests of that length meet or miss the SLO."
-    return Table("Where each length of prompt breaks", ["Prompt tokens", "Holds to", "Breaks at"], rows, note=note)
-
-
-def start(result: Result) -> Table:
+def start(result: Measurement) -> Table:
     rows = []
     if cold := result.manifest.server.cold_start:
         rows += [["Ready after", format_duration(cold.ready_s)]] if cold.ready_s else []
         rows.append(["First token, first request", latency(cold.first_request_ms)])
         rows.append(["First token, warm and idle", latency(cold.warm_request_ms)])
     if result.kind == "capacity" and result.warm_up_s:
-        rows.append(["Warm-up, in no figure", format_duration(result.warm_up_s)])
+        rows.append(["Warm-up, which no figure includes", format_duration(result.warm_up_s)])
     return Table("Cold start", ["", ""], rows)
-
-
-def calibration_table(calibration: CalibrateResult) -> Table:
-    figures = ("ttft_p50", "ttft_p99", "e2e_p50", "e2e_p99")
-    rows = [
-        [
-            step.name,
-            "yes" if step.fitted else "no",
-            format_number(step.rate_rps),
-            *(f"{format_number(step.measured_ms[name])}/{format_number(step.simulated_ms[name])}" for name in figures),
-        ]
-        for step in calibration.steps
-    ]
-    columns = ["", "Fitted", "Req/s", "p50 TTFT", "p99 TTFT", "p50 E2E", "p99 E2E"]
-    return Table("Measured/simulated, in ms", columns, rows, words=(0, 1))

@@ -1,7 +1,7 @@
-"""Tables of plain text, which the terminal and the pages both show."""
+"""The tables of a run or a step."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from replayer.analysis.results import (
     CapacityResult,
@@ -14,22 +14,8 @@ from replayer.analysis.results import (
     Tokens,
 )
 from replayer.core.units import format_duration, format_number
-from replayer.report.wording import METRICS, NOT_FOUND, latency, percent, span
-from replayer.report.zones import marks_rps, zone_of, zone_ranges
-
-Row = Sequence[str]
-_UNKNOWN = Tokens(input=None, output=None)
-
-
-@dataclass(frozen=True)
-class Table:
-    """One with no rows is not shown."""
-
-    title: str
-    columns: Row
-    rows: Sequence[Row]
-    words: tuple[int, ...] = (0,)  # the columns that hold words, which align left; the rest hold figures
-    note: str = ""
+from replayer.report.document import Table
+from replayer.report.wording import METRICS, latency, percent
 
 
 def latencies(summary: Summary) -> Table:
@@ -85,7 +71,9 @@ def tokens(summary: Summary) -> Table:
         for side in Tokens.__struct_fields__
         if getattr(lengths.ratio, side) is not None
     ]
-    return Table("Tokens, by the server's usage", ["", "Tokens/s", "Total against plan", "Exactly as planned"], rows)
+    return Table(
+        "Tokens, as the server counted them", ["", "Tokens/s", "Total against plan", "Exactly as planned"], rows
+    )
 
 
 def checks(summary: Summary) -> Table:
@@ -143,7 +131,11 @@ def breakdowns(summary: Summary, where: str = "") -> list[Table]:
             for group in parts.groups
         ]
         columns = ["", "Requests", "Tokens", "Failed", "Good", "p99 TTFT", "p99 TPOT", "p99 E2E"]
-        note = "" if parts.fairness is None else f"Fairness {parts.fairness:.3f}: 1 if all have the same share of good."
+        note = (
+            ""
+            if parts.fairness is None
+            else f"Fairness is {parts.fairness:.3f}; it is 1 when every group has the same share of good requests."
+        )
         found.append(Table(f"By {'prompt length' if label == 'input' else label}{where}", columns, rows, note=note))
     return found
 
@@ -166,124 +158,6 @@ def behaviour(summary: Summary, where: str = "") -> Table:
     return Table(f"Behaviour{where}", ["", ""], rows, words=(0, 1))
 
 
-def step_at_capacity(result: CapacityResult) -> Step | None:
-    level = result.levels["capacity"] or 0
-    steps = [step for step in result.steps if abs(step.level - level) < 0.1 * level and step.verdict != "invalid"]
-    steps = [step for step in steps if step.level == level] or steps
-    return max(steps, key=lambda step: step.requests.ok, default=None)
-
-
-def at_capacity(result: CapacityResult) -> list[Table]:
-    step = step_at_capacity(result)
-    where = f" in step {step.number}, near capacity" if step and result.evidence else " at capacity"
-    return [behaviour(step, where), workers(step, where), *breakdowns(step, where)] if step else []
-
-
-def curve_metrics(result: CapacityResult) -> list[str]:
-    """TTFT and E2E, and any other latency that has an SLO."""
-    judged = {slo.partition(":")[0] for slo in result.slo} - {"ttft", "e2e"}
-    return ["ttft", "e2e", *(metric for metric in METRICS if metric in judged)]
-
-
-def curve(result: CapacityResult) -> Table:
-    metrics = curve_metrics(result)
-    rows = [
-        [
-            format_number(point.level),
-            *(latency(getattr(point, f"{metric}_p99_ms"), at_least=point.at_least) for metric in metrics),
-            format_number(point.throughput_rps),
-            format_number(point.goodput_rps),
-            percent(point.failed_share),
-            point.verdict,
-            zone_of(result.zones, point.level) or "-",
-        ]
-        for point in result.curve
-    ]
-    columns = [
-        level_name(result),
-        *(f"p99 {METRICS[m]}" for m in metrics),
-        "Done/s",
-        "Good/s",
-        "Failed",
-        "Verdict",
-        "Zone",
-    ]
-    note = "Done/s is throughput and Good/s is goodput. Each p99 is of successes."
-    if result.evidence:
-        note += " Each is the twin's figure for the whole workload, times measured over predicted in its periods."
-    if any(point.at_least for point in result.curve):
-        note += " >= marks a lower bound, from a step that was stopped early."
-    return Table("Measured points", columns, rows, words=(len(columns) - 2, len(columns) - 1), note=note)
-
-
-def findings(result: CapacityResult) -> Table:
-    if not result.axis.is_rate:
-        return _findings_by_level(result)
-
-    def at(name: str, rate_rps: float | None) -> list[float | None]:
-        tokens_per_s = result.tokens_per_s.get(name, _UNKNOWN)
-        return [rate_rps, tokens_per_s.input, tokens_per_s.output]
-
-    def between(name: str, edges_rps: tuple[float, float | None]) -> list[str]:
-        # The mix is the same at every rate, so tokens/s are in proportion to any one mark's.
-        known = {"capacity": result.capacity_rps, "unstable": result.zones.unstable and result.zones.unstable[0]}
-        mark, rate_rps = next(((mark, rate) for mark, rate in known.items() if rate), ("", 1.0))
-        low, high = edges_rps
-        return [
-            name,
-            *(
-                "-" if unit is None else span(low * (unit / rate_rps), high and high * (unit / rate_rps))
-                for unit in at(mark, rate_rps)
-            ),
-        ]
-
-    rows = []
-    for name, rate_rps in marks_rps(result).items():
-        figures = [NOT_FOUND, "-", "-"] if rate_rps is None else map(format_number, at(name, rate_rps))
-        rows.append([name.capitalize(), *figures])
-        if name == "capacity" and result.capacity_interval_rps:
-            rows.append(between("Capacity interval", result.capacity_interval_rps))
-    if result.sustained_rps and result.sustained_rps > 1.02 * (result.capacity_rps or 0):
-        times = result.sustained_rps / (result.capacity_rps or 1)
-        rows.append(
-            ["Without bursts", *(format_number(each and each * times) for each in at("capacity", result.capacity_rps))]
-        )
-    for name, edges_rps in zone_ranges(result.zones).items():
-        title = f"{name.capitalize()} zone"
-        rows.append(between(title, edges_rps) if edges_rps else [title, NOT_FOUND, "-", "-"])
-    return Table("Findings", ["", "Requests/s", "Input tokens/s", "Output tokens/s"], rows, note=_findings_note(result))
-
-
-def _findings_by_level(result: CapacityResult) -> Table:
-    rows = []
-    for name, rate_rps in marks_rps(result).items():
-        tokens_per_s = result.tokens_per_s.get(name, _UNKNOWN)
-        figures = result.levels[name], rate_rps, tokens_per_s.input, tokens_per_s.output
-        rows.append([name.capitalize(), *map(format_number, figures)])
-    rows += [
-        [f"{name.capitalize()} zone", span(*edges), "", "", ""]
-        for name, edges in zone_ranges(result.zones).items()
-        if edges
-    ]
-    columns = ["", result.axis.title, "Requests/s", "Input tokens/s", "Output tokens/s"]
-    return Table("Findings", columns, rows, note=_findings_note(result))
-
-
-def _findings_note(result: CapacityResult) -> str:
-    parts = []
-    if result.capacity_rps is not None:
-        parts.append(
-            "The interval holds the true limit about 9 times in 10."
-            if result.confirmed
-            else "Capacity is unconfirmed under this SLO."
-        )
-    if result.knee_metric:
-        parts.append(f"The knee is in p99 {METRICS[result.knee_metric]}.")
-    if result.watermark_rps is not None:
-        parts.append(f"The watermark leaves {format_number(100 * result.headroom)}% headroom.")
-    return " ".join(parts)
-
-
 def step_outcome(step: Step) -> str:
     """A period is not the whole workload, so it has no verdict; nor is a short step the server's fault."""
     if step.role in ("warm-up", "probe"):
@@ -293,7 +167,8 @@ def step_outcome(step: Step) -> str:
         return "left out" if step.verdict == "invalid" else f"{percent(step.attainment)} within the bounds{unfinished}"
     short = step.role == "scout" or step.case == "baseline"
     verdict = "no miss yet" if short and step.verdict == "inconclusive" and step.attainment == 1 else step.verdict
-    return ", ".join([verdict, *["backlog grows"] * step.backlog_growing, *["stopped early"] * step.partial])
+    remarks = {"backlog grows": step.backlog_growing, "stopped early": step.partial}
+    return ", ".join([verdict, *(remark for remark, applies in remarks.items() if applies)])
 
 
 def steps(result: CapacityResult | StressResult) -> Table:
@@ -323,10 +198,11 @@ def steps(result: CapacityResult | StressResult) -> Table:
     return Table("Steps", columns, rows, words=(0, 1, 8), note="TTFT and E2E are of successes only.")
 
 
-def by_step(tables: Iterable[tuple[Step, Table]], title: str) -> Table:
+def by_step(steps: Iterable[Step], build: Callable[[Step], Table], title: str) -> Table:
     """Stack like tables, with each row's step and rate in front."""
     stacked = Table(title, [], [])
-    for step, table in tables:
+    for step in steps:
+        table = build(step)
         stacked = replace(
             stacked,
             columns=["Step", "Load", *table.columns],

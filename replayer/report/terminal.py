@@ -1,21 +1,18 @@
-"""Results, as terminal tables."""
+"""A Document in the terminal."""
 
 import os
 import sys
 from collections.abc import Iterable
+from itertools import groupby
 
 from rich import box
 from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from replayer.analysis.results import Result
-from replayer.capacity.page import marks, summary_lines
 from replayer.core.text import printable
-from replayer.replay.stress_page import diagnoses, stress_tables
-from replayer.report import tables
-from replayer.report.reasons import explained, sentences, split
-from replayer.report.wording import labelled, subject
+from replayer.report.document import Document, Table, as_lines
+from replayer.report.wording import labelled
 
 _STYLES = {
     **dict.fromkeys(("pass", "stable", "found"), "green"),
@@ -34,46 +31,32 @@ def standard_output() -> Console:
     )
 
 
-def print_result(result: Result, console: Console) -> None:
+def print_document(document: Document, console: Console) -> None:
+    """The answer comes last, where the eye is when the command ends."""
+
     def say(text: str, style: str = "") -> None:
         # The terminal wraps these itself, so that in a pipe each stays one line.
         console.print(_text(text, console, style), soft_wrap=True)
 
-    if result.kind == "capacity":
-        say(subject(result.manifest) + f"; SLO {', '.join(result.slo)}")
-        print_tables([marks(result)], console, simulated=result.simulated)
+    say(f"{document.subject}. {document.lead}" if document.lead else document.subject)
+    ends_in_text = False
+    for are_tables, blocks in groupby(document.shown("text"), lambda block: isinstance(block, Table)):
+        if ends_in_text := not are_tables:
+            console.print()
+        for block in blocks:
+            if isinstance(block, Table):
+                print_tables([block], console, simulated=document.simulated)
+            for line in as_lines(block):
+                say(line)
+    if not ends_in_text:
         console.print()
-        for text in summary_lines(result):
-            say(text)
-        for warning in result.warnings:
-            say(f"Warning: {warning}", "yellow")
-        say(result.answer, f"bold {_STYLES.get(result.finding, '')}")
-        return
-    reasons, why = [], []
-    if result.kind == "run":
-        shown, reasons, outcome = tables.run_tables(result), result.reasons, str(result.verdict)
-    else:
-        shown, outcome = stress_tables(result), result.verdict
-        why = [f"Why ({names}): {sentences(found)}" for names, found in diagnoses(result).items()]
-    if (about := explained(result)) and result.kind != "stress":
-        where, summary = about
-        if summary.diagnosis or result.latency_budget:
-            shown.append(split(summary, result.latency_budget, where))
-        why = [f"Why{where}: {sentences(summary.diagnosis)}"] if summary.diagnosis else []
-    say(subject(result.manifest) + (f"; SLO {', '.join(result.slo)}" if result.slo else ""))
-    print_tables(shown, console, simulated=result.simulated)
-    console.print()
-    for reason in reasons:
-        say(f"Reason: {reason}")
-    for text in why:
-        say(text)
-    for warning in result.warnings:
+    for warning in document.warnings:
         say(f"Warning: {warning}", "yellow")
-    say(result.answer, f"bold {_STYLES.get(outcome, '')}")
+    say(document.answer, f"bold {_STYLES.get(document.outcome, '')}")
 
 
 def print_answer(
-    shown: Iterable[tables.Table], remarks: Iterable[str], answer: str, *, simulated: bool = False, outcome: str = ""
+    shown: Iterable[Table], remarks: Iterable[str], answer: str, *, simulated: bool = False, outcome: str = ""
 ) -> None:
     console = standard_output()
     print_tables(shown, console, simulated=simulated)
@@ -82,7 +65,7 @@ def print_answer(
         console.print(_text(text, console, style), soft_wrap=True)
 
 
-def print_tables(shown: Iterable[tables.Table], console: Console, *, simulated: bool = False) -> None:
+def print_tables(shown: Iterable[Table], console: Console, *, simulated: bool = False) -> None:
     for table in shown:
         if table.rows:
             console.print()
@@ -97,7 +80,7 @@ def _text(text: str, console: Console, style: str = "") -> Text:
     return Text(printable(text).encode(console.encoding, "replace").decode(console.encoding), style)
 
 
-def _grid(table: tables.Table, console: Console) -> Grid:
+def _grid(table: Table, console: Console) -> Grid:
     grid = Grid(
         box=box.SIMPLE_HEAD,
         show_edge=False,

@@ -1,35 +1,24 @@
 """A result's folder: claiming it, its manifest, and its steps."""
 
-import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
-import numpy as np
 
-from replayer.compare.alike import NOT_TRAFFIC, OUTLINE
-from replayer.results.manifest import Axis, Kind, Manifest, WorkloadFacts
-from replayer.analysis.results import Role
 from replayer.core.errors import InputError
-from replayer.core.records import FORMAT
-from replayer.core.slo import Slo
+from replayer.results.manifest import Manifest, Role
 from replayer.results.store import check_format, holds_run, replacing
-from replayer.core.tables import Plan, Trace
-from replayer.runners.session import Bench
-from replayer.workload.clients import Files
-from replayer.workload.compose import fingerprint
-from replayer.workload.scenario import Scenario
-from replayer.workload.traits import file_traits
 
 _MANIFEST, _STEP, _FINISHED = "manifest.json", "step.json", "finished"
 _OURS = (_MANIFEST, "result.json", "report.html", "requests.parquet", "gaps.parquet", "curve.csv", "curve.png", "steps")
 
 T = TypeVar("T")
+ResultSource = str | os.PathLike[str]  # a folder, a file in it, or a Result
 
 
 class StepFacts(msgspec.Struct, frozen=True):
@@ -62,63 +51,6 @@ def choose_folder(out: str | Path | None, kind: str, name: str) -> Path:
             f"{folder} already holds a result ({taken[0]}), and none is overwritten. Choose another --out."
         )
     return folder
-
-
-def make_manifest(
-    kind: Kind,
-    scenario: Scenario,
-    slos: Sequence[Slo],
-    files: Files,
-    plan: Plan,
-    bench: Bench,
-    notes: Sequence[str] = (),
-    axis: Axis | None = None,
-) -> Manifest:
-    stated = msgspec.json.decode(msgspec.json.encode(scenario))
-    for client in stated["clients"]:
-        if "headers" in client:
-            client["headers"] = dict.fromkeys(client["headers"], "***")
-    stated.pop("candidates", None)  # their addresses may hold keys
-    traits = {OUTLINE: _outline(stated, files), **file_traits(scenario, files)}
-    return Manifest(
-        format=FORMAT,
-        kind=kind,
-        simulated=bench.simulated,
-        scenario=stated,
-        seed=scenario.seed,
-        slo=[str(slo) for slo in slos],
-        workload=WorkloadFacts(
-            name=scenario.name,
-            fingerprint=fingerprint(plan),
-            traffic=hashlib.sha256(msgspec.json.encode(traits, order="sorted")).hexdigest()[:16],
-            traits=traits,
-            requests=len(plan.rows),
-            duration_s=float(plan.duration_s),
-            rate_rps=plan.rate_rps,
-            speedup=plan.speedup,
-            adjusted=dict(plan.adjusted),
-        ),
-        server=bench.server,
-        client=bench.client,
-        notes=[*plan.notes, *bench.notes, *notes, *(f"Assumed: {text}" for text in scenario.assumptions)],
-        axis=axis or Axis(),
-        labels={key: value for key, value in bench.labels.items() if value},
-    )
-
-
-def _outline(stated: dict[str, Any], files: Files) -> str:
-    """Of the settings, times, lengths and prompts. It must not change, since older results are known by it alone."""
-    aside = ("name", "slo", "headers", "trace", "servegen", "lengths_from", "prompts")
-    clients = [{key: value for key, value in client.items() if key not in aside} for client in stated["clients"]]
-    keys = {key: value for key, value in stated.items() if key not in NOT_TRAFFIC and value not in (None, {}, [])}
-    digest = hashlib.sha256(msgspec.json.encode(keys | {"clients": clients}, order="sorted"))
-    for file in files.values():
-        if isinstance(file, Trace):
-            for column in "arrival_s", "input_tokens", "output_tokens":
-                digest.update(np.rint(file.rows[column].to_numpy(float) * 1e6).astype("<f8").data)
-        else:
-            digest.update(msgspec.json.encode(len(file) if isinstance(file, list) else file.prompts))
-    return digest.hexdigest()[:16]
 
 
 def relabel(folder: Path, manifest: Manifest, labels: dict[str, str]) -> Manifest:
@@ -154,25 +86,24 @@ def rejoin(folder: Path, manifest: Manifest) -> Manifest:
     return saved
 
 
-def has_manifest(path: str | Path) -> bool:
+def has_manifest(path: ResultSource) -> bool:
     return os.path.isfile(_as_path(path) / _MANIFEST)  # noqa: PTH113
 
 
-def is_result(path: str | Path) -> bool:
+def is_result(path: ResultSource) -> bool:
     return has_manifest(path) or Path(path).name == "result.json"
 
 
 def _as_path(path: object) -> Path:
-    if not isinstance(path, str | Path):
-        raise InputError(
-            f"A result is named by its folder, the `out` that it was given, not by a {type(path).__name__}."
-        )
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"Give a result, or the folder that it was saved in, not a {type(path).__name__}.")
     return Path(path)
 
 
-def find_result(path: str | Path) -> tuple[Path, Manifest]:
+def find_result(path: ResultSource) -> tuple[Path, Manifest]:
     """`path` is a result's folder, or any file at the top of it."""
-    folder = Path(path).parent if _as_path(path).is_file() else Path(path)
+    path = _as_path(path)
+    folder = path.parent if path.is_file() else path
     if not has_manifest(folder):
         if (folder / "result.json").is_file():
             raise InputError(f"{path} holds a report, but no rows. Name the folder that run, capacity or stress wrote.")

@@ -7,6 +7,13 @@ from msgspec import field
 from replayer.core.records import Origin, Record
 
 Kind = Literal["run", "capacity", "stress"]
+Role = Literal["warm-up", "probe", "busy", "random", "scout", "search", "refine", "confirm", "curve", "case"]
+# A scenario's keys that do not change what is asked of the server, and those that only set the pace.
+NOT_TRAFFIC = (
+    *("format", "name", "description", "assumptions", "seed", "slo", "latency_budget", "too_long", "models"),
+    *("simulator", "search", "stress", "candidates", "rate", "time_scale"),
+)
+OUTLINE = "outline"  # the trait that is all of an older result's `traffic`
 
 
 class ColdStart(Record, frozen=True, kw_only=True):

@@ -14,7 +14,7 @@ from replayer.client.transport import clock
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.settings import Target
 from replayer.core.tables import Plan, Run
-from replayer.core.units import format_duration, parse_duration
+from replayer.core.units import format_duration
 from replayer.core.version import __version__
 from replayer.runners.driver import drive
 from replayer.runners.handle import WorkerHandle, WorkerLostError, call_result, start_local_worker
@@ -153,7 +153,7 @@ def open_pool(target: Target, note: Callable[[str], None]) -> Iterator[WorkerPoo
     workers = target.workers or "auto"
     size, start_timeout_s = (
         None if workers == "auto" else int(workers),
-        max(_START_S, parse_duration(target.wait, "--wait")),
+        max(_START_S, target.wait_s),
     )
     start_worker: Callable[[], WorkerHandle] = start_local_worker
     cores = _cores()

@@ -17,21 +17,17 @@ from replayer.client.scraper import scraping
 from replayer.client.server import Server, connect
 from replayer.client.tally import GiveUp, RunStats
 from replayer.core.errors import InputError, flag_name
+from replayer.core.options import options_of
 from replayer.core.settings import Replica, Target
 from replayer.core.tables import Plan, Run
-from replayer.core.units import parse_duration
 from replayer.results.manifest import ClientFacts, ColdStart, ServerFacts
 from replayer.results.store import save_run, with_metrics
 from replayer.runners.listener import Listener
 from replayer.runners.pool import WorkerPool, open_pool
 from replayer.workload.scenario import Scenario
 
-_ALSO_VIRTUAL = ("urls", "virtual", "model", "tokenizer", "context_tokens", "timeout", "labels")
-_FOR_SOCKETS = {
-    key: flag_name(key.removesuffix("s") if key.endswith(("headers", "urls")) else key)
-    for key in Target.__struct_fields__
-    if key not in _ALSO_VIRTUAL
-}
+_ALSO_VIRTUAL = ("url", "virtual", "model", "context_tokens", "timeout", "label")
+_FOR_SOCKETS = {each.field: flag_name(each.name) for each in options_of(Target) if each.name not in _ALSO_VIRTUAL}
 _SECRET_NAME = re.compile(r"key$|secret|password|auth|credential|(^|_)token$", re.IGNORECASE)
 
 
@@ -148,9 +144,7 @@ def _virtual_bench(target: Target, replica: Replica) -> Bench:
 
     if target.urls:
         raise InputError("--virtual plays against the simulator, so it cannot go with --url. Leave one out.")
-    config, timeout_s = configure(replica), parse_duration(target.timeout, "--timeout")
-    if not timeout_s:
-        raise InputError("--timeout must be above zero.")
+    config, timeout_s = configure(replica), target.timeout_s
     context_tokens = target.context_tokens or config.context_tokens
     return Bench(
         server=ServerFacts(

@@ -6,15 +6,14 @@ from typing import Any, Literal, TypedDict
 
 import msgspec
 
-from replayer.core.errors import InputError, flag_name, refuse_unused, suggest
-from replayer.core.labels import Labels, parse_labels
+from replayer.core.errors import InputError, refuse_unused, suggest
+from replayer.core.labels import Labels
+from replayer.core.options import Given
 from replayer.core.settings import Search, Stress, Target
-from replayer.core.units import parse_share
-from replayer.traces.reading import column_pairs
+from replayer.runners.options import LOAD, SEARCH, SLO, TARGET
 from replayer.traces.sources import Sources
 from replayer.workload.load import load_scenario, read_settings
-from replayer.workload.scenario import Scenario
-from replayer.workload.validate import convert
+from replayer.workload.scenario import Client, Scenario
 
 # Settings of the simulated replica: keys with values, a file that has a `simulator` section, or several of those.
 Simulator = Mapping[str, Any] | str | Path | Sequence[Mapping[str, Any] | str | Path] | None
@@ -27,10 +26,6 @@ class ReadOptions(TypedDict, total=False):
     sheet: str | None
     skip_bad_rows: bool | None
     tokenizer: str | None
-
-
-# The repeatable flags, and the settings that hold their values.
-_LISTS = {"url": "urls", "header": "headers", "metrics_url": "metrics_urls", "dcgm_url": "dcgm_urls", "case": "cases"}
 
 
 class LoadOptions(ReadOptions, total=False):
@@ -84,16 +79,6 @@ class StepOptions(RunOptions, total=False):
     whole: bool | None
 
 
-class StressOptions(StepOptions, total=False):
-    case: Sequence[str] | str | None
-    repeats: int | None
-    low_factor: float | None
-    peak_factor: float | None
-    growth_factor: float | None
-    spike_factor: float | None
-    soak: str | None
-
-
 class CapacityOptions(StepOptions, total=False):
     scale_by: Literal["time", "amplify", "peak", "input", "output", "length", "concurrency"] | None
     effort: Literal["quick", "standard", "thorough"] | None
@@ -122,34 +107,18 @@ def given_options(options: Mapping[str, Any], known: type | Sequence[str]) -> di
 
 
 def settings(workload: Sources, options: Mapping[str, Any], known: type) -> tuple[Scenario, Target]:
-    given = given_options(options, known)
-    given |= {key: values for flag, key in _LISTS.items() if (values := several(given.pop(flag, None)))}
+    everything = (SLO, *LOAD, *TARGET, *SEARCH)
+    return scenario_and_target(workload, Given(everything, given_options(options, known)))
 
-    def taken(kind: type[msgspec.Struct]) -> dict[str, Any]:
-        return {name: given.pop(name) for name in kind.__struct_fields__ if name in given}
 
-    target = _target(taken(Target), parse_labels(given.pop("label", None)))
-    if "headroom" in given:
-        given["headroom"] = parse_share(given["headroom"], "--headroom")
-    if target.urls and given.get("simulator"):
+def scenario_and_target(workload: Sources, given: Given) -> tuple[Scenario, Target]:
+    """The workload with the options laid over it, and the server that they name."""
+    keys = given.fields(Client) | given.fields(Scenario)
+    target = msgspec.structs.replace(given.read(Target), tokenizer=keys.get("tokenizer"))
+    if target.urls and "simulator" in keys:
         refuse_unused(["simulator"], "cannot change a server at a --url")
-    simulator = replica_keys(given.pop("simulator", None))
+    keys["simulator"] = replica_keys(keys.get("simulator"))
     if target.model and not target.urls:  # the only server is the simulated one
-        simulator, target = {"model": target.model} | simulator, msgspec.structs.replace(target, model=None)
-    given |= {"tokenizer": target.tokenizer, "columns": column_pairs(given.pop("column", None)) or None}
-    sections = {
-        "search": taken(Search),
-        "stress": taken(Stress),
-        "simulator": simulator,
-    }
-    return load_scenario(workload, slo=several(given.pop("slo", None)), **sections, **given), target
-
-
-def _target(given: dict[str, Any], labels: dict[str, str]) -> Target:
-    # These go to the server exactly as they were written.
-    exact = {key: given.pop(key) for key in ("urls", "headers", "model", "extra_body") if key in given}
-    if not isinstance(exact.get("extra_body", {}), Mapping):
-        raise InputError("""--extra-body takes keys with values, such as '{"temperature": 0}'.""")
-    if "extra_body" in exact:
-        exact["extra_body"] = dict(exact["extra_body"])
-    return msgspec.structs.replace(convert(given, Target, flag_name), labels=labels, **exact)
+        keys["simulator"] = {"model": target.model} | keys["simulator"]
+        target = msgspec.structs.replace(target, model=None)
+    return load_scenario(workload, search=given.fields(Search), stress=given.fields(Stress), **keys), target

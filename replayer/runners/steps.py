@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from replayer.analysis.results import Role, Step
+from replayer.analysis.results import Step
 from replayer.analysis.summary import analyse
 from replayer.analysis.trial import Trial
 from replayer.client.tally import GiveUp
@@ -14,6 +14,7 @@ from replayer.core.records import FORMAT
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan, Run
 from replayer.results.folder import StepFacts, begin_step, find_result, next_step_number, saved_steps
+from replayer.results.manifest import Role
 from replayer.results.store import load_run
 from replayer.runners.listener import Listener
 from replayer.runners.session import Bench

@@ -6,13 +6,12 @@ from typing import Any, Unpack, get_args
 import msgspec
 import pandas as pd
 
+from replayer.capacity.supply import counted_ratio, of_search
 from replayer.core.errors import InputError, refuse_unused, suggest
 from replayer.core.history import Series
 from replayer.core.settings import HEADROOM
 from replayer.core.tables import Trace
 from replayer.core.units import parse_duration, parse_share
-from replayer.fleet.demand import counted_ratio
-from replayer.fleet.supply import of_search
 from replayer.replay.reread import saved_capacity
 from replayer.report.files import result_json, save
 from replayer.results.folder import choose_folder
@@ -21,7 +20,7 @@ from replayer.runners.listener import Listener
 from replayer.runners.settings import given_options
 from replayer.traces import read_text
 from replayer.traces.cells import MissingColumnsError
-from replayer.traces.sources import one_download
+from replayer.traces.sources import Sources, one_download
 from replayer.traffic import watch as watching
 from replayer.traffic.binned import VALUES, Binned, bin_history, bin_trace
 from replayer.traffic.changes import Method, find_changes, step_of
@@ -36,7 +35,7 @@ from replayer.traffic.drift import (
 )
 from replayer.traffic.history import HistoryOptions, load_history, one_source
 from replayer.traffic.profile.clock import find_zone
-from replayer.traffic.reading import ReadOptions, Sources, load_series, load_trace
+from replayer.traffic.reading import ReadOptions, load_series, load_trace
 from replayer.traffic.since import Fleet, before_and_after
 
 

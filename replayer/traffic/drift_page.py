@@ -6,8 +6,8 @@ from markupsafe import Markup
 
 from replayer.core.history import Series
 from replayer.core.units import format_duration, format_number
-from replayer.report.html import Figure, render
-from replayer.report.tables import Table
+from replayer.report.document import Figure, Table
+from replayer.report.html import render
 from replayer.report.wording import percent
 from replayer.traffic.changes import Found
 from replayer.traffic.drift import DriftResult, sureness, when

@@ -20,7 +20,7 @@ from replayer.runners.listener import Listener
 from replayer.runners.settings import given_options
 from replayer.traces.read import read_lengths
 from replayer.traces.reading import column_pairs
-from replayer.traces.sources import public_name
+from replayer.traces.sources import Sources, public_name
 from replayer.traces.write import write_footprints
 from replayer.traffic.history import HistoryOptions, load_history, one_source
 from replayer.traffic.profile import replay
@@ -28,7 +28,7 @@ from replayer.traffic.profile.build import Asked, profile_history, profile_trace
 from replayer.traffic.profile.clock import find_zone
 from replayer.traffic.profile.result import Event, ProfileManifest, ProfileResult
 from replayer.traffic.profile_inputs import read_events, servegen_history
-from replayer.traffic.reading import ReadOptions, Sources, load_trace
+from replayer.traffic.reading import ReadOptions, load_trace
 from replayer.workload import servegen
 from replayer.workload.window import Span, parse_window
 

@@ -8,11 +8,12 @@ from msgspec import field
 
 from replayer.core.errors import InputError
 from replayer.core.records import FORMAT, Origin, Record
-from replayer.replay.run import describe_plan
 from replayer.results.store import refuse_to_overwrite
+from replayer.runners.manifest import describe_plan
 from replayer.runners.settings import LoadOptions, settings
 from replayer.traces import write_footprints
-from replayer.traffic.reading import ReadOptions, Sources, load_trace
+from replayer.traces.sources import Sources
+from replayer.traffic.reading import ReadOptions, load_trace
 from replayer.workload import compose as composer
 from replayer.workload.clients import read_files
 from replayer.workload.fit import POOR_FIT, FittedClient, fit_clients, scenario_text

@@ -1,17 +1,14 @@
 """What a scenario's types cannot say: which keys go together, and whether its texts can be read."""
 
 from collections import Counter
-from collections.abc import Callable
 
+from replayer.core.convert import Naming
 from replayer.core.errors import InputError
-from replayer.core.settings import Settings
+from replayer.core.options import Settings
 from replayer.core.slo import parse_slos
 from replayer.core.units import parse_duration
 from replayer.workload.scenario import Client, LogNormal, Scenario
 from replayer.workload.window import parse_window
-
-# What to call a path such as `clients[0].rate` in a message: the user may have written it as a flag.
-Naming = Callable[[str], str]
 
 _LENGTHS = ("input_tokens", "output_tokens")
 _GENERATED = ("rate", "arrivals", "cv", "burst_limit", "curve", "lengths_from", "prompts", "session")
@@ -45,7 +42,7 @@ _RANGES = {
     **dict.fromkeys(("input_scale", "output_scale"), (1e-6, 1e4)),
     **dict.fromkeys(("low_factor", "peak_factor", "growth_factor"), (1e-3, 1e3)),
 }
-DURATIONS = (*_POSITIVE_DURATIONS, "offset", "start", "ramp", "decay", "think_time", "backoff", "peak_at", "warm_up")
+_DURATIONS = (*_POSITIVE_DURATIONS, "offset", "start", "ramp", "decay", "think_time", "backoff", "peak_at", "warm_up")
 
 
 def check_scenario(scenario: Scenario, naming: Naming) -> None:
@@ -90,7 +87,7 @@ def _check_parts(part: Settings, path: str, naming: Naming) -> None:
             parse_window(value, naming(place))
         elif key == "min" and value > (most := getattr(part, "max")):  # noqa: B009 (only some structs have it)
             raise InputError(f"{path}: min {value} is above max {most}.")
-        elif key in DURATIONS and isinstance(value, str) and (key, value) != ("spread", "auto"):
+        elif key in _DURATIONS and isinstance(value, str) and (key, value) != ("spread", "auto"):
             seconds = parse_duration(value, naming(place))
             if not seconds and key in _POSITIVE_DURATIONS:
                 raise InputError(f"{naming(place)}: must be above zero.")

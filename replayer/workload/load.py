@@ -9,12 +9,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from replayer.core.convert import FILE_KEYS
 from replayer.core.errors import InputError, flag_name, suggest
 from replayer.traces import read_text
 from replayer.traces.sources import Sources, is_stream, listed, stem, without_key
 from replayer.workload import servegen
 from replayer.workload.document import parse_document
-from replayer.workload.scenario import FILE_KEYS, READING_KEYS, Client, Scenario, Shaping
+from replayer.workload.scenario import READING_KEYS, Client, Scenario, Shaping
 from replayer.workload.validate import check_version, validate
 
 MAX_SCENARIO_BYTES = 2_000_000

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from replayer.core.settings import Candidate, LatencyBudget, Positive, Replica, Search, Settings, Stress
+from replayer.core.options import Settings, option, pairs, setting, verbatim
+from replayer.core.settings import Candidate, LatencyBudget, Positive, Replica, Search, Stress
 
 FORMAT = 1
 MAX_TOKENS = 10_000_000
@@ -15,7 +16,6 @@ Text = Annotated[str, Meta(min_length=1)]
 Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Rank = Annotated[int, Meta(ge=-1_000_000, le=1_000_000)]
-FILE_KEYS = ("trace", "servegen", "lengths_from", "prompts")
 READING_KEYS = ("time_unit", "date_order", "columns", "sheet", "skip_bad_rows", "tokenizer")
 TooLong = Literal["skip", "clip", "send", "error"]
 
@@ -126,15 +126,35 @@ class Only(Settings, frozen=True, kw_only=True, omit_defaults=True):
     region: tuple[str, ...] = ()
 
 
+def _peak(value: Any, flag: str) -> Any:
+    if isinstance(value, str) and "=" in value:
+        return dict(setting(part, flag, "hold=1m") for part in value.split(","))
+    return value
+
+
+def _replica_parts(values: list[Any], flag: str) -> list[Any]:
+    """Each is some keys with values, or the name of a file that has them."""
+    return [
+        dict([setting(each, flag, "gpu=a100")]) if isinstance(each, str) and "=" in each else each for each in values
+    ]
+
+
 class Shaping(Settings, frozen=True, kw_only=True):
     """What a scenario may say for all of its clients, and a client for itself."""
 
-    input_scale: Annotated[Positive | None, Meta(description="Multiplies prompt lengths.")] = None
-    output_scale: Annotated[Positive | None, Meta(description="Multiplies answer lengths.")] = None
-    hit_rate: Annotated[Share | None, Meta(description="The share of each prompt that is a shared prefix.")] = None
-    max_gap: Annotated[str | None, Meta(description="Shortens a trace's longer silences to this.")] = None
-    spread: Annotated[str | None, Meta(description="Spreads a trace's arrivals over this long, or `auto`.")] = None
-    loop: Annotated[str | None, Meta(description="Repeats a trace until it lasts this long.")] = None
+    input_scale: Annotated[Positive | None, option("F", "Multiply prompt lengths.")] = None
+    output_scale: Annotated[Positive | None, option("F", "Multiply answer lengths.")] = None
+    hit_rate: Annotated[
+        Share | None, option("SHARE", "Make this much of each prompt a shared prefix, such as 60%.")
+    ] = None
+    max_gap: Annotated[str | None, option("DURATION", "Shorten a trace's longer silences and think times to this.")] = (
+        None
+    )
+    spread: Annotated[
+        str | None,
+        option("auto|DURATION", "Spread out the requests that share a time, in a trace whose clock is coarse."),
+    ] = None
+    loop: Annotated[str | None, option("DURATION", "Repeat a trace until it lasts this long.")] = None
 
 
 # One struct for every kind, so that nobody has to write a tag and a key can come to apply to several.
@@ -146,12 +166,34 @@ class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
         Text | Annotated[tuple[Text, ...], Meta(min_length=1)] | None,
         Meta(description="A file or folder relative to the scenario file, an https address, `-`, or a list of them."),
     ] = None
-    time_unit: Annotated[Literal["s", "ms", "us", "ns"] | None, Meta(description="Of the trace's times.")] = None
-    date_order: Annotated[Literal["dmy", "mdy"] | None, Meta(description="Of dates such as 01/02/2024.")] = None
-    columns: Annotated[dict[str, Text] | None, Meta(description="The trace's column for each role.")] = None
-    sheet: Annotated[Text | None, Meta(description="Of a workbook.")] = None
-    skip_bad_rows: Annotated[bool, Meta(description="Leaves out the trace's bad rows, and names them.")] = False
-    tokenizer: Annotated[Text | None, Meta(description="Counts the rows that have text and no counts.")] = None
+    time_unit: Annotated[
+        Literal["s", "ms", "us", "ns"] | None,
+        option("s|ms|us|ns", "The unit of a trace's times, where the file cannot tell."),
+    ] = None
+    date_order: Annotated[
+        Literal["dmy", "mdy"] | None,
+        option("dmy|mdy", "Whether the day or the month comes first, where the file cannot tell."),
+    ] = None
+    columns: Annotated[
+        dict[str, Text] | None,
+        option(
+            "ROLE=NAME",
+            "The column for a role, such as time, input_tokens or tenant.",
+            name="column",
+            repeatable=True,
+            parse=pairs,
+        ),
+    ] = None
+    sheet: Annotated[Text | None, option("NAME", "The sheet of a workbook, where several could be meant.")] = None
+    skip_bad_rows: Annotated[bool, option(None, "Leave out rows that cannot be read, and name them.")] = False
+    tokenizer: Annotated[
+        Text | None,
+        option(
+            "NAME",
+            "A hub name or a folder. It counts a trace's text, and prompts in the server's place.",
+            parse=verbatim,
+        ),
+    ] = None
     only: Only | None = None
     wait_for_answers: Annotated[bool, Meta(description="A trace's turns wait for their session's last answer.")] = False
     servegen: Annotated[Text | None, Meta(description="A ServeGen chunk-N-trace.csv, or a folder of them.")] = None
@@ -203,15 +245,30 @@ class Scenario(Shaping, frozen=True, kw_only=True):
     name: str = ""
     description: str = ""
     assumptions: Annotated[tuple[str, ...], Meta(description="Repeated in every report.")] = ()
-    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
-    duration: Annotated[str | None, Meta(description="Of generated clients, as 10m. Default: longest trace.")] = None
-    window: Annotated[str | None, Meta(description="The part to use, as 5m..15m or busiest:10m.")] = None
-    time_scale: Annotated[Positive | None, Meta(description="Multiplies intervals: 0.5 is twice as fast.")] = None
-    rate: Annotated[Positive | None, Meta(description="Scales time to this mean of requests a second.")] = None
-    amplify: Annotated[Positive, Meta(description="This many times the requests in the same time.")] = 1.0
-    peak: Peak | None = None
+    seed: Annotated[
+        Annotated[int, Meta(ge=0, le=2**63 - 1)], option("N", "Seeds everything in the plan that is random.")
+    ] = 0
+    duration: Annotated[
+        str | None,
+        option(
+            "DURATION", "How long generated clients last, before any scaling of time. Default: as the longest trace."
+        ),
+    ] = None
+    window: Annotated[str | None, option("WINDOW", "Use only a part, such as 5m..15m or busiest:10m.")] = None
+    time_scale: Annotated[Positive | None, option("S", "Multiply every interval: 0.5 is twice as fast.")] = None
+    rate: Annotated[Positive | None, option("R", "Scale time to a mean of R requests/s.")] = None
+    amplify: Annotated[Positive, option("F", "Send F times the requests in the same time.")] = 1.0
+    peak: Annotated[
+        Peak | None,
+        option(
+            "F|KEY=VALUE,...",
+            "Multiply only the peak: 10, or factor=10,start=5m,ramp=30s,hold=1m,decay=1m.",
+            parse=_peak,
+        ),
+    ] = None
     concurrency: Annotated[
-        Annotated[int, Meta(ge=1, le=100_000)] | None, Meta(description="A closed loop of this many users.")
+        Annotated[int, Meta(ge=1, le=100_000)] | None,
+        option("N", "A closed loop of N users, in place of the arrival times."),
     ] = None
     models: Annotated[dict[str, Text], Meta(description="The server's name for each `model` label.")] = msgspec.field(
         default_factory=dict
@@ -219,9 +276,26 @@ class Scenario(Shaping, frozen=True, kw_only=True):
     priorities: Annotated[dict[str, Rank], Meta(description="A rank for each `priority` label, lowest first.")] = (
         msgspec.field(default_factory=dict)
     )
-    slo: Annotated[tuple[str, ...], Meta(description="Objectives, as ttft:p99=800ms or errors=1%.")] = ()
-    too_long: Annotated[TooLong, Meta(description="For requests that exceed the server's context.")] = "skip"
-    simulator: Replica = Replica()
+    slo: Annotated[
+        tuple[str, ...],
+        option(
+            "SLO",
+            "Such as ttft:p99=800ms (or itl, tpot, e2e, queue) or errors=1%; add @NAME for one tenant.",
+            repeatable=True,
+        ),
+    ] = ()
+    too_long: Annotated[
+        TooLong, option("skip|clip|send|error", "What to do with requests past the context limit. Default: skip.")
+    ] = "skip"
+    simulator: Annotated[
+        Replica,
+        option(
+            "KEY=VALUE|FILE",
+            "A setting of the simulated replica, such as gpu=a100, or a replica's file.",
+            repeatable=True,
+            parse=_replica_parts,
+        ),
+    ] = Replica()
     search: Search = Search()
     stress: Stress = Stress()
     candidates: Annotated[tuple[Candidate, ...], Meta(description="For `replayer compare`.")] = ()

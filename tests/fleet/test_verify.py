@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from replayer.cli.size_verify import VERIFY
+from replayer.core.convert import convert
 from replayer.core.errors import InputError
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
@@ -13,7 +14,6 @@ from replayer.fleet.replays import smallest
 from replayer.fleet.verify import Verification, verify
 from replayer.fleet.verify_page import verification_tables
 from replayer.simulator.hardware import configure
-from replayer.workload.validate import convert
 from tests.fleet.plans import clockwork, plan_of
 
 # Five arrive each second and hold a seat for 0.9 s, so five slots leave nobody waiting and four fall behind.

@@ -80,7 +80,7 @@ def test_a_search_that_finds_nothing_is_still_reported(scenario, tmp_path, optio
 def problems_saving(result, folder):
     notes, listener = [], replayer.Listener()
     listener.note = notes.append
-    files.save(files.reports_of(result), folder, listener)
+    files.save_result(result, folder, listener)
     return notes
 
 
@@ -99,8 +99,8 @@ def test_one_request_that_fails_is_still_reported(scenario, tmp_path):
 
 
 def test_a_report_that_fails_costs_no_other(searched, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "curve_png", lambda result: 1 / 0)
-    monkeypatch.setattr(files, "report_html", lambda result: b"page")
+    monkeypatch.setattr("replayer.capacity.page.curve_png", lambda result: 1 / 0)
+    monkeypatch.setattr(files, "_page", lambda result: b"page")
     (problem,) = problems_saving(searched[0], tmp_path)
     assert "curve.png" in problem
     assert {path.name for path in tmp_path.iterdir()} == {"result.json", "curve.csv", "report.html"}

@@ -5,13 +5,14 @@ from rich.console import Console
 
 from replayer.analysis.results import Failure
 from replayer.core.units import format_number
-from replayer.report.terminal import print_result
+from replayer.report.document import describe
+from replayer.report.terminal import print_document
 from replayer.report.wording import latency, percent
 
 
 def shown(result, encoding="utf-8"):
     stream = io.TextIOWrapper(io.BytesIO(), encoding)
-    print_result(result, Console(file=stream, width=80, force_terminal=False))
+    print_document(describe(result), Console(file=stream, width=80, force_terminal=False))
     stream.seek(0)
     return stream.read()
 

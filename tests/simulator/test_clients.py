@@ -10,12 +10,12 @@ import yaml
 
 import replayer
 from replayer.capacity.stored import replica_text
+from replayer.core.convert import convert
 from replayer.core.settings import Replica, Timing
 from replayer.results.store import load_run
 from replayer.runners.settings import replica_keys
 from replayer.simulator.engine import Engine, Request
 from replayer.simulator.hardware import configure
-from replayer.workload.validate import convert
 
 SMALL = {"name": "a", "rate": 5, "input_tokens": 1600, "output_tokens": 10}
 

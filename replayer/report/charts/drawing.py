@@ -12,9 +12,9 @@ from altair.utils.schemapi import debug_mode
 
 from replayer.core.text import printable
 from replayer.report.charts import plain, vega
+from replayer.report.document import Spec as Spec
 from replayer.report.wording import latency
 
-Spec = dict[str, Any]
 _Arguments = ParamSpec("_Arguments")
 
 # Okabe and Ito's colours, which stay apart under every common colour blindness.

@@ -9,11 +9,11 @@ import altair as alt
 from replayer.analysis.results import CapacityResult, CurvePoint, Point
 from replayer.core.units import format_number
 from replayer.report.charts.drawing import INK, RED, SKY, chart, layered, lines
+from replayer.report.document import NARROW_PX as NARROW_PX, WIDE_PX as WIDE_PX
 from replayer.report.wording import span
 from replayer.report.zones import zone_ranges
 from replayer.results.manifest import Axis
 
-WIDE_PX, NARROW_PX = 780, 290
 _ZONES = {"stable": SKY, "risk": "#f0c020", "unstable": RED}
 
 

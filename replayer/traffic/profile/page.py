@@ -7,7 +7,8 @@ from markupsafe import Markup
 
 from replayer.core.units import format_duration, format_number as number
 from replayer.report.charts.drawing import Spec, svg
-from replayer.report.html import Figure, render
+from replayer.report.document import Figure
+from replayer.report.html import render
 from replayer.traffic.profile import tables
 from replayer.traffic.profile.charts import dispersion_chart, lengths_chart, rate_chart
 from replayer.traffic.profile.result import ProfileResult

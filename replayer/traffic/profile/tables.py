@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from replayer.core.text import printable
 from replayer.core.units import format_duration, format_number as number, parse_duration
-from replayer.report.tables import Table
+from replayer.report.document import Table
 from replayer.report.wording import latency, percent
 from replayer.traffic.profile.clock import Clock, find_zone
 from replayer.traffic.profile.mix import LONG_TOKENS

@@ -2,7 +2,7 @@
 
 from replayer.core.text import printable
 from replayer.core.units import format_number
-from replayer.report.tables import Table
+from replayer.report.document import Table
 from replayer.report.terminal import print_tables, standard_output
 from replayer.traffic.profile import tables
 from replayer.traffic.profile.result import ProfileResult

@@ -1,0 +1,144 @@
+"""The tables of a search."""
+
+from replayer.analysis.results import CapacityResult, Step, Tokens
+from replayer.core.units import format_number
+from replayer.report.document import Table
+from replayer.report.tables import behaviour, breakdowns, level_name, workers
+from replayer.report.wording import METRICS, NOT_FOUND, latency, percent, span
+from replayer.report.zones import marks_rps, zone_of, zone_ranges
+
+_UNKNOWN = Tokens(input=None, output=None)
+
+
+def step_at_capacity(result: CapacityResult) -> Step | None:
+    level = result.levels["capacity"] or 0
+    steps = [step for step in result.steps if abs(step.level - level) < 0.1 * level and step.verdict != "invalid"]
+    steps = [step for step in steps if step.level == level] or steps
+    return max(steps, key=lambda step: step.requests.ok, default=None)
+
+
+def at_capacity(result: CapacityResult) -> list[Table]:
+    step = step_at_capacity(result)
+    where = f" in step {step.number}, near capacity" if step and result.evidence else " at capacity"
+    return [behaviour(step, where), workers(step, where), *breakdowns(step, where)] if step else []
+
+
+def curve_metrics(result: CapacityResult) -> list[str]:
+    """TTFT and E2E, and any other latency that has an SLO."""
+    judged = {slo.partition(":")[0] for slo in result.slo} - {"ttft", "e2e"}
+    return ["ttft", "e2e", *(metric for metric in METRICS if metric in judged)]
+
+
+def curve(result: CapacityResult) -> Table:
+    metrics = curve_metrics(result)
+    rows = [
+        [
+            format_number(point.level),
+            *(latency(getattr(point, f"{metric}_p99_ms"), at_least=point.at_least) for metric in metrics),
+            format_number(point.throughput_rps),
+            format_number(point.goodput_rps),
+            percent(point.failed_share),
+            point.verdict,
+            zone_of(result.zones, point.level) or "-",
+        ]
+        for point in result.curve
+    ]
+    columns = [
+        level_name(result),
+        *(f"p99 {METRICS[m]}" for m in metrics),
+        "Done/s",
+        "Good/s",
+        "Failed",
+        "Verdict",
+        "Zone",
+    ]
+    note = "Done/s is throughput and Good/s is goodput. Each p99 is of successes."
+    if result.evidence:
+        note += " It is the twin's figure for the whole workload, corrected by what was measured."
+    if any(point.at_least for point in result.curve):
+        note += " >= marks a lower bound, from a step that was stopped early."
+    return Table("Measured points", columns, rows, words=(len(columns) - 2, len(columns) - 1), note=note)
+
+
+def findings(result: CapacityResult) -> Table:
+    if not result.axis.is_rate:
+        return _findings_by_level(result)
+
+    def at(name: str, rate_rps: float | None) -> list[float | None]:
+        tokens_per_s = result.tokens_per_s.get(name, _UNKNOWN)
+        return [rate_rps, tokens_per_s.input, tokens_per_s.output]
+
+    def between(name: str, edges_rps: tuple[float, float | None]) -> list[str]:
+        # The mix is the same at every rate, so tokens/s are in proportion to any one mark's.
+        known = {"capacity": result.capacity_rps, "unstable": result.zones.unstable and result.zones.unstable[0]}
+        mark, rate_rps = next(((mark, rate) for mark, rate in known.items() if rate), ("", 1.0))
+        low, high = edges_rps
+        return [
+            name,
+            *(
+                "-" if unit is None else span(low * (unit / rate_rps), high and high * (unit / rate_rps))
+                for unit in at(mark, rate_rps)
+            ),
+        ]
+
+    rows = []
+    for name, rate_rps in marks_rps(result).items():
+        figures = [NOT_FOUND, "-", "-"] if rate_rps is None else map(format_number, at(name, rate_rps))
+        rows.append([name.capitalize(), *figures])
+        if name == "capacity" and result.capacity_interval_rps:
+            rows.append(between("Capacity interval", result.capacity_interval_rps))
+    if result.sustained_rps and result.sustained_rps > 1.02 * (result.capacity_rps or 0):
+        times = result.sustained_rps / (result.capacity_rps or 1)
+        rows.append(
+            ["Without bursts", *(format_number(each and each * times) for each in at("capacity", result.capacity_rps))]
+        )
+    for name, edges_rps in zone_ranges(result.zones).items():
+        title = f"{name.capitalize()} zone"
+        rows.append(between(title, edges_rps) if edges_rps else [title, NOT_FOUND, "-", "-"])
+    return Table("Findings", ["", "Requests/s", "Input tokens/s", "Output tokens/s"], rows, note=_findings_note(result))
+
+
+def _findings_by_level(result: CapacityResult) -> Table:
+    rows = []
+    for name, rate_rps in marks_rps(result).items():
+        tokens_per_s = result.tokens_per_s.get(name, _UNKNOWN)
+        figures = result.levels[name], rate_rps, tokens_per_s.input, tokens_per_s.output
+        rows.append([name.capitalize(), *map(format_number, figures)])
+    rows += [
+        [f"{name.capitalize()} zone", span(*edges), "", "", ""]
+        for name, edges in zone_ranges(result.zones).items()
+        if edges
+    ]
+    columns = ["", result.axis.title, "Requests/s", "Input tokens/s", "Output tokens/s"]
+    return Table("Findings", columns, rows, note=_findings_note(result))
+
+
+def _findings_note(result: CapacityResult) -> str:
+    parts = []
+    if result.capacity_rps is not None:
+        parts.append(
+            "The interval holds the true limit about 9 times in 10."
+            if result.confirmed
+            else "Capacity is unconfirmed under this SLO."
+        )
+    if result.knee_metric:
+        parts.append(f"The knee is in p99 {METRICS[result.knee_metric]}.")
+    if result.watermark_rps is not None:
+        parts.append(f"The watermark leaves {format_number(100 * result.headroom)}% headroom.")
+    return " ".join(parts)
+
+
+def tiers(result: CapacityResult) -> Table:
+    rows = [
+        [tier.input_tokens, format_number(tier.holds_to_tokens_per_s), format_number(tier.breaks_at_tokens_per_s)]
+        for tier in result.tiers
+    ]
+    note = "Input and output tokens/s of the whole workload, at which requests of that length meet or miss the SLO."
+    return Table("Where each length of prompt breaks", ["Prompt tokens", "Holds to", "Breaks at"], rows, note=note)
+
+
+def causes(result: CapacityResult) -> Table:
+    rows = [
+        [f"With {cause.change}", f"{'at least ' if cause.at_least else ''}{cause.gain:+.0%}"] for cause in result.causes
+    ]
+    return Table("What would raise the capacity, as the twin predicts", ["Change", "Capacity"], rows)

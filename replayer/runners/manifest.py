@@ -1,0 +1,127 @@
+"""What is known of a result before its first request: its manifest and SLOs, and the sentences that state them."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from replayer.core.errors import InputError, suggest
+from replayer.core.records import FORMAT
+from replayer.core.slo import Slo, covered, parse_slos
+from replayer.core.tables import Plan, Trace
+from replayer.core.units import format_duration, format_number
+from replayer.results.manifest import NOT_TRAFFIC, OUTLINE, Axis, Kind, Manifest, WorkloadFacts
+from replayer.runners.session import Bench
+from replayer.workload.clients import Files
+from replayer.workload.compose import fingerprint
+from replayer.workload.scenario import Scenario
+from replayer.workload.traits import file_traits
+
+DEFAULT_SLOS = ("ttft:p99=800ms", "e2e:p99=12s")
+
+
+def make_manifest(
+    kind: Kind,
+    scenario: Scenario,
+    slos: Sequence[Slo],
+    files: Files,
+    plan: Plan,
+    bench: Bench,
+    notes: Sequence[str] = (),
+    axis: Axis | None = None,
+) -> Manifest:
+    stated = msgspec.json.decode(msgspec.json.encode(scenario))
+    for client in stated["clients"]:
+        if "headers" in client:
+            client["headers"] = dict.fromkeys(client["headers"], "***")
+    stated.pop("candidates", None)  # their addresses may hold keys
+    traits = {OUTLINE: _outline(stated, files), **file_traits(scenario, files)}
+    return Manifest(
+        format=FORMAT,
+        kind=kind,
+        simulated=bench.simulated,
+        scenario=stated,
+        seed=scenario.seed,
+        slo=[str(slo) for slo in slos],
+        workload=WorkloadFacts(
+            name=scenario.name,
+            fingerprint=fingerprint(plan),
+            traffic=hashlib.sha256(msgspec.json.encode(traits, order="sorted")).hexdigest()[:16],
+            traits=traits,
+            requests=len(plan.rows),
+            duration_s=float(plan.duration_s),
+            rate_rps=plan.rate_rps,
+            speedup=plan.speedup,
+            adjusted=dict(plan.adjusted),
+        ),
+        server=bench.server,
+        client=bench.client,
+        notes=[*plan.notes, *bench.notes, *notes, *(f"Assumed: {text}" for text in scenario.assumptions)],
+        axis=axis or Axis(),
+        labels={key: value for key, value in bench.labels.items() if value},
+    )
+
+
+def _outline(stated: dict[str, Any], files: Files) -> str:
+    """Of the settings, times, lengths and prompts. It must not change, since older results are known by it alone."""
+    aside = ("name", "slo", "headers", "trace", "servegen", "lengths_from", "prompts")
+    clients = [{key: value for key, value in client.items() if key not in aside} for client in stated["clients"]]
+    keys = {key: value for key, value in stated.items() if key not in NOT_TRAFFIC and value not in (None, {}, [])}
+    digest = hashlib.sha256(msgspec.json.encode(keys | {"clients": clients}, order="sorted"))
+    for file in files.values():
+        if isinstance(file, Trace):
+            for column in "arrival_s", "input_tokens", "output_tokens":
+                digest.update(np.rint(file.rows[column].to_numpy(float) * 1e6).astype("<f8").data)
+        else:
+            digest.update(msgspec.json.encode(len(file) if isinstance(file, list) else file.prompts))
+    return digest.hexdigest()[:16]
+
+
+def slos_for(texts: Iterable[str], rows: pd.DataFrame) -> tuple[Slo, ...]:
+    """Without the general SLOs that every client has replaced with its own."""
+    slos = parse_slos(texts)
+    for slo in slos:
+        if slo.scope and not covered(slo, slos, rows).any():
+            known = [*rows["client"].unique(), *rows["tenant"].unique()[:50]]
+            advice = suggest(slo.scope, dict.fromkeys(known))
+            raise InputError(f"SLO {slo}: no request is from a client or tenant {slo.scope!r}. {advice}")
+    return tuple(slo for slo in slos if covered(slo, slos, rows).any())
+
+
+def slos_or_default(scenario: Scenario, plan: Plan) -> tuple[tuple[Slo, ...], str]:
+    """The SLOs, and the sentence that states them."""
+    if not plan.rate_rps:
+        raise InputError("The workload's requests all arrive at once, so it has no rate to vary. Use a longer one.")
+    # A workload that streams nothing has no TTFT.
+    slos = slos_for(scenario.slo_texts or DEFAULT_SLOS[not plan.rows["stream"].any() :], plan.rows)
+    default = "" if scenario.slo_texts else " (the default; set your own with --slo)"
+    return slos, f"SLO: {', '.join(map(str, slos))}{default}."
+
+
+def describe_plan(plan: Plan) -> str:
+    if plan.concurrency:
+        return f"{len(plan.rows):,} requests in a closed loop of {plan.concurrency:,}, so the server sets the pace"
+    text = f"{len(plan.rows):,} requests over {format_duration(plan.duration_s)}"
+    if "think_s" in plan.rows and (last_s := plan.rows["due_s"].max()) > 1.1 * plan.duration_s:
+        text = f"{len(plan.rows):,} requests in sessions that start over {format_duration(plan.duration_s)}"
+        text += f" and go on for {format_duration(last_s)} or more"
+    elif plan.rate_rps:
+        text += f", {format_number(plan.rate_rps)} requests/s"
+    if plan.speedup is None:
+        return f"{text}, generated"
+    if abs(plan.speedup - 1) < 1e-3:
+        return f"{text}, at the recorded speed"
+    times, way = (plan.speedup, "faster") if plan.speedup > 1 else (1 / plan.speedup, "slower")
+    return f"{text}, {format_number(times)}x {way} than recorded"
+
+
+def describe_server(bench: Bench) -> str:
+    server = bench.server
+    if server.simulator:
+        how = "in virtual time" if server.mode == "virtual" else "over HTTP on loopback"
+        return f"Server: simulated {server.model} on {server.simulator['gpus']} x {server.simulator['gpu']}, {how}."
+    label = "simulated " if bench.simulated else ""
+    return f"Server: {label}{server.model} at {', '.join(server.urls)} ({server.dialect})."
