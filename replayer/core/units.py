@@ -8,6 +8,7 @@ from replayer.core.errors import InputError
 from replayer.core.text import printable
 
 HOUR_S, DAY_S, WEEK_S = 3600, 86_400, 604_800
+DEFAULT_CURRENCY = "USD"
 _LONGEST_S = 100 * 366 * DAY_S
 _SECONDS = {
     "us": 1e-6,
@@ -51,6 +52,12 @@ def parse_share(value: str | float, flag: str) -> float:
         if 0 <= (share := float(text.removesuffix("%")) / (100 if percent else 1)) < (100 if percent else 1):
             return share
     raise InputError(f"{flag} takes a share, such as 20% or 0.2, not {text!r}.")
+
+
+def parse_currency(text: str, flag: str) -> str:
+    if not re.fullmatch("[A-Z]{3}", code := str(text).strip().upper()):
+        raise InputError(f"{flag} takes a three-letter code, such as USD or EUR, not {text!r}.")
+    return code
 
 
 def four_digits(value: float) -> float:

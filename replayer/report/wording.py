@@ -20,6 +20,15 @@ def percent(share: float | None) -> str:
     return ">99.9%" if 0.999 < share < 1 else f"{format_number(100 * share)}%"
 
 
+def money(amount: float | None, currency: str) -> str:
+    """To the cent, so that a table's amounts add up; or to three digits, where cents are too coarse."""
+    if amount is None:
+        return "-"
+    if 0 < abs(amount) < 1 and round(amount, 2) != round(amount, 9):
+        return f"{format_number(amount)} {currency}"
+    return f"{amount:,.2f}".removesuffix(".00") + f" {currency}"
+
+
 def span(low: float | None, high: float | None) -> str:
     if low is None:
         return "-"

@@ -2,6 +2,7 @@
 
 from replayer.core.options import Argument, Option, options_of, pick, without
 from replayer.core.settings import Search, Target
+from replayer.core.units import parse_currency
 from replayer.workload.scenario import Client, Scenario, Shaping
 
 _TRACE = "A trace: files, a folder, an https address, or - for standard input."
@@ -10,6 +11,7 @@ WORKLOAD = Argument("workload", f"{_TRACE} Or a scenario file, or a built-in sce
 RESULT = Argument("result", "A folder that run, capacity or stress wrote.")
 
 OUT = Option("DIR", "Where the result goes. Default: a new folder in results/.", "out")
+CURRENCY = Option("CODE", "The currency that prices are given in. Default: USD.", "currency", parse=parse_currency)
 (SLO,), (SIMULATOR,), (WINDOW,) = (pick(Scenario, name) for name in ("slo", "simulator", "window"))
 (LABEL,), (CONTEXT,) = (pick(Target, name) for name in ("label", "context_tokens"))
 READING = without(options_of(Client), *Shaping.__struct_fields__)
