@@ -21,7 +21,7 @@ from replayer.capacity import conclusion, limit
 from replayer.capacity.budget import budget_s, effort_within, reserve_s
 from replayer.capacity.conclusion import Conclusion
 from replayer.capacity.loads import Loads
-from replayer.capacity.search import Search, Server
+from replayer.capacity.search import CapacitySearch, KnownServer
 from replayer.capacity.twin import merged
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slo
@@ -123,7 +123,9 @@ def search(
 
     session = SimulatedSession(server, loads.workload, seconds - reserve_s(seconds), cpu=cpu)
     effort = effort_within(seconds, loads, slos, scenario.search)
-    searched = Search(loads, slos, scenario.search, effort, Server(Replica(), 600, needs_warming=False), session, seed)
+    searched = CapacitySearch(
+        loads, slos, scenario.search, effort, KnownServer(Replica(), 600, needs_warming=False), session, seed
+    )
     searched.run()
     return conclusion.of_search(searched, limit.of_search(searched, precise=True), explain=not cpu), session
 

@@ -19,7 +19,7 @@ from replayer.capacity.find import search_manifest
 from replayer.capacity.loads import Loads
 from replayer.capacity.periods import Period
 from replayer.capacity.result import capacity_result
-from replayer.capacity.search import Search, Server
+from replayer.capacity.search import CapacitySearch, KnownServer
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
 from replayer.core.tables import Plan, Run
@@ -28,7 +28,7 @@ from replayer.gate.figures import Played
 from replayer.gate.paired_runs import SEARCH_SHARE, Contest, PairedRuns, first_effort
 from replayer.gate.result import verdict_of
 from replayer.gate.rules import GateCheck, Rules
-from replayer.replay.stress_steps import Steps
+from replayer.replay.stress_steps import StressSteps
 from replayer.results.folder import StepFacts
 from replayer.results.manifest import ServerFacts
 from replayer.runners.session import Bench
@@ -65,7 +65,9 @@ def gated(seed: int, slowness: float) -> tuple[list[GateCheck], float]:
     loads, seconds, slow = Loads(scenario, {}, None), budget_s(scenario.search), [1.0]
     session = SimulatedSession(lambda plan, _: noisy_run(plan, slow[0], random), loads.workload, SEARCH_SHARE * seconds)
     effort = first_effort(seconds, loads, SLOS, scenario.search)
-    search = Search(loads, SLOS, scenario.search, effort, Server(Replica(), 600, needs_warming=False), session, seed)
+    search = CapacitySearch(
+        loads, SLOS, scenario.search, effort, KnownServer(Replica(), 600, needs_warming=False), session, seed
+    )
     search.run()
     bench = Bench(ServerFacts(mode="virtual", model="replica", context_tokens=None), None, True, (), NotImplemented)
     manifest = search_manifest(scenario, SLOS, {}, loads, bench)
@@ -87,7 +89,7 @@ def gated(seed: int, slowness: float) -> tuple[list[GateCheck], float]:
 
 def true_loss(requests: int = 150_000) -> float:
     """Of capacity, from long runs that share their random numbers."""
-    steps = Steps(validate({"duration": "10h", "clients": CLIENTS}), {}, None, SLOS, virtual=False)
+    steps = StressSteps(validate({"duration": "10h", "clients": CLIENTS}), {}, None, SLOS, virtual=False)
     rates, capacities = np.log([8.5, 10, 11.5]), []
     for slowness in 1, SLOWER:
         roofline = replace(_CONFIG.roofline, **{name: getattr(_CONFIG.roofline, name) * slowness for name in _COSTS})

@@ -7,7 +7,6 @@ from msgspec.structs import asdict, replace
 from replayer.analysis.inside import against_budget
 from replayer.analysis.results import RunResult, Step, Summary
 from replayer.analysis.summary import ENDINGS, EXACT_SHARE
-from replayer.analysis.validity import REMEDY
 from replayer.core.slo import Slo
 from replayer.core.tables import PLANNED_ENDINGS
 from replayer.core.units import format_duration, format_number
@@ -34,8 +33,6 @@ def as_observed(manifest: Manifest, summaries: Sequence[Summary]) -> Manifest:
 
 
 def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> RunResult:
-    if manifest.server.mode == "imported":
-        summary = _with_peers_remedy(summary)
     requests = summary.requests
     parts = [f"{requests.ok:,} of {requests.planned:,} requests succeeded"]
     if summary.concurrency:
@@ -59,20 +56,6 @@ def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> Run
     )
 
 
-def _with_peers_remedy(summary: Summary) -> Summary:
-    """The lag was another tool's, which our workers cannot mend."""
-
-    def mended(text: str) -> str:
-        return text.replace(REMEDY, "The lag is the other tool's: play this result's trace.jsonl with `replayer run`")
-
-    found = summary.diagnosis
-    return replace(
-        summary,
-        reasons=list(map(mended, summary.reasons)),
-        diagnosis=found and replace(found, evidence=list(map(mended, found.evidence)), advice=mended(found.advice)),
-    )
-
-
 def step_warnings(steps: Sequence[Step], what: str, *, finished: bool) -> list[str]:
     warnings = []
     if not finished:
@@ -82,7 +65,9 @@ def step_warnings(steps: Sequence[Step], what: str, *, finished: bool) -> list[s
         warnings += steps[-1].reasons[:1] if ending == "worker_lost" else []
     steps = [step for step in steps if step.role != "warm-up"]
     if spoiled := [str(step.number) for step in steps if step.verdict == "invalid" and step.ending != "worker_lost"]:
-        warnings.append(f"Not to be trusted, because of the generator's own lag: step {', '.join(spoiled)}.")
+        warnings.append(
+            f"The load generator fell behind in step {', '.join(spoiled)}, so do not trust its figures there."
+        )
     # Steps repeat each other's warnings with other figures, so the largest sound step speaks for all.
     whole = [step for step in steps if step.verdict != "invalid" and not step.partial]
     return warnings + (max(whole, key=lambda step: step.requests.ok).warnings if whole else [])

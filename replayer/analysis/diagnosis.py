@@ -15,51 +15,60 @@ from replayer.analysis.validity import REMEDY
 from replayer.core.tables import Flags, Floats, Outcome
 from replayer.core.units import format_duration
 
-_WORDS: dict[Limit, tuple[str, str]] = {
-    "generator": ("the load generator, not the server", f"{REMEDY}."),
+_FINDINGS: dict[Limit, tuple[str, str]] = {
+    "generator": ("The load generator is the limit, not the server.", f"{REMEDY}."),
     "cold_cache": (
-        "a cold prefix cache",
+        "Shared prefixes are missing from the server's cache.",
         "Warm the cache before taking traffic, check that prefix caching is on, enlarge it, or route by prefix.",
     ),
     "long_requests": (
-        "long requests delaying short ones",
+        "Long prompts delay the short ones behind them.",
         "Give long prompts a pool of their own, or cap their share of a step (--long-prefill-token-threshold in vLLM).",
     ),
     "long_prompts": (
-        "the length of the longest prompts",
+        "The longest prompts are too long for this bound.",
         "Loosen the bound, give those prompts an SLO of their own, shorten them, or add compute.",
     ),
-    "slow_start": ("a slow start", "Warm the server up before it takes traffic, and before you measure it."),
-    "noisy_tenant": ("one noisy tenant", "Give that tenant a quota, a lower priority or a pool of its own."),
+    "slow_start": (
+        "The server is slow just after the start.",
+        "Warm the server up before it takes traffic, and before you measure it.",
+    ),
+    "noisy_tenant": (
+        "One tenant's bursts delay the others.",
+        "Give that tenant a quota, a lower priority or a pool of its own.",
+    ),
     "kv_cache": (
-        "the KV cache",
+        "The KV cache is too small.",
         "Give the cache more memory (--gpu-memory-utilization, an FP8 cache, more GPUs), or cap lengths.",
     ),
     "admission": (
-        "the admission queue",
+        "The server limits how many requests it takes at once.",
         "Raise the server's limit on requests (--max-num-seqs, --parallel) if it has compute and memory to spare, "
         "or add replicas.",
     ),
     "prefill": (
-        "prefill",
+        "Prefill, the processing of prompts, is the limit.",
         "Cache shared prefixes, shorten prompts, add compute (FP8, a faster GPU), or prefill in a pool of its own.",
     ),
     "decode": (
-        "decode",
+        "Decode, the generation of tokens, is the limit.",
         "Add memory bandwidth (a faster GPU, tensor parallelism), quantise, try speculation, or cap the batch.",
     ),
     "unknown": (
-        "one that the evidence cannot tell",
+        "The cause is unknown.",
         "Let replayer read the server's /metrics, and turn on its timings (--enable-per-request-metrics in vLLM).",
     ),
 }
 _LOOK_CLOSER = "Look at the timeline and the slowest requests in the report, or play a steady load at the same rate."
+_NO_METRICS = "The server gave no metrics and no timings, so queueing cannot be told from prefill."
 _FULL = 0.9
 _LONG = 8  # times the median prompt
 
 
 @dataclass(frozen=True)
-class _Scene:
+class _Misses:
+    """The requests that missed, and what surrounded them."""
+
     columns: Columns
     everything: Columns  # with the warm-up and the tail
     missed: Flags
@@ -133,53 +142,53 @@ def diagnose(
     itl_ms: Distribution,
 ) -> Diagnosis | None:
     if not missed.any():  # only the backlog grew
-        waits_s = np.nan_to_num(_Scene.served_s(columns) - columns.due_s)
+        waits_s = np.nan_to_num(_Misses.served_s(columns) - columns.due_s)
         missed = (waits_s >= np.percentile(waits_s, 90)) & ~columns.not_sent
     if not missed.any():
         return None
-    scene = _Scene(columns, everything, missed, checks, server, itl_ms)
+    misses = _Misses(columns, everything, missed, checks, server, itl_ms)
     for limit, rule in _RULES:
-        if evidence := rule(scene):
-            return named(limit, [evidence, *_surroundings(scene)])
-    unknown = named("unknown", list(_surroundings(scene)) or ["The server gave no metrics and no timings."])
-    return replace(unknown, advice=_LOOK_CLOSER) if server and scene.prefill_share is not None else unknown
+        if evidence := rule(misses):
+            return named(limit, [evidence, *_surroundings(misses)])
+    unknown = named("unknown", list(_surroundings(misses)) or [_NO_METRICS])
+    return replace(unknown, advice=_LOOK_CLOSER) if server and misses.prefill_share is not None else unknown
 
 
-def named(limit: Limit, evidence: list[str]) -> Diagnosis:
-    cause, advice = _WORDS[limit]
-    return Diagnosis(limit=limit, finding=f"The limit is {cause}.", evidence=evidence, advice=advice)
+def named(limit: Limit, evidence: list[str], remedy: str | None = None) -> Diagnosis:
+    finding, advice = _FINDINGS[limit]
+    return Diagnosis(limit=limit, finding=finding, evidence=evidence, advice=f"{remedy}." if remedy else advice)
 
 
-def _surroundings(scene: _Scene) -> list[str]:
-    counts = {name: scene.worst(name) for name in ("running", "waiting", "kv_usage")}
-    told = [
+def _surroundings(misses: _Misses) -> list[str]:
+    counts = {name: misses.worst(name) for name in ("running", "waiting", "kv_usage")}
+    parts = [
         f"{value:.0%} of its KV cache in use" if name == "kv_usage" else f"{value:,.0f} {name}"
         for name, value in counts.items()
         if value is not None
     ]
-    return [f"Around the requests that missed, the server reported {', '.join(told)}."] * bool(told)
+    return [f"Around the requests that missed, the server reported {', '.join(parts)}."] if parts else []
 
 
-def _refusals(scene: _Scene) -> str | None:
-    refused = scene.columns.refused()
-    return f"It refused {refused.sum():,} requests as too many." if refused.sum() > scene.missed.sum() / 2 else None
+def _refusals(misses: _Misses) -> str | None:
+    refused = misses.columns.refused()
+    return f"It refused {refused.sum():,} requests as overload." if refused.sum() > misses.missed.sum() / 2 else None
 
 
-def _errors(scene: _Scene) -> str | None:
-    broken = int((scene.columns.failed & ~scene.columns.ended_as(Outcome.TIMEOUT)).sum())
-    return f"{broken:,} requests failed with errors, which need not be from load." * bool(
-        broken > scene.missed.sum() / 2
-    )
+def _errors(misses: _Misses) -> str | None:
+    broken = int((misses.columns.failed & ~misses.columns.ended_as(Outcome.TIMEOUT)).sum())
+    if broken <= misses.missed.sum() / 2:
+        return None
+    return f"{broken:,} requests failed with errors, which may have nothing to do with the load."
 
 
-def _slow_start(scene: _Scene) -> str | None:
+def _slow_start(misses: _Misses) -> str | None:
     """The very first request had the server to itself, so no queue explains its wait."""
-    columns, everything = scene.columns, scene.everything
-    last = int(np.percentile(np.flatnonzero(scene.missed), 95, method="higher"))
-    if everything.size > columns.size or not scene.missed[0] or not scene.waited or last >= columns.size / 2:
+    columns, everything = misses.columns, misses.everything
+    last = int(np.percentile(np.flatnonzero(misses.missed), 95, method="higher"))
+    if everything.size > columns.size or not misses.missed[0] or not misses.waited or last >= columns.size / 2:
         return None
     waits_s, prompts = (
-        scene.spans_s[1] - columns.due_s,
+        misses.spans_s[1] - columns.due_s,
         columns["input_tokens"] - np.nan_to_num(columns["cached_tokens"]),
     )
     alike = columns.ok & (np.arange(columns.size) > last) & (prompts >= prompts[0])
@@ -191,11 +200,11 @@ def _slow_start(scene: _Scene) -> str | None:
     )
 
 
-def _long_prompts(scene: _Scene) -> str | None:
+def _long_prompts(misses: _Misses) -> str | None:
     """Even at the quickest pace seen, and with every planned prefix cached, they could not have met the bound."""
-    columns = scene.columns
+    columns = misses.columns
     bound_ms = min(
-        (c.bound_ms for c in scene.checks if c.metric == "ttft" and c.verdict == "fail" and c.bound_ms), default=0
+        (c.bound_ms for c in misses.checks if c.metric == "ttft" and c.verdict == "fail" and c.bound_ms), default=0
     )
     computed = columns["input_tokens"] - np.nan_to_num(columns["cached_tokens"])
     known = columns.ok & columns.stream & (computed > 0)
@@ -203,7 +212,7 @@ def _long_prompts(scene: _Scene) -> str | None:
         return None
     waits_s, own = columns.measured("ttft")[known], columns["input_tokens"] - np.nan_to_num(columns["shared_tokens"])
     hopeless = own * np.min(waits_s / computed[known]) > bound_ms / 1000
-    allowed = min(check.allowed_misses for check in scene.checks if check.bound_ms == bound_ms)
+    allowed = min(check.allowed_misses for check in misses.checks if check.bound_ms == bound_ms)
     if hopeless.sum() <= allowed or hopeless.mean() > 0.5:
         return None
     return (
@@ -211,8 +220,8 @@ def _long_prompts(scene: _Scene) -> str | None:
     )
 
 
-def _cold_cache(scene: _Scene) -> str | None:
-    columns = scene.columns
+def _cold_cache(misses: _Misses) -> str | None:
+    columns = misses.columns
     planned, prompts = np.nansum(columns["shared_tokens"][columns.ok]), columns["input_tokens"]
     if not planned:
         return None
@@ -221,28 +230,28 @@ def _cold_cache(scene: _Scene) -> str | None:
     def rate(rows: Flags) -> float:
         return float(hits[rows & columns.ok].sum() / max(prompts[rows & columns.ok].sum(), 1))
 
-    told = not np.isnan(columns["cached_tokens"]).all()
-    planned, seen = planned / prompts[columns.ok].sum(), rate(columns.ok) if told else None
-    seen = seen if told or not scene.server else scene.server.cache_hit_rate
+    reported = not np.isnan(columns["cached_tokens"]).all()
+    planned, seen = planned / prompts[columns.ok].sum(), rate(columns.ok) if reported else None
+    seen = seen if reported or not misses.server else misses.server.cache_hit_rate
     if seen is not None and seen < planned - 0.15:
-        return f"It found {seen:.0%} of the prompt tokens in its cache, where the workload shares {planned:.0%}."
-    last = np.percentile(np.flatnonzero(scene.missed), 90)
+        return f"It had {seen:.0%} of the prompt tokens in its cache, although the workload shares {planned:.0%}."
+    last = np.percentile(np.flatnonzero(misses.missed), 90)
     early = np.arange(columns.size) <= last
-    if told and last < columns.size / 2 and rate(early) < rate(~early) - 0.1:
+    if reported and last < columns.size / 2 and rate(early) < rate(~early) - 0.1:
         return f"The misses came at the start, with a hit rate of {rate(early):.0%}; later it was {rate(~early):.0%}."
     return None
 
 
-def _long_requests(scene: _Scene) -> str | None:
-    columns, everything = scene.columns, scene.everything
+def _long_requests(misses: _Misses) -> str | None:
+    columns, everything = misses.columns, misses.everything
     bound = _LONG * np.median(columns["input_tokens"])
     long, short = (everything["input_tokens"] >= bound) & ~everything.not_sent, columns["input_tokens"] < bound
-    hurt, spared = short & scene.missed, short & ~scene.missed
-    if not long.any() or not spared.any() or hurt.sum() < scene.missed.sum() / 3:
+    hurt, spared = short & misses.missed, short & ~misses.missed
+    if not long.any() or not spared.any() or hurt.sum() < misses.missed.sum() / 3:
         return None
-    starts_s, ends_s = scene.spans_s
-    ahead = np.searchsorted(everything.due_s[long], ends_s if not scene.waited else starts_s)
-    behind_one = ahead > np.searchsorted(np.sort(scene.served_s(everything)[long]), starts_s)
+    starts_s, ends_s = misses.spans_s
+    ahead = np.searchsorted(everything.due_s[long], ends_s if not misses.waited else starts_s)
+    behind_one = ahead > np.searchsorted(np.sort(misses.served_s(everything)[long]), starts_s)
     if behind_one[hurt].mean() < max(0.85, behind_one[spared].mean() + 0.4):
         return None
     return (
@@ -251,13 +260,13 @@ def _long_requests(scene: _Scene) -> str | None:
     )
 
 
-def _noisy_tenant(scene: _Scene) -> str | None:
-    columns = scene.columns
-    tenants, (starts_s, ends_s) = pd.Categorical(columns.rows["tenant"]), scene.spans_s
-    reach_s = float(np.clip(2 * np.median((ends_s - starts_s)[scene.missed]), 1, max(np.ptp(starts_s) / 10, 1)))
+def _noisy_tenant(misses: _Misses) -> str | None:
+    columns = misses.columns
+    tenants, (starts_s, ends_s) = pd.Categorical(columns.rows["tenant"]), misses.spans_s
+    reach_s = float(np.clip(2 * np.median((ends_s - starts_s)[misses.missed]), 1, max(np.ptp(starts_s) / 10, 1)))
     slots = ((starts_s - starts_s[0]) / reach_s * 4).astype(int)
-    misses = np.bincount(slots, scene.missed) > 0
-    before_a_miss = np.convolve(misses, np.ones(5))[4:] > 0
+    has_miss = np.bincount(slots, misses.missed) > 0
+    before_a_miss = np.convolve(has_miss, np.ones(5))[4:] > 0
     if len(tenants.categories) < 2 or before_a_miss.mean() > 0.7:
         return None
     tokens, inside = columns["input_tokens"] + columns["output_tokens"], before_a_miss[slots]
@@ -267,7 +276,7 @@ def _noisy_tenant(scene: _Scene) -> str | None:
     )
     excess = (then - otherwise).clip(min=0)
     worst = int(excess.argmax())
-    others = int((scene.missed & (tenants.codes != worst)).sum())
+    others = int((misses.missed & (tenants.codes != worst)).sum())
     own = int((inside & (tenants.codes == worst)).sum())
     if excess[worst] < max(0.8 * excess.sum(), 2 * otherwise[worst], 0.4 * then.sum()) or not others or own < 20:
         return None
@@ -278,41 +287,43 @@ def _noisy_tenant(scene: _Scene) -> str | None:
     )
 
 
-def _kv_cache(scene: _Scene) -> str | None:
-    usage, preemptions = scene.worst("kv_usage") or 0, scene.server and scene.server.preemptions
-    if usage < _FULL and not (preemptions and preemptions >= scene.missed.sum() / 10):
+def _kv_cache(misses: _Misses) -> str | None:
+    usage, preemptions = misses.worst("kv_usage") or 0, misses.server and misses.server.preemptions
+    if usage < _FULL and not (preemptions and preemptions >= misses.missed.sum() / 10):
         return None
     return f"The cache ran out, and {preemptions:,} requests were preempted." if preemptions else "The cache was full."
 
 
-def _only_prefill(scene: _Scene) -> str | None:
-    share = scene.prefill_share or 0
+def _only_prefill(misses: _Misses) -> str | None:
+    share = misses.prefill_share or 0
     return f"Prompts took about {share:.0%} of the server's time." if share >= 0.75 else None
 
 
-def _slots(scene: _Scene) -> str | None:
+def _slots(misses: _Misses) -> str | None:
     """Those that queue for a seat get one just as another leaves, so they all start in a batch of the same size."""
-    columns, everything = scene.columns, scene.everything
-    served, queued = everything.ok, scene.missed & columns.ok
-    if not scene.waited or not queued.any():
+    columns, everything = misses.columns, misses.everything
+    served, queued = everything.ok, misses.missed & columns.ok
+    if not misses.waited or not queued.any():
         return None
-    starts_s = np.sort((scene.served_s(everything) - np.nan_to_num(everything["prefill_s"]))[served])
+    starts_s = np.sort((misses.served_s(everything) - np.nan_to_num(everything["prefill_s"]))[served])
     ends_s = np.sort(everything["end_s"][served])
-    moments_s = scene.served_s(columns) - np.nan_to_num(columns["prefill_s"]) / 2 + 1e-6
+    moments_s = misses.served_s(columns) - np.nan_to_num(columns["prefill_s"]) / 2 + 1e-6
     running = np.searchsorted(starts_s, moments_s) - np.searchsorted(ends_s, moments_s)
     slots = int(np.percentile(running[columns.ok], 99.5, method="lower"))
     if slots < 1 or np.mean(running[queued] >= 0.98 * slots - (slots > 3)) < 0.6:
         return None
-    wait = format_duration(float(np.median((scene.served_s(columns) - columns.due_s)[queued])))
-    doubt = " With no KV figure from the server, that limit may be its memory." * (scene.worst("kv_usage") is None)
-    return f"It served {slots:,} at a time and no more, while those that missed waited {wait}.{doubt}"
+    wait = format_duration(float(np.median((misses.served_s(columns) - columns.due_s)[queued])))
+    doubt = (
+        " It does not report its KV cache, which could be what limits it." if misses.worst("kv_usage") is None else ""
+    )
+    return f"It never served more than {slots:,} at a time, and the requests that missed waited {wait}.{doubt}"
 
 
-def _reported_slots(scene: _Scene) -> str | None:
+def _reported_slots(misses: _Misses) -> str | None:
     """Over a network, jitter blurs the moments that `_slots` counts by. The server's own gauges do not suffer so."""
-    running, waiting = (gauge(scene.columns.run, name)[1] for name in ("running", "waiting"))
-    share = scene.prefill_share
-    if not scene.waited or len(running) != len(waiting) or (share or 0) >= 0.45:
+    running, waiting = (gauge(misses.columns.run, name)[1] for name in ("running", "waiting"))
+    share = misses.prefill_share
+    if not misses.waited or len(running) != len(waiting) or (share or 0) >= 0.45:
         return None
     queued = running[waiting > 1 + running / 10]
     # Seats that a step has just freed are empty in a sample. With prefill not ruled out, the evidence must be plainer.
@@ -322,33 +333,35 @@ def _reported_slots(scene: _Scene) -> str | None:
     return f"Whenever it had a queue, it ran about {running.max():,.0f} requests and no more."
 
 
-def _prefill(scene: _Scene) -> str | None:
-    share, stalls = scene.prefill_share, scene.stall_share
+def _prefill(misses: _Misses) -> str | None:
+    share, stalls = misses.prefill_share, misses.stall_share
     # A server with time to spare takes in a run of prompts at once, unless it is out of slots or memory.
-    unexplained = scene.waited and scene.worst("kv_usage") is not None
+    unexplained = misses.waited and misses.worst("kv_usage") is not None
     if share is not None and (share >= 0.45 or (unexplained and share >= 0.2)):
-        return f"Prompts took about {share:.0%} of the server's time, and the requests that missed met a run of them."
-    paces_ms = 1000 * scene.columns.measured("tpot")[scene.missed & scene.columns.ok]
-    if not scene.waited and scene.usual_gap_ms and np.sum(paces_ms > 2.5 * scene.usual_gap_ms) > len(paces_ms) / 2:
-        usual = format_duration(scene.usual_gap_ms / 1000)
-        return f"The usual gap is {usual}, but those that missed lost most of their time in stalls, as prompts ran."
+        return f"Prompts took about {share:.0%} of the server's time, and the requests that missed arrived among many."
+    paces_ms = 1000 * misses.columns.measured("tpot")[misses.missed & misses.columns.ok]
+    if not misses.waited and misses.usual_gap_ms and np.sum(paces_ms > 2.5 * misses.usual_gap_ms) > len(paces_ms) / 2:
+        stalled = 1 - misses.usual_gap_ms / np.nanmedian(paces_ms)
+        return f"Prompts stall other requests' decoding: {stalled:.0%} of the slow requests' time went to such stalls."
     if share is None and (stalls or 0) >= 0.4:
-        return f"Streams spent {stalls:.0%} of their time in stalls, which is how other requests' prompts show."
+        return f"Streams spent {stalls:.0%} of their time stalled, as they do while other requests' prompts run."
     return None
 
 
-def _decode(scene: _Scene) -> str | None:
-    paces_s = scene.columns.measured("tpot")
-    if scene.waited or np.isnan(paces_s[scene.missed]).all():
+def _decode(misses: _Misses) -> str | None:
+    paces_s = misses.columns.measured("tpot")
+    if misses.waited or np.isnan(paces_s[misses.missed]).all():
         return None
-    pace, best = (format_duration(float(s)) for s in (np.nanmedian(paces_s[scene.missed]), np.nanmin(paces_s)))
+    pace, best = (format_duration(float(s)) for s in (np.nanmedian(paces_s[misses.missed]), np.nanmin(paces_s)))
     # A short prompt rides in a step that the weights make slow anyway, so its share can come out as nothing.
-    prompts = f" Prompts added about {share:.0%}." if (share := scene.prefill_share or 0) >= 0.01 else ""
-    return f"The time went on tokens: {pace} each for the requests that missed, and {best} at best.{prompts}"
+    prompts = (
+        f" Prompts took only {share:.0%} of the server's time." if (share := misses.prefill_share or 0) >= 0.01 else ""
+    )
+    return f"Each token took {pace} for the requests that missed, and {best} for the fastest request.{prompts}"
 
 
 # A cause in the traffic comes before the resource that it exhausts.
-_RULES: tuple[tuple[Limit, Callable[[_Scene], str | None]], ...] = (
+_RULES: tuple[tuple[Limit, Callable[[_Misses], str | None]], ...] = (
     ("admission", _refusals),
     ("unknown", _errors),
     ("slow_start", _slow_start),

@@ -66,10 +66,10 @@ def server_load(run: Run, start_s: float, end_s: float) -> ServerLoad | None:
 def split(columns: Columns, server: ServerLoad | None) -> list[Part]:
     """The successes' E2E, in parts. `network` is the rest: the wire, the server's front end, and our own lag."""
     decode_s = np.where(np.isnan(columns["decode_s"]), columns["end_s"] - columns["first_token_s"], columns["decode_s"])
-    told = {"queue": columns["queue_s"], "prefill": columns["prefill_s"], "decode": decode_s}
-    told = {name: seconds for name, seconds in told.items() if not np.isnan(seconds[columns.ok]).all()}
-    kept = np.logical_and.reduce([columns.ok, *(~np.isnan(seconds) for seconds in told.values())])
-    if not told or not kept.any():
+    reported = {"queue": columns["queue_s"], "prefill": columns["prefill_s"], "decode": decode_s}
+    reported = {name: seconds for name, seconds in reported.items() if not np.isnan(seconds[columns.ok]).all()}
+    kept = np.logical_and.reduce([columns.ok, *(~np.isnan(seconds) for seconds in reported.values())])
+    if not reported or not kept.any():
         return []
     whole_s = columns.measured("e2e")[kept]
     slowest = whole_s >= np.percentile(whole_s, 99)
@@ -78,9 +78,11 @@ def split(columns: Columns, server: ServerLoad | None) -> list[Part]:
         figures = np.round(1000 * np.array([seconds.mean(), np.percentile(seconds, 99), seconds[slowest].mean()]), 3)
         return Part(name=name, **dict(zip(("mean_ms", "p99_ms", "slowest_ms"), figures.tolist(), strict=True)))
 
-    parts = {name: part(name, seconds[kept]) for name, seconds in told.items()}
-    untold = [name for name in ("queue", "prefill", "decode") if name not in told]
-    rest = part("+".join([*untold, "network"]), (whole_s - sum(seconds[kept] for seconds in told.values())).clip(min=0))
+    parts = {name: part(name, seconds[kept]) for name, seconds in reported.items()}
+    untold = [name for name in ("queue", "prefill", "decode") if name not in reported]
+    rest = part(
+        "+".join([*untold, "network"]), (whole_s - sum(seconds[kept] for seconds in reported.values())).clip(min=0)
+    )
     # Without timings for each request, the server's metrics may still give means.
     means = {name: ms for name in untold if (ms := getattr(server, f"{name}_ms", None)) is not None}
     if means and sum(means.values()) <= rest.mean_ms:

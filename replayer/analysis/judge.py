@@ -51,7 +51,7 @@ def judge(columns: Columns, gaps: GapCounts, slos: Sequence[Slo]) -> Judgement:
         good[kept] &= counts.misses <= np.floor(slo.allowed * counts.samples + 1e-6)
         samples[str(slo)] = its_gaps.samples if slo.metric == "itl" else part.samples(slo.metric)
         checks.append(_check(slo, counts, part, samples[str(slo)]))
-    findings: list[tuple[Verdict, str]] = [(c.verdict, reason(c)) for c in checks if c.verdict != "pass"]
+    findings: list[tuple[Verdict, str]] = [(c.verdict, reason(c, lag.remedy)) for c in checks if c.verdict != "pass"]
     if not slos and (failed := int(columns.failed.sum())):
         findings.append(("fail", f"{failed:,} of {columns.size:,} requests failed."))
     if columns.run.info.ending != "complete":
@@ -118,15 +118,16 @@ def _check(slo: Slo, counts: _Counts, columns: Columns, samples: Samples) -> Che
     )
 
 
-def reason(check: Check) -> str:
+def reason(check: Check, remedy: str = REMEDY) -> str:
     things = "gaps" if check.metric == "itl" else "requests"
     if check.verdict == "inconclusive":
         if not check.samples:
             return f"{check.slo} cannot be judged: {_NO_SAMPLES.get(check.metric, 'no request finished')}."
         return f"{check.slo} needs {check.more_samples:,} more {things} than the {check.samples:,} it has."
-    seen = "" if check.observed_ms is None else f" at {format_duration(check.observed_ms / 1000)}"
-    missed = f"{check.slo} was missed{seen}: by {check.misses:,} of {check.samples:,} {things}"
-    missed += f" ({check.allowed_misses:,} allowed)"
+    missed = f"{check.slo} was missed by {check.misses:,} of {check.samples:,} {things}"
+    missed += f", where {check.allowed_misses:,} may miss"
+    if check.observed_ms is not None:
+        missed += f". Its percentile was {format_duration(check.observed_ms / 1000)}"
     if check.verdict == "invalid":
-        return f"{missed}. The generator's own lag could be the cause. {REMEDY}."
+        return f"{missed}. The generator's own lag could be the cause. {remedy}."
     return f"{missed}."

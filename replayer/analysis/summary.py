@@ -13,7 +13,7 @@ from replayer.analysis.judge import judge
 from replayer.analysis.priorities import priorities_ignored
 from replayer.analysis.results import Distribution, Failure, Lengths, PrefixHits, Requests, ServerLoad, Summary, Tokens
 from replayer.analysis.samples import Columns, Samples, count_gaps, distribution, tidy
-from replayer.analysis.validity import MATERIAL_LAG_S, REMEDY
+from replayer.analysis.validity import MATERIAL_LAG_S, remedy
 from replayer.core.slo import Slo
 from replayer.core.tables import PLANNED_ENDINGS, Floats, Run
 from replayer.core.units import format_duration
@@ -63,7 +63,7 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
     server = server_load(run, start_s, end_s if info.measured_s else np.nanmax(columns["end_s"], initial=end_s))
     diagnosis = None
     if judgement.verdict == "invalid":
-        diagnosis = None if info.ending == "worker_lost" else named("generator", judgement.reasons[:1])
+        diagnosis = None if info.ending == "worker_lost" else named("generator", judgement.reasons[:1], remedy(run))
     elif judgement.verdict == "fail" or growing:
         missed = counted & ~judgement.good
         diagnosis = diagnose(columns, everything, missed, judgement.checks, server, gaps.distribution)
@@ -165,8 +165,12 @@ def _prefix_hits(columns: Columns) -> PrefixHits | None:
         return None
     planned = columns["shared_tokens"][columns.ok].sum() / columns["input_tokens"][columns.ok].sum()
     # Servers leave the count out where it is zero.
-    told = columns.ok & ~np.isnan(columns["prompt_tokens"]) & ~np.isnan(columns["cached_tokens"]).all()
-    observed = np.nansum(columns["cached_tokens"][told]) / columns["prompt_tokens"][told].sum() if told.any() else None
+    reported = columns.ok & ~np.isnan(columns["prompt_tokens"]) & ~np.isnan(columns["cached_tokens"]).all()
+    observed = (
+        np.nansum(columns["cached_tokens"][reported]) / columns["prompt_tokens"][reported].sum()
+        if reported.any()
+        else None
+    )
     return PrefixHits(planned=round(float(planned), 6), observed=tidy(observed))
 
 
@@ -187,14 +191,14 @@ def _warnings(columns: Columns, lengths: Lengths, itl_ms: float | None, server: 
     for side in _COUNTS:
         ratio, exact = getattr(lengths.ratio, side), getattr(lengths.exact_share, side)
         if ratio is not None and (abs(ratio - 1) > _STRAY or (side == "output" and exact < EXACT_SHARE)):
-            yield f"The server's {side} token counts stray from the plan: {ratio:.1%} of it in total. {advice[side]}"
+            yield f"The server's {side} token counts stray to {ratio:.1%} of the plan. {advice[side]}"
     if columns.ok.any() and lengths.ratio.output is None:
         yield "The server sent no usage, so token counts, token rates and TPOT are not measured."
     several = columns.ok & columns.stream & (np.fmin(columns["completion_tokens"], columns["output_tokens"]) > 8)
     if several.any() and (columns["chunks"][several] == 1).mean() > 0.5:
         yield "Streamed answers came in one piece, so TTFT is the whole wait. Is a proxy buffering them?"
     if itl_ms and np.mean(columns["stall_s"] * 1000 > max(2 * itl_ms, 10)) > 0.2:
-        yield f"The generator often fell more than two tokens behind, which blurs ITL, but not TPOT. {REMEDY}."
+        yield f"The generator often read tokens late, which blurs ITL but not TPOT. {remedy(columns.run)}."
     if priorities_ignored(columns):
         yield (
             "The server ignored priorities: urgent requests waited behind the others. vLLM needs "

@@ -3,7 +3,7 @@
 import numpy as np
 
 from replayer.analysis.samples import Columns
-from replayer.core.tables import Flags, Floats, Outcome
+from replayer.core.tables import Flags, Floats, Outcome, Run
 from replayer.core.units import format_duration
 
 MATERIAL_LAG_S = 0.025
@@ -12,6 +12,12 @@ REMEDY = "Free a core, add workers (--workers N, or --ray for more machines), or
 # that of a server with a quarter of its time to spare.
 _CLEARING = 0.25
 _MOST_IDLE = 0.05
+
+
+def remedy(run: Run) -> str:
+    if run.info.imported:  # our workers cannot mend another tool's lag
+        return "The lag is the other tool's: play this result's trace.jsonl with `replayer run`"
+    return REMEDY
 
 
 def _idle_share(columns: Columns) -> float:
@@ -30,7 +36,7 @@ class Lag:
     """Seconds for each request. Waiting for a connection is the network's or the server's doing, and is left out."""
 
     def __init__(self, columns: Columns) -> None:
-        self._columns = columns
+        self._columns, self.remedy = columns, remedy(columns.run)
         self.send_s: Floats = np.nan_to_num(columns.since_due("sent_s") - columns["connect_s"]).clip(min=0)
         self.read_s: Floats = np.nan_to_num(columns["read_lag_s"])
 
@@ -61,9 +67,7 @@ class Lag:
         waits_s = columns.measured("ttft" if columns.stream.any() else "e2e")[columns.ok]
         waits_s = waits_s[~np.isnan(waits_s)]
         if lag_s > MATERIAL_LAG_S and (not len(waits_s) or lag_s > np.percentile(waits_s, 99) / 10):
-            return (
-                f"The generator's own p99 lag of {format_duration(lag_s)} is too large a part of the latency. {REMEDY}."
-            )
+            return f"The generator's own p99 lag of {format_duration(lag_s)} distorts the latencies. {self.remedy}."
         return None
 
     def spoils_load(self) -> str | None:
@@ -94,5 +98,5 @@ class Lag:
         """A generator that is behind most of the time smooths the load, so a pass proves nothing."""
         sent = self.send_s[~self._columns.not_sent]
         if len(sent) and (lag_s := float(np.median(sent))) > 4 * MATERIAL_LAG_S:
-            return f"The generator sent half of its requests over {format_duration(lag_s)} late. {REMEDY}."
+            return f"The generator sent half of its requests over {format_duration(lag_s)} late. {self.remedy}."
         return None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from replayer.capacity.loads import Loads
 from replayer.core.errors import InputError
-from replayer.core.settings import Search as SearchSettings
+from replayer.core.settings import Search
 from replayer.core.slo import Slo, covered
 from replayer.core.units import parse_duration
 
@@ -25,7 +25,7 @@ EFFORTS = {
 }
 
 
-def sized(effort: Effort, loads: Loads, slos: Sequence[Slo], settings: SearchSettings) -> Effort:
+def sized(effort: Effort, loads: Loads, slos: Sequence[Slo], settings: Search) -> Effort:
     """With requests enough for each SLO's percentile."""
     rows = loads.workload.rows
     needed = max(20 * slo.least_samples / max(covered(slo, slos, rows).mean(), 1e-3) for slo in slos)
@@ -33,7 +33,7 @@ def sized(effort: Effort, loads: Loads, slos: Sequence[Slo], settings: SearchSet
     return effort._replace(small=small, large=max(effort.large, small))
 
 
-def budget_s(settings: SearchSettings) -> float:
+def budget_s(settings: Search) -> float:
     if settings.budget is None:
         return EFFORTS[settings.effort].budget_s
     if not (seconds := parse_duration(settings.budget, "--budget")):
@@ -41,7 +41,7 @@ def budget_s(settings: SearchSettings) -> float:
     return seconds
 
 
-def effort_within(seconds: float, loads: Loads, slos: Sequence[Slo], settings: SearchSettings) -> Effort:
+def effort_within(seconds: float, loads: Loads, slos: Sequence[Slo], settings: Search) -> Effort:
     """The twin's own work counts against the budget, so a short one gets smaller samples."""
     effort = EFFORTS[settings.effort]
     share = min(seconds / effort.budget_s, 1)

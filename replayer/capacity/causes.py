@@ -10,7 +10,7 @@ import numpy as np
 from replayer.analysis.diagnosis import named
 from replayer.analysis.results import Cause, Diagnosis, IdleMiss, Limit
 from replayer.capacity.loads import Sample
-from replayer.capacity.prediction import Played, Prediction, excess
+from replayer.capacity.prediction import Prediction, TwinRun, excess
 from replayer.capacity.twin import Twin
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
@@ -42,7 +42,7 @@ def _altered(base: Prediction, alter: Change, level: float) -> Sample:
     return alter(base.sample(level))
 
 
-def _suspects(base: Prediction, played: Played) -> Iterator[tuple[Limit, str, Twin | None, Change]]:
+def _suspects(base: Prediction, played: TwinRun) -> Iterator[tuple[Limit, str, Twin | None, Change]]:
     twin, columns, plan = base.twin, played.columns, played.plan
 
     def same(sample: Sample) -> Sample:
@@ -111,7 +111,7 @@ def idle_miss(prediction: Prediction, slowdown: float) -> IdleMiss | None:
     loads = prediction.loads
     plan = loads.workload if loads.axis.is_rate else loads.lap(loads.lowest)
     rows = plan.rows.head(30_000)
-    alone = Played(prediction.twin, Sample(replace(plan, rows=rows, concurrency=1)), prediction.slos)
+    alone = TwinRun(prediction.twin, Sample(replace(plan, rows=rows, concurrency=1)), prediction.slos)
     excesses = {
         slo: excess(alone.samples(slo), slo) + math.log(slowdown) for slo in prediction.slos if slo.metric != "errors"
     }
@@ -123,7 +123,7 @@ def idle_miss(prediction: Prediction, slowdown: float) -> IdleMiss | None:
     )
 
 
-def _longest(alone: Played, slo: Slo, slowdown: float) -> int | None:
+def _longest(alone: TwinRun, slo: Slo, slowdown: float) -> int | None:
     """The length below which no prompt misses the bound, if most of the misses are to be put down to length."""
     seconds, prompts = alone.columns.judged(slo.metric) * slowdown, alone.columns["input_tokens"]
     missed = seconds > slo.bound_s

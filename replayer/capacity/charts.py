@@ -30,12 +30,12 @@ _SOURCES = (
 
 
 def _scaled_lengths(result: CapacityResult) -> str:
-    scenario, told = result.manifest.scenario, []
+    scenario, shown = result.manifest.scenario, []
     for key, name in ("input_scale", "Prompts"), ("output_scale", "Answers"):
         scales = {client.get(key) or scenario.get(key) or 1 for client in scenario.get("clients", ())}
         if scales - {1}:
-            told.append(f"{name} were scaled to {' or '.join(map(format_number, sorted(scales)))} times their length.")
-    return " ".join(told)
+            shown.append(f"{name} were scaled to {' or '.join(map(format_number, sorted(scales)))} times their length.")
+    return " ".join(shown)
 
 
 def spread(wanted_px: Sequence[float], gap_px: float, low_px: float, high_px: float) -> list[float]:

@@ -18,7 +18,7 @@ from replayer.capacity.loads import Loads, Sample
 from replayer.capacity.periods import nearness
 from replayer.capacity.prediction import Prediction
 from replayer.capacity.queue_twin import QueueTwin
-from replayer.capacity.search import Search
+from replayer.capacity.search import CapacitySearch
 from replayer.capacity.session import Spoiler
 from replayer.core.records import SEARCH_FORMAT, Record
 from replayer.core.slo import Slo
@@ -65,7 +65,7 @@ def brief(limit: Limit, loads: Loads, slos: Sequence[Slo]) -> Conclusion:
     )
 
 
-def of_search(search: Search, limit: Limit, *, explain: bool) -> Conclusion:
+def of_search(search: CapacitySearch, limit: Limit, *, explain: bool) -> Conclusion:
     if not search.prediction:
         return brief(limit, search.loads, search.slos)
     found = in_full(limit, search.prediction, search.slos, search.comparisons, explain=explain, misfit=search.misfit)
@@ -127,7 +127,7 @@ def _log_slowdown(comparisons: Sequence[Comparison], slo: Slo) -> float:
     return median([match.log_slowdown for each in comparisons if (match := each.match(slo))] or [0])
 
 
-def slowdown(search: Search, limit: Limit) -> float:
+def slowdown(search: CapacitySearch, limit: Limit) -> float:
     """Of the real server against its twin, where the binding SLO is decided."""
     return math.exp(_log_slowdown(search.comparisons, search.slos[limit.binding or 0]))
 
@@ -152,7 +152,7 @@ def _peak_ratios(loads: Loads, level: float) -> list[tuple[float, float]]:
     return [(each, round(min(ratio(plan, each) for plan in plans), 4)) for each in windows_s]
 
 
-def _evidence(search: Search, prediction: Prediction, limit: Limit) -> Evidence:
+def _evidence(search: CapacitySearch, prediction: Prediction, limit: Limit) -> Evidence:
     played = prediction.played(
         search.loads.snap(search.twin_limit if 0 < search.twin_limit < math.inf else search.loads.given)
     )

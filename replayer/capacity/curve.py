@@ -17,7 +17,7 @@ from replayer.capacity.comparison import Comparison
 from replayer.capacity.knee import find_knee
 from replayer.capacity.loads import Sample, at_rate
 from replayer.capacity.periods import nearness
-from replayer.capacity.prediction import Played, Prediction, samples_of
+from replayer.capacity.prediction import Prediction, TwinRun, samples_of
 from replayer.core.slo import LATENCIES
 from replayer.core.tables import Plan
 
@@ -92,7 +92,7 @@ def _predicted_point(prediction: Prediction, level: float) -> tuple[CurvePoint, 
     return point, tiers
 
 
-def _rates(prediction: Prediction, played: Played, level: float) -> tuple[float, float]:
+def _rates(prediction: Prediction, played: TwinRun, level: float) -> tuple[float, float]:
     """The offered rate, and the share of it that was completed meanwhile."""
     columns, plan = played.columns, played.plan
     if plan.concurrency:
@@ -118,7 +118,7 @@ def saturation_rps(prediction: Prediction, near: float) -> float | None:
     plan = prediction.sample(loads.snap(near)).plan
     plan = replace(plan, rows=plan.rows.head(6_000), duration_s=float(plan.rows["due_s"].head(6_000).max()))
     for users in (16, 64, 256, 1024):
-        columns = Played(prediction.twin, Sample(replace(steady(plan, 1e6), concurrency=users)), ()).columns
+        columns = TwinRun(prediction.twin, Sample(replace(steady(plan, 1e6), concurrency=users)), ()).columns
         ends_s = np.sort(columns["end_s"][columns.ok])
         ends_s = ends_s[ends_s < columns.due_s.max()][users // 2 :]
         if columns.failed.mean() > 0.5:  # it refuses what it cannot hold, and a closed loop then only spins
@@ -132,7 +132,7 @@ def saturation_rps(prediction: Prediction, near: float) -> float | None:
 
 
 def _shedding_rps(prediction: Prediction, plan: Plan, near_rps: float) -> float | None:
-    columns = Played(prediction.twin, Sample(steady(replace(plan, concurrency=None), 6 * near_rps)), ()).columns
+    columns = TwinRun(prediction.twin, Sample(steady(replace(plan, concurrency=None), 6 * near_rps)), ()).columns
     return float(columns.ok.sum() / np.ptp(columns.due_s)) or None
 
 

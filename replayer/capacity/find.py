@@ -19,7 +19,7 @@ from replayer.capacity.loads import Loads
 from replayer.capacity.prediction import Prediction
 from replayer.capacity.recording import Recording
 from replayer.capacity.result import capacity_result
-from replayer.capacity.search import Search, Server
+from replayer.capacity.search import CapacitySearch, KnownServer
 from replayer.capacity.session import StoppedError
 from replayer.capacity.twin import EngineTwin, slowed
 from replayer.core.records import SEARCH_FORMAT
@@ -40,10 +40,10 @@ from replayer.workload.scenario import Scenario
 _MANY_REQUESTS = 200_000  # from which each step in virtual time takes many seconds
 
 
-def known_of(bench: Bench, target: Target) -> Server:
+def known_of(bench: Bench, target: Target) -> KnownServer:
     server = bench.server
     known = Replica(model=server.model, max_model_len=server.context_tokens, max_num_seqs=server.slots)
-    return Server(known, target.timeout_s, len(server.urls) or 1, not bench.simulated)
+    return KnownServer(known, target.timeout_s, len(server.urls) or 1, not bench.simulated)
 
 
 def search_manifest(
@@ -79,12 +79,14 @@ def find_capacity(
             until = deadline(began, allowed_s, cold.ready_s or 0 if cold else 0)
             session = LiveSession(bench, folder, slos, listener, loads, until, trials)
             effort = effort_within(allowed_s, loads, slos, scenario.search)
-            search = Search(loads, slos, scenario.search, effort, known_of(bench, target), session, scenario.seed)
+            search = CapacitySearch(
+                loads, slos, scenario.search, effort, known_of(bench, target), session, scenario.seed
+            )
             found = measure(search, session, folder)
     return capacity_result(manifest, slos, trials, found, finished=is_finished(folder))
 
 
-def measure(search: Search, session: LiveSession, folder: Path, *, explain: bool = True) -> Conclusion:
+def measure(search: CapacitySearch, session: LiveSession, folder: Path, *, explain: bool = True) -> Conclusion:
     """Runs the search, going on from the sound steps that `folder` has, and saves what it concludes."""
     earlier = stored.load_conclusion(folder)
     for place, facts in saved_steps(folder):
@@ -144,7 +146,7 @@ def _simulate(
 ) -> Conclusion:
     """In virtual time the server is its own twin, and every step plays the whole workload."""
     settings = scenario.search
-    listener.note("Virtual time has no deadline: --effort sets the work.")
+    listener.note("--budget does not apply in virtual time. --effort sets how much is simulated.")
     effort = EFFORTS[settings.effort]
     # The deciding steps are saved, and those of a random workload would be large.
     effort = sized(effort._replace(large=min(effort.large, 5 * effort.small)), loads, slos, settings)

@@ -132,7 +132,7 @@ def fit_engine(
     data = [_Data(each, requests // (8 if others else 4), 0.4 if others else 1) for each in probes]
     data += [_Data(each, max(requests * 2 // 3 // len(others), 300), 1) for each in others]
     data = [each for each in data if each.size]
-    fit = _Fit(data, _choices(recordings, data, known, replicas), scanned=start is not None)
+    fit = _EngineFit(data, _choices(recordings, data, known, replicas), scanned=start is not None)
     if start is None:
         limits = fit.chosen(fit.timed(fit.usual(known), np.array(_GUESSES[0])))
         start = min((fit.refined(fit.timed(limits, np.array(each)), 3) for each in _GUESSES), key=fit.loss)
@@ -195,7 +195,7 @@ def _pools_reported(recordings: Sequence[Recording]) -> Iterator[float]:
             yield from (tokens / usage[inside].clip(min=1e-9))[(streams >= 4) & (usage[inside] > 0.005)].tolist()
 
 
-class _Fit:
+class _EngineFit:
     def __init__(self, data: Sequence[_Data], choices: dict[str, list[Any]], *, scanned: bool) -> None:
         """Once a limit's values have been `scanned`, only those near the present one are tried."""
         self._data, self._choices, self._scales = data, choices, _scales(data) * _UNITS

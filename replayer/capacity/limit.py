@@ -10,7 +10,7 @@ import numpy as np
 from replayer.analysis.results import Finding, Range
 from replayer.capacity.estimate import FAR, change, decline
 from replayer.capacity.prediction import Prediction, miss_share
-from replayer.capacity.search import Search
+from replayer.capacity.search import CapacitySearch
 
 _LEAST_ERROR = 0.008  # no server repeats better than this
 _MODEL_ERROR = 0.06  # a twin can miss a steady server's latencies by this much. More is taken for the server's noise.
@@ -31,7 +31,7 @@ class Limit:
     drift: float = 0.0
 
 
-def of_search(search: Search, *, precise: bool) -> Limit:
+def of_search(search: CapacitySearch, *, precise: bool) -> Limit:
     """`precise` spends some seconds on a larger sample of the workload."""
     if search.unmeasurable():
         return Limit("unfinished")

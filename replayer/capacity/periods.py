@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replayer.capacity.prediction import Played
+from replayer.capacity.prediction import TwinRun
 from replayer.core.slo import Slo, covered
 from replayer.core.tables import Flags, Floats, Plan
 from replayer.workload.stretch import unsent
@@ -23,7 +23,7 @@ class Period(NamedTuple):
     limit_s: float  # when to stop it, if it has not ended
 
 
-def nearness(played: Played, slos: Sequence[Slo]) -> Floats:
+def nearness(played: TwinRun, slos: Sequence[Slo]) -> Floats:
     """For each row of the plan, from 0 for a request far within every bound to 1 for one far beyond some."""
     columns, worst = played.columns, np.zeros(played.columns.size)
     for slo in slos:
@@ -36,12 +36,12 @@ def nearness(played: Played, slos: Sequence[Slo]) -> Floats:
     return odds / (1 + odds)
 
 
-def usual_latency_s(played: Played) -> float:
+def usual_latency_s(played: TwinRun) -> float:
     latencies_s = played.columns.measured("e2e")[played.columns.ok]
     return float(np.percentile(latencies_s, 90)) if len(latencies_s) else 0.0
 
 
-def _clock_s(played: Played) -> tuple[Floats, Flags]:
+def _clock_s(played: TwinRun) -> tuple[Floats, Flags]:
     """Each row's time once the twin's idle time is skipped, and whether it finds the server idle."""
     plan, order = played.plan, np.argsort(played.ids)
     due_s, latencies_s = played.columns.due_s[order], played.columns.measured("e2e")[order]
@@ -55,7 +55,7 @@ def _clock_s(played: Played) -> tuple[Floats, Flags]:
 
 
 def choose(
-    played: Played, scores: Floats | None, length_s: float, random: np.random.Generator, *, skip_idle: bool = True
+    played: TwinRun, scores: Floats | None, length_s: float, random: np.random.Generator, *, skip_idle: bool = True
 ) -> Period:
     """The period of that length with the highest total score or, with no scores, one at random."""
     clock_s, idle = _clock_s(played)

@@ -47,7 +47,7 @@ def excess(samples: Samples, slo: Slo) -> float:
     return min(math.log(max(ratio, math.exp(-_MOST_EXCESS))), _MOST_EXCESS)
 
 
-class Played:
+class TwinRun:
     """The twin's run of a sample, in order of arrival."""
 
     def __init__(self, twin: Twin, sample: Sample, slos: Sequence[Slo]) -> None:
@@ -92,12 +92,12 @@ class Prediction:
         self.known: dict[float, Floats] = {}
         self.played = lru_cache(maxsize=4)(self._play)
 
-    def _play(self, level: float) -> Played:
-        played = Played(self.twin, self.sample(level), self.slos)
+    def _play(self, level: float) -> TwinRun:
+        played = TwinRun(self.twin, self.sample(level), self.slos)
         excesses = played.excesses()
         if excesses.max() <= 0 and played.falls_short():
             # They may need longer to build up. If that does not help, the server is holding them back.
-            played = Played(self.twin, Sample(looped(played.plan, _LAPS)), self.slos)
+            played = TwinRun(self.twin, Sample(looped(played.plan, _LAPS)), self.slos)
             if (excesses := played.excesses()).max() <= 0 and played.falls_short():
                 excesses[excesses.argmax()] = 1
         self.known[level] = excesses

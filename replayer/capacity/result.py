@@ -19,7 +19,7 @@ from replayer.core.slo import Slo, parse_slo
 from replayer.core.units import format_duration, format_number
 from replayer.results.manifest import Axis, Manifest
 
-_SPOILERS = {"generator": "the generator fell behind", "outage": "the server failed for a while"}
+_WHY_LEFT_OUT = {"generator": "the generator fell behind", "outage": "the server failed for a while"}
 
 
 def capacity_result(
@@ -105,11 +105,9 @@ def capacity_result(
 
 def _as_judged(trial: Trial, found: Conclusion) -> Trial:
     step = trial.step
-    if step.goodput_rps and step.throughput_rps is not None:
-        step = replace(step, goodput_rps=min(step.goodput_rps, step.throughput_rps))
     if cause := found.spoiled.get(step.number):
         step = replace(
-            step, verdict="invalid", reasons=[f"It was left out because {_SPOILERS[cause]}."], diagnosis=None
+            step, verdict="invalid", reasons=[f"It was left out because {_WHY_LEFT_OUT[cause]}."], diagnosis=None
         )
     return Trial(step, trial.samples)
 
@@ -170,7 +168,7 @@ def _warnings(steps: Sequence[Step], found: Conclusion, *, finished: bool) -> li
         warnings[:0] = step_warnings(steps[-1:], "search", finished=False)[
             : 1 + (bool(steps) and steps[-1].ending == "worker_lost")
         ]
-    for cause, why in _SPOILERS.items():
+    for cause, why in _WHY_LEFT_OUT.items():
         if numbers := [str(number) for number, each in found.spoiled.items() if each == cause]:
             warnings.append(f"{'Steps' if numbers[1:] else 'Step'} {', '.join(numbers)} did not count, because {why}.")
     if (evidence := found.evidence) and evidence.drift:
@@ -197,12 +195,12 @@ def describe_slo(text: str) -> str:
 def _answer(result: CapacityResult) -> str:
     axis, replicas = result.axis, len(result.manifest.server.urls)
 
-    def told(level: float | None) -> str:
+    def shown(level: float | None) -> str:
         return f"{format_number(level)} {axis.unit}"
 
     highest = max((point.level for point in result.curve if point.verdict == "pass"), default=None)
     if level := result.levels["capacity"]:
-        answer = f"{f'These {replicas} replicas take' if replicas > 1 else 'One replica takes'} {told(level)}"
+        answer = f"{f'These {replicas} replicas take' if replicas > 1 else 'One replica takes'} {shown(level)}"
         if not axis.is_rate:
             answer += f", at {format_number(result.capacity_rps)} requests/s in all"
         elif result.capacity_times:
@@ -210,7 +208,7 @@ def _answer(result: CapacityResult) -> str:
         limit = f" {describe_slo(result.binding_slo)} is the limit." if result.binding_slo else ""
         return f"{answer}.{limit}{'' if result.confirmed else ' This is unconfirmed: the search was for other SLOs.'}"
     if result.finding == "nothing_failed":
-        return f"Nothing failed up to {told(highest)}, the highest load tried, so no capacity and no knee were found."
+        return f"Nothing failed up to {shown(highest)}, the highest load tried, so no capacity and no knee were found."
     if miss := result.idle_miss:
         prompts = f", or prompts of at most {miss.prompt_tokens:,} tokens" if miss.prompt_tokens else ""
         return (
@@ -221,13 +219,13 @@ def _answer(result: CapacityResult) -> str:
         steps = [step for step in result.steps if step.level and step.verdict != "invalid"]
         lowest = min(steps, key=lambda step: step.level, default=None)
         why = [failure.message for failure in lowest.failures[:1]] if lowest else []
-        told_why = f" {lowest.reasons[0]}" if lowest and lowest.verdict == "fail" and lowest.reasons else ""
-        if not told_why and any(step.requests.unfinished for step in steps):
-            told_why = " Some streams stopped part-way and never ended."
-        told_why += f" The commonest failure: {why[0]}" if why and why[0] else ""
-        down = f", down to {told(lowest.level)}" if lowest else ""
-        return f"No load met the SLO{down}, so there is no capacity and no knee.{told_why}"
-    so_far = f" The highest load that passed was {told(highest)}." if highest else ""
+        cause = f" {lowest.reasons[0]}" if lowest and lowest.verdict == "fail" and lowest.reasons else ""
+        if not cause and any(step.requests.unfinished for step in steps):
+            cause = " Some streams stopped part-way and never ended."
+        cause += f" The commonest failure: {why[0]}" if why and why[0] else ""
+        down = f", down to {shown(lowest.level)}" if lowest else ""
+        return f"No load met the SLO{down}, so there is no capacity and no knee.{cause}"
+    so_far = f" The highest load that passed was {shown(highest)}." if highest else ""
     if result.finding == "generator_limit":
         return f"The generator could not keep up, so the server's capacity was not found.{so_far} {REMEDY}."
     checks = [check for step in result.steps if step.level and step.requests.ok for check in step.checks]

@@ -18,11 +18,11 @@ from replayer.capacity.comparison import Comparison
 from replayer.capacity.estimate import FAR, Belief, Observation, belief, change
 from replayer.capacity.fit import FEWEST_TO_FIT, fit_twin, latency_error
 from replayer.capacity.loads import Loads, Sample
-from replayer.capacity.prediction import Played, Prediction, samples_of
+from replayer.capacity.prediction import Prediction, TwinRun, samples_of
 from replayer.capacity.queue_twin import QueueTwin
 from replayer.capacity.recording import Recording
 from replayer.capacity.session import Measurer, Session
-from replayer.core.settings import Replica, Search as SearchSettings
+from replayer.core.settings import Replica, Search
 from replayer.core.slo import Slo, covered
 from replayer.core.tables import Floats, Ints
 from replayer.core.units import parse_duration
@@ -44,7 +44,7 @@ _CLOSING_RUNS = 50  # of the twin, that the curve and the causes take
 
 
 @dataclass
-class Server:
+class KnownServer:
     """What is known of the server beforehand."""
 
     known: Replica
@@ -54,12 +54,12 @@ class Server:
 
 
 @dataclass
-class Search:
+class CapacitySearch:
     loads: Loads
     slos: Sequence[Slo]
-    settings: SearchSettings
+    settings: Search
     effort: Effort
-    server: Server
+    server: KnownServer
     session: Session
     seed: int = 0
     recordings: list[Recording] = field(default_factory=list)
@@ -289,7 +289,7 @@ class Search:
             counts[np.arange(first, last) % lap] += 1
         return counts[np.arange(size) % lap]
 
-    def _scores(self, played: Played) -> Floats:
+    def _scores(self, played: TwinRun) -> Floats:
         """Another period is worth more than the same one again, unless that one decides the SLO alone."""
         return periods.nearness(played, self.slos) * 0.08 ** self.times_played(played.columns.size)
 
@@ -302,7 +302,7 @@ class Search:
             period = periods.choose(played, self._scores(played), length_s, random, skip_idle=self._may_skip(pressed))
             if self.settings.rates or not 0.9 < level / max(self.twin_limit, 1e-300) < 1.1:
                 break
-            if Played(self.prediction.twin, Sample(period.plan), self.slos).excesses().max() > -0.35:
+            if TwinRun(self.prediction.twin, Sample(period.plan), self.slos).excesses().max() > -0.35:
                 break
         return pressed, period
 

@@ -16,7 +16,7 @@ class HelpLayout(TyperCommand):
         with formatter.indentation():
             for paragraph in inspect.cleandoc(self.help or "").split("\n\n"):
                 formatter.write_paragraph()
-                formatter.write_text("\b\n" * paragraph.startswith("Example: ") + paragraph)
+                formatter.write_text(f"\b\n{paragraph}" if paragraph.startswith("Example: ") else paragraph)
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return ["[OPTIONS]", *(_name(each) if each.required else f"[{_name(each)}]" for each in self._arguments())]

@@ -140,7 +140,7 @@ def _interpret_scalar(text: str, kinds: Sequence[inspect.Type], place: str) -> o
         raise InputError(f"{place}: {text} is not a finite number.")
     if number and name != "seed" and not _LEAST <= abs(number) <= _MOST:
         size = "large" if abs(number) > 1 else "small"
-        raise InputError(f"{place}: {printable(text, 30)} is too {size} to be meant. Check its digits and its unit.")
+        raise InputError(f"{place}: {printable(text, 30)} is too {size}. Check its digits and its unit.")
     if inspect.IntType in types and number.is_integer():
         # A float would lose the last digits of a long seed.
         return int(word) if word.isdecimal() else int(number)

@@ -221,6 +221,7 @@ class RunInfo(msgspec.Struct, frozen=True):
     concurrency: int | None = None
     run_id: str | None = None  # with its number, this makes each request's id and trace id
     workers: tuple[Worker, ...] = ()
+    imported: bool = False  # another tool sent it
 
 
 def trace_id(run_id: str, request_id: int) -> str:

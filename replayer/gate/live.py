@@ -15,7 +15,7 @@ from replayer.capacity.loads import Loads
 from replayer.capacity.periods import Period
 from replayer.capacity.probes import warm_up
 from replayer.capacity.result import capacity_result
-from replayer.capacity.search import Search
+from replayer.capacity.search import CapacitySearch
 from replayer.capacity.session import StoppedError
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.records import Progress
@@ -55,7 +55,9 @@ def gate_servers(
         search_s, place = SEARCH_SHARE * allowed_s, folder / "search"
         session = LiveSession(benches[0], place, slos, listener, loads, min(time.monotonic() + search_s, until), [])
         effort = first_effort(allowed_s, loads, slos, scenario.search)
-        search = Search(loads, slos, scenario.search, effort, known_of(benches[0], targets[0]), session, scenario.seed)
+        search = CapacitySearch(
+            loads, slos, scenario.search, effort, known_of(benches[0], targets[0]), session, scenario.seed
+        )
         found, level = None, loads.given
         if not (scenario.rate or scenario.time_scale or scenario.concurrency):
             listener.note("First, a short search of the baseline finds the loads to compare at.")

@@ -17,9 +17,9 @@ from replayer.capacity.estimate import FAR
 from replayer.capacity.loads import Loads
 from replayer.capacity.periods import Period
 from replayer.capacity.recording import Recording
-from replayer.capacity.search import Search
+from replayer.capacity.search import CapacitySearch
 from replayer.core.errors import NoAnswerError
-from replayer.core.settings import Search as SearchSettings
+from replayer.core.settings import Search
 from replayer.core.slo import Slo
 from replayer.core.units import format_number, parse_duration
 from replayer.gate import figures
@@ -39,7 +39,7 @@ _FEWEST_ROUNDS, _FEWEST_WITH_CAPACITY = 2, 4
 _PRIOR_PAIRS = 4  # what --noise counts for, beside the scatter that the pairs show
 
 
-def first_effort(budget_s: float, loads: Loads, slos: Sequence[Slo], settings: SearchSettings) -> Effort:
+def first_effort(budget_s: float, loads: Loads, slos: Sequence[Slo], settings: Search) -> Effort:
     """For the search of the baseline, which need only get near."""
     return effort_within(SEARCH_SHARE * budget_s, loads, slos, settings)._replace(steps=3, large=0)
 
@@ -48,7 +48,7 @@ def first_effort(budget_s: float, loads: Loads, slos: Sequence[Slo], settings: S
 class PairedRuns:
     """`search` was of the baseline. If it has no twin, only `level` is played."""
 
-    search: Search
+    search: CapacitySearch
     found: CapacityResult | None
     level: float
     contests: Sequence[Contest]

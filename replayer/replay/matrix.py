@@ -20,17 +20,22 @@ def stress_result(manifest: Manifest, slos: Sequence[Slo], steps: list[Step], *,
     verdict = _worst([*(case.verdict for case in cases), "pass" if finished else "inconclusive"])
     drift = [trend for step in steps if step.case == "soak" for trend in _trends(step)]
     found = {v: [case.name for case in cases if case.verdict == v] for v in _WORST_FIRST}
-    verbs = {"pass": "passed", "fail": "failed", "invalid": "invalid", "inconclusive": "inconclusive"}
-    told = "; ".join(f"{verbs[v]}: {', '.join(found[v])}" for v in _WORST_FIRST[:3] if found[v])
-    answer = f"The server held in {len(found['pass'])} of {len(cases)} cases{f' ({told})' if told else ''}"
+    sentences = [f"The server held in {len(found['pass'])} of {len(cases)} cases."]
+    openings = {
+        "fail": "It failed in",
+        "invalid": "The generator fell behind in",
+        "inconclusive": "There is no verdict for",
+    }
+    sentences += [f"{openings[v]}: {', '.join(found[v])}." for v in _WORST_FIRST[:3] if found[v]]
     if drift:
-        moved = [trend.metric for trend in drift if trend.drifts]
-        answer += f"; in the soak, {', '.join(moved) or 'nothing'} drifted"
+        sentences.append(
+            f"In the soak, {', '.join(each.metric for each in drift if each.drifts) or 'nothing'} drifted."
+        )
     return StressResult(
         format=manifest.format,
         kind="stress",
         simulated=manifest.simulated,
-        answer=marked(manifest.simulated, f"{answer}."),
+        answer=marked(manifest.simulated, " ".join(sentences)),
         verdict=verdict,
         partial=not finished,
         slo=[str(slo) for slo in slos],

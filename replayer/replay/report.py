@@ -49,7 +49,7 @@ def report(
     if definitions is not None and definitions not in DEFINITIONS:
         raise InputError(f"There are no definitions {definitions!r}. {suggest(definitions, DEFINITIONS)}")
     if definitions and slo:
-        raise InputError("--slo has no part in a report with --definitions, which gives no verdict.")
+        raise InputError("--slo cannot go with --definitions, since such a report gives no verdict.")
     folder, manifest = find_result(result)
     slos, labels = parse_slos(several(slo) or manifest.slo), REPORT.given({"label": label}).value(LABEL)
     place = folder

@@ -46,7 +46,7 @@ def saved_capacity(source: ResultSource) -> CapacityResult:
     result = open_result(source)
     path = source if isinstance(source, str | Path) else result.folder
     if result.kind != "capacity":
-        raise InputError(f"{path} is a result of {result.kind}. Name one of `replayer capacity`.")
+        raise InputError(f"{path} is a result of {result.kind}. Name a result of `replayer capacity`.")
     if not result.axis.raises_rate:
         raise InputError(
             f"{path} holds a search that raised {result.axis.name} and not the rate, so it does not say how many "

@@ -145,10 +145,10 @@ DEFINITIONS = {
         lambda metric, statistic: f"{statistic.replace('p50', 'median')}_{metric}",
         interpolates=True,
         latencies=("ttft_ms", "tpot_ms", "itl_ms", "e2el_ms"),
-        units="Duration is in seconds, and throughputs are a second.",
+        units="Duration is in seconds, and throughputs are per second.",
         differences=(
             _FROM_SENT,
-            "itl is each gap between chunks, as our ITL is; tpot is our TPOT; e2el is our E2E.",
+            "itl is each gap between chunks, as our ITL is; e2el is our E2E; tpot counts the first chunk as one token.",
             "Throughput is over the whole run, to its last answer. Ours is over the time in which requests came.",
         ),
         inexact=(
@@ -175,7 +175,7 @@ DEFINITIONS = {
         lambda metric, statistic: f"{metric}.{statistic.replace('mean', 'avg')}",
         interpolates=True,
         latencies=("time_to_first_token", "inter_token_latency", "inter_chunk_latency", "request_latency"),
-        units="Latencies are in milliseconds, and throughputs are a second.",
+        units="Latencies are in milliseconds, and throughputs are per second.",
         differences=(
             _FROM_SENT,
             "inter_token_latency is our TPOT: a request's mean, so one stall hardly shows.",

@@ -21,11 +21,11 @@ def in_terms_of(result: Measurement, folder: Path, peer: str) -> RestatedResult:
         runs.append(RestatedRun(figures=restate(run, terms, window_s), **place))  # type: ignore[arg-type]
     if result.kind == "run":
         p99_ms = flattened(runs[0].figures)[terms.place(terms.latencies[0], "p99")]
-        told = "no TTFT was measured" if p99_ms is None else f"p99 TTFT is {format_duration(p99_ms / 1000)}"
-        told += f", and {result.requests.ok:,} of {result.requests.planned:,} requests succeeded"
+        summary = "no TTFT was measured" if p99_ms is None else f"p99 TTFT is {format_duration(p99_ms / 1000)}"
+        summary += f", and {result.requests.ok:,} of {result.requests.planned:,} requests succeeded"
         warnings += result.reasons[:1] if result.verdict == "invalid" else []
     else:
-        told = f"here are the {len(runs):,} steps"
+        summary = f"here are the {len(runs):,} steps"
         if stopped := [str(step.number) for step in result.steps if step.partial]:
             warnings.append(f"Stopped early, and so without its slowest requests: step {', '.join(stopped)}.")
     inexact = [] if own else list(terms.inexact)
@@ -37,7 +37,7 @@ def in_terms_of(result: Measurement, folder: Path, peer: str) -> RestatedResult:
         format=FORMAT,
         kind="restated",
         simulated=result.simulated,
-        answer=marked(result.simulated, f"In the terms of {PEERS[peer]}, {told}."),
+        answer=marked(result.simulated, f"In the terms of {PEERS[peer]}, {summary}."),
         definitions=peer,
         notes=list(terms.differences),
         inexact=[*inexact, "Goodput is not restated."],

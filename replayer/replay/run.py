@@ -1,7 +1,10 @@
 """One workload at one load."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+from msgspec import structs
 
 from replayer.analysis.conclude import run_result
 from replayer.analysis.results import RunResult
@@ -45,4 +48,6 @@ def within_context(plan: Plan, scenario: Scenario, files: Files, bench: Bench) -
 def reread_run(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> RunResult:
     if not holds_run(folder):
         raise InputError(f"{folder} holds no rows: its run ended before the first request, or they were removed.")
-    return run_result(manifest, slos, analyse(load_run(folder), slos).summary)
+    run = load_run(folder)
+    run = replace(run, info=structs.replace(run.info, imported=manifest.server.mode == "imported"))
+    return run_result(manifest, slos, analyse(run, slos).summary)

@@ -17,7 +17,7 @@ from replayer.core.slo import Slo
 from replayer.core.tables import Plan
 from replayer.core.units import format_duration, format_number, parse_duration
 from replayer.replay.matrix import stress_result
-from replayer.replay.stress_steps import Steps
+from replayer.replay.stress_steps import StressSteps
 from replayer.results.folder import claim, is_finished, mark_finished
 from replayer.results.manifest import Manifest
 from replayer.runners.listener import Listener
@@ -38,7 +38,7 @@ _MOST_STEP_REQUESTS = 5_000_000
 
 
 class _Matrix:
-    def __init__(self, scenario: Scenario, steps: Steps, context_tokens: int | None) -> None:
+    def __init__(self, scenario: Scenario, steps: StressSteps, context_tokens: int | None) -> None:
         self._settings = settings = scenario.stress
         self._seed, self._steps, self._context_tokens = scenario.seed, steps, context_tokens
         self.mean_rps = mean_rps = steps.workload.rate_rps or 0.0
@@ -65,7 +65,7 @@ class _Matrix:
     def probes(self) -> Iterator[Probe]:
         """Repeats go round the cases, so that a bad minute does not fall on one case alone."""
         rounds = [(case, n) for n in range(self._settings.repeats) for case in dict.fromkeys(self._cases)]
-        for case, number in rounds + [("soak", 0)] * bool(self._soak_s):
+        for case, number in [*rounds, ("soak", 0)] if self._soak_s else rounds:
             yield Probe("case", float(f"{self.mean_rps * self._factors.get(case, 1):.4g}"), number, case=case)
 
     def play(self, probe: Probe, play: Player, earlier: Sequence[Trial]) -> Trial:
@@ -106,7 +106,7 @@ class _Matrix:
         lengths_s = {"mixed": self._mixed.duration_s, "soak": self._soak_s, "baseline": self._steps.duration_s}
         usual_s = (max(self._steps.duration_s, self._steps.requests / probe.level) for probe in self.probes())
         total_s = sum(lengths_s.get(p.case or "", 1.2 * s) for p, s in zip(self.probes(), usual_s, strict=True))
-        return f"Expect about {format_duration(total_s)}. --repeats, --case and --step-duration shorten it."
+        return f"This will take about {format_duration(total_s)}. --repeats, --case and --step-duration shorten it."
 
 
 def run_matrix(scenario: Scenario, target: Target, folder: Path, listener: Listener) -> StressResult:
@@ -126,11 +126,11 @@ def run_matrix(scenario: Scenario, target: Target, folder: Path, listener: Liste
             bench.server.context_tokens,
             msgspec.structs.replace(scenario, search=search, clients=clients),
         )
-        steps = Steps(plain, files, context_tokens, slos, virtual=target.virtual)
+        steps = StressSteps(plain, files, context_tokens, slos, virtual=target.virtual)
         matrix = _Matrix(scenario, steps, context_tokens)
         manifest = make_manifest("stress", scenario, slos, files, steps.workload, bench, [stated, matrix.describe()])
         claim(folder, manifest)
-        forecast = [matrix.forecast()] * (not target.virtual)
+        forecast = [] if target.virtual else [matrix.forecast()]
         for note in (describe_server(bench), f"Workload: {describe_plan(steps.workload)}.", *manifest.notes, *forecast):
             listener.note(note)
         trials: list[Trial] = []
@@ -142,7 +142,7 @@ def run_matrix(scenario: Scenario, target: Target, folder: Path, listener: Liste
     return stress_result(manifest, slos, [trial.step for trial in trials], finished=is_finished(folder))
 
 
-def _warmed(steps: Steps, rate_rps: float, play: Player, least: str | None, *, warm: bool) -> bool:
+def _warmed(steps: StressSteps, rate_rps: float, play: Player, least: str | None, *, warm: bool) -> bool:
     """Short steps, for at least that long and while the server is still getting quicker. False if one ended early."""
     left_s, extra = parse_duration(least or "0"), 0
     if not left_s and (least or warm):

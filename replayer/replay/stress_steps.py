@@ -19,7 +19,7 @@ _LAPS_A_SAMPLE = 1 << 20
 _STARTS = 32
 
 
-class Steps:
+class StressSteps:
     def __init__(
         self, scenario: Scenario, files: Files, context_tokens: int | None, slos: Sequence[Slo], *, virtual: bool
     ) -> None:

@@ -8,7 +8,9 @@ METRICS = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "e2e": "E2E", "queue": 
 
 
 def latency(value_ms: float | None, *, at_least: bool = False) -> str:
-    return "-" if value_ms is None else ">= " * at_least + format_duration(value_ms / 1000)
+    if value_ms is None:
+        return "-"
+    return f">= {format_duration(value_ms / 1000)}" if at_least else format_duration(value_ms / 1000)
 
 
 def percent(share: float | None) -> str:
@@ -50,4 +52,4 @@ def subject(manifest: Manifest) -> str:
         where = f"simulated {server.model} on {server.simulator['gpus']} x {server.simulator['gpu']}"
     elif manifest.simulated:
         where = f"simulated {server.model}"
-    return f"{manifest.workload.name}{' (imported)' * (server.mode == 'imported')}, sent to {where}"
+    return f"{manifest.workload.name}{' (imported)' if server.mode == 'imported' else ''}, sent to {where}"

@@ -44,7 +44,7 @@ def choose_folder(out: str | Path | None, kind: str, name: str) -> Path:
     nearest = next(place for place in folder.absolute().parents if place.exists()) if not folder.exists() else folder
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise InputError(
-            f"Cannot start a result in {folder}: {nearest} is no folder to write in. Choose another --out."
+            f"Cannot start a result in {folder}: {nearest} is not a writable folder. Choose another --out."
         )
     if taken := [name for name in _OURS if (folder / name).exists()]:
         raise InputError(

@@ -59,7 +59,7 @@ def check_scenario(scenario: Scenario, naming: Naming) -> None:
         raise InputError("candidates: two have the same name. Give each its own.")
     recorded = [client.recorded for client in scenario.clients]
     if scenario.duration is None and not any(recorded):
-        raise InputError("generated clients need a length of time. Add one, such as 'duration: 10m'.")
+        raise InputError("Generated clients need a duration. Add one, such as 'duration: 10m'.")
     if scenario.duration is not None and all(recorded):
         raise InputError(
             f"{naming('duration')}: only generated clients use it. Cut a trace with 'window: ..{scenario.duration}', "
@@ -110,7 +110,7 @@ def _check_client(client: Client, path: str) -> None:
     if missing := [key for key in needed if not given(key)]:
         raise InputError(f"{path}: {client.name!r} needs either a trace, or {' and '.join(missing)} to be generated.")
     for key in filter(given, (*_OF_TRACES, *(() if client.lengths_from else ("columns", "sheet", "tokenizer")))):
-        raise InputError(f"{path}.{key}: only a client with a trace has one. Remove it.")
+        raise InputError(f"{path}.{key}: this key is only for a client with a trace. Remove it.")
     if (client.arrivals in ("gamma", "weibull")) != (client.cv is not None):
         raise InputError(
             f"{path}: gamma or weibull 'arrivals' and 'cv' go together. Write both, as with 'cv: 2', or neither."

@@ -19,7 +19,7 @@ from replayer.workload import retime, servegen
 from replayer.workload.columns import Requests, from_trace, random_stream, scaled
 from replayer.workload.generate import generate
 from replayer.workload.messages import Prompt
-from replayer.workload.scenario import READING_KEYS, Client, Only, Scenario
+from replayer.workload.scenario import READING_KEYS, Client, LabelFilter, Scenario
 from replayer.workload.texts import Texts, read_texts
 from replayer.workload.window import cut, parse_window, placed
 
@@ -156,9 +156,9 @@ def _timed(requests: Requests, client: Client) -> Requests:
     return requests
 
 
-def _kept(trace: Trace, only: Only, name: str) -> Flags:
+def _kept(trace: Trace, only: LabelFilter, name: str) -> Flags:
     kept = np.ones(len(trace.rows), bool)
-    for label in Only.__struct_fields__:
+    for label in LabelFilter.__struct_fields__:
         if values := getattr(only, label):
             if label not in trace.rows:
                 raise InputError(f"the client {name!r} filters by {label}, but {trace.source} has no such column.")

@@ -9,7 +9,7 @@ from replayer.core.tables import Floats, Ints, Trace
 from replayer.core.units import parse_duration
 from replayer.workload import draws
 from replayer.workload.columns import Requests, check_size, random_stream, scaled
-from replayer.workload.scenario import Client, Session
+from replayer.workload.scenario import Client, Conversation
 from replayer.workload.texts import Texts
 
 SIZE_ADVICE = "Lower the clients' rates, the duration or --amplify."
@@ -64,7 +64,13 @@ def generate(client: Client, duration_s: float, seed: int, lap: int, given: Trac
 
 
 def _conversations(
-    session: Session, starts_s: Floats, turns: Ints, added: Ints, outputs: Ints, duration_s: float, random: draws.Random
+    session: Conversation,
+    starts_s: Floats,
+    turns: Ints,
+    added: Ints,
+    outputs: Ints,
+    duration_s: float,
+    random: draws.Random,
 ) -> Requests:
     """Sessions are whole, so the last ones run on past the duration."""
     sessions, rows = np.repeat(np.arange(len(turns)), turns), np.arange(len(added))

@@ -89,7 +89,7 @@ class Daily(Settings, frozen=True, kw_only=True, tag_field="shape", tag="daily")
     period: str = "24h"
 
 
-class Session(Settings, frozen=True, kw_only=True):
+class Conversation(Settings, frozen=True, kw_only=True):
     """Each arrival opens a conversation. A turn waits for the last answer, thinks, and adds to the history."""
 
     turns: Lengths
@@ -117,7 +117,7 @@ class Peak(Settings, frozen=True, kw_only=True):
     clients: Annotated[tuple[str, ...], Meta(description="Clients or tenants. Default: all.")] = ()
 
 
-class Only(Settings, frozen=True, kw_only=True, omit_defaults=True):
+class LabelFilter(Settings, frozen=True, kw_only=True, omit_defaults=True):
     """Keeps the rows of a trace that have one of the listed values, for each label that has a list."""
 
     tenant: tuple[str, ...] = ()
@@ -194,7 +194,7 @@ class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
             parse=verbatim,
         ),
     ] = None
-    only: Only | None = None
+    only: LabelFilter | None = None
     wait_for_answers: Annotated[bool, Meta(description="A trace's turns wait for their session's last answer.")] = False
     servegen: Annotated[Text | None, Meta(description="A ServeGen chunk-N-trace.csv, or a folder of them.")] = None
     rate: Annotated[Positive | None, Meta(description="Mean arrivals a second.")] = None
@@ -214,7 +214,7 @@ class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
     output_tokens: Lengths | None = None
     lengths_from: Annotated[Text | None, Meta(description="A trace to draw pairs of lengths from.")] = None
     prompts: Annotated[Text | None, Meta(description="JSON Lines of `text` or `messages`, sent in turn.")] = None
-    session: Session | None = None
+    session: Conversation | None = None
     system_prompt_tokens: Annotated[Tokens | None, Meta(description="Prompts open with this many shared ones.")] = None
     prefix_groups: Annotated[int, Meta(ge=1, le=1_000_000, description="How many shared prefixes there are.")] = 1
     window: Annotated[str | None, Meta(description="The part to use, as 5m..15m or busiest:10m.")] = None

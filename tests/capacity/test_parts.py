@@ -9,7 +9,7 @@ from replayer.capacity import periods
 from replayer.capacity.comparison import Comparison
 from replayer.capacity.estimate import FAR, Observation, belief, change, decline
 from replayer.capacity.loads import Loads, Sample
-from replayer.capacity.prediction import Played, Prediction
+from replayer.capacity.prediction import Prediction, TwinRun
 from replayer.capacity.recording import Recording
 from replayer.capacity.twin import EngineTwin
 from replayer.core.settings import Replica
@@ -68,11 +68,11 @@ def test_a_period_holds_the_worst_burst_and_skipping_idle_time_changes_no_latenc
     random = np.random.default_rng(seed)
     gaps_ms, burst = random.exponential(5000, 4000), random.integers(500, 3500)
     gaps_ms[burst : burst + 40] = 20
-    whole = Played(TWIN, Sample(loads_of(tmp_path, gaps_ms).workload), SLOS)
+    whole = TwinRun(TWIN, Sample(loads_of(tmp_path, gaps_ms).workload), SLOS)
     period = periods.choose(whole, periods.nearness(whole, SLOS), 30, random)
     first, last = period.rows
     assert first <= burst and burst + 38 <= last and period.plan.duration_s <= 31
-    replayed_s = Played(TWIN, Sample(period.plan), SLOS).columns.measured("ttft")
+    replayed_s = TwinRun(TWIN, Sample(period.plan), SLOS).columns.measured("ttft")
     assert replayed_s[:-5] == pytest.approx(whole.columns.measured("ttft")[first : last - 5], abs=1e-6)
 
 

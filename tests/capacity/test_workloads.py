@@ -9,7 +9,7 @@ from replayer.capacity import conclusion, limit
 from replayer.capacity.budget import effort_within
 from replayer.capacity.loads import Loads
 from replayer.capacity.prediction import Prediction
-from replayer.capacity.search import Search, Server
+from replayer.capacity.search import CapacitySearch, KnownServer
 from replayer.capacity.twin import EngineTwin
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
@@ -39,7 +39,9 @@ def test_the_two_agree(name):
     loads, slos = Loads(scenario, {}, None), parse_slos(scenario.slo_texts)
     effort = effort_within(240, loads, slos, scenario.search)._replace(small=3000, large=3000, steps=6)
     session = SimulatedSession(lambda plan, _: HIDDEN.play(plan), loads.workload, 240, cpu=False)
-    search = Search(loads, slos, scenario.search, effort, Server(Replica(), 600, needs_warming=False), session)
+    search = CapacitySearch(
+        loads, slos, scenario.search, effort, KnownServer(Replica(), 600, needs_warming=False), session
+    )
     search.run()
     found = conclusion.of_search(search, limit.of_search(search, precise=True), explain=True)
     truth = Prediction(HIDDEN, loads, slos, partial(loads.sample, requests=3000)).limit(found.level)

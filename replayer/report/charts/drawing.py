@@ -90,7 +90,7 @@ def latency_y(field: str, values_ms: Sequence[float], height_px: int, title: str
     if len(ticks) > height_px / 17:
         ticks = [tick for tick in ticks if tick in (FLOOR_MS, 1, 10, 100, 1e3, 1e4, 6e4, 6e5, 36e5, 36e6)]
     ticks = ticks[:: 1 + int(len(ticks) * 13 / height_px)]
-    labels = ["≤ " * (tick == FLOOR_MS) + latency(tick) for tick in ticks]
+    labels = [f"≤ {latency(tick)}" if tick == FLOOR_MS else latency(tick) for tick in ticks]
     return alt.Y(
         f"{field}:Q",
         scale=alt.Scale(type="log", domain=[low, high], nice=False, clamp=True),
