@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.publish import publish, table
 from benchmarks.queues import Runner, equal_servers, exponential_server, shared_processor
-from benchmarks.simulated import SimulatedSession
+from benchmarks.simulated import SimulatedStepRunner
 from benchmarks.tools import CACHE
 from replayer.analysis.samples import Columns
 from replayer.capacity import conclusion, limit
@@ -111,7 +111,7 @@ _UNMODELLED = list(CASES)[-3:]
 
 def search(
     case: Case, arrivals: str, seed: int, start_rps: float | None = None, *, cpu: bool = False, **settings: Any
-) -> tuple[Conclusion, SimulatedSession]:
+) -> tuple[Conclusion, SimulatedStepRunner]:
     """From a start that differs by seed."""
     random, slos = np.random.default_rng(seed), [parse_slo(case.slo)]
     scenario = case.scenario(arrivals, start_rps or random.uniform(2, 8), 4000, seed, search=settings)
@@ -121,25 +121,25 @@ def search(
         runner = case.at_first if case.at_first and spent_s < 240 else case.runner
         return (slowed(runner, random.lognormal(0, case.speed_noise)) if case.speed_noise else runner)(plan, random)
 
-    session = SimulatedSession(server, loads.workload, seconds - reserve_s(seconds), cpu=cpu)
+    runner = SimulatedStepRunner(server, loads.workload, seconds - reserve_s(seconds), cpu=cpu)
     effort = effort_within(seconds, loads, slos, scenario.search)
     searched = CapacitySearch(
-        loads, slos, scenario.search, effort, KnownServer(Replica(), 600, needs_warming=False), session, seed
+        loads, slos, scenario.search, effort, KnownServer(Replica(), 600, needs_warming=False), runner, seed
     )
     searched.run()
-    return conclusion.of_search(searched, limit.of_search(searched, precise=True), explain=not cpu), session
+    return conclusion.of_search(searched, limit.of_search(searched, precise=True), explain=not cpu), runner
 
 
 def _summary(job: tuple[str, str, int]) -> tuple[float, ...]:
     name, arrivals, seed = job
-    found, session = search(CASES[name], arrivals, seed, cpu=True, budget="1h" if arrivals == LONGER else None)
-    requests = sum(each.columns.size for each in session.recordings)
+    found, runner = search(CASES[name], arrivals, seed, cpu=True, budget="1h" if arrivals == LONGER else None)
+    requests = sum(each.columns.size for each in runner.recordings)
     return (
         found.level or 0,
         *(found.interval or (0, 0)),
         found.knee[0] if found.knee else math.nan,
         requests,
-        session.spent_s,
+        runner.spent_s,
     )
 
 

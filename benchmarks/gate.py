@@ -7,12 +7,13 @@ import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from benchmarks.diagnosis import client
 from benchmarks.publish import publish, table
-from benchmarks.simulated import SimulatedSession
+from benchmarks.simulated import SimulatedStepRunner
 from replayer.capacity import conclusion, limit
 from replayer.capacity.budget import budget_s, reserve_s
 from replayer.capacity.find import search_manifest
@@ -20,7 +21,7 @@ from replayer.capacity.loads import Loads
 from replayer.capacity.periods import Period
 from replayer.capacity.result import capacity_result
 from replayer.capacity.search import CapacitySearch, KnownServer
-from replayer.core.settings import Replica
+from replayer.core.settings import Replica, Target
 from replayer.core.slo import parse_slos
 from replayer.core.tables import Plan, Run
 from replayer.core.units import format_duration
@@ -30,8 +31,8 @@ from replayer.gate.result import verdict_of
 from replayer.gate.rules import GateCheck, Rules
 from replayer.replay.stress_steps import StressSteps
 from replayer.results.folder import StepFacts
-from replayer.results.manifest import ServerFacts
-from replayer.runners.session import Bench
+from replayer.runners.listener import Listener
+from replayer.runners.session import open_session
 from replayer.runners.steps import as_trial
 from replayer.runners.virtual import play_virtual
 from replayer.simulator.hardware import configure
@@ -63,28 +64,30 @@ def gated(seed: int, slowness: float) -> tuple[list[GateCheck], float]:
     """The checks, and the seconds that they took, with the gate's own CPU time."""
     random, scenario = np.random.default_rng(seed), validate({"duration": "10m", "seed": seed, "clients": CLIENTS})
     loads, seconds, slow = Loads(scenario, {}, None), budget_s(scenario.search), [1.0]
-    session = SimulatedSession(lambda plan, _: noisy_run(plan, slow[0], random), loads.workload, SEARCH_SHARE * seconds)
+    runner = SimulatedStepRunner(
+        lambda plan, _: noisy_run(plan, slow[0], random), loads.workload, SEARCH_SHARE * seconds
+    )
     effort = first_effort(seconds, loads, SLOS, scenario.search)
     search = CapacitySearch(
-        loads, SLOS, scenario.search, effort, KnownServer(Replica(), 600, needs_warming=False), session, seed
+        loads, SLOS, scenario.search, effort, KnownServer(Replica(), 600, needs_warming=False), runner, seed
     )
     search.run()
-    bench = Bench(ServerFacts(mode="virtual", model="replica", context_tokens=None), None, True, (), NotImplemented)
-    manifest = search_manifest(scenario, SLOS, {}, loads, bench)
+    with open_session(Target(virtual=True), scenario, loads.workload, Path(), Listener()) as session:
+        manifest = search_manifest(scenario, SLOS, {}, loads, session)
     concluded = conclusion.of_search(search, limit.of_search(search, precise=False), explain=False)
     found = capacity_result(manifest, SLOS, [], concluded, finished=True)
-    session.deadline_s = seconds - reserve_s(seconds)
+    runner.deadline_s = seconds - reserve_s(seconds)
 
     def contest(slowness: float) -> Contest:
         def play(case: str, level: float, period: Period) -> Played:
             slow[0] = slowness
-            each = session.play("case", level, period.plan, period.limit_s)
+            each = runner.play("case", level, period.plan, period.limit_s)
             return Played(as_trial(each.run, StepFacts(1, each.number, "case", level, case), SLOS).step, each.run)
 
         return play
 
-    runs = PairedRuns(search, found, 1, [contest(1), contest(slowness)], [manifest] * 2, Rules(), session.left_s)
-    return runs.run(), session.spent_s
+    runs = PairedRuns(search, found, 1, [contest(1), contest(slowness)], [manifest] * 2, Rules(), runner.left_s)
+    return runs.run(), runner.spent_s
 
 
 def true_loss(requests: int = 150_000) -> float:

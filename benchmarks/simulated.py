@@ -1,4 +1,4 @@
-"""A search's session with a simulated server, whose clock is the load's own time plus the search's CPU time."""
+"""Plays a search's steps on a simulated server, whose clock is the load's own time plus the search's CPU time."""
 
 import math
 import time
@@ -8,15 +8,15 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
+from replayer.capacity.measurer import Spoiler
 from replayer.capacity.recording import Recording
-from replayer.capacity.session import Spoiler
 from replayer.core.tables import Ending, Gaps, Outcome, Plan, Run
 from replayer.results.manifest import Role
 
 _BETWEEN_STEPS_S = 0.3
 
 
-class SimulatedSession:
+class SimulatedStepRunner:
     def __init__(
         self, server: Callable[[Plan, float], Run], workload: Plan, seconds: float, *, cpu: bool = True
     ) -> None:

@@ -15,11 +15,11 @@ from replayer.capacity import causes, curve
 from replayer.capacity.comparison import Comparison
 from replayer.capacity.limit import Limit
 from replayer.capacity.loads import Loads, Sample
+from replayer.capacity.measurer import Spoiler
 from replayer.capacity.periods import nearness
 from replayer.capacity.prediction import Prediction
 from replayer.capacity.queue_twin import QueueTwin
 from replayer.capacity.search import CapacitySearch
-from replayer.capacity.session import Spoiler
 from replayer.core.records import SEARCH_FORMAT, Record
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan

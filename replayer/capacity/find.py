@@ -10,17 +10,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from replayer.analysis.results import CapacityResult
-from replayer.analysis.trial import Trial
 from replayer.capacity import conclusion, limit, stored
 from replayer.capacity.budget import EFFORTS, budget_s, deadline, effort_within, sized
 from replayer.capacity.conclusion import Conclusion
-from replayer.capacity.live import LiveSession
+from replayer.capacity.live import LiveStepRunner
 from replayer.capacity.loads import Loads
+from replayer.capacity.measurer import StoppedError
 from replayer.capacity.prediction import Prediction
 from replayer.capacity.recording import Recording
 from replayer.capacity.result import capacity_result
 from replayer.capacity.search import CapacitySearch, KnownServer
-from replayer.capacity.session import StoppedError
 from replayer.capacity.twin import EngineTwin, slowed
 from replayer.core.records import SEARCH_FORMAT
 from replayer.core.settings import Replica, Target
@@ -31,8 +30,8 @@ from replayer.results.manifest import Manifest, Role
 from replayer.results.store import load_run
 from replayer.runners.listener import Listener
 from replayer.runners.manifest import describe_plan, describe_server, make_manifest, slos_or_default
-from replayer.runners.session import Bench, open_bench
-from replayer.runners.steps import Probe, saved_trials, step_player
+from replayer.runners.session import Session, open_session
+from replayer.runners.steps import Probe, saved_trials
 from replayer.workload.clients import Files, read_files
 from replayer.workload.compose import compose
 from replayer.workload.scenario import Scenario
@@ -40,16 +39,16 @@ from replayer.workload.scenario import Scenario
 _MANY_REQUESTS = 200_000  # from which each step in virtual time takes many seconds
 
 
-def known_of(bench: Bench, target: Target) -> KnownServer:
-    server = bench.server
+def known_of(session: Session, target: Target) -> KnownServer:
+    server = session.server
     known = Replica(model=server.model, max_model_len=server.context_tokens, max_num_seqs=server.slots)
-    return KnownServer(known, target.timeout_s, len(server.urls) or 1, not bench.simulated)
+    return KnownServer(known, target.timeout_s, len(server.urls) or 1, not session.simulated)
 
 
 def search_manifest(
-    scenario: Scenario, slos: Sequence[Slo], files: Files, loads: Loads, bench: Bench, *notes: str
+    scenario: Scenario, slos: Sequence[Slo], files: Files, loads: Loads, session: Session, *notes: str
 ) -> Manifest:
-    manifest = make_manifest("capacity", scenario, slos, files, loads.workload, bench, notes, loads.axis)
+    manifest = make_manifest("capacity", scenario, slos, files, loads.workload, session, notes, loads.axis)
     return replace(manifest, format=SEARCH_FORMAT)
 
 
@@ -60,33 +59,33 @@ def find_capacity(
     files = read_files(scenario)
     plan = compose(scenario, files)
     slos, stated = slos_or_default(scenario, plan)
-    with open_bench(target, scenario, plan, listener, patience_s=max(allowed_s / 5, 5)) as bench:
-        loads = Loads(scenario, files, bench.server.context_tokens)
-        manifest = search_manifest(scenario, slos, files, loads, bench, stated)
+    with open_session(target, scenario, plan, folder, listener, max(allowed_s / 5, 5)) as session:
+        loads = Loads(scenario, files, session.server.context_tokens)
+        manifest = search_manifest(scenario, slos, files, loads, session, stated)
         manifest = rejoin(folder, manifest) if resume else claim(folder, manifest)
-        trials = saved_trials(folder, slos)
-        for note in (describe_server(bench), f"Workload: {describe_plan(loads.workload)}.", *manifest.notes):
+        trials = session.trials = saved_trials(folder, slos)
+        for note in (describe_server(session), f"Workload: {describe_plan(loads.workload)}.", *manifest.notes):
             listener.note(note)
         if trials:
             listener.note(f"Going on from {len(trials)} saved steps.")
         if is_finished(folder):
             found = stored.load_conclusion(folder)
         elif target.virtual:
-            found = _simulate(scenario, target, loads, slos, bench, folder, listener, trials)
+            found = _simulate(scenario, target, loads, slos, session)
         else:
             listener.note(f"It will end within {format_duration(allowed_s)}. Ctrl-C ends it with the answer so far.")
-            cold = bench.server.cold_start
+            cold = session.server.cold_start
             until = deadline(began, allowed_s, cold.ready_s or 0 if cold else 0)
-            session = LiveSession(bench, folder, slos, listener, loads, until, trials)
+            runner = LiveStepRunner(session, slos, loads, until)
             effort = effort_within(allowed_s, loads, slos, scenario.search)
             search = CapacitySearch(
-                loads, slos, scenario.search, effort, known_of(bench, target), session, scenario.seed
+                loads, slos, scenario.search, effort, known_of(session, target), runner, scenario.seed
             )
-            found = measure(search, session, folder)
+            found = measure(search, runner, folder)
     return capacity_result(manifest, slos, trials, found, finished=is_finished(folder))
 
 
-def measure(search: CapacitySearch, session: LiveSession, folder: Path, *, explain: bool = True) -> Conclusion:
+def measure(search: CapacitySearch, runner: LiveStepRunner, folder: Path, *, explain: bool = True) -> Conclusion:
     """Runs the search, going on from the sound steps that `folder` has, and saves what it concludes."""
     earlier = stored.load_conclusion(folder)
     for place, facts in saved_steps(folder):
@@ -95,15 +94,15 @@ def measure(search: CapacitySearch, session: LiveSession, folder: Path, *, expla
                 Recording(facts.number, facts.role, facts.level, load_run(place), search.loads.workload)
             )
     search.replayed_rows |= earlier.replayed_rows
-    session.spoiled |= earlier.spoiled
+    runner.spoiled |= earlier.spoiled
     if not search.replays:  # the probes are quick to play again, and may have been cut short
         search.recordings.clear()
 
     def saved(found: Conclusion) -> Conclusion:
         rows = {each.number: search.replayed_rows.get(each.number, (0, 0)) for each in search.recordings}
-        server_time_s = round((earlier.server_time_s or 0) + session.server_time_s, 3)
+        server_time_s = round((earlier.server_time_s or 0) + runner.server_time_s, 3)
         found = replace(
-            found, spoiled=session.spoiled, replayed_rows=rows, outage=session.outage, server_time_s=server_time_s
+            found, spoiled=runner.spoiled, replayed_rows=rows, outage=runner.outage, server_time_s=server_time_s
         )
         stored.save_conclusion(folder, found)
         return found
@@ -111,7 +110,7 @@ def measure(search: CapacitySearch, session: LiveSession, folder: Path, *, expla
     def so_far() -> Conclusion:
         return saved(conclusion.brief(limit.of_search(search, precise=False), search.loads, search.slos))
 
-    session.on_progress, finished = so_far, False
+    runner.on_progress, finished = so_far, False
     with suppress(KeyboardInterrupt, StoppedError):
         search.run()
         finished = True
@@ -134,35 +133,26 @@ def measure(search: CapacitySearch, session: LiveSession, folder: Path, *, expla
     return concluded
 
 
-def _simulate(
-    scenario: Scenario,
-    target: Target,
-    loads: Loads,
-    slos: Sequence[Slo],
-    bench: Bench,
-    folder: Path,
-    listener: Listener,
-    trials: list[Trial],
-) -> Conclusion:
+def _simulate(scenario: Scenario, target: Target, loads: Loads, slos: Sequence[Slo], session: Session) -> Conclusion:
     """In virtual time the server is its own twin, and every step plays the whole workload."""
     settings = scenario.search
-    listener.note("--budget does not apply in virtual time. --effort sets how much is simulated.")
+    session.listener.note("--budget does not apply in virtual time. --effort sets how much is simulated.")
     effort = EFFORTS[settings.effort]
     # The deciding steps are saved, and those of a random workload would be large.
     effort = sized(effort._replace(large=min(effort.large, 5 * effort.small)), loads, slos, settings)
     twin = EngineTwin.of(scenario.simulator, target.timeout_s)
     small, found = Prediction(twin, loads, slos, partial(loads.sample, requests=effort.small)), Conclusion()
-    play = step_player(bench, folder, slos, listener, trials, is_rate=loads.axis.is_rate)
     with suppress(KeyboardInterrupt):
         at, large = limit.of_twin(small, effort.large, settings.rates)
         found = conclusion.brief(at, loads, slos)
-        for role, level in _virtual_steps(at, large, settings.rates)[len(trials) :]:
+        for role, level in _virtual_steps(at, large, settings.rates)[len(session.trials) :]:
             requests = effort.small if role == "curve" else effort.large
-            play(Probe(role, level), loads.sample(level, requests, whole=True).plan, None)
+            plan = loads.sample(level, requests, whole=True).plan
+            session.play_step(Probe(role, level), plan, slos, is_rate=loads.axis.is_rate)
         found = conclusion.in_full(at, small, slos)
-        stored.save_replica(folder, scenario.simulator, "The simulated replica of this search.")
-        mark_finished(folder)
-    stored.save_conclusion(folder, found)
+        stored.save_replica(session.folder, scenario.simulator, "The simulated replica of this search.")
+        mark_finished(session.folder)
+    stored.save_conclusion(session.folder, found)
     return found
 
 

@@ -1,13 +1,11 @@
-"""A search's session with a real server: its deadline, its saved steps and its outages."""
+"""Plays a search's steps on a real server: its deadline, its saved steps and its outages."""
 
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-from replayer.analysis.trial import Trial
 from replayer.capacity.loads import Loads
+from replayer.capacity.measurer import Spoiler, StoppedError
 from replayer.capacity.recording import Recording
-from replayer.capacity.session import Spoiler, StoppedError
 from replayer.client.tally import GiveUp
 from replayer.core.slo import Slo
 from replayer.core.tables import PLANNED_ENDINGS, Plan
@@ -15,31 +13,20 @@ from replayer.core.units import format_duration
 from replayer.results.folder import step_folder
 from replayer.results.manifest import Role
 from replayer.results.store import load_run
-from replayer.runners.listener import Listener
-from replayer.runners.session import Bench
-from replayer.runners.steps import Probe, step_player
+from replayer.runners.session import Session
+from replayer.runners.steps import Probe
 
 _MOST_OUTAGE_S = 120.0  # time enough for a server to load its weights again
 _STOPPING_S = 0.3  # a run learns of its deadline this late
 
 
-class LiveSession:
-    def __init__(
-        self,
-        bench: Bench,
-        folder: Path,
-        slos: Sequence[Slo],
-        listener: Listener,
-        loads: Loads,
-        deadline: float,
-        trials: list[Trial],
-    ) -> None:
-        """`deadline` is by `time.monotonic`. Each step that is played is added to `trials`."""
-        self.deadline, self.trials, self.outage = deadline, trials, False
+class LiveStepRunner:
+    def __init__(self, session: Session, slos: Sequence[Slo], loads: Loads, deadline: float) -> None:
+        """`deadline` is by `time.monotonic`."""
+        self.deadline, self.trials, self.outage = deadline, session.trials, False
         self.spoiled: dict[int, Spoiler] = {}
         self.on_progress: Callable[[], object] = lambda: None
-        self._bench, self._folder, self._listener, self._workload = bench, folder, listener, loads.workload
-        self._play = step_player(bench, folder, slos, listener, trials, is_rate=loads.axis.is_rate, drain=False)
+        self._session, self._slos, self._loads = session, slos, loads
         self._first: float | None = None
         self.server_time_s = 0.0
 
@@ -48,31 +35,35 @@ class LiveSession:
 
     def play(self, role: Role, level: float, plan: Plan, limit_s: float, case: str | None = None) -> Recording:
         if self._first and (self.trials[-1].step.partial or plan.measured_s):
-            self._bench.drain(min(self.left_s() / 10, 30))
+            self._session.drain(min(self.left_s() / 10, 30))
         self._first = self._first or time.monotonic()
         stop = GiveUp(until_s=max(min(limit_s, self.left_s()), 0))
-        step = self._play(Probe(role, level, case=case), plan, stop).step
+        probe, is_rate = Probe(role, level, case=case), self._loads.axis.is_rate
+        step = self._session.play_step(probe, plan, self._slos, stop, is_rate=is_rate, drain=False).step
         self.server_time_s = time.monotonic() - self._first
         if step.ending == "interrupted":
             raise KeyboardInterrupt
         if step.ending not in (*PLANNED_ENDINGS, "server_lost"):
             raise StoppedError
-        return Recording(step.number, role, level, load_run(step_folder(self._folder, step.number)), self._workload)
+        run = load_run(step_folder(self._session.folder, step.number))
+        return Recording(step.number, role, level, run, self._loads.workload)
 
     def spoil(self, recording: Recording, cause: Spoiler) -> None:
         self.spoiled[recording.number] = cause
         why = "The generator fell behind" if cause == "generator" else "Requests failed, perhaps in an outage"
-        self._listener.note(f"{why}, so step {recording.number} does not count.")
+        self._session.listener.note(f"{why}, so step {recording.number} does not count.")
 
     def wait_for_server(self) -> None:
         patience_s = max(min(_MOST_OUTAGE_S, self.left_s() / 2), 0)
         until, told = time.monotonic() + patience_s, False
-        while not self._bench.answers(max(until - time.monotonic(), 1)):
+        while not self._session.responds(max(until - time.monotonic(), 1)):
             if time.monotonic() > until:
                 self.outage = True
                 raise StoppedError
             if not told:
-                self._listener.note(f"The server is not answering. Waiting up to {format_duration(patience_s)} for it.")
+                self._session.listener.note(
+                    f"The server is not answering. Waiting up to {format_duration(patience_s)} for it."
+                )
             told = True
             time.sleep(0.25)
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from replayer.capacity.loads import Loads
+from replayer.capacity.measurer import Measurer, StepRunner
 from replayer.capacity.recording import Recording
-from replayer.capacity.session import Measurer, Session
 from replayer.core.settings import Search
 from replayer.core.tables import LABELS, Plan
 from replayer.core.units import parse_duration
@@ -18,29 +18,29 @@ _SHORT_PROMPT = 32
 _VOLLEY_RPS = 400.0  # any faster, and the server's front end is what is measured
 
 
-def warm_up(loads: Loads, settings: Search, session: Session, *, needed: bool) -> None:
+def warm_up(loads: Loads, settings: Search, runner: StepRunner, *, needed: bool) -> None:
     """For at least --warm-up, and for as long as the server is still getting quicker."""
     least_s = parse_duration(settings.warm_up) if settings.warm_up else None
     if least_s == 0 or (least_s is None and not needed):
         return
-    began_s, rounds, measure = session.left_s(), 0, Measurer(session, ()).measure
+    began_s, rounds, measure = runner.left_s(), 0, Measurer(runner, ()).measure
     prompt = min(int(loads.workload.rows["input_tokens"].median()), 256)
     plan = _one_at_a_time(loads.workload, [prompt] * 6, settings.max_rate if loads.axis.is_rate else None)
     most_s = min(max(0.1 * began_s, least_s or 0), began_s / 2)
-    while (spent_s := began_s - session.left_s()) < most_s:
+    while (spent_s := began_s - runner.left_s()) < most_s:
         if not (played := measure("warm-up", 0, plan, most_s - spent_s)):
             return
         rounds, waits_s = rounds + 1, played.columns.measured("e2e")[played.columns.ok]
         steady = not len(waits_s) or waits_s.max() < 2 * waits_s.min() + 0.05
-        if rounds >= 2 and (steady or rounds >= 6) and began_s - session.left_s() >= (least_s or 0):
+        if rounds >= 2 and (steady or rounds >= 6) and began_s - runner.left_s() >= (least_s or 0):
             return
 
 
 def probe(loads: Loads, settings: Search, measurer: Measurer, requests: int) -> Iterator[Recording]:
     """Ever larger volleys, until the server queues them or the time for probes is up."""
-    session, max_rps = measurer.session, settings.max_rate if loads.axis.is_rate else None
-    allowed_s = _PROBING * session.left_s()
-    until_s = session.left_s() - allowed_s
+    runner, max_rps = measurer.runner, settings.max_rate if loads.axis.is_rate else None
+    allowed_s = _PROBING * runner.left_s()
+    until_s = runner.left_s() - allowed_s
     alone = measurer.measure("probe", 0, _alone(loads.workload, max_rps), allowed_s / 3)
     if alone is None:
         return
@@ -50,13 +50,13 @@ def probe(loads: Loads, settings: Search, measurer: Measurer, requests: int) -> 
     longest = max(8, round(allowed_s / 25 / max(pace_s, 1e-4)))
     sample = loads.sample(loads.snap(loads.given), requests).plan
     first, count, rates = 0, 4, list[float]()
-    while first + count <= len(sample.rows) and (left_s := session.left_s() - until_s) > 0:
+    while first + count <= len(sample.rows) and (left_s := runner.left_s() - until_s) > 0:
         volley = _volley(sample, first, count, longest, max_rps)
         if not (played := measurer.measure("probe", 0, volley, 1.3 * left_s + 0.5)):
             return
         yield played
         rates.append(played.columns.ok.sum() / max(played.length_s, 1e-3))
-        fitting = int(1.2 * rates[-1] * (session.left_s() - until_s))
+        fitting = int(1.2 * rates[-1] * (runner.left_s() - until_s))
         first_s, ends_s = played.columns["first_token_s"], played.columns["end_s"][played.columns.ok]
         queued = len(ends_s) and np.mean(first_s > np.median(ends_s)) > 0.3 and played.in_flight.max() > count / 2
         saturated = count >= 64 and (queued or rates[-1] < 1.3 * rates[-2])

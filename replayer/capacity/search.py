@@ -1,6 +1,6 @@
 """The search of a real server: probe it, fit a twin, and replay the periods that the twin says decide the SLOs.
 
-It does no I/O and reads no clock: both are the session's.
+It does no I/O and reads no clock: both are the runner's.
 """
 
 import math
@@ -18,10 +18,10 @@ from replayer.capacity.comparison import Comparison
 from replayer.capacity.estimate import FAR, Belief, Observation, belief, change
 from replayer.capacity.fit import FEWEST_TO_FIT, fit_twin, latency_error
 from replayer.capacity.loads import Loads, Sample
+from replayer.capacity.measurer import Measurer, StepRunner
 from replayer.capacity.prediction import Prediction, TwinRun, samples_of
 from replayer.capacity.queue_twin import QueueTwin
 from replayer.capacity.recording import Recording
-from replayer.capacity.session import Measurer, Session
 from replayer.core.settings import Replica, Search
 from replayer.core.slo import Slo, covered
 from replayer.core.tables import Floats, Ints
@@ -60,7 +60,7 @@ class CapacitySearch:
     settings: Search
     effort: Effort
     server: KnownServer
-    session: Session
+    runner: StepRunner
     seed: int = 0
     recordings: list[Recording] = field(default_factory=list)
     replayed_rows: dict[int, tuple[int, int]] = field(default_factory=dict)  # by step
@@ -72,7 +72,7 @@ class CapacitySearch:
     ceiling: float = math.inf  # a level that the generator could carry, after one that it could not
 
     def __post_init__(self) -> None:
-        self._measurer = Measurer(self.session, self.slos)
+        self._measurer = Measurer(self.runner, self.slos)
         self._closing_s = 0.0  # what is kept back for the conclusion, by how quick the twin has been
 
     @property
@@ -88,7 +88,7 @@ class CapacitySearch:
         return twin.misfit if isinstance(twin, QueueTwin) else max(twin.misfit, float(np.median(errors or [0])))
 
     def run(self) -> None:
-        probes.warm_up(self.loads, self.settings, self.session, needed=self.server.needs_warming)
+        probes.warm_up(self.loads, self.settings, self.runner, needed=self.server.needs_warming)
         if not self.settings.rates and not self.replays:
             for recording in probes.probe(self.loads, self.settings, self._measurer, self.effort.small):
                 self.recordings.append(recording)  # one by one, so that Ctrl-C loses none
@@ -97,7 +97,7 @@ class CapacitySearch:
         for number in range(len(self.replays), count):
             if self.unmeasurable() or self._settled() or not self._replay(number, count - number):
                 break
-            self.session.progressed()
+            self.runner.progressed()
         if found := self.belief():
             self.changed = since, _ = change(self.observations(found[1]))
             # A queue gains from every request, and no twin can be two servers at once.
@@ -115,12 +115,12 @@ class CapacitySearch:
         cheap = isinstance(twin, QueueTwin) and self.loads.random  # so a larger sample steadies the curve
         sample = partial(self.loads.sample, requests=self.effort.small * (3 if cheap else 1))
         prediction = Prediction(twin, self.loads, self._less_background(), sample)
-        began_s, known = self.session.left_s(), last and 0 < self.twin_limit < math.inf
+        began_s, known = self.runner.left_s(), last and 0 < self.twin_limit < math.inf
         limit = prediction.limit(self.twin_limit if known else self.loads.given, reach=0.04 if known else 0.4)
         for share in _NEIGHBOURS if 0 < limit < math.inf else ():
             prediction.excesses(limit * share)
         self.prediction, self.twin_limit = prediction, limit
-        run_s = (began_s - self.session.left_s()) / len(prediction.known)
+        run_s = (began_s - self.runner.left_s()) / len(prediction.known)
         large = self.effort.large if self.loads.random else min(self.effort.large, len(self.loads.workload.rows))
         runs = _CLOSING_RUNS + 1.5 * large / self.effort.small
         self._closing_s = min(max(self._closing_s, run_s * runs), self.effort.budget_s / 5)
@@ -243,7 +243,7 @@ class CapacitySearch:
         latency_s = periods.usual_latency_s(played) if played else 0.0
         if self.replays:  # a poor twin may see a long queue where the server has none
             latency_s = min(latency_s, max(each.length_s for each in self.replays))
-        left_s = self.session.left_s() - self._closing_s
+        left_s = self.runner.left_s() - self._closing_s
         if left_s < _SHORTEST_S or (self.replays and left_s < 1.5 * latency_s):
             return False
         length_s = self._length_s(level, latency_s, steps_left)
@@ -262,7 +262,7 @@ class CapacitySearch:
         if self.settings.step_duration or not played:  # its length does not allow for the time that answers take
             period = period._replace(limit_s=period.limit_s + min(left_s / 8, 20))
         if not (recording := self._measurer.measure(role, level, period.plan, min(period.limit_s, left_s))):
-            self.ceiling = level / 1.4 if self.session.left_s() > _SHORTEST_S else self.ceiling
+            self.ceiling = level / 1.4 if self.runner.left_s() > _SHORTEST_S else self.ceiling
             return self.ceiling > self.loads.lowest
         self.recordings.append(recording)
         self.replayed_rows[recording.number] = period.rows
@@ -270,7 +270,7 @@ class CapacitySearch:
         return True
 
     def _length_s(self, level: float, latency_s: float, steps_left: int) -> float:
-        left_s, settings = self.session.left_s() - self._closing_s, self.settings
+        left_s, settings = self.runner.left_s() - self._closing_s, self.settings
         steps = max(min(steps_left, max(left_s / (4 * latency_s + 1), 4 - len(self.replays))), 1)
         length_s = parse_duration(settings.step_duration) if settings.step_duration else 0.92 * left_s / int(steps)
         if settings.step_requests and self.loads.axis.is_rate:

@@ -18,7 +18,7 @@ from replayer.results.manifest import Manifest
 from replayer.results.store import holds_run, load_run
 from replayer.runners.listener import Listener
 from replayer.runners.manifest import describe_plan, describe_server, make_manifest, slos_for
-from replayer.runners.session import Bench, open_bench
+from replayer.runners.session import Session, open_session
 from replayer.workload.clients import Files, read_files
 from replayer.workload.compose import compose
 from replayer.workload.scenario import Scenario
@@ -28,19 +28,19 @@ def replay(scenario: Scenario, target: Target, folder: Path, listener: Listener)
     files = read_files(scenario)
     plan = compose(scenario, files)  # before the server is touched, so that bad input is the first thing said
     slos = slos_for(scenario.slo_texts, plan.rows)
-    with open_bench(target, scenario, plan, listener) as bench:
-        plan = within_context(plan, scenario, files, bench)
-        manifest = claim(folder, make_manifest("run", scenario, slos, files, plan, bench))
-        for note in (*manifest.notes, describe_server(bench), f"Plan: {describe_plan(plan)}."):
+    with open_session(target, scenario, plan, folder, listener) as session:
+        plan = within_context(plan, scenario, files, session)
+        manifest = claim(folder, make_manifest("run", scenario, slos, files, plan, session))
+        for note in (*manifest.notes, describe_server(session), f"Plan: {describe_plan(plan)}."):
             listener.note(note)
         del files
-        run = bench.play(plan, folder, None)
+        run = session.play(plan)
     del plan
     return run_result(manifest, slos, analyse(run, slos).summary)
 
 
-def within_context(plan: Plan, scenario: Scenario, files: Files, bench: Bench) -> Plan:
-    limit = bench.server.context_tokens
+def within_context(plan: Plan, scenario: Scenario, files: Files, session: Session) -> Plan:
+    limit = session.server.context_tokens
     too_long = limit and (plan.rows["input_tokens"] + plan.rows["output_tokens"]).max() > limit
     return compose(scenario, files, limit) if too_long else plan
 

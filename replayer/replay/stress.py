@@ -22,8 +22,8 @@ from replayer.results.folder import claim, is_finished, mark_finished
 from replayer.results.manifest import Manifest
 from replayer.runners.listener import Listener
 from replayer.runners.manifest import describe_plan, describe_server, make_manifest, slos_or_default
-from replayer.runners.session import open_bench
-from replayer.runners.steps import Player, Probe, saved_trials, step_player
+from replayer.runners.session import Session, open_session
+from replayer.runners.steps import Probe, saved_trials
 from replayer.workload.clients import read_files
 from replayer.workload.columns import check_size
 from replayer.workload.compose import compose
@@ -68,11 +68,13 @@ class _Matrix:
         for case, number in [*rounds, ("soak", 0)] if self._soak_s else rounds:
             yield Probe("case", float(f"{self.mean_rps * self._factors.get(case, 1):.4g}"), number, case=case)
 
-    def play(self, probe: Probe, play: Player, earlier: Sequence[Trial]) -> Trial:
+    def play(self, probe: Probe, session: Session, slos: Sequence[Slo]) -> Trial:
+        earlier = session.trials
         # The first step's slower answers show how long the server takes to fill.
         fill_s = (earlier[0].step.e2e_ms.p90 or 0) / 1000 if earlier and not earlier[0].step.backlog_growing else 0
         plan = self._plan(probe, fill_s)
-        return play(probe, plan, None if probe.case in ("mixed", "soak") else self._steps.give_up(plan))
+        give_up = None if probe.case in ("mixed", "soak") else self._steps.give_up(plan)
+        return session.play_step(probe, plan, slos, give_up)
 
     def _plan(self, probe: Probe, fill_s: float) -> Plan:
         def lasting(length_s: float) -> Plan:
@@ -121,34 +123,37 @@ def run_matrix(scenario: Scenario, target: Target, folder: Path, listener: Liste
     files = read_files(scenario)
     plan = compose(scenario, files)
     slos, stated = slos_or_default(scenario, plan)
-    with open_bench(target, scenario, plan, listener) as bench:
+    with open_session(target, scenario, plan, folder, listener) as session:
         context_tokens, plain = (
-            bench.server.context_tokens,
+            session.server.context_tokens,
             msgspec.structs.replace(scenario, search=search, clients=clients),
         )
         steps = StressSteps(plain, files, context_tokens, slos, virtual=target.virtual)
         matrix = _Matrix(scenario, steps, context_tokens)
-        manifest = make_manifest("stress", scenario, slos, files, steps.workload, bench, [stated, matrix.describe()])
+        manifest = make_manifest("stress", scenario, slos, files, steps.workload, session, [stated, matrix.describe()])
         claim(folder, manifest)
         forecast = [] if target.virtual else [matrix.forecast()]
-        for note in (describe_server(bench), f"Workload: {describe_plan(steps.workload)}.", *manifest.notes, *forecast):
+        for note in (
+            describe_server(session),
+            f"Workload: {describe_plan(steps.workload)}.",
+            *manifest.notes,
+            *forecast,
+        ):
             listener.note(note)
-        trials: list[Trial] = []
-        play = step_player(bench, folder, slos, listener, trials)
         with suppress(KeyboardInterrupt):
-            warm = _warmed(steps, matrix.mean_rps, play, given.warm_up, warm=bench.simulated)
-            if warm and all(matrix.play(probe, play, trials).whole for probe in matrix.probes()):
+            warm = _warmed(steps, matrix.mean_rps, session, slos, given.warm_up)
+            if warm and all(matrix.play(probe, session, slos).whole for probe in matrix.probes()):
                 mark_finished(folder)
-    return stress_result(manifest, slos, [trial.step for trial in trials], finished=is_finished(folder))
+    return stress_result(manifest, slos, [trial.step for trial in session.trials], finished=is_finished(folder))
 
 
-def _warmed(steps: StressSteps, rate_rps: float, play: Player, least: str | None, *, warm: bool) -> bool:
+def _warmed(steps: StressSteps, rate_rps: float, session: Session, slos: Sequence[Slo], least: str | None) -> bool:
     """Short steps, for at least that long and while the server is still getting quicker. False if one ended early."""
     left_s, extra = parse_duration(least or "0"), 0
-    if not left_s and (least or warm):
+    if not left_s and (least or session.simulated):
         return True
     while extra < _MOST_WARM_UPS:
-        trial = play(Probe("warm-up", float(f"{rate_rps:.4g}")), steps.warm_up(rate_rps), None)
+        trial = session.play_step(Probe("warm-up", float(f"{rate_rps:.4g}")), steps.warm_up(rate_rps), slos)
         if not trial.whole:
             return False
         timeline = trial.step.timeline

@@ -28,6 +28,7 @@ class ServerFacts(Record, frozen=True, kw_only=True):
     mode: Literal["remote", "embedded", "virtual", "imported"]
     model: str
     context_tokens: int | None
+    max_input_tokens: int | None = None  # if prompts have a limit of their own, below the context
     urls: list[str] = field(default_factory=list)
     dialect: str | None = None
     version: str | None = None

@@ -14,7 +14,7 @@ from replayer.core.slo import Slo, covered, parse_slos
 from replayer.core.tables import Plan, Trace
 from replayer.core.units import format_duration, format_number
 from replayer.results.manifest import NOT_TRAFFIC, OUTLINE, Axis, Kind, Manifest, WorkloadFacts
-from replayer.runners.session import Bench
+from replayer.runners.session import Session
 from replayer.workload.clients import Files
 from replayer.workload.compose import fingerprint
 from replayer.workload.scenario import Scenario
@@ -29,7 +29,7 @@ def make_manifest(
     slos: Sequence[Slo],
     files: Files,
     plan: Plan,
-    bench: Bench,
+    session: Session,
     notes: Sequence[str] = (),
     axis: Axis | None = None,
 ) -> Manifest:
@@ -42,7 +42,7 @@ def make_manifest(
     return Manifest(
         format=FORMAT,
         kind=kind,
-        simulated=bench.simulated,
+        simulated=session.simulated,
         scenario=stated,
         seed=scenario.seed,
         slo=[str(slo) for slo in slos],
@@ -57,11 +57,11 @@ def make_manifest(
             speedup=plan.speedup,
             adjusted=dict(plan.adjusted),
         ),
-        server=bench.server,
-        client=bench.client,
-        notes=[*plan.notes, *bench.notes, *notes, *(f"Assumed: {text}" for text in scenario.assumptions)],
+        server=session.server,
+        client=session.client,
+        notes=[*plan.notes, *session.notes, *notes, *(f"Assumed: {text}" for text in scenario.assumptions)],
         axis=axis or Axis(),
-        labels={key: value for key, value in bench.labels.items() if value},
+        labels={key: value for key, value in session.labels.items() if value},
     )
 
 
@@ -118,10 +118,10 @@ def describe_plan(plan: Plan) -> str:
     return f"{text}, {format_number(times)}x {way} than recorded"
 
 
-def describe_server(bench: Bench) -> str:
-    server = bench.server
+def describe_server(session: Session) -> str:
+    server = session.server
     if server.simulator:
         how = "in virtual time" if server.mode == "virtual" else "over HTTP on loopback"
         return f"Server: simulated {server.model} on {server.simulator['gpus']} x {server.simulator['gpu']}, {how}."
-    label = "simulated " if bench.simulated else ""
+    label = "simulated " if session.simulated else ""
     return f"Server: {label}{server.model} at {', '.join(server.urls)} ({server.dialect})."

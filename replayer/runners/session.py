@@ -1,179 +1,240 @@
-"""Whatever a plan is played against: a real server, the embedded one, or the engine in virtual time."""
+"""A target, its workers and a result folder, open for one command."""
 
 import re
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 from msgspec.structs import replace
 
+from replayer.analysis.trial import Trial
 from replayer.client.link import Link, make_link
 from replayer.client.live import LiveMetrics, serve_metrics
-from replayer.client.scraper import scraping
+from replayer.client.scraper import Sample, scraping
 from replayer.client.server import Server, connect
 from replayer.client.tally import GiveUp, RunStats
 from replayer.core.errors import InputError, flag_name
 from replayer.core.options import options_of
+from replayer.core.records import FORMAT
 from replayer.core.settings import Replica, Target
+from replayer.core.slo import Slo
 from replayer.core.tables import Plan, Run
+from replayer.results.folder import StepFacts, begin_step, next_step_number
 from replayer.results.manifest import ClientFacts, ColdStart, ServerFacts
 from replayer.results.store import save_run, with_metrics
 from replayer.runners.listener import Listener
 from replayer.runners.pool import WorkerPool, open_pool
+from replayer.runners.steps import Probe, as_trial
+from replayer.runners.virtual import play_virtual
+from replayer.simulator.embedded import embedded
+from replayer.simulator.hardware import GPUS, configure
 from replayer.workload.scenario import Scenario
 
 _ALSO_VIRTUAL = ("url", "virtual", "model", "context_tokens", "timeout", "label")
 _FOR_SOCKETS = {each.field: flag_name(each.name) for each in options_of(Target) if each.name not in _ALSO_VIRTUAL}
+_DRAIN_S = 120.0
 _SECRET_NAME = re.compile(r"key$|secret|password|auth|credential|(^|_)token$", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Bench:
+class Session(ABC):
+    """The target is a real server, the embedded one, or the engine in virtual time."""
+
     server: ServerFacts
-    client: ClientFacts | None
     simulated: bool
-    notes: tuple[str, ...]
-    play: Callable[[Plan, Path, GiveUp | None], Run]
-    drain: Callable[[float], None] = lambda _: None  # waits at most that many seconds for the server to be idle
-    answers: Callable[[float], bool] = lambda _: True  # whether it serves a request within that many seconds
-    labels: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str]
+    client: ClientFacts | None = None
+    notes: tuple[str, ...] = ()
+
+    def __init__(self, folder: Path, listener: Listener) -> None:
+        self.folder, self.listener = folder, listener
+        self.trials: list[Trial] = []  # the folder's steps so far
+
+    def play(self, plan: Plan, give_up: GiveUp | None = None) -> Run:
+        """As the folder's one run."""
+        return self._play(plan, self.folder, give_up)
+
+    def play_step(
+        self,
+        probe: Probe,
+        plan: Plan,
+        slos: Sequence[Slo],
+        give_up: GiveUp | None = None,
+        *,
+        is_rate: bool = True,
+        drain: bool = True,
+    ) -> Trial:
+        """As the folder's next step."""
+        facts = StepFacts(FORMAT, next_step_number(self.folder), probe.role, probe.level, probe.case)
+        self.listener.step_begins(facts.number, probe.case or probe.role, probe.level)
+        if self.trials and drain:
+            self.drain(_DRAIN_S)
+        trial = as_trial(self._play(plan, begin_step(self.folder, facts), give_up), facts, slos, is_rate=is_rate)
+        self.trials.append(trial)
+        self.listener.step_ends(trial.step)
+        return trial
+
+    def subfolder(self, name: str, listener: Listener | None = None) -> Self:
+        """The same target and workers, for a result that lies inside this one."""
+        inner = copy(self)
+        inner.folder, inner.listener, inner.trials = self.folder / name, listener or self.listener, []
+        return inner
+
+    @abstractmethod
+    def drain(self, most_s: float) -> None:
+        """Wait for the server to be idle."""
+
+    @abstractmethod
+    def responds(self, within_s: float) -> bool:
+        """Whether the server answers a request in that time."""
+
+    @abstractmethod
+    def _play(self, plan: Plan, folder: Path, give_up: GiveUp | None) -> Run: ...
 
 
 @contextmanager
-def open_bench(
-    target: Target, scenario: Scenario, plan: Plan, listener: Listener, patience_s: float | None = None
-) -> Iterator[Bench]:
-    """`plan` is like those that will be played. `patience_s` is for each trial request."""
-    with open_benches([target], scenario, plan, listener, patience_s) as (bench,):
+def open_session(
+    target: Target,
+    scenario: Scenario,
+    plan: Plan,
+    folder: Path,
+    listener: Listener,
+    trial_timeout_s: float | None = None,
+) -> Iterator[Session]:
+    """`plan` is like those that will be played. Nothing is written to `folder` until one is."""
+    with open_sessions([target], scenario, plan, folder, listener, trial_timeout_s) as (session,):
         del plan
-        yield bench
+        yield session
 
 
 @contextmanager
-def open_benches(
-    targets: Sequence[Target], scenario: Scenario, plan: Plan, listener: Listener, patience_s: float | None = None
-) -> Iterator[list[Bench]]:
-    """For servers that are played in turn, by the first target's workers."""
+def open_sessions(
+    targets: Sequence[Target],
+    scenario: Scenario,
+    plan: Plan,
+    folder: Path,
+    listener: Listener,
+    trial_timeout_s: float | None = None,
+) -> Iterator[list[Session]]:
+    """For servers that are played in turn, by the first target's workers, each into a `subfolder`."""
     first = targets[0]
     if first.virtual:
         if unused := [flag for key, flag in _FOR_SOCKETS.items() if getattr(first, key) != getattr(Target(), key)]:
-            listener.note(f"Virtual time sends nothing, so it has no use for {', '.join(unused)}.")
-        yield [_virtual_bench(target, scenario.simulator) for target in targets]
+            listener.note(f"--virtual sends no real requests, so it ignores {', '.join(unused)}.")
+        yield [_VirtualSession(target, scenario.simulator, folder, listener) for target in targets]
         return
     with ExitStack() as stack:
-        live = None
+        live = LiveMetrics()
         if first.serve_metrics is not None:
-            live = LiveMetrics()
             listener.note(f"Live metrics: {stack.enter_context(serve_metrics(live, first.serve_metrics))}")
         pool = stack.enter_context(open_pool(first, listener.note))
-        benches = [
-            _socket_bench(stack, each, scenario.simulator, plan, pool, live, listener, patience_s) for each in targets
-        ]
+        sessions: list[Session] = []
+        for target in targets:
+            replica = None if target.urls else scenario.simulator
+            if replica:
+                target = replace(target, urls=(stack.enter_context(embedded(replica)),))
+            link = make_link(target, plan.headers, embedded=replica is not None)
+            server = connect(link, target, plan, trial_timeout_s)
+            scrape = stack.enter_context(scraping(server.link, target))
+            pool.add_server(server)
+            sessions.append(_HttpSession(target, replica, folder, listener, server, pool, scrape, live))
         del plan
-        yield benches
+        yield sessions
 
 
-def _socket_bench(
-    stack: ExitStack,
-    target: Target,
-    replica: Replica,
-    plan: Plan,
-    pool: WorkerPool,
-    live: LiveMetrics | None,
-    listener: Listener,
-    patience_s: float | None,
-) -> Bench:
-    simulator = None
-    if not target.urls:
-        from replayer.simulator.embedded import embedded
-        from replayer.simulator.hardware import configure
+class _HttpSession(Session):
+    def __init__(
+        self,
+        target: Target,
+        replica: Replica | None,
+        folder: Path,
+        listener: Listener,
+        server: Server,
+        pool: WorkerPool,
+        scrape: Callable[[], list[Sample]],
+        live: LiveMetrics,
+    ) -> None:
+        """`replica` is given if the server is the embedded one."""
+        super().__init__(folder, listener)
+        self._server, self._pool, self._scrape, self._live = server, pool, scrape, live
+        identity = server.identity
+        self.server = ServerFacts(
+            mode="embedded" if replica else "remote",
+            model=identity.model,
+            context_tokens=identity.context_tokens,
+            max_input_tokens=identity.max_input_tokens,
+            urls=[str(address) for address in server.link.addresses],
+            dialect=identity.dialect,
+            version=identity.version,
+            simulator=configure(replica).describe() if replica else None,
+            slots=identity.slots,
+            cold_start=None if replica else _cold_start(server),
+        )
+        self.client, self.simulated, self.notes = _client_facts(server, target), identity.simulated, server.notes
+        self.labels = (_preset_labels(replica) if replica else {}) | target.labels
 
-        simulator = configure(replica).describe()
-        target = replace(target, urls=(stack.enter_context(embedded(replica)),))
-    server = connect(make_link(target, plan.headers, embedded=simulator is not None), target, plan, patience_s)
-    identity, scraped = server.identity, stack.enter_context(scraping(server.link, target))
-    pool.add_server(server)
+    def drain(self, most_s: float) -> None:
+        """Not every server drops a request whose socket has closed. One that is idle answers as it did at first."""
+        server, deadline = self._server, time.monotonic() + most_s
+        while (server.trial_latency_s(max(deadline - time.monotonic(), 0.1)) or 0) > 2 * server.idle_latency_s + 0.02:
+            if time.monotonic() > deadline:
+                self.listener.note("The server is still slower than it was at the start. Is something else using it?")
+                return
 
-    def play(plan: Plan, folder: Path, give_up: GiveUp | None) -> Run:
+    def responds(self, within_s: float) -> bool:
+        return (self._server.trial_latency_s(within_s) or within_s) < within_s
+
+    def _play(self, plan: Plan, folder: Path, give_up: GiveUp | None) -> Run:
         def report(stats: RunStats) -> None:
-            if live:
-                live.report(stats)
-            listener.progress(stats.progress(plan.duration_s))
+            self._live.report(stats)
+            self.listener.progress(stats.progress(plan.duration_s))
 
-        if live:
-            live.begin(None if plan.concurrency else plan.rate_rps, simulated=identity.simulated)
-        before = scraped()[-1:]
-        run = pool.play(plan, server, folder, give_up, report)
-        if live:
-            live.end()
-        if not (samples := before + scraped()):
+        self._live.begin(None if plan.concurrency else plan.rate_rps, simulated=self.simulated)
+        before = self._scrape()[-1:]
+        run = self._pool.play(plan, self._server, folder, give_up, report)
+        self._live.end()
+        if not (samples := before + self._scrape()):
             return run
         metrics = pd.DataFrame(samples)
         metrics.insert(0, "time_s", metrics.pop("unix_s") - (run.info.started_unix_s or 0))
         return with_metrics(folder, run, metrics)
 
-    return Bench(
-        server=ServerFacts(
-            mode="embedded" if simulator else "remote",
-            model=identity.model,
-            context_tokens=identity.context_tokens,
-            urls=[str(address) for address in server.link.addresses],
-            dialect=identity.dialect,
-            version=identity.version,
-            simulator=simulator,
-            slots=identity.slots,
-            cold_start=None if simulator else _cold_start(server),
-        ),
-        client=_client_facts(server, target),
-        simulated=identity.simulated,
-        notes=server.notes,
-        play=play,
-        drain=lambda most_s: _drain(server, listener, most_s),
-        answers=lambda most_s: (server.trial_latency_s(most_s) or most_s) < most_s,
-        labels=(_preset_labels(replica) if simulator else {}) | target.labels,
-    )
 
+class _VirtualSession(Session):
+    simulated = True
 
-def _virtual_bench(target: Target, replica: Replica) -> Bench:
-    from replayer.runners.virtual import play_virtual
-    from replayer.simulator.hardware import configure
+    def __init__(self, target: Target, replica: Replica, folder: Path, listener: Listener) -> None:
+        super().__init__(folder, listener)
+        if target.urls:
+            raise InputError("--virtual plays against the simulator, so it cannot go with --url. Leave one out.")
+        self._config, self._timeout_s = configure(replica), target.timeout_s
+        self.server = ServerFacts(
+            mode="virtual",
+            model=self._config.name,
+            context_tokens=target.context_tokens or self._config.context_tokens,
+            simulator=self._config.describe(),
+        )
+        self.labels = _preset_labels(replica) | target.labels
 
-    if target.urls:
-        raise InputError("--virtual plays against the simulator, so it cannot go with --url. Leave one out.")
-    config, timeout_s = configure(replica), target.timeout_s
-    context_tokens = target.context_tokens or config.context_tokens
-    return Bench(
-        server=ServerFacts(
-            mode="virtual", model=config.name, context_tokens=context_tokens, simulator=config.describe()
-        ),
-        client=None,
-        simulated=True,
-        notes=(),
-        play=lambda plan, folder, _: save_run(folder, play_virtual(plan, config, timeout_s)),
-        labels=_preset_labels(replica) | target.labels,
-    )
+    def drain(self, most_s: float) -> None:
+        """Each run has a new engine."""
+
+    def responds(self, within_s: float) -> bool:
+        return True
+
+    def _play(self, plan: Plan, folder: Path, give_up: GiveUp | None) -> Run:
+        return save_run(folder, play_virtual(plan, self._config, self._timeout_s))
 
 
 def _preset_labels(replica: Replica) -> dict[str, str]:
-    from replayer.simulator.hardware import GPUS
-
     if replica.timing:
         return {}
     gpu = replica.gpu.lower()
     return {"hardware": gpu, "gpus": str(replica.gpus), "watts": str(replica.gpus * GPUS[gpu].watts)}
-
-
-def _drain(server: Server, listener: Listener, most_s: float) -> None:
-    """Not every server drops a request whose socket has closed. One that is idle answers as it did at first."""
-    deadline = time.monotonic() + most_s
-    while (server.trial_latency_s(max(deadline - time.monotonic(), 0.1)) or 0) > 2 * server.idle_latency_s + 0.02:
-        if time.monotonic() > deadline:
-            listener.note("The server is still slower than before the search. Is something else using it?")
-            return
 
 
 def _cold_start(server: Server) -> ColdStart | None:

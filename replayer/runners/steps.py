@@ -1,6 +1,6 @@
-"""Play, save and read back the steps of an experiment that has several."""
+"""The steps of an experiment that has several: what each was for, and its analysis."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,17 +9,11 @@ from msgspec.structs import asdict
 from replayer.analysis.results import Step
 from replayer.analysis.summary import analyse
 from replayer.analysis.trial import Trial
-from replayer.client.tally import GiveUp
-from replayer.core.records import FORMAT
 from replayer.core.slo import Slo
-from replayer.core.tables import Plan, Run
-from replayer.results.folder import StepFacts, begin_step, find_result, next_step_number, saved_steps
+from replayer.core.tables import Run
+from replayer.results.folder import StepFacts, find_result, saved_steps
 from replayer.results.manifest import Role
 from replayer.results.store import load_run
-from replayer.runners.listener import Listener
-from replayer.runners.session import Bench
-
-_DRAIN_S = 120.0
 
 
 @dataclass(frozen=True)
@@ -28,33 +22,6 @@ class Probe:
     level: float
     sample: int = 0  # which of the workload's samples it plays
     case: str | None = None
-
-
-Player = Callable[[Probe, Plan, GiveUp | None], Trial]
-
-
-def step_player(
-    bench: Bench,
-    folder: Path,
-    slos: Sequence[Slo],
-    listener: Listener,
-    trials: list[Trial],
-    *,
-    is_rate: bool = True,
-    drain: bool = True,
-) -> Player:
-    """Each step that it plays is added to `trials`."""
-
-    def play(probe: Probe, plan: Plan, give_up: GiveUp | None) -> Trial:
-        facts = StepFacts(FORMAT, next_step_number(folder), probe.role, probe.level, probe.case)
-        listener.step_begins(facts.number, probe.case or probe.role, probe.level)
-        if trials and drain:
-            bench.drain(_DRAIN_S)
-        trials.append(as_trial(bench.play(plan, begin_step(folder, facts), give_up), facts, slos, is_rate=is_rate))
-        listener.step_ends(trials[-1].step)
-        return trials[-1]
-
-    return play
 
 
 def saved_trials(folder: Path, slos: Sequence[Slo]) -> list[Trial]:

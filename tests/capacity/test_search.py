@@ -37,14 +37,14 @@ def test_a_server_that_sheds_load_has_the_capacity_of_erlangs_formula():
 
 
 def test_a_grid_plays_only_its_rates():
-    found, session = search(Case(equal_servers(8, 0.5), "ttft:p99=800ms"), "Poisson", 3, rates=[4, 10, 20])
-    assert ({each.level for each in session.recordings}, found.level) == ({4, 10, 20}, 10)
+    found, runner = search(Case(equal_servers(8, 0.5), "ttft:p99=800ms"), "Poisson", 3, rates=[4, 10, 20])
+    assert ({each.level for each in runner.recordings}, found.level) == ({4, 10, 20}, 10)
 
 
 def test_a_budget_is_kept_and_costs_width():
     case = Case(exponential_server(20), "e2e:p99=1s")
-    (short, session), (long, _) = (search(case, "Poisson", 4, budget=budget) for budget in ("45s", "10m"))
-    assert session.spent_s < 45 and np.ptp(short.interval) > 1.5 * np.ptp(long.interval)
+    (short, runner), (long, _) = (search(case, "Poisson", 4, budget=budget) for budget in ("45s", "10m"))
+    assert runner.spent_s < 45 and np.ptp(short.interval) > 1.5 * np.ptp(long.interval)
     assert holds(long, 20 - math.log(100), 0.05) and long.evidence.twin == "queue"
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from benchmarks.simulated import SimulatedSession
+from benchmarks.simulated import SimulatedStepRunner
 from replayer.capacity import conclusion, limit
 from replayer.capacity.budget import effort_within
 from replayer.capacity.loads import Loads
@@ -38,9 +38,9 @@ def test_the_two_agree(name):
     scenario = validate({"duration": "4m", "slo": ["ttft:p95=500ms"]} | CASES[name])
     loads, slos = Loads(scenario, {}, None), parse_slos(scenario.slo_texts)
     effort = effort_within(240, loads, slos, scenario.search)._replace(small=3000, large=3000, steps=6)
-    session = SimulatedSession(lambda plan, _: HIDDEN.play(plan), loads.workload, 240, cpu=False)
+    runner = SimulatedStepRunner(lambda plan, _: HIDDEN.play(plan), loads.workload, 240, cpu=False)
     search = CapacitySearch(
-        loads, slos, scenario.search, effort, KnownServer(Replica(), 600, needs_warming=False), session
+        loads, slos, scenario.search, effort, KnownServer(Replica(), 600, needs_warming=False), runner
     )
     search.run()
     found = conclusion.of_search(search, limit.of_search(search, precise=True), explain=True)

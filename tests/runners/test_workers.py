@@ -15,7 +15,7 @@ import replayer
 from replayer.client.tally import GiveUp
 from replayer.core.settings import Target
 from replayer.results.store import load_run
-from replayer.runners.session import open_bench
+from replayer.runners.session import open_session
 from replayer.workload.clients import read_files
 from replayer.workload.compose import compose
 from replayer.workload.load import load_scenario
@@ -85,13 +85,13 @@ def test_workers_stay_up_between_runs_and_stop_on_what_they_see_together(serve, 
         return compose(scenario, read_files(scenario))
 
     hanging, slow = plan_of(3, 3, 3, 3), replace(plan_of(4), measured_s=(0.0, 0.01))
-    with open_bench(
-        Target(urls=(server.url,), workers=2), load_scenario("short-qa"), slow, replayer.Listener()
-    ) as bench:
+    with open_session(
+        Target(urls=(server.url,), workers=2), load_scenario("short-qa"), slow, tmp_path, replayer.Listener()
+    ) as session:
         workers = drills.workers_under(os.getpid())
         # Each worker has two of the four misses, and three are allowed.
-        assert bench.play(hanging, tmp_path / "a", GiveUp(0.0, 3, first_token_s=0.2)).info.ending == "gave_up"
-        run = bench.play(slow, tmp_path / "b", None)
+        assert session.subfolder("a").play(hanging, GiveUp(0.0, 3, first_token_s=0.2)).info.ending == "gave_up"
+        run = session.subfolder("b").play(slow)
         assert len(workers) == 2 and drills.workers_under(os.getpid()) == workers
     # The second worker has nothing measured, yet keeps its load on until the first one's request has ended.
     rows = run.rows
@@ -114,8 +114,8 @@ def test_auto_doubles_the_workers_after_a_busy_run(serve, tmp_path, monkeypatch)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2})
     scenario = load_scenario(write_trace(tmp_path / "t.jsonl", [(30 * i, 20, 2) for i in range(20)]))
     plan, target = compose(scenario, read_files(scenario)), Target(urls=(serve().url,), workers="auto")
-    with open_bench(target, scenario, plan, replayer.Listener()) as bench:
-        runs = [bench.play(plan, tmp_path / name, None) for name in "abc"]
+    with open_session(target, scenario, plan, tmp_path, replayer.Listener()) as session:
+        runs = [session.subfolder(name).play(plan) for name in "abc"]
     assert [len(run.info.workers) for run in runs] == [1, 2, 3]
     assert all(run.rows.outcome.tolist() == ["ok"] * 20 for run in runs)
 

@@ -16,7 +16,7 @@ class StoppedError(Exception):
     """The search cannot go on. What was measured stands."""
 
 
-class Session(Protocol):
+class StepRunner(Protocol):
     def left_s(self) -> float:
         """Of the time for which the server may be used."""
 
@@ -33,19 +33,19 @@ class Session(Protocol):
 
 
 class Measurer:
-    def __init__(self, session: Session, slos: Sequence[Slo]) -> None:
-        self.session, self._slos = session, slos
+    def __init__(self, runner: StepRunner, slos: Sequence[Slo]) -> None:
+        self.runner, self._slos = runner, slos
         self._fails_from = math.inf  # the lowest level at which failures came again in a repeat
 
     def measure(self, role: Role, level: float, plan: Plan, limit_s: float) -> Recording | None:
         """Failures count once they recur. None if time ran out, or the generator twice could not keep up."""
-        session, lags, failures = self.session, 0, 0
-        while lags < 2 and session.left_s() > 0:
-            recording = session.play(role, level, plan, limit_s)
+        runner, lags, failures = self.runner, 0, 0
+        while lags < 2 and runner.left_s() > 0:
+            recording = runner.play(role, level, plan, limit_s)
             if not recording.columns.size:
                 return None
             if recording.lagged(self._slos):
-                session.spoil(recording, "generator")
+                runner.spoil(recording, "generator")
                 lags += 1
                 continue
             outage = recording.shows_outage
@@ -54,8 +54,8 @@ class Measurer:
             if failures >= (2 if outage else 1):
                 self._fails_from = min(self._fails_from, level)
                 return recording
-            session.spoil(recording, "outage")
-            session.wait_for_server()
+            runner.spoil(recording, "outage")
+            runner.wait_for_server()
             failures += 1
         return None
 
