@@ -36,6 +36,7 @@ from replayer.runners.session import open_session
 from replayer.runners.steps import as_trial
 from replayer.runners.virtual import play_virtual
 from replayer.simulator.hardware import configure
+from replayer.workload.policy import TokenLimits
 from replayer.workload.validate import validate
 
 SPEED_NOISE = 0.015
@@ -92,7 +93,9 @@ def gated(seed: int, slowness: float) -> tuple[list[GateCheck], float]:
 
 def true_loss(requests: int = 150_000) -> float:
     """Of capacity, from long runs that share their random numbers."""
-    steps = StressSteps(validate({"duration": "10h", "clients": CLIENTS}), {}, None, SLOS, virtual=False)
+    steps = StressSteps(
+        validate({"duration": "10h", "clients": CLIENTS}), {}, TokenLimits(None, None), SLOS, virtual=False
+    )
     rates, capacities = np.log([8.5, 10, 11.5]), []
     for slowness in 1, SLOWER:
         roofline = replace(_CONFIG.roofline, **{name: getattr(_CONFIG.roofline, name) * slowness for name in _COSTS})

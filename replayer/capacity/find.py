@@ -60,7 +60,7 @@ def find_capacity(
     plan = compose(scenario, files)
     slos, stated = slos_or_default(scenario, plan)
     with open_session(target, scenario, plan, folder, listener, max(allowed_s / 5, 5)) as session:
-        loads = Loads(scenario, files, session.server.context_tokens)
+        loads = Loads(scenario, files, *session.limits)
         manifest = search_manifest(scenario, slos, files, loads, session, stated)
         manifest = rejoin(folder, manifest) if resume else claim(folder, manifest)
         trials = session.trials = saved_trials(folder, slos)

@@ -51,10 +51,12 @@ def at_rate(plan: Plan, rate_rps: float) -> Plan:
 
 
 class Loads:
-    def __init__(self, scenario: Scenario, files: Files, context_tokens: int | None) -> None:
+    def __init__(
+        self, scenario: Scenario, files: Files, context_tokens: int | None, max_input_tokens: int | None = None
+    ) -> None:
         search = scenario.search
         name = "concurrency" if scenario.concurrency and search.scale_by == "time" else search.scale_by
-        self._compose = partial(compose, files=files, context_tokens=context_tokens)
+        self._compose = partial(compose, files=files, context_tokens=context_tokens, max_input_tokens=max_input_tokens)
         self.workload = workload = self._compose(scenario)
         _refuse_strays(workload)
         fixed = workload.rows["client"].isin([client.name for client in scenario.clients if client.fixed])

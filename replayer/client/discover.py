@@ -85,12 +85,16 @@ def identify(client: httpx.Client, link: Link, address: Address, target: Target,
     entry, info = models.get(model, {}), profile.describe(get)
     # A LoRA adapter has the limit of the model under it.
     listed_context = entry.get("max_model_len") or models.get(str(entry.get("parent")), {}).get("max_model_len")
+    context_tokens = target.context_tokens or least_count(listed_context, info.context_tokens)
+    max_input_tokens = least_count(info.max_input_tokens)
+    if max_input_tokens and context_tokens and max_input_tokens >= context_tokens - 1:
+        max_input_tokens = None  # the context, which must also hold an output token, is the only limit
     return Identity(
         address=address,
         dialect=profile.name,
         model=model,
-        context_tokens=target.context_tokens or least_count(listed_context, info.context_tokens),
-        max_input_tokens=least_count(info.max_input_tokens),
+        context_tokens=context_tokens,
+        max_input_tokens=max_input_tokens,
         simulated=entry.get("simulated") is True,
         version=None if info.version is None else link.scrub(str(info.version)),
         models=tuple(models),

@@ -134,8 +134,6 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
         notes.append("This server has no way to force an output length, so answers may be shorter than planned.")
     if plan.rows["output_tokens"].min() < api.least_tokens:
         notes.append(f"The server refuses outputs under {api.least_tokens} tokens, so shorter ones are raised to that.")
-    if (most_input := identity.max_input_tokens) and most_input < (identity.context_tokens or 0) - 1:
-        notes.append(f"The server takes prompts of {most_input:,} tokens at most. Longer ones are sent, and will fail.")
     if plan.ranks and identity.priority_note:
         notes.append(identity.priority_note)
     every_note = *link.notes, *identity.notes, *notes, *model_notes

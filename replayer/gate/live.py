@@ -17,6 +17,7 @@ from replayer.capacity.periods import Period
 from replayer.capacity.probes import warm_up
 from replayer.capacity.result import capacity_result
 from replayer.capacity.search import CapacitySearch
+from replayer.client.discover import least_count
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.records import Progress
 from replayer.core.settings import Target
@@ -46,8 +47,8 @@ def gate_servers(
     with open_sessions(targets, scenario, plan, folder, listener, max(allowed_s / 10, 5)) as sessions:
         if sessions[0].simulated != sessions[1].simulated:
             raise InputError("One of the servers is simulated and the other is not, so they cannot be compared.")
-        context_tokens = min((b.server.context_tokens for b in sessions if b.server.context_tokens), default=None)
-        loads, until = Loads(scenario, files, context_tokens), deadline(began, allowed_s, 0)
+        limits = map(least_count, sessions[0].limits, sessions[1].limits)
+        loads, until = Loads(scenario, files, *limits), deadline(began, allowed_s, 0)
         notes = (
             f"{name.capitalize()}: {describe_server(session)}" for name, session in zip(_NAMES, sessions, strict=True)
         )

@@ -29,7 +29,7 @@ def replay(scenario: Scenario, target: Target, folder: Path, listener: Listener)
     plan = compose(scenario, files)  # before the server is touched, so that bad input is the first thing said
     slos = slos_for(scenario.slo_texts, plan.rows)
     with open_session(target, scenario, plan, folder, listener) as session:
-        plan = within_context(plan, scenario, files, session)
+        plan = within_limits(plan, scenario, files, session)
         manifest = claim(folder, make_manifest("run", scenario, slos, files, plan, session))
         for note in (*manifest.notes, describe_server(session), f"Plan: {describe_plan(plan)}."):
             listener.note(note)
@@ -39,10 +39,11 @@ def replay(scenario: Scenario, target: Target, folder: Path, listener: Listener)
     return run_result(manifest, slos, analyse(run, slos).summary)
 
 
-def within_context(plan: Plan, scenario: Scenario, files: Files, session: Session) -> Plan:
-    limit = session.server.context_tokens
-    too_long = limit and (plan.rows["input_tokens"] + plan.rows["output_tokens"]).max() > limit
-    return compose(scenario, files, limit) if too_long else plan
+def within_limits(plan: Plan, scenario: Scenario, files: Files, session: Session) -> Plan:
+    limits = session.limits
+    if not limits.exceeded(plan.column("input_tokens"), plan.column("output_tokens")).any():
+        return plan
+    return compose(scenario, files, limits.context_tokens, max_input_tokens=limits.max_input_tokens)
 
 
 def reread_run(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> RunResult:

@@ -27,6 +27,7 @@ from replayer.runners.steps import Probe, saved_trials
 from replayer.workload.clients import read_files
 from replayer.workload.columns import check_size
 from replayer.workload.compose import compose
+from replayer.workload.policy import TokenLimits
 from replayer.workload.scenario import Scenario
 from replayer.workload.strain import SPIKE_SHARE, busiest_part, long_tailed, spiked
 from replayer.workload.stretch import unsent
@@ -38,9 +39,9 @@ _MOST_STEP_REQUESTS = 5_000_000
 
 
 class _Matrix:
-    def __init__(self, scenario: Scenario, steps: StressSteps, context_tokens: int | None) -> None:
+    def __init__(self, scenario: Scenario, steps: StressSteps, limits: TokenLimits) -> None:
         self._settings = settings = scenario.stress
-        self._seed, self._steps, self._context_tokens = scenario.seed, steps, context_tokens
+        self._seed, self._steps, self._limits = scenario.seed, steps, limits
         self.mean_rps = mean_rps = steps.workload.rate_rps or 0.0
         self._length_s = max(steps.duration_s, steps.requests / mean_rps)
         self._mixed = busiest_part(steps.workload, math.inf if scenario.search.whole else 3 * self._length_s)
@@ -91,9 +92,7 @@ class _Matrix:
         if probe.case == "baseline":
             rows = plan.rows[plan.measured].head(_BASELINE_REQUESTS).reset_index(drop=True)
             return replace(plan, rows=rows, measured_s=None, concurrency=1)
-        return (
-            long_tailed(plan, self._context_tokens, [self._seed, probe.sample]) if probe.case == "long-tail" else plan
-        )
+        return long_tailed(plan, self._limits, [self._seed, probe.sample]) if probe.case == "long-tail" else plan
 
     def describe(self) -> str:
         settings = self._settings
@@ -124,12 +123,9 @@ def run_matrix(scenario: Scenario, target: Target, folder: Path, listener: Liste
     plan = compose(scenario, files)
     slos, stated = slos_or_default(scenario, plan)
     with open_session(target, scenario, plan, folder, listener) as session:
-        context_tokens, plain = (
-            session.server.context_tokens,
-            msgspec.structs.replace(scenario, search=search, clients=clients),
-        )
-        steps = StressSteps(plain, files, context_tokens, slos, virtual=target.virtual)
-        matrix = _Matrix(scenario, steps, context_tokens)
+        plain = msgspec.structs.replace(scenario, search=search, clients=clients)
+        steps = StressSteps(plain, files, session.limits, slos, virtual=target.virtual)
+        matrix = _Matrix(scenario, steps, session.limits)
         manifest = make_manifest("stress", scenario, slos, files, steps.workload, session, [stated, matrix.describe()])
         claim(folder, manifest)
         forecast = [] if target.virtual else [matrix.forecast()]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 from replayer.client.tally import GiveUp
 from replayer.core.slo import Slo, covered
@@ -10,6 +10,7 @@ from replayer.core.tables import Plan
 from replayer.core.units import parse_duration
 from replayer.workload.clients import Files
 from replayer.workload.compose import compose, is_random
+from replayer.workload.policy import TokenLimits
 from replayer.workload.scenario import Scenario
 from replayer.workload.stretch import Laps, stretch, typical_starts
 
@@ -21,12 +22,13 @@ _STARTS = 32
 
 class StressSteps:
     def __init__(
-        self, scenario: Scenario, files: Files, context_tokens: int | None, slos: Sequence[Slo], *, virtual: bool
+        self, scenario: Scenario, files: Files, limits: TokenLimits, slos: Sequence[Slo], *, virtual: bool
     ) -> None:
         self._slos, search = slos, scenario.search
-        self.workload = compose(scenario, files, context_tokens)
+        lap = partial(compose, scenario, files, limits.context_tokens, max_input_tokens=limits.max_input_tokens)
+        self.workload = lap()
         self._random, self._recorded = is_random(scenario), any(client.recorded for client in scenario.clients)
-        self._lap = lru_cache(maxsize=8)(lambda lap: compose(scenario, files, context_tokens, lap))
+        self._lap = lru_cache(maxsize=8)(lap)
         fewest = max((math.ceil(1.1 * slo.least_samples / self._share(slo)) for slo in slos), default=1)
         self.requests = max(search.step_requests or 1, fewest)
         fixed_s = search.step_duration and parse_duration(search.step_duration, "--step-duration")

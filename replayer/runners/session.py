@@ -33,6 +33,7 @@ from replayer.runners.steps import Probe, as_trial
 from replayer.runners.virtual import play_virtual
 from replayer.simulator.embedded import embedded
 from replayer.simulator.hardware import GPUS, configure
+from replayer.workload.policy import TokenLimits
 from replayer.workload.scenario import Scenario
 
 _ALSO_VIRTUAL = ("url", "virtual", "model", "context_tokens", "timeout", "label")
@@ -53,6 +54,10 @@ class Session(ABC):
     def __init__(self, folder: Path, listener: Listener) -> None:
         self.folder, self.listener = folder, listener
         self.trials: list[Trial] = []  # the folder's steps so far
+
+    @property
+    def limits(self) -> TokenLimits:
+        return TokenLimits(self.server.context_tokens, self.server.max_input_tokens)
 
     def play(self, plan: Plan, give_up: GiveUp | None = None) -> Run:
         """As the folder's one run."""

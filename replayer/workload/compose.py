@@ -18,7 +18,7 @@ from replayer.workload.conduct import conduct
 from replayer.workload.generate import SIZE_ADVICE, expected_arrivals
 from replayer.workload.merge import merge
 from replayer.workload.peak import Surge, place
-from replayer.workload.policy import account, apply_policy
+from replayer.workload.policy import TokenLimits, account, apply_policy
 from replayer.workload.scenario import Peak, Scenario
 from replayer.workload.texts import Texts
 from replayer.workload.window import Span, busiest, cut, parse_window, trim
@@ -34,10 +34,17 @@ def is_random(scenario: Scenario) -> bool:
     return copied or any(draws_at_random(scenario.shaped(client)) for client in scenario.clients)
 
 
-def compose(scenario: Scenario, files: Files, context_tokens: int | None = None, lap: int = 0) -> Plan:
+def compose(
+    scenario: Scenario,
+    files: Files,
+    context_tokens: int | None = None,
+    lap: int = 0,
+    *,
+    max_input_tokens: int | None = None,
+) -> Plan:
     """The requests to send. Each `lap` is a fresh sample of whatever is random."""
-    sources = _sources(scenario, files, lap)
-    clients, adjusted, notes = _select(scenario, {name: s.requests for name, s in sources.items()}, context_tokens)
+    sources, limits = _sources(scenario, files, lap), TokenLimits(context_tokens, max_input_tokens)
+    clients, adjusted, notes = _select(scenario, {name: s.requests for name, s in sources.items()}, limits)
     duration_s = max(requests.duration_s for requests in clients.values())
     clients, surge = _amplified(scenario, sources, clients, duration_s, lap)
     for name in clients:
@@ -117,20 +124,18 @@ def _sources(scenario: Scenario, files: Files, lap: int) -> dict[str, Source]:
     return {client.name: sources[client.name] for client in clients}
 
 
-def _select(
-    scenario: Scenario, sources: Clients, context_tokens: int | None
-) -> tuple[Clients, dict[str, int], list[str]]:
+def _select(scenario: Scenario, sources: Clients, limits: TokenLimits) -> tuple[Clients, dict[str, int], list[str]]:
     """Applies the row policy and the window. Only rows inside the window are counted against the policy."""
-    kept = {name: apply_policy(requests, scenario.too_long, context_tokens) for name, requests in sources.items()}
+    kept = {name: apply_policy(requests, scenario.too_long, limits) for name, requests in sources.items()}
     if not any(kept.values()):
-        _, reasons = account(sources.values(), scenario.too_long, context_tokens)
+        _, reasons = account(sources.values(), scenario.too_long, limits)
         why = " ".join(reasons) or "None arrived within the duration: raise it, or the clients' rates."
         raise InputError(f"there is no request to send. {why}")
     if scenario.window is None:
         # A client that has a place in time keeps it.
         placed = {c.name for c in scenario.clients if c.only or c.window or c.offset or scenario.shaped(c).loop}
         kept |= {c.name: trim(kept[c.name]) for c in scenario.clients if c.trace and c.name not in placed}
-        return kept, *account(sources.values(), scenario.too_long, context_tokens)
+        return kept, *account(sources.values(), scenario.too_long, limits)
 
     length_s = max(requests.duration_s for requests in sources.values())
     span, where = parse_window(scenario.window), []
@@ -138,7 +143,7 @@ def _select(
         span = busiest(np.sort(np.concatenate([each.due_s for each in kept.values()]), kind="stable"), span.length_s)
         where = [f"The window {scenario.window} runs from {span.start_s:.3f} s to {min(span.end_s, length_s):.3f} s."]
     kept = {name: cut(requests, span) for name, requests in kept.items()}
-    adjusted, notes = account([cut(each, span) for each in sources.values()], scenario.too_long, context_tokens)
+    adjusted, notes = account([cut(each, span) for each in sources.values()], scenario.too_long, limits)
     if not any(kept.values()):
         why = " ".join(notes) or "Choose another, or let busiest:10m find one."
         raise InputError(

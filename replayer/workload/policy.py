@@ -3,15 +3,16 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from replayer.core.errors import InputError
-from replayer.core.tables import Flags
+from replayer.core.tables import Flags, Ints
 from replayer.workload.columns import Requests
 from replayer.workload.scenario import TooLong
 
-_TOO_LONG = "whose input and output exceed the context of {context:,} tokens"
+_TOO_LONG = "that exceed {limits}"
 _NOTES = {
     "skipped_no_output": "Skipped {count} with no output tokens.",
     "padded_no_input": "Gave the shortest prompt to {count} with no input tokens.",
@@ -22,11 +23,26 @@ _NOTES = {
 _TOO_LONG_KEYS = {"skip": "skipped_too_long", "clip": "clipped_too_long", "send": "sent_too_long"}
 
 
-def apply_policy(requests: Requests, too_long: TooLong, context_tokens: int | None) -> Requests:
-    no_output, no_input, over = _faults(requests, context_tokens)
+class TokenLimits(NamedTuple):
+    context_tokens: int | None  # for input and output together
+    max_input_tokens: int | None
+
+    def __str__(self) -> str:
+        names = "the context", "the server's prompt limit"
+        return " or ".join(f"{name} of {limit:,} tokens" for name, limit in zip(names, self, strict=True) if limit)
+
+    def exceeded(self, input_tokens: Ints, output_tokens: Ints) -> Flags:
+        over_context = input_tokens + output_tokens > (self.context_tokens or np.inf)
+        return over_context | (input_tokens > (self.max_input_tokens or np.inf))
+
+
+def apply_policy(requests: Requests, too_long: TooLong, limits: TokenLimits) -> Requests:
+    no_output, no_input, over = _faults(requests, limits)
     if no_input.any():
         requests = replace(requests, input_tokens=np.maximum(requests.input_tokens, 1))
-    if too_long == "clip" and context_tokens is not None and over.any():
+    if too_long == "clip" and limits.max_input_tokens and over.any():
+        requests = replace(requests, input_tokens=np.minimum(requests.input_tokens, limits.max_input_tokens))
+    if too_long == "clip" and (context_tokens := limits.context_tokens) and over.any():
         # The prompt gives way first, but a long answer may not squeeze it below half the context.
         room = np.maximum(context_tokens - requests.input_tokens, context_tokens // 2)
         output_tokens = np.minimum(requests.output_tokens, room)
@@ -36,31 +52,27 @@ def apply_policy(requests: Requests, too_long: TooLong, context_tokens: int | No
     return requests.take(~skipped) if skipped.any() else requests
 
 
-def account(
-    clients: Collection[Requests], too_long: TooLong, context_tokens: int | None
-) -> tuple[dict[str, int], list[str]]:
+def account(clients: Collection[Requests], too_long: TooLong, limits: TokenLimits) -> tuple[dict[str, int], list[str]]:
     """What `apply_policy` does to these requests: a count and a sentence for each reason."""
     counts: Counter[str] = Counter()
     keys = "skipped_no_output", "padded_no_input", _TOO_LONG_KEYS.get(too_long, "refused")
     for requests in clients:
-        for key, rows in zip(keys, _faults(requests, context_tokens), strict=True):
+        for key, rows in zip(keys, _faults(requests, limits), strict=True):
             counts[key] += int(rows.sum())
     total = sum(map(len, clients))
     if counts["refused"]:
         raise InputError(
-            f"{counts['refused']:,} of {total:,} requests exceed the context of {context_tokens:,} tokens. "
-            "Choose --too-long skip, clip or send, or give the server a longer context."
+            f"{counts['refused']:,} of {total:,} requests exceed {limits}. "
+            "Choose --too-long skip, clip or send, or raise the server's limit."
         )
     adjusted = dict(+counts)
     return adjusted, [
-        _NOTES[key].format(count=f"{count:,} of {total:,} requests", context=context_tokens)
-        for key, count in adjusted.items()
+        _NOTES[key].format(count=f"{count:,} of {total:,} requests", limits=limits) for key, count in adjusted.items()
     ]
 
 
-def _faults(requests: Requests, context_tokens: int | None) -> tuple[Flags, Flags, Flags]:
+def _faults(requests: Requests, limits: TokenLimits) -> tuple[Flags, Flags, Flags]:
     """The rows with no output, with no input, and too long. A row with no output counts as nothing else."""
     answered = requests.output_tokens > 0
-    tokens = np.maximum(requests.input_tokens, 1) + requests.output_tokens
-    over = tokens > (np.inf if context_tokens is None else context_tokens)
+    over = limits.exceeded(np.maximum(requests.input_tokens, 1), requests.output_tokens)
     return ~answered, answered & (requests.input_tokens == 0), answered & over

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from replayer.core.tables import Floats, Plan
+from replayer.workload.policy import TokenLimits
 from replayer.workload.window import busiest
 
 SPIKE_SHARE = 0.1
@@ -27,12 +28,12 @@ def spiked(plan: Plan, factor: float, length_s: float) -> Plan:
     return replace(plan, rows=rows, duration_s=to_s, measured_s=(from_s, to_s), peak_s=(start_s, start_s + hold_s))
 
 
-def long_tailed(plan: Plan, context_tokens: int | None, seed: list[int]) -> Plan:
-    """One request in twenty gets four times the p95 prompt and twice the p95 answer, as far as the context allows."""
+def long_tailed(plan: Plan, limits: TokenLimits, seed: list[int]) -> Plan:
+    """One request in twenty gets four times the p95 prompt and twice the p95 answer, as far as the limits allow."""
     inputs, outputs = plan.column("input_tokens"), plan.column("output_tokens")
-    limit = context_tokens or np.inf
+    limit = limits.context_tokens or np.inf
     output = int(min(2 * np.percentile(outputs, 95), limit / 2))
-    prompt = int(min(4 * np.percentile(inputs, 95), limit - output))
+    prompt = int(min(4 * np.percentile(inputs, 95), limit - output, limits.max_input_tokens or np.inf))
     # Users' own prompts, and the turns of a conversation, have the lengths that they have.
     free = (plan.column("text") < 0) & (plan.column("session") < 0) & (inputs <= prompt) & (outputs <= output)
     chosen = free & (np.random.default_rng(seed).random(len(inputs)) < TAIL_SHARE)

@@ -4,9 +4,11 @@ import threading
 
 import pytest
 
+import replayer
 from replayer import InputError, NoAnswerError
 from replayer.client.address import parse_address
 from replayer.workload.words import WORDS
+from tests.helpers import write_trace
 from tests.protocols.shapes import SHAPES
 from tests.scripted import DONE, answer, by_tokens, count_words, delta, usage
 
@@ -65,11 +67,35 @@ def test_each_server_is_recognised_and_gets_exact_prompts(serve, play, dialect):
     assert manifest.workload.adjusted == {"skipped_too_long": 1}
     assert manifest.client.prompt_method == "tokenize route and usage"
     assert manifest.client.pins_output_length == (dialect != "tgi")
-    assert ("450 tokens at most" in played.notes) == (dialect == "tgi")
+    assert ("prompt limit of 450 tokens" in played.notes) == (dialect == "tgi")
     assert played.rows["prompt_tokens"].tolist() == played.rows["input_tokens"].tolist()
     for call in server.load:
         assert call.json.keys() == {"model", "messages", "max_tokens", "stream", "stream_options"} | extras
         assert call.json.get("min_tokens", call.tokens) == call.tokens
+
+
+@pytest.mark.parametrize(
+    ("too_long", "sent", "key"),
+    [
+        ("skip", [(450, 2)], "skipped_too_long"),
+        ("clip", [(450, 2), (450, 3), (400, 100)], "clipped_too_long"),
+        ("send", [(450, 2), (451, 3), (470, 100)], "sent_too_long"),
+    ],
+)
+def test_too_long_applies_to_tgis_limit_on_prompts(serve, play, too_long, sent, key):
+    server = serve(lambda call: answer(call, UNEVEN), DIALECTS["tgi"][0])
+    played = play(server.url, [(0, 450, 2), (1, 451, 3), (2, 470, 100)], too_long=too_long)
+    assert list(zip(played.rows["prompt_tokens"], played.rows["completion_tokens"], strict=True)) == sent
+    assert played.result.manifest.workload.adjusted == {key: 2}
+
+
+@pytest.mark.parametrize("function", [replayer.run, replayer.stress, replayer.capacity])
+def test_too_long_error_names_tgis_limit_before_any_load(serve, tmp_path, function):
+    server = serve(routes=DIALECTS["tgi"][0])
+    trace = write_trace(tmp_path / "t.jsonl", [(0, 450, 2), (1000, 451, 3)])
+    with pytest.raises(InputError, match=r"1 of 2 requests .* prompt limit of 450"):
+        function(trace, url=server.url, too_long="error", out=tmp_path / "out")
+    assert not server.load
 
 
 def test_an_adapter_has_its_parents_context_and_flags_overrule_the_server(serve, play):
