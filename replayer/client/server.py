@@ -80,7 +80,7 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
         raise InputError(f"--extra-body cannot be sent as JSON: {error}.") from None
     if target.api == "chat" and link.addresses[0].api:
         target = msgspec.structs.replace(target, api=link.addresses[0].api)
-    trial_s, latencies_s = timeout_s or _TRIAL_TIMEOUT_S, []
+    trial_s = timeout_s or _TRIAL_TIMEOUT_S
     with link.client(FETCH_TIMEOUT_S) as client:
         labels = plan.rows["model"].dropna().unique().tolist()
         wanted = [plan.models.get(label, label) for label in labels]
@@ -88,17 +88,15 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
         identity = _common_identity(identities, link)
         plainest = APIS[target.api](identity.model, target.extra_body, APIS[target.api].length_fields[0])
         located = [_find_layout(client, link, each.address, plainest, trial_s) for each in identities]
-        link, trials = replace(link, addresses=tuple(address for address, _ in located)), sum(n for _, n in located)
+        link = replace(link, addresses=tuple(address for address, _ in located))
+        trials = [reply for _, replies in located for reply in replies]
         profile = SERVERS[identity.dialect]
         wording = local_wording(target.tokenizer, chat=plainest.has_chat_template) if target.tokenizer else None
 
         def send(api: Api, prompt: bytes, address: Address = link.addresses[0]) -> Reply:
-            nonlocal trials
-            trials += 1
             with _reaching(link, address):
                 reply = _trial(client, link, address, api, prompt, trial_s)
-            if reply.outcome is Outcome.OK and reply.end_at:
-                latencies_s.append(reply.end_at)
+            trials.append(reply)
             check_access(link, address, reply.status, reply.error or "")
             if reply.encoding:
                 raise InputError(f"{address} cannot be measured: {link.scrub(reply.error or '')}.")
@@ -137,22 +135,25 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
     if plan.ranks and identity.priority_note:
         notes.append(identity.priority_note)
     every_note = *link.notes, *identity.notes, *notes, *model_notes
-    return Server(link, identity, api, wording, models, trials, tuple(latencies_s), every_note)
+    latencies_s = tuple(reply.end_at for reply in trials if reply.outcome is Outcome.OK and reply.end_at)
+    return Server(link, identity, api, wording, models, len(trials), latencies_s, every_note)
 
 
-def _find_layout(client: httpx.Client, link: Link, address: Address, api: Api, timeout_s: float) -> tuple[Address, int]:
-    """The layout of the URL under which requests are served, and how many trial requests it took to find."""
-    candidates, forbidden = address.candidates(), []
+def _find_layout(
+    client: httpx.Client, link: Link, address: Address, api: Api, timeout_s: float
+) -> tuple[Address, list[Reply]]:
+    """The layout of the URL under which requests are served, and the trial requests that it took to find."""
+    candidates, forbidden, replies = address.candidates(), [], []
     if len(candidates) == 1:
-        return address, 0
-    for trials, candidate in enumerate(candidates, 1):
+        return address, []
+    for candidate in candidates:
         with _reaching(link, address):
-            reply = _trial(client, link, candidate, api, _trial_text(), timeout_s)
+            replies.append(reply := _trial(client, link, candidate, api, _trial_text(), timeout_s))
         if reply.status in (401, 403):
             forbidden.append(candidate)
         elif reply.status not in (404, 405, 501) and reply.outcome is not Outcome.MALFORMED:
-            return candidate, trials
-    return [*forbidden, *candidates][0], len(candidates)
+            return candidate, replies
+    return [*forbidden, *candidates][0], replies
 
 
 def _models(plan: Plan, labels: list[str], identity: Identity, *, forced: bool) -> tuple[dict[str, str], list[str]]:

@@ -127,9 +127,16 @@ def test_a_capacity_far_below_the_traces_own_rate_is_found(tmp_path):
     assert found.capacity_times == pytest.approx(0.001 / (service_s - spare_s / 19), rel=0.02)
 
 
-def test_a_row_that_is_years_late_is_named(tmp_path):
-    rows = [(100 * i, 100, 10) for i in range(500)] + [(4 * 365 * 86_400_000, 100, 10)]
-    with pytest.raises(replayer.InputError, match="last request, number 501 by time, comes 1,460 days after"):
+@pytest.mark.parametrize(
+    ("late_ms", "message"),
+    [
+        (4 * 365 * 86_400_000, r"line 501.* is 4\.0 years after"),
+        (5 * 3_600_000, r"number 501 by time, comes 4\.99 h after"),
+    ],
+)
+def test_a_row_that_is_far_too_late_is_named(tmp_path, late_ms, message):
+    rows = [(100 * i, 100, 10) for i in range(500)] + [(late_ms, 100, 10)]
+    with pytest.raises(replayer.InputError, match=message):
         replayer.capacity(write_trace(tmp_path / "t.jsonl", rows), virtual=True, out=tmp_path / "out")
 
 

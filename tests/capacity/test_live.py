@@ -116,7 +116,8 @@ def test_a_share_of_streams_that_never_end_leaves_no_capacity(steady, serve, tmp
 
 def test_a_cold_start_is_waited_out_and_kept_off_the_curve(steady, serve, tmp_path):
     def cold_at_first(call):
-        time.sleep(0.5 if len(server.calls) < 4 and not server.load else 0.4 if 0 < len(server.load) < 9 else 0)
+        is_first = sum(each.method == "POST" for each in server.calls) == 1
+        time.sleep(0.5 if is_first else 0.4 if 0 < len(server.load) < 9 else 0)
         return answer(call)
 
     server = serve(cold_at_first)

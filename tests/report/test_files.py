@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 import replayer
+from replayer.capacity import page
 from replayer.capacity.conclusion import Conclusion
 from replayer.capacity.result import capacity_result
 from replayer.report import files
@@ -60,7 +61,7 @@ def test_a_search_has_a_curve_and_a_small_page(searched):
 def test_the_csv_is_the_curve(searched):
     result = searched[0]
     result = replace(result, curve=[replace(point, queue_p99_ms=None) for point in result.curve])
-    rows = list(csv.DictReader(files.curve_csv(result).decode().splitlines()))
+    rows = list(csv.DictReader(page.curve_csv(result).decode().splitlines()))
     assert [float(row["ttft_p99_ms"]) for row in rows] == [point.ttft_p99_ms for point in result.curve]
     assert {(row["queue_p99_ms"], row["simulated"]) for row in rows} == {("", "true")}
     zones = {float(row["rate_rps"]): row["zone"] for row in rows}
@@ -99,7 +100,7 @@ def test_one_request_that_fails_is_still_reported(scenario, tmp_path):
 
 
 def test_a_report_that_fails_costs_no_other(searched, tmp_path, monkeypatch):
-    monkeypatch.setattr("replayer.capacity.page.curve_png", lambda result: 1 / 0)
+    monkeypatch.setattr(page, "curve_png", lambda result: 1 / 0)
     monkeypatch.setattr(files, "_page", lambda result: b"page")
     (problem,) = problems_saving(searched[0], tmp_path)
     assert "curve.png" in problem
