@@ -7,8 +7,8 @@ from scipy.signal import lfilter
 
 from benchmarks.publish import publish, table
 from replayer.core.history import Series
-from replayer.traffic import watch
-from replayer.traffic.changes import find_changes
+from replayer.traffic.drift import watch
+from replayer.traffic.drift.changes import find_changes
 
 WEEK = 168
 SERIES = 200
@@ -43,8 +43,8 @@ def online(kind: watch.Kind) -> list[str]:
         calm, shifted = (traffic(seed, 12, shifted=hours) for hours in (range(0), range(8 * WEEK, 12 * WEEK)))
         assert calm.unix_s is not None
         began = watch.begin(Series(calm.name, calm.values[: 8 * WEEK], calm.unix_s[: 8 * WEEK]), kind, 720, 0.1)
-        alarms += len(watch.go_on(began, calm)[2])
-        delays.append(next((alarm.index - 8 * WEEK + 1 for alarm in watch.go_on(began, shifted)[2]), 4 * WEEK))
+        alarms += len(watch.update(began, calm)[2])
+        delays.append(next((alarm.index - 8 * WEEK + 1 for alarm in watch.update(began, shifted)[2]), 4 * WEEK))
     return [
         kind,
         f"{SERIES * 28 / max(alarms, 1):.0f} days",

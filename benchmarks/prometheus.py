@@ -29,8 +29,9 @@ from replayer.core.tables import Floats
 from replayer.core.units import DAY_S, format_number as number
 from replayer.simulator.engine import Engine, Request
 from replayer.simulator.hardware import configure
-from replayer.traffic.history import load_history
-from replayer.traffic.synthesis import synthesised_scenario
+from replayer.traffic.inputs import query_history
+from replayer.traffic.options import PrometheusOptions
+from replayer.traffic.profile.synthesis import synthesised_scenario
 
 Series = tuple[str, dict[str, str], Any, Any]  # a name, labels, Unix seconds and values
 
@@ -125,7 +126,10 @@ def _rows(name: str, scenario: dict[str, Any]) -> list[list[str]]:
         rows = planned(scenario, Path(scratch))
         series = (each for scrape_s in _SCRAPES_S for each in exported(rows, str(scrape_s), scrape_s))
         with backfilled(Path(scratch), series) as address:
-            histories = [load_history(prometheus=address, selector=f"job={scrape_s}") for scrape_s in _SCRAPES_S]
+            histories = [
+                query_history(PrometheusOptions(prometheus=address, selector=f"job={scrape_s}"))
+                for scrape_s in _SCRAPES_S
+            ]
     for scrape_s, history in zip(_SCRAPES_S, histories, strict=True):
         ours, plain = (yaml.safe_load(synthesised_scenario(each)) for each in (history, replace(history, scrapes=None)))
         (client,) = plain["clients"]

@@ -21,13 +21,13 @@ _HOMES = {
     "analysis.results": "CapacityResult RunResult Step StressResult",
     "interop.summaries": "SummaryResult",
     "compare.command": "compare",
-    "traffic.drift_command": "drift",
+    "traffic.drift.command": "drift",
     "interop.command": "export import_result",
     "gate.command": "assert_gate gate",
     "capacity.command": "capacity",
     "replay.command": "run stress",
-    "traffic.profile_command": "profile",
-    "traffic.reading": "load_trace",
+    "traffic.profile.command": "profile",
+    "traffic.inputs": "load_trace",
     "replay.report": "report",
     "capacity.simulator_commands": "calibrate serve",
     "fleet.command": "check_size size",
@@ -36,7 +36,7 @@ _HOMES = {
     "core.tables": "Trace",
     "runners.listener": "Listener",
     "fleet.plan": "SizeCheckResult SizeResult",
-    "traffic.drift": "DriftResult",
+    "traffic.drift.result": "DriftResult",
     "traffic.profile.result": "ProfileResult",
 }
 
@@ -64,11 +64,11 @@ if TYPE_CHECKING:
     from replayer.replay.report import report as report
     from replayer.replay.restate import RestatedResult as RestatedResult
     from replayer.runners.listener import Listener as Listener
-    from replayer.traffic.drift import DriftResult as DriftResult
-    from replayer.traffic.drift_command import drift as drift
+    from replayer.traffic.drift.command import drift as drift
+    from replayer.traffic.drift.result import DriftResult as DriftResult
+    from replayer.traffic.inputs import load_trace as load_trace
+    from replayer.traffic.profile.command import profile as profile
     from replayer.traffic.profile.result import ProfileResult as ProfileResult
-    from replayer.traffic.profile_command import profile as profile
-    from replayer.traffic.reading import load_trace as load_trace
     from replayer.traffic.workloads import (
         ComposeResult as ComposeResult,
         FitResult as FitResult,

@@ -18,7 +18,7 @@ from replayer.core.settings import Replica
 from replayer.middleware import Footprints
 from replayer.simulator.hardware import configure
 from replayer.simulator.server import App
-from replayer.traffic.reading import load_trace
+from replayer.traffic.inputs import load_trace
 from tests.helpers import write_trace
 
 CHAT = "/v1/chat/completions"

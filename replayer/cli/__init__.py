@@ -15,27 +15,29 @@ from replayer.core.errors import ReplayerError
 from replayer.core.options import Command
 from replayer.core.text import printable
 from replayer.core.version import __version__
+from replayer.interop.options import EXPORT, IMPORT
 from replayer.replay.options import REPORT, RUN, STRESS
+from replayer.traffic.options import COMPOSE, DRIFT, FIT, INIT, PROFILE
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 COMMANDS: tuple[Command | str, ...] = (
     CAPACITY,
     RUN,
     STRESS,
-    "compose",
-    "profile",
-    "drift",
+    COMPOSE,
+    PROFILE,
+    DRIFT,
     # -
     "gate",
     "compare",
     # -
     "size",
     # -
-    "init",
-    "fit",
+    INIT,
+    FIT,
     REPORT,
-    "import_result",
-    "export",
+    IMPORT,
+    EXPORT,
     CALIBRATE,
     SERVE,
 )

@@ -102,9 +102,11 @@ class Display(Listener):
         from replayer.report.terminal import print_document, standard_output
 
         document = describe(result)
-        reasons = (each for each in document.shown("text") if isinstance(each, Bullets) and each.label == "Reason")
-        remarks = [*(item for each in reasons for item in each.items), *document.warnings, document.answer]
+        labelled = (each for each in document.shown("text") if isinstance(each, Bullets) and each.label)
+        remarks = [*(item for each in labelled for item in each.items), *document.warnings, document.answer]
         self.conclude(result, lambda: print_document(document, standard_output()), as_json=as_json, remarks=remarks)
+        if document.closing:
+            self.note(document.closing)
         return 3 if document.exit_code == INTERRUPTED and not is_new else document.exit_code
 
 

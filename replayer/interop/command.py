@@ -2,24 +2,24 @@
 
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from replayer.analysis.results import Measurement, RunResult
 from replayer.core.errors import InputError, suggest
-from replayer.core.labels import Labels, parse_labels
 from replayer.core.slo import parse_slos
 from replayer.interop.exports import Runs, histogram_log, requests_csv
 from replayer.interop.exposition import prometheus_text
 from replayer.interop.imported import TRACE, save_imported
+from replayer.interop.options import IMPORT, ImportOptions
 from replayer.interop.summaries import SummaryResult, judge_summaries
-from replayer.interop.summaries_page import summary_reports
-from replayer.replay.reread import reread, runs_of
-from replayer.report.files import save, save_result
-from replayer.results.folder import choose_folder, find_result
+from replayer.replay.reread import open_result, runs_of
+from replayer.report.files import save_result
+from replayer.results.folder import ResultSource, choose_folder
 from replayer.results.store import refuse_to_overwrite, replacing
 from replayer.runners.listener import Listener
-from replayer.runners.settings import several
+from replayer.runners.options import LABEL, SLO
 from replayer.traces.peers import read_benchmark
 
 _WRITERS: dict[str, Callable[[Measurement, Runs], Iterable[bytes]]] = {
@@ -30,33 +30,28 @@ _WRITERS: dict[str, Callable[[Measurement, Runs], Iterable[bytes]]] = {
 _SUFFIXES = {".csv": "csv", ".prom": "prometheus", ".hlog": "hdr", ".hdr": "hdr"}
 
 
+@IMPORT.declares
 def import_result(
-    file: str | Path,
-    *,
-    out: str | Path | None = None,
-    slo: Sequence[str] | str | None = None,
-    label: Labels = None,
-    benchmark: int | None = None,
-    from_sent: bool = False,
-    listener: Listener | None = None,
+    file: str | Path, *, out: str | Path | None = None, listener: Listener | None = None, **options: Any
 ) -> RunResult | SummaryResult:
     """Make a run of the requests that another load generator saved, or report its summaries if it saved no more.
 
     `benchmark` counts from 1.
     """
-    path, labels, listener = Path(file), parse_labels(label), listener or Listener()
+    given, path, listener = IMPORT.given(options), Path(file), listener or Listener()
+    own, slo, labels = given.read(ImportOptions), given.value(SLO) or (), given.value(LABEL) or {}
     folder = choose_folder(out, "import", path.stem)
     if (folder / TRACE).exists():
         refuse_to_overwrite(folder / TRACE)
-    read = read_benchmark(path, benchmark)
+    read = read_benchmark(path, own.benchmark)
     if isinstance(read, list):
-        summaries = judge_summaries(read, path.resolve().stem, parse_slos(several(slo)), labels)
+        summaries = judge_summaries(read, path.resolve().stem, parse_slos(slo), labels)
         for note in summaries.notes:
             listener.note(note)
-        save(summary_reports(summaries), folder, listener)
+        save_result(summaries, folder, listener)
         return summaries
-    result = save_imported(read, path.resolve().stem, folder, several(slo), labels, from_sent=from_sent)
-    loop = f" --concurrency {result.concurrency}" * bool(result.concurrency)
+    result = save_imported(read, path.resolve().stem, folder, slo, labels, from_sent=own.from_sent)
+    loop = f" --concurrency {result.concurrency}" if result.concurrency else ""
     slos = "".join(f" --slo {shlex.quote(text)}" for text in result.slo)
     replay = f"To replay this load: replayer run {shlex.quote(str(folder / TRACE))}{loop}{slos} --url URL"
     for note in (*result.manifest.notes, replay):
@@ -65,7 +60,7 @@ def import_result(
     return result
 
 
-def export(result: str | Path, *, format: str | None = None, out: str | Path | None = None) -> None:
+def export(result: ResultSource, *, format: str | None = None, out: str | Path | None = None) -> None:
     """Write a result as `csv`, `prometheus` or `hdr`: to `out`, whose suffix can name the format, or to stdout."""
     format = format or _SUFFIXES.get(Path(out or "").suffix.lower())
     if format is None:
@@ -74,9 +69,8 @@ def export(result: str | Path, *, format: str | None = None, out: str | Path | N
         raise InputError(f"There is no format {format!r}. {suggest(format, _WRITERS)}")
     if out is not None:
         refuse_to_overwrite(Path(out))
-    folder, manifest = find_result(result)
-    saved = reread(folder, manifest, parse_slos(manifest.slo))
-    pieces = _WRITERS[format](saved, runs_of(saved, folder))
+    saved = open_result(result)
+    pieces = _WRITERS[format](saved, runs_of(saved, Path(saved)))
     if out is None:
         sys.stdout.buffer.writelines(pieces)
         sys.stdout.flush()

@@ -1,11 +1,11 @@
 """Other tools' summaries, which have figures but no requests: one load, or several that make a curve."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 
-from replayer.core.records import FORMAT, Origin, Record
+from replayer.core.records import FORMAT, Origin, Result
 from replayer.core.slo import Slo
 from replayer.core.units import format_duration, format_number
 from replayer.traces.peers.record import PEERS, PeerSummary
@@ -25,7 +25,9 @@ class SummaryManifest(Origin, frozen=True, kw_only=True):
     labels: dict[str, str]
 
 
-class SummaryResult(Record, frozen=True, kw_only=True):
+class SummaryResult(Result, frozen=True, kw_only=True):
+    described_by: ClassVar[str] = "interop.page:describe_summary"
+
     format: int = FORMAT
     kind: Literal["summary"] = "summary"
     simulated: bool = False

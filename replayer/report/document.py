@@ -107,6 +107,7 @@ class Document:
     figures: Sequence[Figure] = ()
     blocks: Sequence[Block | None] = ()
     footer: str = ""
+    closing: str = ""  # the terminal's last line, on stderr, such as what to run next
     files: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)  # to save beside result.json and the page
 
     def shown(self, medium: Medium) -> list[Block]:

@@ -24,9 +24,9 @@ class UnclearError(InputError):
 class MissingColumnsError(InputError):
     """The file lacks the columns that are wanted, or they cannot be told from others."""
 
-    def __init__(self, message: str, lacking: int = 1) -> None:
+    def __init__(self, message: str, lacking: Sequence[str] = (), present: Sequence[str] = ()) -> None:
         super().__init__(message)
-        self.lacking = lacking
+        self.lacking, self.present = tuple(lacking), tuple(present)  # roles, and the file's columns
 
 
 class BadRows(InputError):

@@ -168,7 +168,7 @@ class TraceColumns:
             flags = " ".join(f"--column {role}=NAME" for role in lacking)
             hints = "".join(f" Is {shown(name)} the {role}?" for role, name in guesses.items() if name)
             raise MissingColumnsError(
-                f"{source} {lack}. It has {listing(names)}.{hints} Say which is which with {flags}.", len(lacking)
+                f"{source} {lack}. It has {listing(names)}.{hints} Say which is which with {flags}.", lacking, names
             )
         found = self._found(layout, keys)
         for count, text in TEXT_OF.items():

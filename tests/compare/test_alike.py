@@ -58,9 +58,9 @@ def test_a_share_is_a_percentage_or_below_one(trace, call):
     ("call", "said"),
     [
         (lambda trace: replayer.drift(trace, query="up"), "--query is for --prometheus"),
-        (lambda trace: replayer.drift(trace, shift="5%"), "--shift is for --watch"),
-        (lambda trace: replayer.drift(trace, replicas=3), "--replicas is for --since"),
-        (lambda trace: replayer.drift(trace, watch="w.json", seed=1), "--seed has no part"),
+        (lambda trace: replayer.drift(trace, shift="5%"), "--shift works only with --watch"),
+        (lambda trace: replayer.drift(trace, replicas=3), "--replicas works only with --since"),
+        (lambda trace: replayer.drift(trace, watch="w.json", seed=1), "--seed has no effect"),
         (lambda trace: replayer.run(trace, url="server.invalid", simulator={"gpu": "a100"}), "--simulator cannot"),
         (lambda trace: replayer.size(**PLAIN, price=2, spot_share="10%"), "--spot-share is for --price-spot"),
         (lambda trace: replayer.run(trace, virtual=True, api="chatt"), "--api: .* Did you mean 'chat'"),

@@ -15,9 +15,9 @@ from scipy.stats import lognorm
 import replayer
 from benchmarks.prometheus import backfilled
 from replayer.core.errors import InputError
-from replayer.traffic.history import load_history
-from replayer.traffic.synthesis import synthesised_scenario
+from replayer.traffic.profile.synthesis import synthesised_scenario
 from tests.helpers import command
+from tests.inputs import load_history
 
 pytestmark = pytest.mark.real
 

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from benchmarks.prometheus import backfilled, exported, generated, planned
-from replayer.traffic.history import load_history
-from replayer.traffic.synthesis import synthesised_scenario
+from replayer.traffic.profile.synthesis import synthesised_scenario
+from tests.inputs import load_history
 from tests.real.test_prometheus import START
 
 pytestmark = pytest.mark.real

@@ -6,7 +6,7 @@ import pytest
 
 import replayer
 from replayer.core.errors import InputError
-from replayer.traffic.reading import load_series
+from tests.inputs import load_series
 
 START = "2025-01-05T09:00:00Z"
 OTEL = {"span_id": "a", "start_time": START, "gen_ai.usage.input_tokens": 5, "gen_ai.usage.output_tokens": 2}

@@ -1,7 +1,7 @@
 import pytest
 
 from replayer.core.errors import InputError
-from replayer.traffic.profile_inputs import read_events
+from replayer.traffic.profile.inputs import read_events
 
 LAUNCH = {"name": "launch", "start": "2024-03-04T14:00:00", "end": "2024-03-04T15:30:00"}
 ROW = "launch,4 Mar 2024 14:00,4 Mar 2024 15:30\n"

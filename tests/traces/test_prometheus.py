@@ -12,14 +12,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from replayer.cli.history import HISTORY
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.history import History, Scrapes
 from replayer.traces.prometheus.period import QueryRange, moments, parse_period
-from replayer.traffic.history import HistoryOptions, load_history
-from replayer.traffic.synthesis import synthesised_scenario
+from replayer.traffic.profile.synthesis import synthesised_scenario
 from replayer.workload import draws
 from replayer.workload.load import load_scenario
+from tests.inputs import load_history
 
 MARCH = 1772323200  # date -ud 2026-03-01 +%s
 DAY = {"query": "time()", "start": "2026-03-01", "end": "2026-03-02"}
@@ -50,10 +49,6 @@ def clock(form, _):
     if len(values) > 500:
         return 422, {"status": "error", "error": "query processing would load too many samples into memory"}
     return 200, {"status": "success", "data": {"result": [{"metric": {}, "values": values}]}, "warnings": ["partial"]}
-
-
-def test_every_option_is_a_flag():
-    assert {flag.name for flag in HISTORY} == set(HistoryOptions.__annotations__)
 
 
 @pytest.mark.parametrize("text", ["2026-03-01", "2026-03-01T01:00+01:00", str(MARCH), "2d", "now-48h", "2d ago"])

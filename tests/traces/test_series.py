@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from replayer.core.errors import InputError
-from replayer.traffic.reading import load_series
+from tests.inputs import load_series
 
 DAY = 1715299200  # 2024-05-10
 DAYS = [DAY, DAY + 86400, DAY + 2 * 86400]

@@ -11,10 +11,11 @@ import pytest
 
 from replayer.core.errors import InputError
 from replayer.traces.peers import read_benchmark
-from replayer.traffic.profile_inputs import read_events
-from replayer.traffic.reading import load_series, load_trace
+from replayer.traffic.inputs import load_trace
+from replayer.traffic.profile.inputs import read_events
 from replayer.workload.texts import read_texts
 from tests.helpers import command
+from tests.inputs import load_series
 
 HEADER = b"timestamp_ms,input_tokens,output_tokens\n"
 READERS = [load_trace, load_series, read_events, read_texts, read_benchmark]

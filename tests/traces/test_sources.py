@@ -13,8 +13,9 @@ import trustme
 
 import replayer
 from replayer.core.errors import InputError
-from replayer.traffic.reading import load_series, load_trace
+from replayer.traffic.inputs import load_trace
 from replayer.workload.load import load_scenario
+from tests.inputs import load_series
 
 HEADER = "timestamp_ms,input_tokens,output_tokens\n"
 CSV = f"{HEADER}0,1,1\n1000,2,1\n"

@@ -7,7 +7,7 @@ import pytest
 import replayer
 from benchmarks.drift import WEEK, traffic
 from replayer.core.history import Series
-from replayer.traffic.changes import find_changes
+from replayer.traffic.drift.changes import find_changes
 from tests.helpers import command
 
 

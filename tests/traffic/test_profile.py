@@ -12,8 +12,8 @@ from pytest import approx
 
 import replayer
 from replayer.core.history import History
-from replayer.traffic.profile.replay import synthesised_event
 from replayer.traffic.profile.result import Event
+from replayer.traffic.profile.scenarios import synthesised_event
 
 # Rows, duration, rate, input and output percentiles, gap CV, the busiest minute's start and count, and hit tokens.
 REFERENCE = {
@@ -154,4 +154,10 @@ def test_the_command_prints_tables_and_writes_a_safe_page(launch, tmp_path, char
     assert done.stderr.strip().endswith(saved["next_command"])
     assert (saved["kind"], saved["peak_rps"]["5m"], saved["peak_rps"]["1h"]) == ("profile", 12, None)
     page = (tmp_path / "out/report.html").read_text()
-    assert page.count("<svg") == 3 and "&lt;script&gt;" in page and "<script" not in page and "<b>" not in page
+    assert (
+        page.count("<figure") == 3
+        and page.count("<svg") == 4
+        and "&lt;script&gt;" in page
+        and "<script" not in page
+        and "<b>" not in page
+    )

@@ -12,7 +12,7 @@ from replayer.core.errors import InputError
 from replayer.core.history import History
 from replayer.core.tables import Trace
 from replayer.traces.buckets import token_buckets
-from replayer.traffic.profile.build import Asked, profile_history, profile_trace
+from replayer.traffic.profile.build import Scope, profile_history, profile_trace
 from replayer.traffic.profile.flow import heaviest, rows_at, running_sum
 from replayer.traffic.profile.mix import lengths
 from replayer.workload.window import Span, busiest
@@ -36,13 +36,13 @@ def profiled(times, zone="UTC", start=None, window=None, events=(), **columns):
     rows = pd.DataFrame({"arrival_s": times, "input_tokens": 100, "output_tokens": 10} | columns)
     rows = rows.sort_values("arrival_s", kind="stable", ignore_index=True)
     rows.loc[0, "arrival_s"] = 0.0
-    return profile_trace(Trace(rows, "made up", "test", start_unix_s=start), Asked(ZoneInfo(zone), window, events))
+    return profile_trace(Trace(rows, "made up", "test", start_unix_s=start), Scope(ZoneInfo(zone), window, events))
 
 
 def sampled(rates, step_s=300, zone="UTC", **more):
     frame = pd.DataFrame(rates if isinstance(rates, dict) else {"all": rates})
     history = History("made up", MONDAY + step_s, step_s, {"requests": frame}, **more)
-    return profile_history(history, Asked(ZoneInfo(zone)))
+    return profile_history(history, Scope(ZoneInfo(zone)))
 
 
 def daily(t):

@@ -38,7 +38,7 @@ def read_scrapes(server: Prometheus, sources: Sequence[Selectors], history: Hist
         return None
     start_s, end_s = (history.start_unix_s + (row - 1) * history.step_s for row in (rows.start, rows.stop))
     interval_s = scrape_s * math.ceil(max(_SHORTEST_INTERVAL_S, (end_s - start_s) / _MOST_INTERVALS) / scrape_s)
-    # Asked about twice an interval, so that a late scrape is not missed.
+    # Scope about twice an interval, so that a late scrape is not missed.
     moments = range(math.floor(start_s - interval_s), math.ceil(end_s + 2 * interval_s), int(interval_s / 2))
     replicas = [replica for source in sources for replica in _replicas(server, source, moments)]
     if not replicas:

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import tzinfo
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import msgspec
 import numpy as np
@@ -29,20 +29,20 @@ _BUSIEST_S = 60.0
 
 
 @dataclass(frozen=True)
-class Asked:
-    zone: ZoneInfo
+class Scope:
+    zone: tzinfo
     window: Span | Busiest | None = None
     events: Sequence[Mapping[str, str]] = ()
 
 
-def profile_trace(trace: Trace, asked: Asked) -> ProfileResult:
+def profile_trace(trace: Trace, scope: Scope) -> ProfileResult:
     """Every row counts, also one with no tokens."""
     at_us: Floats = trace.rows["arrival_s"].to_numpy() * 1e6
     np.rint(at_us, out=at_us)
-    span = _span(asked, float(at_us[-1]) / 1e6)
+    span = _span(scope, float(at_us[-1]) / 1e6)
     rows = trace.rows
-    if isinstance(asked.window, Span):
-        first, last = np.searchsorted(at_us, np.rint(np.array(asked.window) * 1e6))
+    if isinstance(scope.window, Span):
+        first, last = np.searchsorted(at_us, np.rint(np.array(scope.window) * 1e6))
         if first == last:
             raise InputError("--window holds no request. Widen it, or leave it out.")
         rows, at_us = rows.iloc[first:last], at_us[first:last]
@@ -83,13 +83,13 @@ def profile_trace(trace: Trace, asked: Asked) -> ProfileResult:
     if silent := int(np.count_nonzero(outputs == 0)):
         notes.append(f"Requests with no output tokens: {silent:,}. They count here, and a replay skips them.")
     figures |= {"source": trace.source, "notes": notes, "rate_rps": mix.ratio(len(rows), duration_s)}
-    return _profile(flow, Clock(trace.start_unix_s, asked.zone), asked, len(rows), sums, tick_s, left_out, figures)
+    return _profile(flow, Clock(trace.start_unix_s, scope.zone), scope, len(rows), sums, tick_s, left_out, figures)
 
 
-def profile_history(history: History, asked: Asked, *, dated: bool = True) -> ProfileResult:
+def profile_history(history: History, scope: Scope, *, dated: bool = True) -> ProfileResult:
     """Time counts from the start of the first sample's step. Means are over the time that has samples."""
     step_s = history.step_s
-    span = _span(asked, step_s * len(history.rates["requests"]))
+    span = _span(scope, step_s * len(history.rates["requests"]))
     first, last = int(span.start_s / step_s), int(np.ceil(span.end_s / step_s - 1e-9))
     flow = Samples(first * step_s, step_s, {of: frame.iloc[first:last] for of, frame in history.rates.items()})
     rates = flow.totals["requests"]
@@ -122,13 +122,13 @@ def profile_history(history: History, asked: Asked, *, dated: bool = True) -> Pr
         sums[history.label] = mix.Totals(
             *(step_s * (each.fillna(0) if each.notna().any() else each).to_numpy(np.float64) for each in amounts)
         )
-    clock = Clock(history.start_unix_s - step_s if dated else None, asked.zone)
+    clock = Clock(history.start_unix_s - step_s if dated else None, scope.zone)
     figures |= {"source": history.source, "notes": notes}
-    return _profile(flow, clock, asked, round(float(np.nansum(rates)) * step_s), sums, 0, left_out, figures)
+    return _profile(flow, clock, scope, round(float(np.nansum(rates)) * step_s), sums, 0, left_out, figures)
 
 
-def _span(asked: Asked, duration_s: float) -> Span:
-    span = asked.window if isinstance(asked.window, Span) else Span(0.0, duration_s)
+def _span(scope: Scope, duration_s: float) -> Span:
+    span = scope.window if isinstance(scope.window, Span) else Span(0.0, duration_s)
     if span.start_s and span.start_s >= duration_s:
         raise InputError(f"--window starts past the end: the traffic lasts {format_duration(duration_s)}.")
     span = Span(span.start_s, min(span.end_s, duration_s))
@@ -143,7 +143,7 @@ def _span(asked: Asked, duration_s: float) -> Span:
 def _profile(
     flow: Flow,
     clock: Clock,
-    asked: Asked,
+    scope: Scope,
     requests: int,
     sums: Mapping[str, mix.Totals],
     tick_s: float,
@@ -152,7 +152,7 @@ def _profile(
 ) -> ProfileResult:
     """Adds what follows from the rate over time."""
     duration_s = flow.to_s - flow.from_s
-    stated = [place_event(row, number, flow, clock) for number, row in enumerate(asked.events, 1)]
+    stated = [place_event(row, number, flow, clock) for number, row in enumerate(scope.events, 1)]
     groups: dict[str, list[Group]] = {}
     regions: dict[str, Flow] = {}
     for label, totals in sums.items():
@@ -165,13 +165,13 @@ def _profile(
             groups[label].append(group)
     timeless = left_out | {"Rates and burstiness": "needs requests at two different times"}
     causes_by = next((label for label, totals in sums.items() if np.count_nonzero(totals.requests) > 1), None)
-    length_s = asked.window.length_s if isinstance(asked.window, Busiest) else fitted(flow, _BUSIEST_S)
+    length_s = scope.window.length_s if isinstance(scope.window, Busiest) else fitted(flow, _BUSIEST_S)
     if (busiest := flow.busiest(length_s)) is None:
         left_out["Busiest window"] = levels.too_coarse(flow) if length_s < flow.step_s else "no such window is whole"
     peaks = levels.peaks(flow, left_out)
     baseline_rps, baseline_window_s = levels.baseline(flow, left_out)
     days = levels.days(flow, clock, peaks["1h"], left_out)
-    if days.hour_of_day_rps and not clock.dated:
+    if days and not clock.dated:
         figures["notes"].append("The traffic has no dates, so hours and days count from its start, in no time zone.")
     uneven = burstiness(flow, requests, tick_s, left_out)
     seasonal, forecast = seasons(flow, clock, causes_by, left_out)
@@ -193,7 +193,7 @@ def _profile(
         events=events,
         series=levels.series(flow, forecast),
         left_out=left_out if duration_s else timeless,
-        **msgspec.structs.asdict(days),
+        **days,
         **figures,
     )
     return msgspec.structs.replace(profile, answer=_answer(profile))

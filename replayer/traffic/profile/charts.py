@@ -9,14 +9,13 @@ import numpy as np
 
 from replayer.core.text import printable
 from replayer.core.units import DAY_S, HOUR_S, format_duration
-from replayer.report.charts.drawing import BLUE, GREY, INK, ORANGE, RED, SKY, chart, drawn, layered
-from replayer.report.charts.frame import WIDE_PX
+from replayer.report.charts.drawing import BLUE, GREY, INK, ORANGE, RED, SKY, chart, drawn, layered, lines
 from replayer.traffic.profile.levels import ROUND_STEPS_S
 from replayer.traffic.profile.result import ProfileResult, RateSeries, Values
 from replayer.traffic.profile.tables import clock_of
 
 _MOST_POINTS = 720
-_SMALL_PX = 460
+_SMALL_PX, _TICK_PX = 460, 86
 _TICKS_S = (*ROUND_STEPS_S, *(days * DAY_S for days in (2, 7, 14, 28, 91, 364)))
 _KEY = {"Recorded": BLUE, "Forecast's upper bound": SKY, "Burst": RED, "Event": ORANGE}
 
@@ -26,23 +25,23 @@ def _axis(ticks: list[float], labels: list[str], title: str | None) -> alt.Axis:
     return alt.Axis(values=ticks, tickCount=100, labelExpr=expression, title=title, grid=False, labelFlush=False)
 
 
-def _time_axis(profile: ProfileResult, from_s: float, to_s: float) -> alt.Axis:
+def _time_axis(profile: ProfileResult, from_s: float, to_s: float, width_px: int) -> alt.Axis:
     """Labelled here, since Vega knows only UTC and the machine's own zone."""
     clock = clock_of(profile)
-    step_s = next(step_s for step_s in _TICKS_S if 9 * step_s >= to_s - from_s)
+    step_s = next((step_s for step_s in _TICKS_S if width_px // _TICK_PX * step_s >= to_s - from_s), _TICKS_S[-1])
     first_s = from_s + -(float(clock.local_s(np.array([from_s]))[0])) % min(step_s, DAY_S)
     ticks_s = np.arange(first_s, to_s, step_s)
     if step_s > HOUR_S:  # back on to round hours, after a change of the clocks
         ticks_s -= (clock.local_s(ticks_s) + HOUR_S) % min(step_s, DAY_S) - HOUR_S
     ticks = [float(round(tick_s, 3)) for tick_s in ticks_s]
     if not clock.dated:
-        return _axis(ticks, [clock.told(tick_s) for tick_s in ticks], "From the start")
-    told = [clock.told(tick_s + 0.5).split() for tick_s in ticks]
+        return _axis(ticks, [clock.text(tick_s) for tick_s in ticks], "From the start")
+    moments = [clock.text(tick_s + 0.5).split() for tick_s in ticks]
     labels = [
         f"{day} {date[5:]}" if step_s >= DAY_S else time if step_s < 60 else f"{day} {time[:5]}"
-        for day, date, time in told
+        for day, date, time in moments
     ]
-    return _axis(ticks, labels, f"{profile.time_zone}, from {clock.told(from_s)[4:14]}")
+    return _axis(ticks, labels, f"{profile.time_zone}, from {clock.text(from_s)[4:14]}")
 
 
 def _points(series: RateSeries, values: Values, merged: int) -> list[dict[str, Any]]:
@@ -54,7 +53,7 @@ def _points(series: RateSeries, values: Values, merged: int) -> list[dict[str, A
 
 
 @drawn
-def rate_chart(profile: ProfileResult) -> alt.VConcatChart:
+def rate_chart(profile: ProfileResult, width_px: int) -> alt.VConcatChart:
     assert profile.series
     series = profile.series
     merged, to_s = math.ceil(len(series.rate_rps) / _MOST_POINTS), series.start_s + profile.duration_s
@@ -62,7 +61,7 @@ def rate_chart(profile: ProfileResult) -> alt.VConcatChart:
     named |= {"Output tokens/s": series.output_tokens_per_s}
     shown = {title: values for title, values in named.items() if values}
     x = alt.X("s:Q", scale=alt.Scale(domain=[series.start_s, to_s], nice=False))
-    x = x.axis(_time_axis(profile, series.start_s, to_s))
+    x = x.axis(_time_axis(profile, series.start_s, to_s, width_px))
     bursts = [{"s": b.start_s + b.length_s / 2, "v": b.rate_rps} for b in getattr(profile.seasons, "bursts", ())]
     events = [{"s": e.start_s, "to": e.end_s, "name": printable(e.name, 24)} for e in profile.events]
     keys = [name for name, has in zip(_KEY, (True, series.forecast_high_rps, bursts, events), strict=True) if has]
@@ -83,25 +82,27 @@ def rate_chart(profile: ProfileResult) -> alt.VConcatChart:
         if not panels and events:
             spans = chart(events).mark_rect(opacity=0.3).encode(x=at, x2=alt.X2("to:Q"), color=keyed("Event"))
             names = chart(events).mark_text(y=-7, fontSize=11, color=INK).encode(x=at, text=alt.Text("name:N"))
-            layers = [spans, *layers, *[names] * (len(events) <= 8)]
+            layers = [spans, *layers, names] if len(events) <= 8 else [spans, *layers]
         if not panels and bursts:
             layers.append(chart(bursts).mark_circle(size=45, opacity=1).encode(x=at, y=y, color=keyed("Burst")))
-        panels.append(layered(layers, WIDE_PX, 80 if panels else 190))
+        panels.append(layered(layers, width_px, 80 if panels else 190))
     subtitle = f"Means over {format_duration(merged * series.step_s)}."
     if bursts and profile.seasons:
         subtitle += f" A burst is drawn at its busiest {format_duration(profile.seasons.window_s)}."
-    return alt.VConcatChart(vconcat=panels, title=alt.TitleParams("Rates over time", subtitle=subtitle, offset=12))
+    return alt.VConcatChart(
+        vconcat=panels, title=alt.TitleParams("Rates over time", subtitle=lines(subtitle, width_px, 12), offset=12)
+    )
 
 
 @drawn
-def lengths_chart(profile: ProfileResult) -> alt.Chart:
+def lengths_chart(profile: ProfileResult, width_px: int) -> alt.Chart:
     rows = [
         {"side": side.replace("_", " ").capitalize(), "tokens": edge, "share": share}
         for side, histogram in profile.histograms.items()
         for edge, share in zip(histogram.up_to_tokens, np.cumsum(histogram.shares).tolist(), strict=True)
         if edge
     ]
-    lines: alt.Chart = (
+    curves: alt.Chart = (
         chart(rows)
         .mark_line(point=True, strokeWidth=1.5)
         .encode(
@@ -110,12 +111,13 @@ def lengths_chart(profile: ProfileResult) -> alt.Chart:
             color=alt.Color("side:N", scale=alt.Scale(range=[BLUE, ORANGE])),
         )
     )
-    lines.title, lines.width, lines.height = "Requests with at most this many tokens", _SMALL_PX, 170
-    return lines
+    curves.title = "Requests with at most this many tokens"
+    curves.width, curves.height = min(width_px, _SMALL_PX), 170
+    return curves
 
 
 @drawn
-def dispersion_chart(profile: ProfileResult) -> alt.LayerChart:
+def dispersion_chart(profile: ProfileResult, width_px: int) -> alt.LayerChart:
     rows = [{"s": scale.window_s, "index": max(scale.index, 0.01)} for scale in profile.burstiness.dispersion]
     ticks, indexes = [row["s"] for row in rows], [1, *(row["index"] for row in rows)]
     powers = range(math.floor(math.log10(min(indexes) / 1.1)), math.ceil(math.log10(max(indexes) * 1.1)) + 1)
@@ -131,4 +133,4 @@ def dispersion_chart(profile: ProfileResult) -> alt.LayerChart:
         chart(rows).mark_line(point={"color": BLUE}, color=BLUE, strokeWidth=1.5).encode(x=x, y=y),
     ]
     title = alt.TitleParams("Index of dispersion", subtitle="The dashed line is Poisson traffic.")
-    return alt.LayerChart(layer=layers, width=_SMALL_PX, height=150, title=title)
+    return alt.LayerChart(layer=layers, width=min(width_px, _SMALL_PX), height=150, title=title)

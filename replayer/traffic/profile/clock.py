@@ -1,29 +1,15 @@
 """From a trace's seconds to the time on the wall."""
 
 from dataclasses import dataclass
-from datetime import datetime
-from zoneinfo import ZoneInfo, available_timezones
+from datetime import datetime, tzinfo
 
 import numpy as np
 import pandas as pd
 
-from replayer.core.errors import InputError, suggest
 from replayer.core.tables import Floats
 from replayer.core.units import DAY_S, HOUR_S
 
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
-
-
-def find_zone(name: str) -> ZoneInfo:
-    try:
-        return ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
-        zones = {zone.lower(): zone for zone in available_timezones()}
-    if name.lower() in zones:
-        return ZoneInfo(zones[name.lower()])
-    hint = suggest(name, zones)
-    hint = hint if hint.startswith("Did") else "Name one such as UTC or Europe/Berlin."
-    raise InputError(f"--time-zone: {name!r} is not a time zone. {hint}")
 
 
 @dataclass(frozen=True)
@@ -31,7 +17,7 @@ class Clock:
     """Without dates, the trace's start stands for the midnight that begins day 1."""
 
     start_unix_s: float | None
-    zone: ZoneInfo
+    zone: tzinfo
 
     @property
     def dated(self) -> bool:
@@ -49,7 +35,7 @@ class Clock:
         wall = moments.tz_convert(self.zone).tz_localize(None).to_numpy("datetime64[s]")
         return wall.astype(np.float64) + 3 * DAY_S  # 1970 began on a Thursday
 
-    def told(self, time_s: float) -> str:
+    def text(self, time_s: float) -> str:
         if self.start_unix_s is not None:
             return f"{datetime.fromtimestamp(self.start_unix_s + time_s, self.zone):%a %Y-%m-%d %H:%M:%S}"
         parts = zip((time_s // DAY_S, time_s // HOUR_S % 24, time_s // 60 % 60, time_s // 1 % 60), "dhms", strict=True)

@@ -43,7 +43,7 @@ def place_event(row: Mapping[str, str], number: int, flow: Flow, clock: Clock) -
         raise InputError(f"{what}: it must end at least a second after it starts.")
     if end_s <= flow.from_s or start_s > flow.to_s - 1:
         raise InputError(
-            f"{what}: it is outside the traffic, which runs from {clock.told(flow.from_s)} to {clock.told(flow.to_s)}."
+            f"{what}: it is outside the traffic, which runs from {clock.text(flow.from_s)} to {clock.text(flow.to_s)}."
             + f" Times with no zone are read in {clock.zone}; --time-zone changes that." * clock.dated
         )
     return Stated(name, max(start_s, flow.from_s), min(end_s, flow.to_s))

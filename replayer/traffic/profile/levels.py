@@ -11,7 +11,7 @@ from replayer.core.tables import Floats
 from replayer.core.units import DAY_S, HOUR_S, format_duration, parse_duration
 from replayer.traffic.profile.clock import Clock
 from replayer.traffic.profile.flow import SIDES, Flow, Samples, fitted, grid
-from replayer.traffic.profile.result import Days, LeftOut, Peaks, RateSeries, Values
+from replayer.traffic.profile.result import LeftOut, Peaks, RateSeries, Values
 
 PEAK_WINDOWS = ("10s", "1m", "5m", "15m", "1h")
 ROUND_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, DAY_S)
@@ -64,10 +64,11 @@ def wall_grid(flow: Flow, clock: Clock) -> Floats:
     return grid(flow, fitted(flow, WINDOW_S), skip_s)
 
 
-def days(flow: Flow, clock: Clock, peak_hour_rps: float | None, left_out: LeftOut) -> Days:
+def days(flow: Flow, clock: Clock, peak_hour_rps: float | None, left_out: LeftOut) -> dict[str, Any]:
+    """The fields of a profile that need a whole day."""
     if flow.to_s - flow.from_s < 0.99 * DAY_S or flow.step_s > HOUR_S:
         left_out[_DAILY] = too_coarse(flow) if flow.step_s > HOUR_S else too_short(flow, DAY_S)
-        return Days()
+        return {}
     edges_s = wall_grid(flow, clock)
     rates = pd.Series(flow.rates(edges_s))
     hours = (clock.local_s((edges_s[1:] + edges_s[:-1]) / 2) // HOUR_S).astype(np.int64)
@@ -81,12 +82,12 @@ def days(flow: Flow, clock: Clock, peak_hour_rps: float | None, left_out: LeftOu
         left_out["Peak multiplier"] = "needs a busiest hour, and samples from every hour of the day"
     if over_valley is None:
         left_out["Peak over valley"] = "the quietest hour has no request" if peak_hour_rps else "no hour is whole"
-    return Days(
-        peak_multiplier=multiplier,
-        peak_over_valley=over_valley,
-        hour_of_day_rps=listed(day),
-        hour_of_week_rps=[listed(row) for row in week.reshape(7, 24)],
-    )
+    return {
+        "peak_multiplier": multiplier,
+        "peak_over_valley": over_valley,
+        "hour_of_day_rps": listed(day),
+        "hour_of_week_rps": [listed(row) for row in week.reshape(7, 24)],
+    }
 
 
 def series(flow: Flow, forecast: Mapping[str, Samples]) -> RateSeries | None:

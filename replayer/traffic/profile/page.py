@@ -1,67 +1,65 @@
-"""A profile, as a page."""
+"""A profile, as people read it."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
-from markupsafe import Markup
+from importlib import import_module
 
 from replayer.core.units import format_duration, format_number as number
-from replayer.report.charts.drawing import Spec, svg
-from replayer.report.document import Figure
-from replayer.report.html import render
+from replayer.report.document import Block, Bullets, Chart, ChartRow, Document, Figure, Only, Spec, Text
 from replayer.traffic.profile import tables
-from replayer.traffic.profile.charts import dispersion_chart, lengths_chart, rate_chart
 from replayer.traffic.profile.result import ProfileResult
 
 
-class _Cell(NamedTuple):
-    text: str
-    depth: float  # of its colour, from 0 to 1
+def describe_profile(profile: ProfileResult) -> Document:
+    def chart(description: str, function: str, *, resizes: bool = False) -> Chart:
+        def draw(width_px: int) -> Spec:
+            spec: Spec = getattr(import_module("replayer.traffic.profile.charts"), function)(profile, width_px)
+            return spec
+
+        return Chart(description, draw, resizes)
+
+    has_rates = profile.series and len(profile.series.rate_rps) > 1
+    has_dispersion = len(profile.burstiness.dispersion) > 1
+    blocks: list[Block | None] = [
+        chart("Rates against time", "rate_chart", resizes=True) if has_rates else None,
+        tables.rates(profile),
+        tables.peaks(profile),
+        tables.busiest(profile),
+        *tables.week(profile),
+        *tables.seasons(profile),
+        *tables.events(profile),
+        tables.lengths(profile),
+        tables.prompts(profile),
+        ChartRow([chart("The distributions of lengths", "lengths_chart")]) if profile.histograms else None,
+        *tables.mix(profile),
+        *tables.burstiness(profile),
+        ChartRow([chart("The index of dispersion, by window", "dispersion_chart")]) if has_dispersion else None,
+        Bullets("Not measured", [f"{name}: {reason}." for name, reason in profile.left_out.items()]),
+        Bullets("Notes", profile.notes, "Note"),
+    ]
+    closing = "Next: to give these lengths a rate, name the file under `lengths_from` in a scenario."
+    if command := profile.next_command:
+        closing = f"Next, with --url for your own server: {command}"
+        purpose = "This finds how much of this traffic a simulated replica can take. Add --url for your own server."
+        blocks.append(Only("page", [Text(command, "Next", "code"), Text(purpose, style="quiet")]))
+    return Document(
+        kind="Profile",
+        subject=profile.source,
+        answer=profile.answer,
+        figures=_figures(profile),
+        blocks=blocks,
+        footer=f"Made at {profile.manifest.created} with replayer {profile.manifest.versions['replayer']}.",
+        closing=closing,
+    )
 
 
 def _figures(profile: ProfileResult) -> list[Figure]:
-    figures = [Figure("Mean rate", number(profile.rate_rps), "req/s", f"{profile.requests:,} requests")]
+    figures = [Figure("Mean rate", number(profile.rate_rps), "requests/s", f"{profile.requests:,} requests")]
     if profile.peak_multiplier:
         figures.append(Figure("Peak multiplier", tables.times(profile.peak_multiplier), "", "Busiest hour over mean"))
     elif (busiest := profile.busiest) and busiest.rate_rps and profile.rate_rps:
         remark = f"{tables.times(busiest.rate_rps / profile.rate_rps)} the mean"
         figures.append(
-            Figure(f"Busiest {format_duration(busiest.length_s)}", number(busiest.rate_rps), "req/s", remark)
+            Figure(f"Busiest {format_duration(busiest.length_s)}", number(busiest.rate_rps), "requests/s", remark)
         )
     for name, side in ("Median prompt", profile.input_tokens), ("Median answer", profile.output_tokens):
         figures.append(Figure(name, number(side.p50), "tokens", f"p99 {number(side.p99)}"))
     return [figure for figure in figures if figure.value != "-"]
-
-
-def _week(profile: ProfileResult) -> dict[str, list[_Cell]]:
-    week = profile.hour_of_week_rps or []
-    top = max((rate for day in week for rate in day if rate), default=1)
-    return {
-        name: [_Cell("-" if rate is None else f"{100 * rate / top:.0f}", (rate or 0) / top) for rate in day]
-        for name, day in zip(tables.clock_of(profile).days, week, strict=False)
-        if any(rate is not None for rate in day)
-    }
-
-
-def profile_page(profile: ProfileResult) -> str:
-    def picture(wanted: object, chart: Callable[[ProfileResult], Spec]) -> Markup | None:
-        return Markup(svg(chart(profile))) if wanted else None
-
-    return render(
-        "profile.html",
-        simulated=False,
-        result=profile,
-        subject=profile.source,
-        figures=_figures(profile),
-        rate_chart=picture(profile.series and len(profile.series.rate_rps) > 1, rate_chart),
-        lengths_chart=picture(profile.histograms, lengths_chart),
-        dispersion_chart=picture(len(profile.burstiness.dispersion) > 1, dispersion_chart),
-        week=_week(profile),
-        week_top=number(max((rate for day in profile.hour_of_week_rps or () for rate in day if rate), default=None)),
-        levels=[tables.rates(profile), tables.peaks(profile), tables.busiest(profile)],
-        happenings=[*tables.seasons(profile), *tables.events(profile)],
-        lengths=[tables.lengths(profile), tables.prompts(profile)],
-        mix=tables.mix(profile),
-        burstiness=tables.burstiness(profile),
-        left_out=tables.left_out(profile),
-    )

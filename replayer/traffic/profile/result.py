@@ -1,10 +1,10 @@
 """A profile, as it is stored. Times count from the trace's first arrival; what is unknown is None."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Struct, field
 
-from replayer.core.records import FORMAT, Origin
+from replayer.core.records import FORMAT, Origin, Result
 
 Values = list[float | None]
 Peaks = dict[str, float | None]  # requests/s, by the window's length
@@ -56,13 +56,6 @@ class RateSeries(Struct, frozen=True):
     output_tokens_per_s: Values | None
     forecast_rps: Values | None
     forecast_high_rps: Values | None
-
-
-class Days(Struct, frozen=True, kw_only=True):
-    peak_multiplier: float | None = None
-    peak_over_valley: float | None = None
-    hour_of_day_rps: Values | None = None
-    hour_of_week_rps: list[Values] | None = None  # from Monday, or from the first day of a trace with no dates
 
 
 class Scale(Struct, frozen=True):
@@ -151,7 +144,9 @@ class ProfileManifest(Origin, frozen=True, kw_only=True):
     settings: dict[str, str] = field(default_factory=dict)
 
 
-class ProfileResult(Days, frozen=True, kw_only=True):
+class ProfileResult(Result, frozen=True, kw_only=True):
+    described_by: ClassVar[str] = "traffic.profile.page:describe_profile"
+
     format: int = FORMAT
     kind: Literal["profile"] = "profile"
     simulated: bool = False
@@ -173,11 +168,15 @@ class ProfileResult(Days, frozen=True, kw_only=True):
     busiest: Window | None
     busiest_by_tokens: Window | None
     peak_rps: Peaks
+    peak_multiplier: float | None = None
+    peak_over_valley: float | None = None
+    hour_of_day_rps: Values | None = None
+    hour_of_week_rps: list[Values] | None = None  # from Monday, or from the first day of a trace with no dates
     baseline_rps: float | None
     baseline_window_s: float | None
     groups: dict[str, list[Group]]  # by label
     streaming_share: float | None = None
-    token_buckets: list[Group] = []
+    token_buckets: list[Group] = field(default_factory=list)
     long_prompts: Group | None = None
     prefix_hit_rate: float | None = None
     burstiness: Burstiness

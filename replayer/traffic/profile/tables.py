@@ -4,17 +4,18 @@ from collections.abc import Callable, Sequence
 
 from replayer.core.text import printable
 from replayer.core.units import format_duration, format_number as number, parse_duration
-from replayer.report.document import Table
+from replayer.report.document import Only, Table
 from replayer.report.wording import latency, percent
-from replayer.traffic.profile.clock import Clock, find_zone
+from replayer.traffic.options import parse_zone
+from replayer.traffic.profile.clock import Clock
 from replayer.traffic.profile.mix import LONG_TOKENS
-from replayer.traffic.profile.result import Cause, Group, ProfileResult, Spread
+from replayer.traffic.profile.result import Cause, Group, ProfileResult, Spread, Values
 
 _NAME_LETTERS = 40
 
 
 def clock_of(profile: ProfileResult) -> Clock:
-    return Clock(profile.start_unix_s, find_zone(profile.time_zone or "UTC"))
+    return Clock(profile.start_unix_s, parse_zone(profile.time_zone or "UTC"))
 
 
 def times(factor: float | None) -> str:
@@ -60,12 +61,40 @@ def peaks(profile: ProfileResult) -> Table:
 def busiest(profile: ProfileResult) -> Table:
     windows = {"By requests": profile.busiest, "By tokens": profile.busiest_by_tokens}
     rows = [
-        [name, clock_of(profile).told(w.start_s), f"{w.start_s:,.3f}", f"{w.requests:,}", number(w.tokens)]
+        [name, clock_of(profile).text(w.start_s), f"{w.start_s:,.3f}", f"{w.requests:,}", number(w.tokens)]
         for name, w in windows.items()
         if w
     ]
     title = f"The busiest {_lasting(profile.busiest.length_s if profile.busiest else None)}"
     return Table(title, ["", _when(profile), "Offset, s", "Requests", "Tokens"], rows, (0, 1))
+
+
+def week(profile: ProfileResult) -> list[Only]:
+    """A heat map on the page. The terminal gets a digit an hour, which needs neither colour nor Unicode."""
+    named = zip(clock_of(profile).days, profile.hour_of_week_rps or (), strict=False)
+    days = {name: day for name, day in named if any(rate is not None for rate in day)}
+    top_rps = max((rate for day in days.values() for rate in day if rate), default=1)
+    title = f"Hour of the week ({profile.time_zone or 'from the start'})"
+
+    def scaled(rates_rps: Values, top: int) -> list[str]:
+        return ["-" if rate is None else str(round(top * rate / top_rps)) for rate in rates_rps]
+
+    heat_map = Table(
+        title,
+        ["", *map(str, range(24))],
+        [[name, *scaled(day, 100)] for name, day in days.items()],
+        note=f"Each hour's mean rate, as a percentage of the highest: {number(top_rps)} requests/s. "
+        "A dash is an hour with no record.",
+        shades=[[(rate or 0) / top_rps for rate in day] for day in days.values()],
+    )
+    starts = range(0, 24, 3)
+    digits = Table(
+        title,
+        ["", *(f"{hour:02d}:00" for hour in starts)],
+        [[name, *(" ".join(scaled(day[hour : hour + 3], 9)) for hour in starts)] for name, day in days.items()],
+        note=f"Each digit is one hour, from 0 for idle to 9 for {number(top_rps)} requests/s.",
+    )
+    return [Only("page", [heat_map]), Only("text", [digits])]
 
 
 def lengths(profile: ProfileResult) -> Table:
@@ -150,7 +179,7 @@ def _caused(profile: ProfileResult, title: str, columns: list[str], rows: list[l
 def seasons(profile: ProfileResult) -> list[Table]:
     if not (found := profile.seasons):
         return []
-    told, zone = clock_of(profile).told, f" ({profile.time_zone})" if profile.time_zone else ""
+    told, zone = clock_of(profile).text, f" ({profile.time_zone})" if profile.time_zone else ""
     recurring = [
         [p.days, p.from_time, p.to_time, number(p.rate_rps), times(p.multiplier), _blamed(p.causes)]
         for p in found.peaks
@@ -210,7 +239,3 @@ def events(profile: ProfileResult) -> list[Table]:
         Table(f"Events by {printable(profile.causes_by or '')}", ["", "Share of the extra requests"], causes, (0, 1)),
         Table("Scenarios that replay them", ["", ""], [[n, e.scenario] for n, e in named if e.scenario], (0, 1)),
     ]
-
-
-def left_out(profile: ProfileResult) -> list[str]:
-    return [f"{name}: {reason}." for name, reason in profile.left_out.items()]

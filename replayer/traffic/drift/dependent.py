@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from replayer.core.tables import Floats
-from replayer.traffic.taylor import Confidence, cusum_range
+from replayer.traffic.drift.taylor import Confidence, cusum_range
 
 _MOST_BLOCKS = 200
 _SIMULATED, _KEPT = 10_000, 1100

@@ -1,4 +1,4 @@
-"""Watch a series as it grows: a CUSUM of its surprises, tuned to a wanted time between false alarms."""
+"""WatchState a series as it grows: a CUSUM of its surprises, tuned to a wanted time between false alarms."""
 
 import hashlib
 from typing import Literal
@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from replayer.core.errors import InputError
 from replayer.core.history import Series
 from replayer.core.tables import Floats
-from replayer.traffic.changes import find_changes, places_of
-from replayer.traffic.cycles import Cycle
+from replayer.traffic.drift.changes import find_changes, places_of
+from replayer.traffic.drift.cycles import Cycle
 
 Kind = Literal["online", "window"]
 _FEWEST = 30
@@ -19,7 +19,7 @@ _CLIP = 4  # deviations: one spike is no shift
 _RUNS, _LONGEST_RUN = 600, 2000
 
 
-class Watch(Struct, frozen=True, kw_only=True):
+class WatchState(Struct, frozen=True, kw_only=True):
     """What is kept between calls."""
 
     format: int = 1
@@ -76,7 +76,7 @@ def _digest(values: Floats) -> str:
     return hashlib.sha256(values[-20:].tobytes()).hexdigest()[:16]
 
 
-def begin(series: Series, kind: Kind, points_between: float, shift: float) -> Watch:
+def begin(series: Series, kind: Kind, points_between: float, shift: float) -> WatchState:
     """Learn the usual level from what follows the series' last sure change. `shift` is a share of that level."""
     found = find_changes(series, 0.99)
     steady = found.rows >= (found.changes[-1].index if found.changes else 0)
@@ -94,7 +94,7 @@ def begin(series: Series, kind: Kind, points_between: float, shift: float) -> Wa
     sigma, level = float(surprises.std() * np.sqrt(1 + 2 / (cycles - 1))), float(found.level[-1])
     slack = float(np.clip(shift * abs(level) * (1 - phi) / sigma / 2, 0.1, 1))
     window = int(np.clip(2 / slack**2, 8, 100))
-    return Watch(
+    return WatchState(
         name=series.name,
         kind=kind,
         step_s=found.step_s,
@@ -113,7 +113,7 @@ def begin(series: Series, kind: Kind, points_between: float, shift: float) -> Wa
     )
 
 
-def go_on(watch: Watch, series: Series) -> tuple[Watch, int, list[Alarm]]:
+def update(watch: WatchState, series: Series) -> tuple[WatchState, int, list[Alarm]]:
     """Takes in the points that it has not seen, and counts them. The sums start again after an alarm."""
     if series.name != watch.name or (series.unix_s is None) != (watch.step_s is None):
         raise InputError(f"This watch is on {watch.name}, not on this {series.name}. Name another file for --watch.")

@@ -9,9 +9,9 @@ from msgspec import Struct
 from replayer.core.errors import InputError
 from replayer.core.history import Series
 from replayer.core.tables import Floats, Ints
-from replayer.traffic import taylor
-from replayer.traffic.cycles import Cycle, find_period, fit_cycle
-from replayer.traffic.dependent import block_length, by_simulation, despiked, looks_dependent
+from replayer.traffic.drift import taylor
+from replayer.traffic.drift.cycles import Cycle, find_period, fit_cycle
+from replayer.traffic.drift.dependent import block_length, by_simulation, despiked, looks_dependent
 
 Method = Literal["auto", "taylor", "dependent"]
 MOST_POINTS = 2_000_000

@@ -10,12 +10,12 @@ from msgspec import Struct
 from replayer.core.errors import InputError
 from replayer.core.tables import Flags, Floats, Trace
 from replayer.core.units import DAY_S, HOUR_S, format_duration
-from replayer.traffic.binned import Binned
-from replayer.traffic.changes import Change, Found
+from replayer.traffic.drift.binned import Binned
+from replayer.traffic.drift.changes import Change, Found
 from replayer.traffic.profile.flow import heaviest
 
 
-class Period(Struct, frozen=True, kw_only=True):
+class PeriodTraffic(Struct, frozen=True, kw_only=True):
     duration_s: float
     rate_rps: float
     total_tokens_per_s: float | None
@@ -26,17 +26,18 @@ class Period(Struct, frozen=True, kw_only=True):
     gap_cv: float | None
 
 
-class Fleet(NamedTuple):
+class FleetCapacity(NamedTuple):
     replicas: int
     watermark_rps: float  # of one replica
-    tokens: tuple[float, float] | None  # of a mean prompt and answer, when that was measured
+    tokens: tuple[float, float] | None = None  # of a mean prompt and answer, when that was measured
+    simulated: bool = False
 
 
 class Since(Struct, frozen=True, kw_only=True):
     date: str
     tenant: str | None
-    before: Period
-    after: Period
+    before: PeriodTraffic
+    after: PeriodTraffic
     change: Change | None  # the one nearest the date
     growth: float | None  # of the rate, like with like
     growth_interval: tuple[float, float] | None
@@ -55,7 +56,7 @@ def _busiest(rates: Floats, width: int) -> float:
     return float((sums[width:] - sums[:-width]).max() / width)
 
 
-def _period(binned: Binned, part: slice, trace: Trace | None, window_s: float) -> Period:
+def _period(binned: Binned, part: slice, trace: Trace | None, window_s: float) -> PeriodTraffic:
     rates, times_s, step_s = binned.rates.iloc[part], binned.times_s[part], binned.step_s
     means, requests = rates.mean().to_dict(), rates["requests"].to_numpy()
     tokens = means.get("input_tokens", math.nan) + means.get("output_tokens", math.nan)
@@ -73,7 +74,7 @@ def _period(binned: Binned, part: slice, trace: Trace | None, window_s: float) -
         return float(f"{above / below:.6g}") if below and math.isfinite(above / below) else None
 
     daily = len(rates) * step_s >= DAY_S and step_s <= HOUR_S
-    return Period(
+    return PeriodTraffic(
         duration_s=len(rates) * step_s,
         rate_rps=figure(means["requests"]) or 0.0,
         total_tokens_per_s=figure(tokens),
@@ -113,7 +114,13 @@ def _growth(before: Floats, after: Floats) -> tuple[float | None, tuple[float, f
 
 
 def before_and_after(
-    binned: Binned, trace: Trace | None, rate: Found, date: str, since_s: float, window_s: float, fleet: Fleet | None
+    binned: Binned,
+    trace: Trace | None,
+    rate: Found,
+    date: str,
+    since_s: float,
+    window_s: float,
+    fleet: FleetCapacity | None,
 ) -> Since:
     """`rate` is what was found in the rate of all requests."""
     cut = int(np.searchsorted(binned.times_s, since_s - binned.step_s / 2))

@@ -8,7 +8,7 @@ import pandas as pd
 
 from replayer.core.tables import Floats, Ints
 from replayer.core.units import DAY_S
-from replayer.traffic.taylor import levels
+from replayer.traffic.drift.taylor import levels
 
 _DAYS = (24, 48, 96, 144, 288, 1440)  # the points in a day at the usual steps
 

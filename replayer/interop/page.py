@@ -1,12 +1,12 @@
-"""Other tools' summaries, as tables and as files."""
+"""Other tools' summaries, as people read them."""
 
 import csv
 import io
+from functools import partial
 
 from replayer.core.units import format_number
 from replayer.interop.summaries import SummaryResult, load_text
-from replayer.report.document import Table
-from replayer.report.files import Makers, result_json
+from replayer.report.document import EXIT_CODES, WIDE_PX, Chart, Document, Only, Spec, Table, Text
 from replayer.report.wording import METRICS, latency
 
 LATENCIES = ("ttft", "tpot", "itl", "e2e")
@@ -17,7 +17,31 @@ _TOTALS = (
 )
 
 
-def summary_tables(result: SummaryResult) -> list[Table]:
+def describe_summary(result: SummaryResult) -> Document:
+    has_curve = sum(any(getattr(point, f"{metric}_ms") for metric in LATENCIES) for point in result.curve) > 1
+    models = dict.fromkeys(point.model for point in result.curve if point.model)
+    labels = (f"{key}: {value}" for key, value in result.manifest.labels.items())
+    files = {}
+    if len(result.curve) > 1:
+        files["curve.csv"] = partial(_curve_csv, result)
+    if has_curve:
+        files["curve.png"] = partial(_curve_png, result)
+    return Document(
+        kind="Imported summary",
+        subject=", ".join([result.manifest.name, *models, *labels]),
+        answer=result.answer,
+        outcome=result.verdict or "",
+        exit_code=EXIT_CODES[result.verdict or "pass"],
+        blocks=[
+            Only("page", [Text(" ".join(result.notes))]),
+            Chart("Latency against load", partial(_chart, result)) if has_curve else None,
+            *_tables(result),
+        ],
+        files=files,
+    )
+
+
+def _tables(result: SummaryResult) -> list[Table]:
     models = len({point.model for point in result.curve}) > 1
     loads = [f"{point.model}: {load_text(point)}" if models else load_text(point) for point in result.curve]
     totals = [
@@ -50,19 +74,6 @@ def summary_tables(result: SummaryResult) -> list[Table]:
     ]
 
 
-def summary_reports(result: SummaryResult) -> Makers:
-    makers = {"result.json": lambda: result_json(result)}
-    if len(result.curve) > 1:
-        makers["curve.csv"] = lambda: _curve_csv(result)
-    if _has_curve(result):
-        makers["curve.png"] = lambda: _curve_png(result)
-    return makers | {"report.html": lambda: _page(result)}
-
-
-def _has_curve(result: SummaryResult) -> bool:
-    return sum(any(getattr(point, f"{metric}_ms") for metric in LATENCIES) for point in result.curve) > 1
-
-
 def _curve_csv(result: SummaryResult) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -73,31 +84,13 @@ def _curve_csv(result: SummaryResult) -> bytes:
     return text.getvalue().encode()
 
 
+def _chart(result: SummaryResult, width_px: int) -> Spec:
+    from replayer.interop.chart import summary_chart
+
+    return summary_chart(result, width_px)
+
+
 def _curve_png(result: SummaryResult) -> bytes:
-    from replayer.interop.summaries_chart import summary_chart
     from replayer.report.charts.drawing import png
-    from replayer.report.charts.frame import WIDE_PX
 
-    return png(summary_chart(result, WIDE_PX))
-
-
-def _page(result: SummaryResult) -> bytes:
-    from markupsafe import Markup
-
-    from replayer.interop.summaries_chart import summary_chart
-    from replayer.report.charts.drawing import svg
-    from replayer.report.charts.frame import NARROW_PX, WIDE_PX
-    from replayer.report.html import render
-
-    widths_px = (WIDE_PX, NARROW_PX) if _has_curve(result) else ()
-    models = dict.fromkeys(point.model for point in result.curve if point.model)
-    labels = (f"{key}: {value}" for key, value in result.manifest.labels.items())
-    return render(
-        "summary.html",
-        simulated=False,
-        result=result,
-        subject=", ".join([result.manifest.name, *models, *labels]),
-        figures=[],
-        chart=[Markup(svg(summary_chart(result, width_px))) for width_px in widths_px],
-        tables=summary_tables(result),
-    ).encode()
+    return png(_chart(result, WIDE_PX))

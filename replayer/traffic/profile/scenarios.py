@@ -53,7 +53,7 @@ def excerpt(trace: Trace, span: Span) -> pd.DataFrame:
 
 
 def synthesised(history: History) -> str:
-    from replayer.traffic.synthesis import synthesised_scenario  # SciPy is slow to load, and a trace needs none
+    from replayer.traffic.profile.synthesis import synthesised_scenario  # SciPy is slow to load, and a trace needs none
 
     return synthesised_scenario(history)
 

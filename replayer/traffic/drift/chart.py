@@ -9,7 +9,7 @@ import pandas as pd
 from replayer.core.history import Series
 from replayer.core.text import printable
 from replayer.report.charts.drawing import BLUE, FAINT, ORANGE, RED, chart, drawn, layered
-from replayer.traffic.changes import Found
+from replayer.traffic.drift.changes import Found
 
 _MOST_POINTS = 1500
 
@@ -59,6 +59,7 @@ def series_chart(series: Series, found: Found | None, width_px: int) -> alt.VCon
         ),
     ]
     title = alt.TitleParams(
-        printable(series.name, width_px // 8), subtitle=["Bands are the 95% intervals of the shifts."] * bool(changes)
+        printable(series.name, width_px // 8),
+        subtitle=["Each band is the 95% interval for when a shift began."] if changes else [],
     )
     return alt.VConcatChart(vconcat=[layered(layers, width_px, 220)], title=title)

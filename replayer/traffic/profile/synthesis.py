@@ -16,7 +16,7 @@ from replayer.core.tables import Floats
 from replayer.core.text import printable
 from replayer.core.units import format_duration, format_number, four_digits
 from replayer.traces.buckets import LONG_TAIL
-from replayer.traffic.burstiness import BURST_LIMIT, burstiness
+from replayer.traffic.profile.arrival_cv import BURST_LIMIT, burstiness
 from replayer.workload.fit import POOR_FIT
 from replayer.workload.scenario import MAX_TOKENS
 

@@ -1,0 +1,1 @@
+"""Has traffic shifted for good, or is it noise?"""
