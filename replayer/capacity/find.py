@@ -165,7 +165,7 @@ def _virtual_steps(at: limit.Limit, prediction: Prediction, rates: Sequence[floa
     # These levels are the same in any search, so that a gate finds pairs.
     top = math.floor(2 * math.log2(0.85 * at.level))
     lower = sorted({loads.snap(2 ** (power / 2)) for power in (top - 3, top - 1, top)} - {at.level})
-    failing = min(level for level in prediction.known if level > at.level)
+    failing = min(level for level, excesses in prediction.known.items() if level > at.level and excesses.max() > 0)
     beyond = [("curve", level) for level in {loads.snap(1.4 * at.level)} if level > failing]
     if len(loads.workload.rows) > _MANY_REQUESTS:
         lower, beyond = lower[-1:], []

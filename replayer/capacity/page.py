@@ -117,7 +117,8 @@ def _diagnosed_step(result: CapacityResult) -> tuple[list[Block], Table | None]:
         return [], None
     where = f" at {format_number(step.level)} {result.axis.unit} (step {step.number})"
     charts = timelines({"": step}, simulated=result.simulated, panels=("p99 latency", "Requests"))
-    inside = [*charts, reasons.split(step, result.latency_budget, where), reasons.server(step, where)]
+    caption = Text(f"This is how the SLO was missed{where}.", "Inside the server", "quiet")
+    inside = [caption, *charts, reasons.split(step, result.latency_budget, where), reasons.server(step, where)]
     return inside, reasons.slowest(step, where)
 
 
