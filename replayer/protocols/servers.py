@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 GetJson = Callable[[str], dict[str, Any]]
 
 
-class ServerInfo(NamedTuple):
+class ServerDescription(NamedTuple):
     """What a server says of itself. The values come straight from its JSON, so they can be of any type."""
 
     version: object = None
@@ -32,7 +32,7 @@ class ServerProfile:
     owner: str | None = None
     own_api: str | None = None
     recognise: Callable[[GetJson], bool] = lambda _: False
-    describe: Callable[[GetJson], ServerInfo] = lambda _: ServerInfo()
+    describe: Callable[[GetJson], ServerDescription] = lambda _: ServerDescription()
     unlisted_model: Callable[[GetJson], object] = lambda _: None  # where /v1/models gives none
     lists_every_model: bool = True
     length_pins: tuple[str, ...] = ()  # the request fields that hold an answer to its planned length
@@ -43,12 +43,12 @@ class ServerProfile:
     metrics: Mapping[str, str] = field(default_factory=dict)
 
 
-def _describe_vllm(get: GetJson) -> ServerInfo:
+def _describe_vllm(get: GetJson) -> ServerDescription:
     note = "vLLM ignores priorities unless it was started with --scheduling-policy priority."
-    return ServerInfo(get("/version").get("version"), priority_sign=1, priority_note=note)
+    return ServerDescription(get("/version").get("version"), priority_sign=1, priority_note=note)
 
 
-def _describe_sglang(get: GetJson) -> ServerInfo:
+def _describe_sglang(get: GetJson) -> ServerDescription:
     info = get("/server_info") or get("/get_server_info")
     # A request must also fit in the KV pool. Older versions give only the longest prompt, which is 5 tokens less.
     most_input = info.get("max_req_input_len")
@@ -56,20 +56,20 @@ def _describe_sglang(get: GetJson) -> ServerInfo:
     sign, note = 1 if info.get("schedule_low_priority_values_first") is True else -1, None
     if info.get("enable_priority_scheduling") is False:
         sign, note = 0, "SGLang ignores priorities, since it was started without --enable-priority-scheduling."
-    return ServerInfo(info.get("version"), context_tokens, priority_sign=sign, priority_note=note)
+    return ServerDescription(info.get("version"), context_tokens, priority_sign=sign, priority_note=note)
 
 
-def _describe_llamacpp(get: GetJson) -> ServerInfo:
+def _describe_llamacpp(get: GetJson) -> ServerDescription:
     props = get("/props")
     defaults = props.get("default_generation_settings")
     context_tokens = defaults.get("n_ctx") if isinstance(defaults, dict) else None
-    return ServerInfo(props.get("build_info"), context_tokens, slots=props.get("total_slots"))
+    return ServerDescription(props.get("build_info"), context_tokens, slots=props.get("total_slots"))
 
 
-def _describe_tgi(get: GetJson) -> ServerInfo:
+def _describe_tgi(get: GetJson) -> ServerDescription:
     info = get("/info")
     most_input = info.get("max_input_tokens") or info.get("max_input_length")
-    return ServerInfo(info.get("version"), info.get("max_total_tokens"), most_input)
+    return ServerDescription(info.get("version"), info.get("max_total_tokens"), most_input)
 
 
 # The first row that recognises a server is its own.
@@ -150,7 +150,7 @@ _PROFILES = (
         name="ollama",
         # Other programs have one of these routes.
         recognise=lambda get: "version" in get("/api/version") and "models" in get("/api/ps"),
-        describe=lambda get: ServerInfo(get("/api/version").get("version")),
+        describe=lambda get: ServerDescription(get("/api/version").get("version")),
         lists_every_model=False,
     ),
     # An unknown server is often a gateway in front of one of the above.

@@ -12,8 +12,8 @@ from typing import Literal
 
 import anyio
 
-from replayer.client.fast import FastTransport
-from replayer.client.portable import HttpxTransport
+from replayer.client.fast_transport import FastTransport
+from replayer.client.httpx_transport import HttpxTransport
 from replayer.client.scheduler import RunControl, Scheduler
 from replayer.client.server import Server
 from replayer.client.stalls import loop_lag_ms
