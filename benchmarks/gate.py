@@ -25,10 +25,10 @@ from replayer.core.settings import Replica, Target
 from replayer.core.slo import parse_slos
 from replayer.core.tables import Plan, Run
 from replayer.core.units import format_duration
-from replayer.gate.figures import Played
-from replayer.gate.paired_runs import SEARCH_SHARE, Contest, PairedRuns, first_effort
-from replayer.gate.result import verdict_of
-from replayer.gate.rules import GateCheck, Rules
+from replayer.gate.options import Rules
+from replayer.gate.paired_runs import SEARCH_SHARE, PairedRuns, PlayPeriod, first_effort
+from replayer.gate.statistics import StepRows
+from replayer.gate.verdicts import GateCheck, verdict_of
 from replayer.replay.stress_steps import StressSteps
 from replayer.results.folder import StepFacts
 from replayer.runners.listener import Listener
@@ -79,15 +79,15 @@ def gated(seed: int, slowness: float) -> tuple[list[GateCheck], float]:
     found = capacity_result(manifest, SLOS, [], concluded, finished=True)
     runner.deadline_s = seconds - reserve_s(seconds)
 
-    def contest(slowness: float) -> Contest:
-        def play(case: str, level: float, period: Period) -> Played:
+    def player(slowness: float) -> PlayPeriod:
+        def play(case: str, level: float, period: Period) -> StepRows:
             slow[0] = slowness
             each = runner.play("case", level, period.plan, period.limit_s)
-            return Played(as_trial(each.run, StepFacts(1, each.number, "case", level, case), SLOS).step, each.run)
+            return StepRows(as_trial(each.run, StepFacts(1, each.number, "case", level, case), SLOS).step, each.run)
 
         return play
 
-    runs = PairedRuns(search, found, 1, [contest(1), contest(slowness)], [manifest] * 2, Rules(), runner.left_s)
+    runs = PairedRuns(search, found, 1, [player(1), player(slowness)], [manifest] * 2, Rules(), runner.left_s)
     return runs.run(), runner.spent_s
 
 

@@ -16,7 +16,7 @@ from replayer.core.version import __version__ as __version__
 _HOMES = {
     "capacity.calibrate": "CalibrateResult",
     "gate.result": "GateResult",
-    "compare.ranking": "CompareResult",
+    "compare.result": "CompareResult",
     "replay.restate": "RestatedResult",
     "analysis.results": "CapacityResult RunResult Step StressResult",
     "interop.summaries": "SummaryResult",
@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from replayer.capacity.command import capacity as capacity
     from replayer.capacity.simulator_commands import calibrate as calibrate, serve as serve
     from replayer.compare.command import compare as compare
-    from replayer.compare.ranking import CompareResult as CompareResult
+    from replayer.compare.result import CompareResult as CompareResult
     from replayer.core.records import Progress as Progress
     from replayer.core.tables import Trace as Trace
     from replayer.fleet.command import check_size as check_size, size as size

@@ -11,10 +11,12 @@ from replayer.capacity.options import CALIBRATE, CAPACITY, SERVE
 from replayer.cli.build import callback
 from replayer.cli.help import HelpLayout
 from replayer.cli.streams import guard_streams
+from replayer.compare.options import COMPARE
 from replayer.core.errors import ReplayerError
 from replayer.core.options import Command
 from replayer.core.text import printable
 from replayer.core.version import __version__
+from replayer.gate.options import GATE
 from replayer.interop.options import EXPORT, IMPORT
 from replayer.replay.options import REPORT, RUN, STRESS
 from replayer.traffic.options import COMPOSE, DRIFT, FIT, INIT, PROFILE
@@ -28,8 +30,8 @@ COMMANDS: tuple[Command | str, ...] = (
     PROFILE,
     DRIFT,
     # -
-    "gate",
-    "compare",
+    GATE,
+    COMPARE,
     # -
     "size",
     # -

@@ -1,118 +1,131 @@
-"""Which accelerator or configuration gives the most per dollar?"""
+"""The `compare` command."""
 
+import os
 import re
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
-import msgspec
-
+from replayer.analysis.results import CapacityResult
 from replayer.capacity.command import capacity
-from replayer.compare.alike import other_slo, other_workload
-from replayer.compare.page import compare_page
-from replayer.compare.ranking import CompareResult, Entry, rank
-from replayer.core.errors import InputError, NoAnswerError, ReplayerError, refuse_unused, suggest
+from replayer.capacity.options import CAPACITY
+from replayer.compare.comparable import mismatch
+from replayer.compare.options import COMPARE, LOAD_NAMES, SEARCH_ONLY, VARY
+from replayer.compare.ranking import Entry, rank
+from replayer.compare.result import CompareResult
+from replayer.core.errors import InputError, NoAnswerError, ReplayerError, refuse_unused
 from replayer.core.labels import parse_labels
-from replayer.core.settings import Candidate, Replica
-from replayer.core.slo import parse_slos
-from replayer.core.units import parse_duration
-from replayer.replay.reread import reread, trials_of
-from replayer.report.files import result_json, save
-from replayer.results.folder import choose_folder, find_result, free_name, is_result
+from replayer.core.options import Given
+from replayer.core.settings import Candidate
+from replayer.core.units import DEFAULT_CURRENCY, parse_duration
+from replayer.replay.reread import open_result
+from replayer.report.files import save_result
+from replayer.results.folder import ResultSource, choose_folder, free_name, is_result
 from replayer.runners.listener import Listener
-from replayer.runners.settings import CapacityOptions, LoadOptions, given_options, replica_keys, settings, several
+from replayer.runners.options import CURRENCY, LABEL, SIMULATOR, SLO
+from replayer.runners.settings import replica_keys, scenario_and_target
+from replayer.traces.sources import Sources
+from replayer.workload.scenario import Scenario
+
+Searches = dict[str, dict[str, Any]]  # for each candidate's name, the options of `capacity`
 
 _MOST_CANDIDATES = 64
 _RANKING_S = 5.0
 
 
+@COMPARE.declares
 def compare(
-    *results: str | Path,
-    vary: Mapping[str, Sequence[Any]] | Sequence[str] | str | None = None,
-    out: str | Path | None = None,
-    listener: Listener | None = None,
-    **options: Unpack[CapacityOptions],
+    *results: Any, out: str | Path | None = None, listener: Listener | None = None, **options: Any
 ) -> CompareResult:
-    """Ranks saved results. For a workload, it first finds the capacity of each of its candidates and `vary` values."""
-    listener, given = listener or Listener(), given_options(options, CapacityOptions)
-    searching = len(results) == 1 and not is_result(results[0])
-    if not searching:
-        unused = (name for name, value in (given | {"vary": vary}).items() if value and name != "slo")
-        refuse_unused(unused, "is for a workload, and saved results take only --slo")
+    """Ranks results. Given one workload, it first finds the capacity of each of its candidates and `vary` values."""
+    given, listener = COMPARE.given(options), listener or Listener()
+    currency = given.value(CURRENCY) or DEFAULT_CURRENCY
     if not results:
         raise InputError("Name the results to compare, or a scenario that lists candidates.")
-    folder, failures = choose_folder(out, "compare", Path(str(results[0])).stem), list[str]()
-    if searching:
-        results, failures = _search_each(results[0], _varied(vary), given, folder, listener)
-    entries = _entries(results, () if searching else several(given.get("slo")))
-    ranking = rank(entries)
-    ranking = msgspec.structs.replace(ranking, warnings=failures + ranking.warnings)
-    makers = {"result.json": lambda: result_json(ranking), "report.html": lambda: compare_page(ranking)}
-    save(makers, folder, listener)
+    if len(results) == 1 and _is_workload(workload := results[0]):
+        scenario = scenario_and_target(workload, given)[0]
+        searches, folder = _searches(workload, scenario, given), choose_folder(out, "compare", scenario.name)
+        budget_s = parse_duration(scenario.search.budget or "0", "--budget")
+        found, failures = _search_each(workload, searches, budget_s, folder / "candidates", listener)
+        entries = _entries(found)
+    else:
+        unused = (each.name for each in SEARCH_ONLY if given.get(each.name))
+        refuse_unused(unused, "is for comparing candidates on a workload, and cannot change saved results")
+        entries, failures = _entries(results, given.value(SLO) or ()), []
+        folder = choose_folder(out, "compare", Path(results[0]).stem)
+    ranking = rank(entries, currency, failures)
+    save_result(ranking, folder, listener)
     return ranking
 
 
-def _entries(paths: Sequence[str | Path], slo: Sequence[str]) -> list[Entry]:
+def _is_workload(source: Any) -> bool:
+    # A list is most likely of results, which have to be given one by one.
+    return not is_result(source) if isinstance(source, str | os.PathLike) else not isinstance(source, list | tuple)
+
+
+def _entries(sources: Sequence[ResultSource], slo: Sequence[str] = ()) -> list[Entry]:
     entries, seen = list[Entry](), Counter[str]()
-    for folder, manifest in map(find_result, paths):
-        slos = parse_slos(slo or manifest.slo)
-        result, name = reread(folder, manifest, slos), manifest.labels.get("name") or folder.resolve().name
+    for source in sources:
+        result, path = open_result(source, slo), os.fspath(source)
         if result.kind == "stress":
-            raise InputError(f"{folder} is a stress matrix, which has no one figure to rank. Use `replayer gate`.")
+            raise InputError(f"{path} is a stress matrix, which has no single figure to rank. Use `replayer gate`.")
         if entries:
-            first = entries[0].result
-            varied = manifest.labels.get("varied", "")
+            first, varied = entries[0].result, result.manifest.labels.get("varied")
             meant = varied.split(", ") if varied and varied == first.manifest.labels.get("varied") else ()
-            if why := other_workload(first, result, meant) or other_slo(first, result):
-                raise InputError(f"{paths[0]} and {folder} cannot be compared: {why}.")
+            if why := mismatch(first, result, meant):
+                raise InputError(f"{os.fspath(sources[0])} and {path} cannot be compared: {why}.")
+        name = result.manifest.labels.get("name") or Path(result).resolve().name
         seen[name] += 1
-        entries.append(
-            Entry(f"{name} ({seen[name]})" if seen[name] > 1 else name, result, trials_of(folder, manifest, slos))
-        )
+        entries.append(Entry(f"{name} ({seen[name]})" if seen[name] > 1 else name, result))
     return entries
 
 
-def _varied(vary: Mapping[str, Sequence[Any]] | Sequence[str] | str | None) -> dict[str, Sequence[Any]]:
-    if not isinstance(vary, Mapping):
-        vary = {key: values.split(",") for key, _, values in (text.partition("=") for text in several(vary))}
-    varied = {key.strip().replace("-", "_"): values for key, values in vary.items()}
-    known = [*LoadOptions.__annotations__, *Replica.__struct_fields__]
-    for key, values in varied.items():
-        if key not in known:
-            raise InputError(f"--vary {key}: there is no such flag of the load or the simulator. {suggest(key, known)}")
-        if len(values) < 2:
-            raise InputError(f"--vary {key} needs two values or more, as in --vary hit_rate=60%,30%.")
-    return varied
+def _searches(workload: Sources, scenario: Scenario, given: Given) -> Searches:
+    varied, searches = given.value(VARY) or {}, {}
+    if not scenario.candidates and not varied:
+        raise InputError(
+            f"There is nothing to compare: {scenario.name} is not a saved result, and lists no 'candidates'. "
+            "Add some, or use --vary, as in --vary gpu=a100,h100."
+        )
+    for candidate, values in product(scenario.candidates or [Candidate(name="")], product(*varied.values())):
+        changes = dict(zip(varied, values, strict=True))
+        name = " ".join([candidate.name, *(f"{key}={value}" for key, value in changes.items())]).strip()
+        searches[name] = _search_options(candidate, changes, name, given)
+        if len(searches) > _MOST_CANDIDATES:
+            raise InputError(f"That would take over {_MOST_CANDIDATES} searches. Give --vary fewer values.")
+        scenario_and_target(workload, CAPACITY.given(searches[name]))  # so that a mistake shows before hours are spent
+    return searches
+
+
+def _search_options(candidate: Candidate, changes: dict[str, Any], name: str, given: Given) -> dict[str, Any]:
+    of_load = {key: value for key, value in changes.items() if key in LOAD_NAMES}
+    of_replica = candidate.simulator | {key: value for key, value in changes.items() if key not in of_load}
+    labels = (given.value(LABEL) or {}) | parse_labels(candidate.labels) | {"name": name, "varied": ", ".join(of_load)}
+    own = {key: getattr(candidate, key) for key in ("url", "model", "tokenizer", "api_key_env", "dcgm_url")}
+    options = {key: value for key, value in given.items() if key not in (VARY.name, CURRENCY.name)}
+    options |= {key: value for key, value in own.items() if value} | of_load | {"label": labels}
+    if candidate.url or (given.get("url") and not candidate.simulator):
+        if of_replica:
+            raise InputError(f"{name}: settings of the simulator cannot change a server at a URL. Leave one out.")
+        return options | {"virtual": None, "simulator": None}
+    if given.get("url"):  # then --model names what is served there
+        options["model"] = None
+    return options | {"virtual": True, "url": None, "simulator": replica_keys(given.value(SIMULATOR)) | of_replica}
 
 
 def _search_each(
-    workload: str | Path, varied: dict[str, Sequence[Any]], given: dict[str, Any], folder: Path, listener: Listener
-) -> tuple[tuple[Path, ...], list[str]]:
-    """The folders of the searches, and the reasons of those that could not begin."""
-    scenario = settings(workload, given, CapacityOptions)[0]
-    listed = scenario.candidates
-    if not listed and not varied:
-        raise InputError(
-            f"{workload} is no result, and lists no 'candidates'. Add them, or --vary, as in gpu=a100,h100."
-        )
-    jobs = {}
-    for candidate, values in product(listed or [Candidate(name="")], product(*varied.values())):
-        changes = dict(zip(varied, values, strict=True))
-        name = " ".join([candidate.name, *(f"{key}={value}" for key, value in changes.items())]).strip()
-        jobs[name] = _options(candidate, changes, name, given)
-        if len(jobs) > _MOST_CANDIDATES:
-            raise InputError(f"That makes over {_MOST_CANDIDATES} searches. Vary fewer values.")
-        settings(workload, jobs[name], CapacityOptions)  # so that a mistake shows before hours are spent
-    remote = [name for name, options in jobs.items() if not options["virtual"]]
-    left_s = parse_duration(scenario.search.budget or "0", "--budget")  # for them all
-    least_s = left_s / len(remote) / 2 if remote else 0
-    left_s -= min(0.05 * left_s, _RANKING_S)
-    places, failures, kind = [], [], ReplayerError
-    for name, options in jobs.items():
-        place = free_name(folder / "candidates", re.sub(r"[^\w.=-]+", "-", name).strip("-.")[:60] or "candidate")
+    workload: Sources, searches: Searches, budget_s: float, folder: Path, listener: Listener
+) -> tuple[list[CapacityResult], list[str]]:
+    """The results, and a warning for each search that could not begin. Real servers share the budget."""
+    remote = [name for name, options in searches.items() if not options["virtual"]]
+    least_s = budget_s / len(remote) / 2 if remote else 0
+    left_s = budget_s - min(0.05 * budget_s, _RANKING_S)
+    results, failures, error_type = [], [], ReplayerError
+    for name, options in searches.items():
+        place = free_name(folder, re.sub(r"[^\w.=-]+", "-", name).strip("-.")[:60] or "candidate")
         listener.note(f"Candidate {name}:")
         began = time.monotonic()
         if least_s and name in remote:  # a share of what is left, so that a search that overran is made up for
@@ -121,37 +134,16 @@ def _search_each(
             result = capacity(workload, out=place, listener=listener, **options)
         except (InputError, NoAnswerError) as error:
             failures.append(f"{name} is not ranked. {error}")
-            kind = type(error)
+            error_type = type(error)
             continue
         finally:
             left_s -= time.monotonic() - began if name in remote else 0
         if result.steps and result.steps[-1].ending in ("worker_lost", "disk_full"):
-            raise NoAnswerError(f"{name}: {result.warnings[0]} The finished searches are in {place.parent}.")
+            raise NoAnswerError(f"{name}: {result.warnings[0]} The finished searches are in {folder}.")
         if result.partial and not result.outage:
-            listener.note(f"The finished searches are in {place.parent}, and `replayer compare` takes them.")
+            listener.note(f"The finished searches are in {folder}. To rank them, give them to `replayer compare`.")
             raise KeyboardInterrupt
-        places.append(place)
-    if not places:
-        raise kind(" ".join(failures))
-    return tuple(places), failures
-
-
-def _options(candidate: Candidate, changes: dict[str, Any], name: str, given: dict[str, Any]) -> dict[str, Any]:
-    own = {
-        key: value
-        for key in ("url", "model", "tokenizer", "api_key_env", "dcgm_url")
-        if (value := getattr(candidate, key))
-    }
-    of_replica = {key: value for key, value in changes.items() if key not in LoadOptions.__annotations__}
-    of_load = {key: value for key, value in changes.items() if key not in of_replica}
-    remote = bool(own.get("url") or (given.get("url") and not candidate.simulator))
-    if remote and (of_replica or candidate.simulator):
-        raise InputError(f"{name}: settings of the simulator cannot change a server at a URL. Leave one out.")
-    labels = (
-        parse_labels(given.get("label")) | parse_labels(candidate.labels) | {"name": name, "varied": ", ".join(of_load)}
-    )
-    simulator = replica_keys(given.get("simulator")) | candidate.simulator | of_replica
-    # With a --url among the flags, --model names what is served there.
-    local = {"virtual": True, "url": None} | ({"model": None} if given.get("url") else {})
-    target = {"virtual": None} if remote else local
-    return given | own | of_load | target | {"simulator": None if remote else simulator, "label": labels}
+        results.append(result)
+    if not results:
+        raise error_type(" ".join(failures))
+    return results, failures

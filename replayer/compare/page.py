@@ -1,145 +1,161 @@
-"""A ranking, as tables and as a page."""
+"""A ranking, as people read it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from markupsafe import Markup
-
-from replayer.compare.ranking import CompareResult, Contestant
+from replayer.compare.result import CompareResult, RankedCandidate
+from replayer.core.labels import figure
 from replayer.core.slo import parse_slos
 from replayer.core.units import format_number as number
-from replayer.report.document import Figure, Table
-from replayer.report.html import render
-from replayer.report.wording import METRICS, labelled, latency, span
+from replayer.report.document import Bullets, Chart, Document, Figure, Spec, Table
+from replayer.report.wording import METRICS, labelled, latency, money, span
 
 _BASES = {
     "price": "capacity for the price",
-    "gpu": "capacity for each GPU",
+    "gpu": "capacity per GPU",
     "replica": "capacity",
     "latency": "p99 E2E at this load",
 }
-_COSTS = {"price": "Cost of a million tokens", "gpu": "GPU-hours for a million tokens"}
 
 
-def _filled(title: str, columns: list[str], rows: list[list[str]], note: str, kept: int = 1) -> Table:
-    """Without the columns that say nothing."""
-    used = [i for i in range(len(columns)) if i < kept or any(row[i] != "-" for row in rows)]
-    shown = [[row[i] for i in used] for row in rows] if len(used) > kept else []
-    return Table(title, [columns[i] for i in used], shown, tuple(range(kept)), note)
-
-
-def _figure(candidate: Contestant) -> float | None:
-    return candidate.level or candidate.capacity_rps
+def describe_ranking(result: CompareResult) -> Document:
+    load_chart, cost_chart = _charts(result)
+    return Document(
+        kind="Comparison",
+        subject=result.workload,
+        answer=result.answer,
+        exit_code=0 if result.winner or result.too_close_to_call else 1 if result.all_failed else 3,
+        simulated=result.simulated,
+        caveat="Figures here come from a model of a server. Use them for a shortlist, and measure real hardware "
+        "before you buy.",
+        lead=f"SLO: {', '.join(result.slo)}." if result.slo else "No SLO was set.",
+        warnings=result.warnings,
+        figures=[_figure(each, result) for each in result.candidates[:4]],
+        blocks=[
+            load_chart,
+            _ranking(result),
+            _costs(result),
+            cost_chart,
+            _tightening(result),
+            differences_table(result.differences),
+            Bullets("Assumptions", result.notes, "Assumed"),
+        ],
+        footer="Candidates whose intervals overlap are too close to call.",
+    )
 
 
 def _unit(result: CompareResult) -> str:
     return result.axis.unit if result.axis else "requests/s"
 
 
-def ranking(result: CompareResult) -> Table:
+def _figure(candidate: RankedCandidate, result: CompareResult) -> Figure:
+    if not candidate.rank:
+        return Figure(candidate.name, "not ranked")
+    cost = candidate.cost_per_million_tokens
+    remark = f"{money(cost, result.currency)} per million tokens" if cost else ""
+    return Figure(f"{candidate.rank}. {candidate.name}", number(candidate.capacity), _unit(result), remark)
+
+
+def _without_empty_columns(title: str, columns: list[str], rows: list[list[str]], note: str, names: int) -> Table:
+    """The first `names` columns only say whose row it is."""
+    used = [i for i in range(len(columns)) if i < names or any(row[i] != "-" for row in rows)]
+    shown = [[row[i] for i in used] for row in rows] if len(used) > names else []
+    return Table(title, [columns[i] for i in used], shown, tuple(range(names)), note)
+
+
+def _ranking(result: CompareResult) -> Table:
     mixed = not all(each.simulated for each in result.candidates)
     rows = [
         [
             str(each.rank or "-"),
-            each.name + " (simulated)" * (each.simulated and mixed),
-            number(_figure(each)),
-            span(*interval) if (interval := each.level_interval or each.capacity_interval_rps) else "-",
+            labelled(each.name, simulated=each.simulated and mixed),
+            number(each.capacity),
+            span(*each.interval) if each.interval else "-",
             number(each.capacity_per_gpu_rps),
             number(each.total_tokens_per_s),
             latency(each.p99_ms),
         ]
         for each in result.candidates
     ]
-    figure = "Capacity" if result.of == "capacity" else "Goodput"
-    columns = ["", "", figure, "Interval", "For a GPU", "Tokens/s", f"p99 {METRICS[result.metric]}"]
-    note = f"{figure} is in {_unit(result)}, for one replica. Tokens are input and output."
-    return _filled(f"Ranked by {_BASES[result.basis]}", columns, rows, note, kept=2)
+    measure = "Capacity" if result.of == "capacity" else "Goodput"
+    columns = ["", "", measure, "Interval", "Per GPU", "Tokens/s", f"p99 {METRICS[result.metric]}"]
+    note = f"{measure} is in {_unit(result)}, for one replica. Tokens count both input and output."
+    return _without_empty_columns(f"Ranked by {_BASES[result.basis]}", columns, rows, note, 2)
 
 
-def costs(result: CompareResult) -> Table:
-    rows = [
-        [
-            each.name,
-            each.labels.get("price", "-"),
-            *map(number, (each.cost_per_million_tokens, each.cost_per_million_output_tokens)),
-            number(each.cost_per_thousand_good_requests),
-            number(each.tokens_per_joule) + " (estimate)" * (each.energy == "estimated"),
-        ]
-        for each in result.candidates
-    ]
-    columns = ["", "An hour", "1M tokens", "1M output", "1K good requests", "Tokens/joule"]
-    note = "Prices are yours, and the replica is taken to run at that load all the time."
+def _costs(result: CompareResult) -> Table:
+    rows = []
+    for each in result.candidates:
+        costs = each.cost_per_million_tokens, each.cost_per_million_output_tokens, each.cost_per_thousand_good_requests
+        amounts = [money(amount, result.currency) for amount in (figure(each.labels, "price"), *costs)]
+        energy = number(each.tokens_per_joule)
+        rows.append([each.name, *amounts, f"{energy} (estimate)" if each.energy == "estimated" else energy])
+    columns = ["", "One hour", "1M tokens", "1M output tokens", "1K good requests", "Tokens/joule"]
+    load = "its capacity" if result.of == "capacity" else "this load"
+    note = f"These assume that a replica runs at {load} all the time. A good request is one that meets the SLO."
     if any(each.energy == "estimated" for each in result.candidates):
-        note += " An estimate of energy is from rated power; --dcgm-url measures it."
-    return _filled("Cost and energy", columns, rows, note)
+        note += " Estimates of energy use the rated power; add --dcgm-url to measure it."
+    return _without_empty_columns("Cost and energy", columns, rows, note, 1)
 
 
-def tightening(result: CompareResult) -> Table:
-    figures = [each.levels or each.capacity_rps for each in result.tightening]
-    rows = [[name, *(number(each[name]) for each in figures)] for name in (figures[0] if figures else ())]
+def _tightening(result: CompareResult) -> Table | None:
+    if not (capacities := [each.levels or each.capacity_rps for each in result.tightening]):
+        return None
+    rows = [[name, *(number(each[name]) for each in capacities)] for name in capacities[0]]
     winners = [
         each.winners[0] if len(each.winners) == 1 else "too close" if each.winners else "none"
         for each in result.tightening
     ]
     note = (
-        f"{_unit(result).capitalize()} with every latency bound multiplied so. Below 1 they are read off the curves, "
+        f"Capacity in {_unit(result)} if every latency bound were this share of the SLO's. Below 100% it is read off "
+        "the curves, and no run confirmed it. A dash means that even the lowest load tried would miss."
     )
-    note += "and not confirmed; a dash means that the lowest load tried missed."
-    columns = ["", *(f"x {each.factor:g}" for each in result.tightening)]
-    return Table("As the SLO tightens", columns, [*rows, ["Best", *winners]] if rows else [], note=note)
+    columns = ["", *(f"{each.factor:.0%}" for each in result.tightening)]
+    return Table("Capacity under a tighter SLO", columns, [*rows, ["Best", *winners]], note=note)
 
 
-def differences(found: Mapping[str, Mapping[str, str]]) -> Table:
+def differences_table(found: Mapping[str, Mapping[str, str]]) -> Table:
     rows = []
     for fact, values in found.items():
         holders = {value: [name for name, own in values.items() if own == value] for value in values.values()}
         rows.append([fact, "; ".join(f"{value} ({', '.join(names)})" for value, names in holders.items())])
-    return Table("What else differed", ["", ""], rows, (0, 1))
+    return Table("What else differed", ["Setting", "Values"], rows, (0, 1))
 
 
-def compare_tables(result: CompareResult) -> list[Table]:
-    return [ranking(result), costs(result), tightening(result), differences(result.differences)]
-
-
-def both_widths(
-    title: str, curves: Mapping[str, Sequence[tuple[float, float]]], x_title: str, **options: Any
-) -> list[Markup]:
-    from replayer.report.charts.drawing import svg
-    from replayer.report.charts.frame import NARROW_PX, WIDE_PX
-    from replayer.report.charts.overlay import overlay_chart
-
-    widths = (WIDE_PX, NARROW_PX) if any(curves.values()) else ()
-    return [Markup(svg(overlay_chart(curves, title, x_title, width_px, **options))) for width_px in widths]
-
-
-def p99_bound_ms(slo: list[str], metric: str) -> float | None:
+def latency_chart(
+    title: str,
+    x_title: str,
+    curves: Mapping[str, Sequence[tuple[float, float]]],
+    slo: Sequence[str],
+    metric: str,
+    **options: Any,
+) -> Chart | None:
+    """Several servers' curves, with the SLO's bound on that metric's p99."""
     bounds = (each for each in parse_slos(slo) if (each.metric, each.percentile, each.scope) == (metric, 99, None))
-    return min((1000 * each.bound_s for each in bounds), default=None)
+    bound_ms = min((1000 * each.bound_s for each in bounds), default=None)
+
+    def draw(width_px: int) -> Spec:
+        from replayer.report.charts.overlay import overlay_chart
+
+        return overlay_chart(curves, title, x_title, width_px, bound_ms=bound_ms, **options)
+
+    return Chart(title, draw) if any(curves.values()) else None
 
 
-def compare_page(result: CompareResult) -> bytes:
-    metric, bound_ms = f"p99 {METRICS[result.metric]}", p99_bound_ms(result.slo, result.metric)
-    reach = {each.name: 1.6 * (_figure(each) or 1e12) for each in result.candidates}
-    loads = {
-        c.name: [(at, s.p99_ms) for s in c.curve if (at := s.level or s.rate_rps) <= reach[c.name]]
-        for c in result.candidates
-    }
-    priced = {c.name: [(spot.cost, spot.p99_ms) for spot in c.curve if spot.cost] for c in result.candidates}
-    frontier = sorted((s.cost or 0, s.p99_ms) for each in result.candidates for s in each.curve if s.on_frontier)
-    titles = f"{metric} against load", f"{metric} against cost; the grey band is the best to be had"
-    load_title, cost_title = (labelled(title, simulated=result.simulated) for title in titles)
-    cost = _COSTS.get(result.basis, "Replica-hours for a million tokens")
-    figures = []
-    for each in result.candidates[:4]:
-        remark = f"{number(each.cost_per_million_tokens)} for a million tokens" if each.cost_per_million_tokens else ""
-        figures.append(Figure(f"{each.rank or '-'}. {each.name}", number(_figure(each)), _unit(result), remark))
-    return render(
-        "compare.html",
-        simulated=result.simulated,
-        result=result,
-        subject=result.workload,
-        figures=figures,
-        tables=compare_tables(result),
-        curves=both_widths(load_title, loads, f"{_unit(result).capitalize()} for one replica", bound_ms=bound_ms),
-        frontier=both_widths(cost_title, priced, cost, bound_ms=bound_ms, frontier=frontier, log_x=True),
-    ).encode()
+def _charts(result: CompareResult) -> tuple[Chart | None, Chart | None]:
+    by_load, by_cost = {}, {}
+    for each in result.candidates:
+        points = ((point.level or point.rate_rps, point.p99_ms) for point in each.curve)
+        by_load[each.name] = [point for point in points if point[0] <= 1.6 * (each.capacity or 1e12)]
+        by_cost[each.name] = [(point.cost, point.p99_ms) for point in each.curve if point.cost]
+    frontier = sorted((p.cost or 0, p.p99_ms) for each in result.candidates for p in each.curve if p.on_frontier)
+    load_title, cost_title = (
+        labelled(f"p99 {METRICS[result.metric]} against {what}", simulated=result.simulated)
+        for what in ("load", "cost; the grey band is the lowest latency at each cost")
+    )
+    cost_unit = {"price": result.currency, "gpu": "GPU-hours"}.get(result.basis, "Replica-hours")
+    load_axis, cost_axis = f"{_unit(result).capitalize()} for one replica", f"{cost_unit} per million tokens"
+    return (
+        latency_chart(load_title, load_axis, by_load, result.slo, result.metric),
+        latency_chart(cost_title, cost_axis, by_cost, result.slo, result.metric, frontier=frontier, log_x=True),
+    )

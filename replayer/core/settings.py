@@ -12,8 +12,6 @@ from replayer.core.options import Settings, option, verbatim
 from replayer.core.units import parse_duration, parse_share, positive_duration
 
 HEADROOM = 0.2
-# The flags of `capacity` that a gate of two servers sets itself, or has no use for.
-NOT_FOR_A_GATE = ("url", "virtual", "simulator", "metrics_url", "dcgm_url", "effort", "rates", "label")
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]

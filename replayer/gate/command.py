@@ -1,130 +1,125 @@
-"""May this release go out?"""
+"""The `gate` command."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
-from functools import partial
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from msgspec.structs import replace
 
 from replayer.analysis.results import Measurement
-from replayer.compare.alike import adjusted_share, other_slo, other_workload
+from replayer.compare.comparable import SAME_SHARE, adjusted_share, mismatch
 from replayer.core.errors import InputError, NoAnswerError, refuse_unused
-from replayer.core.settings import NOT_FOR_A_GATE
+from replayer.core.options import Given, pick
+from replayer.core.settings import Target
 from replayer.core.slo import parse_slos
 from replayer.core.tables import PLANNED_ENDINGS
-from replayer.core.units import parse_share
-from replayer.gate import figures
-from replayer.gate.checks import Checks, Side
-from replayer.gate.figures import Played
+from replayer.gate.checks import Checks, ServerRuns
 from replayer.gate.live import gate_servers
-from replayer.gate.page import gate_junit, gate_markdown, gate_page, gate_tables
-from replayer.gate.result import GateResult, gate_result
-from replayer.gate.rules import Rules, parse_rules
-from replayer.replay.reread import reread, trials_of
-from replayer.report.files import result_json, save
-from replayer.results.folder import choose_folder, find_result, step_folder
+from replayer.gate.options import GATE, LIVE_ONLY, Rules
+from replayer.gate.page import checks_table, remarks_table
+from replayer.gate.result import ROLES, GateResult, gate_result
+from replayer.gate.statistics import StepRows
+from replayer.replay.reread import open_result, steps_of
+from replayer.report.files import save_result
+from replayer.results.folder import ResultSource, choose_folder, step_folder
 from replayer.results.store import load_run
 from replayer.runners.listener import Listener
-from replayer.runners.settings import CapacityOptions, given_options, settings, several
+from replayer.runners.options import SLO
+from replayer.runners.settings import scenario_and_target
+from replayer.traces.sources import Sources
 
-_NOISE = 0.01
 
-
+@GATE.declares
 def gate(
-    baseline: str | Path,
-    candidate: str | Path,
+    baseline: ResultSource,
+    candidate: ResultSource,
     *,
-    workload: str | Path | None = None,
-    candidate_model: str | None = None,
-    tolerance: Mapping[str, str | float] | Sequence[str] | str | None = None,
-    require: Sequence[str] | str | None = None,
-    skip: Sequence[str] | str | None = None,
-    noise: float | str | None = None,
+    workload: Sources | None = None,
     out: str | Path | None = None,
     listener: Listener | None = None,
-    **options: Unpack[CapacityOptions],
+    **options: Any,
 ) -> GateResult:
-    """Two saved results or, with `workload`, two URLs at which the same plans are played."""
-    listener, given = listener or Listener(), given_options(options, CapacityOptions)
-    noise = None if noise is None else parse_share(noise, "--noise")
-    tolerances = tolerance if isinstance(tolerance, Mapping) else several(tolerance)
-    rules = parse_rules(tolerances, several(require), several(skip), _NOISE if noise is None else noise)
-    allowed = {"slo"} if workload is None else given.keys() - set(NOT_FOR_A_GATE)
-    unused = (name for name, value in given.items() if value and name not in allowed)
-    refuse_unused(unused, f"has no part in a gate {'with' if workload else 'without'} --workload")
-    folder = choose_folder(out, "gate", Path(str(workload or candidate)).stem)
+    """May this release go out? Give two results or, with `workload`, the URLs of two servers."""
+    given, listener = GATE.given(options), listener or Listener()
     if workload is None:
-        result = _of_results((baseline, candidate), several(given.get("slo")), rules, noise)
+        refuse_unused((each.name for each in LIVE_ONLY if given.get(each.name)), "is only for a gate with --workload")
+        result = _gate_results((baseline, candidate), given)
+        folder = choose_folder(out, "gate", Path(candidate).stem)
     else:
-        scenario, target = settings(workload, given | {"url": str(baseline)}, CapacityOptions)
-        targets = (
-            target,
-            replace(target, urls=(str(candidate),), model=candidate_model or target.model),
-        )
-        result = gate_servers(scenario, targets, rules, folder, listener)
-    makers: dict[str, Any] = {
-        "result.json": result_json,
-        "junit.xml": gate_junit,
-        "gate.md": gate_markdown,
-        "report.html": gate_page,
-    }
-    save({name: partial(make, result) for name, make in makers.items()}, folder, listener)
+        with_url = Given((*GATE.options, *pick(Target, "url")), {**given, "url": baseline})
+        scenario, target = scenario_and_target(workload, with_url)
+        other = replace(target, urls=(str(candidate),), model=given.get("candidate_model") or target.model)
+        rules, folder = given.read(Rules), choose_folder(out, "gate", scenario.name)
+        result = gate_servers(scenario, (target, other), rules, folder, listener)
+    save_result(result, folder, listener)
     return result
 
 
-def assert_gate(baseline: str | Path, candidate: str | Path, **options: Any) -> GateResult:
+@GATE.declares
+def assert_gate(baseline: ResultSource, candidate: ResultSource, **options: Any) -> GateResult:
     """For a test: as `gate`, but anything other than a pass raises an AssertionError that lists the checks."""
     __tracebackhide__ = True
     result = gate(baseline, candidate, **options)
     if result.verdict != "pass":
-        rows = (row for table in gate_tables(result)[:2] for row in (table.columns, *table.rows) if any(row))
+        tables = checks_table(result), remarks_table(result)
+        rows = (row for table in tables if table.rows for row in (table.columns, *table.rows))
         raise AssertionError("\n".join([result.answer, *(" | ".join(row) for row in rows)]))
     return result
 
 
-def _of_results(paths: Sequence[str | Path], slo: Sequence[str], rules: Rules, noise: float | None) -> GateResult:
-    if any("://" in str(path) for path in paths):
+def _gate_results(sources: Sequence[ResultSource], given: Given) -> GateResult:
+    if any(isinstance(source, str) and "://" in source for source in sources):
         raise InputError("To gate two servers, add --workload. Without it, name two saved results.")
-    results, sides = [], []
-    for name, path in zip(("baseline", "candidate"), paths, strict=True):
-        folder, manifest = find_result(path)
-        slos = parse_slos(slo or manifest.slo)
-        results.append(result := reread(folder, manifest, slos))
-        if why := _unsound(result):
-            raise NoAnswerError(f"The {name}, {path}, is {why} Run it again.")
-        steps = [trials_of(folder, manifest, slos)[0].step] if result.kind == "run" else result.steps
-        sound = (
-            s
-            for s in steps
-            if s.role not in ("warm-up", "probe") and s.verdict != "invalid" and s.ending in PLANNED_ENDINGS
+    rules = given.read(Rules)
+    baseline, candidate = results = [open_result(source, given.value(SLO) or ()) for source in sources]
+    names = list(map(os.fspath, sources))
+    for role, name, result in zip(ROLES, names, results, strict=True):
+        if flaw := _flaw(result):
+            raise NoAnswerError(f"The {role}, {name}, is {flaw} Run it again.")
+    if why := _mismatch(baseline, candidate):
+        raise InputError(f"{names[0]} and {names[1]} cannot be compared: {why}.")
+    if "noise" not in given and all(result.manifest.server.mode == "virtual" for result in results):
+        rules = replace(rules, noise=0)
+    servers = list(map(_sound_runs, results))
+    checks, warnings = Checks(servers, parse_slos(candidate.slo), rules).all(), []
+    if baseline.manifest.seed != candidate.manifest.seed and any(check.more for check in checks):
+        warnings.append(
+            "The two results have different seeds. Make both with one --seed: then they play the same requests, "
+            "and the gate needs far fewer to decide."
         )
-        played = [Played(s, load_run(folder if result.kind == "run" else step_folder(folder, s.number))) for s in sound]
-        sides.append(Side(manifest, played, result if result.kind == "capacity" else None))
-    shares = [adjusted_share(result.manifest) for result in results]
-    why = other_workload(results[0], results[1]) or other_slo(*results)
-    if results[0].simulated != results[1].simulated:
-        why = "one is simulated and the other measured"
-    elif not why and abs(shares[0] - shares[1]) > 0.002:
-        why = f"{shares[0]:.1%} against {shares[1]:.1%} was too long for the context. Give both one --context-tokens"
-    if why:
-        raise InputError(f"{paths[0]} and {paths[1]} cannot be compared: {why}.")
-    if noise is None and all(side.manifest.server.mode == "virtual" for side in sides):
-        rules = dataclasses.replace(rules, noise=0)
-    checks = Checks(sides, slos, rules, figures.strain(slos)).all()
-    warnings = []
-    if results[0].manifest.seed != results[1].manifest.seed and any(check.more for check in checks):
-        warnings.append("The seeds differ. With one seed both sides play the same requests, and far fewer decide.")
-    return gate_result(sides, list(map(str, paths)), checks, results[0].slo, warnings)
+    return gate_result(servers, names, checks, baseline.slo, warnings)
 
 
-def _unsound(result: Measurement) -> str | None:
+def _flaw(result: Measurement) -> str | None:
     if result.partial:
-        return f"partial: {result.warnings[0] if result.warnings else result.answer}"
-    spoiled = (
-        result.finding in ("generator_limit", "unfinished")
-        if result.kind == "capacity"
-        else result.verdict == "invalid"
-    )
-    return f"invalid: {result.reasons[0] if result.kind == 'run' else result.answer}" if spoiled else None
+        return f"partial. {result.warnings[0] if result.warnings else result.answer}"
+    if result.kind == "capacity":
+        return f"invalid. {result.answer}" if result.finding in ("generator_limit", "unfinished") else None
+    if result.verdict == "invalid":
+        return f"invalid. {result.reasons[0] if result.kind == 'run' else result.answer}"
+    return None
+
+
+def _mismatch(baseline: Measurement, candidate: Measurement) -> str | None:
+    if baseline.simulated != candidate.simulated:
+        return "one is simulated and the other measured"
+    if why := mismatch(baseline, candidate):
+        return why
+    before, after = adjusted_share(baseline.manifest), adjusted_share(candidate.manifest)
+    if abs(before - after) > SAME_SHARE:
+        return (
+            f"{before:.1%} of the requests were too long for the context in one, and {after:.1%} in the other. "
+            "Make both with the same --context-tokens"
+        )
+    return None
+
+
+def _sound_runs(result: Measurement) -> ServerRuns:
+    folder = Path(result)
+    runs = [
+        StepRows(step, load_run(folder if result.kind == "run" else step_folder(folder, step.number)))
+        for step in steps_of(result)
+        if step.role not in ("warm-up", "probe") and step.verdict != "invalid" and step.ending in PLANNED_ENDINGS
+    ]
+    return ServerRuns(result.manifest, runs, result if result.kind == "capacity" else None)

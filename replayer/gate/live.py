@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from replayer.analysis.results import CapacityResult, Step
+from replayer.analysis.results import Step
 from replayer.analysis.summary import ENDINGS
 from replayer.capacity.budget import budget_s, deadline
 from replayer.capacity.find import known_of, measure, search_manifest
@@ -22,11 +22,11 @@ from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.records import Progress
 from replayer.core.settings import Target
 from replayer.core.units import format_duration
-from replayer.gate.curves import USUAL
-from replayer.gate.figures import Played
-from replayer.gate.paired_runs import SEARCH_SHARE, Contest, PairedRuns, first_effort
-from replayer.gate.result import GateResult, gate_result
-from replayer.gate.rules import Rules
+from replayer.gate.curves import USUAL_LOAD, highest_pass
+from replayer.gate.options import Rules
+from replayer.gate.paired_runs import SEARCH_SHARE, PairedRuns, PlayPeriod, first_effort
+from replayer.gate.result import ROLES, GateResult, gate_result
+from replayer.gate.statistics import StepRows
 from replayer.results.folder import claim, is_finished, mark_finished
 from replayer.runners.listener import Listener
 from replayer.runners.manifest import describe_server, make_manifest, slos_or_default
@@ -34,8 +34,6 @@ from replayer.runners.session import open_sessions
 from replayer.workload.clients import read_files
 from replayer.workload.compose import compose
 from replayer.workload.scenario import Scenario
-
-_NAMES = ("baseline", "candidate")
 
 
 def gate_servers(
@@ -50,11 +48,11 @@ def gate_servers(
         limits = map(least_count, sessions[0].limits, sessions[1].limits)
         loads, until = Loads(scenario, files, *limits), deadline(began, allowed_s, 0)
         notes = (
-            f"{name.capitalize()}: {describe_server(session)}" for name, session in zip(_NAMES, sessions, strict=True)
+            f"{name.capitalize()}: {describe_server(session)}" for name, session in zip(ROLES, sessions, strict=True)
         )
         for note in (*notes, *loads.workload.notes, stated):
             listener.note(note)
-        listener.note(f"It stops when it can decide, and within {format_duration(allowed_s)}.")
+        listener.note(f"The gate stops as soon as it can decide, and at the latest after {format_duration(allowed_s)}.")
         search_s, place = SEARCH_SHARE * allowed_s, folder / "search"
         runner = LiveStepRunner(sessions[0].subfolder(place.name), slos, loads, min(time.monotonic() + search_s, until))
         effort = first_effort(allowed_s, loads, slos, scenario.search)
@@ -67,73 +65,66 @@ def gate_servers(
             manifest = claim(place, search_manifest(scenario, slos, files, loads, sessions[0]))
             concluded = measure(search, runner, place, explain=False)
             if not is_finished(place):
-                raise _stopped(runner, _NAMES[0])
+                raise _stopped(runner, ROLES[0])
             found = capacity_result(manifest, slos, runner.trials, concluded, finished=True)
             listener.note(found.answer)
-            level = _level_without_a_capacity(found) or level
-        manifests, contests = [], []
-        for name, session in zip(_NAMES, sessions, strict=True):
+            level = USUAL_LOAD * highest_pass(found) or level  # in case it found no capacity
+        manifests, players = [], []
+        for name, session in zip(ROLES, sessions, strict=True):
             manifests.append(
                 claim(folder / name, make_manifest("stress", scenario, slos, files, loads.workload, session))
             )
-            runner = LiveStepRunner(session.subfolder(name, _Naming(listener, name)), slos, loads, until)
+            runner = LiveStepRunner(session.subfolder(name, _RoleListener(listener, name)), slos, loads, until)
             if not (found and name == "baseline"):
                 try:
                     warm_up(loads, scenario.search, runner, needed=not session.simulated)
                 except StoppedError:
                     raise _stopped(runner, name) from None
-            contests.append(_contest(runner, name))
-        runs = PairedRuns(search, found, level, contests, manifests, rules, runner.left_s)
+            players.append(_player(runner, name))
+        runs = PairedRuns(search, found, level, players, manifests, rules, runner.left_s)
         checks = runs.run()
-        for name in _NAMES:
+        for name in ROLES:
             mark_finished(folder / name)
-    warnings = (
-        [f"{runs.spoiled} pairs of runs were left out because of the generator's own lag."] if runs.spoiled else []
-    )
+    warnings = []
+    if runs.discarded:
+        warnings.append(f"The load generator fell behind in {runs.discarded} of the pairs of runs, which are left out.")
     names = [", ".join(session.server.urls) for session in sessions]
-    return gate_result(runs.sides, names, checks, [str(slo) for slo in slos], warnings)
+    return gate_result(runs.servers, names, checks, [str(slo) for slo in slos], warnings)
 
 
-def _level_without_a_capacity(found: CapacityResult) -> float:
-    return USUAL * max((point.level for point in found.curve if point.verdict == "pass"), default=0)
-
-
-def _stopped(runner: LiveStepRunner, side: str) -> BaseException:
+def _stopped(runner: LiveStepRunner, role: str) -> BaseException:
     ending = "server_lost" if runner.outage else runner.trials[-1].step.ending if runner.trials else "complete"
     if ending not in ("server_lost", "worker_lost", "disk_full"):
         return KeyboardInterrupt()
-    why = (
-        runner.trials[-1].step.reasons[0]
-        if ending == "worker_lost"
-        else f"A run of the {side} is partial: {ENDINGS[ending]}."
-    )
-    return NoAnswerError(f"The gate has no answer. {why}")
+    if ending == "worker_lost":
+        return NoAnswerError(f"The gate has no answer. {runner.trials[-1].step.reasons[0]}")
+    return NoAnswerError(f"The gate has no answer. A run of the {role} is partial: {ENDINGS[ending]}.")
 
 
-def _contest(runner: LiveStepRunner, side: str) -> Contest:
-    def contest(case: str, level: float, period: Period) -> Played:
+def _player(runner: LiveStepRunner, role: str) -> PlayPeriod:
+    def play(case: str, level: float, period: Period) -> StepRows:
         try:
             run = runner.play("case", level, period.plan, period.limit_s, case).run
         except StoppedError:
-            raise _stopped(runner, side) from None
-        if run.info.ending == "server_lost" and side == _NAMES[0]:
-            raise _stopped(runner, side)
-        return Played(runner.trials[-1].step, run)
+            raise _stopped(runner, role) from None
+        if run.info.ending == "server_lost" and role == ROLES[0]:
+            raise _stopped(runner, role)
+        return StepRows(runner.trials[-1].step, run)
 
-    return contest
+    return play
 
 
-class _Naming(Listener):
-    """Says which side a step is of."""
+class _RoleListener(Listener):
+    """Labels each step as the baseline's or the candidate's."""
 
-    def __init__(self, listener: Listener, side: str) -> None:
-        self._listener, self._side = listener, side
+    def __init__(self, listener: Listener, role: str) -> None:
+        self._listener, self._role = listener, role
 
     def progress(self, progress: Progress) -> None:
         self._listener.progress(progress)
 
     def step_begins(self, number: int, role: str, level: float) -> None:
-        self._listener.step_begins(number, self._side, level)
+        self._listener.step_begins(number, self._role, level)
 
     def step_ends(self, step: Step) -> None:
-        self._listener.step_ends(replace(step, case=self._side))
+        self._listener.step_ends(replace(step, case=self._role))

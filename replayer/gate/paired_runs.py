@@ -20,18 +20,17 @@ from replayer.capacity.recording import Recording
 from replayer.capacity.search import CapacitySearch
 from replayer.core.errors import NoAnswerError
 from replayer.core.settings import Search
-from replayer.core.slo import Slo
+from replayer.core.slo import Slo, parse_slo
 from replayer.core.units import format_number, parse_duration
-from replayer.gate import figures
-from replayer.gate.checks import Checks, Side
-from replayer.gate.curves import USUAL, limit_of, p99_ms
-from replayer.gate.figures import Played
-from replayer.gate.result import verdict_of
-from replayer.gate.rules import GateCheck, Rules
+from replayer.gate.checks import Checks, ServerRuns
+from replayer.gate.curves import USUAL_LOAD, central_capacity, p99_ms
+from replayer.gate.options import Rules
 from replayer.gate.shifts import Shift
+from replayer.gate.statistics import StepRows
+from replayer.gate.verdicts import GateCheck, verdict_of
 from replayer.results.manifest import Manifest
 
-Contest = Callable[[str, float, Period], Played]
+PlayPeriod = Callable[[str, float, Period], StepRows]  # at one server, given the case and the level
 
 SEARCH_SHARE = 0.22  # of the budget, for finding where to look
 _PAIRS = 16  # that the rest is divided into
@@ -51,17 +50,17 @@ class PairedRuns:
     search: CapacitySearch
     found: CapacityResult | None
     level: float
-    contests: Sequence[Contest]
+    players: Sequence[PlayPeriod]
     manifests: Sequence[Manifest]
     rules: Rules
     left_s: Callable[[], float]
-    played: tuple[list[Played], list[Played]] = field(default_factory=lambda: ([], []))
-    spoiled: int = 0
+    runs: tuple[list[StepRows], list[StepRows]] = field(default_factory=lambda: ([], []))
+    discarded: int = 0
     _changes: dict[str, list[float]] = field(default_factory=lambda: {"capacity": [], "knee": []})
 
     @property
-    def sides(self) -> list[Side]:
-        return [Side(self.manifests[0], self.played[0], self.found), Side(self.manifests[1], self.played[1])]
+    def servers(self) -> list[ServerRuns]:
+        return [ServerRuns(self.manifests[0], self.runs[0], self.found), ServerRuns(self.manifests[1], self.runs[1])]
 
     def run(self) -> list[GateCheck]:
         checks, length_s, turns = list[GateCheck](), self.left_s() / 2 / _PAIRS, cycle([(1, 0), (0, 1)])
@@ -73,47 +72,37 @@ class PairedRuns:
                 played_any, pair = True, {}
                 # Each goes first in turn, so that a trend in the machine favours neither.
                 for side in next(turns):
-                    pair[side] = self.contests[side](case, *period)
+                    pair[side] = self.players[side](case, *period)
                     if side and pair[side].step.ending == "server_lost":
-                        why = f"It stopped taking connections at a load of {format_number(level)}."
-                        return [GateCheck(name="errors", title="Staying up", verdict="fail", detail=why)]
+                        why = f"The candidate stopped taking connections at a load of {format_number(level)}."
+                        return [GateCheck(name="errors", title="Server availability", verdict="fail", detail=why)]
                 self._keep(case, pair[0], pair[1])
-            if any(each.step.case == "usual" for each in self.played[0]):
-                slos = self.search.slos
-                checks = Checks(self.sides, slos, self.rules, figures.strain(slos), self._shifts()).all()
-            curable = not checks or any(check.verdict == "inconclusive" and check.more for check in checks)
+            if any(each.step.case == "usual" for each in self.runs[0]):
+                checks = Checks(self.servers, self.search.slos, self.rules, self._shifts()).all()
+            undecided = not checks or any(check.verdict == "inconclusive" and check.more for check in checks)
             fewest = _FEWEST_WITH_CAPACITY if self._changes["capacity"] else _FEWEST_ROUNDS
-            if not played_any or (number + 1 >= fewest and (verdict_of(checks) == "fail" or not curable)):
+            if not played_any or (number + 1 >= fewest and (verdict_of(checks) == "fail" or not undecided)):
                 break
+        if not checks and self.discarded:
+            raise NoAnswerError(f"The gate has no answer, as the load generator fell behind in every run. {REMEDY}.")
         if not checks:
-            why = (
-                f"The generator's own lag spoiled every run. {REMEDY}" if self.spoiled else "It needs a longer --budget"
-            )
-            raise NoAnswerError(f"The gate has no answer. {why}.")
+            raise NoAnswerError("The gate has no answer, because there was no time for a run. Give a longer --budget.")
         return checks
 
     def _knee_case(self) -> str:
-        knee, limit = self.found and self.found.levels["knee"], limit_of(self.found)
+        knee, limit = self.found and self.found.levels["knee"], central_capacity(self.found)
         return "usual" if knee and limit and knee < 0.85 * limit else "limit"
 
     def _loads(self, checks: Sequence[GateCheck], number: int) -> dict[str, float]:
         """By name: only those that an open check needs."""
-        if not (self.found and self.search.prediction and (limit := limit_of(self.found))):
+        if not (self.found and self.search.prediction and (limit := central_capacity(self.found))):
             return {"usual": self.level}
         cases = {"capacity": "limit", "knee": self._knee_case()}
         wanted = {cases.get(check.name, "usual") for check in checks if check.verdict == "inconclusive" and check.more}
-        loads = {"usual": USUAL * limit, "limit": limit}
-        loads = {
-            case: level
-            for case, level in loads.items()
-            if case in wanted or number < _FEWEST_WITH_CAPACITY or not checks
-        }
-        if (
-            not number
-            and self.found.saturation_rps
-            and self.found.axis.is_rate
-            and "overload" not in self.rules.skipped
-        ):
+        loads = {"usual": USUAL_LOAD * limit, "limit": limit}
+        if checks and number >= _FEWEST_WITH_CAPACITY:
+            return {case: level for case, level in loads.items() if case in wanted}
+        if not number and self.found.saturation_rps and self.found.axis.is_rate and "overload" not in self.rules.skip:
             loads["overload"] = 1.5 * self.found.saturation_rps
         return loads
 
@@ -130,23 +119,23 @@ class PairedRuns:
             search.replayed_rows[-len(search.replayed_rows) - 1] = period.rows
         else:
             plan = search.loads.sample(level, search.effort.small).plan
-            requests = max(settings.step_requests or 1, 10 * (plan.concurrency or 0), 200 * bool(plan.concurrency))
+            requests = max(settings.step_requests or 1, max(10 * plan.concurrency, 200) if plan.concurrency else 0)
             period = periods.at_random(plan, length_s, random, requests)
             if case != "overload":  # with no twin, how long the last answers take is not known
                 period = period._replace(limit_s=max(most_s, length_s))
         return (level, period._replace(limit_s=min(period.limit_s, most_s))) if length_s <= most_s else None
 
-    def _keep(self, case: str, *pair: Played) -> None:
+    def _keep(self, case: str, *pair: StepRows) -> None:
         search = self.search
         recordings = [
             Recording(p.step.number, "case", p.step.level, p.columns.run, search.loads.workload) for p in pair
         ]
         if any(not each.columns.size or each.lagged(search.slos) for each in recordings):
-            self.spoiled += 1
+            self.discarded += 1
             return
-        for side, each in zip(self.played, pair, strict=True):
+        for side, each in zip(self.runs, pair, strict=True):
             side.append(each)
-        if not (self.found and search.prediction and limit_of(self.found)) or case == "overload":
+        if not (self.found and search.prediction and central_capacity(self.found)) or case == "overload":
             return
         comparisons = [Comparison(each, search.prediction.twin, search.slos) for each in recordings]
         if case == "limit":
@@ -173,11 +162,12 @@ class PairedRuns:
         shifts = {}
         for name, changes in self._changes.items():
             if changes and self.found and (level := self.found.levels[name]):
-                metric = self.found.knee_metric if name == "knee" else (self.found.binding_slo or "").partition(":")[0]
+                binding = self.found.binding_slo
+                metric = self.found.knee_metric if name == "knee" else binding and parse_slo(binding).metric
                 least = 2 * (self.rules.noise * self._sensitivity(metric or "", level)) ** 2
                 change, freedom = float(np.mean(changes)), _PRIOR_PAIRS + len(changes) - 1
                 variance = max((_PRIOR_PAIRS * least + len(changes) * float(np.var(changes))) / freedom, least)
-                samples = sum(each.columns.size for each in self.played[1])
+                samples = sum(each.columns.size for each in self.runs[1])
                 error = math.sqrt(variance / len(changes))
                 shifts[name] = Shift(level, level * math.exp(change), change, error, freedom, samples, len(changes))
         return shifts

@@ -8,17 +8,20 @@ import numpy as np
 from msgspec import field
 
 from replayer.analysis.conclude import marked
-from replayer.compare.alike import differences
-from replayer.core.records import FORMAT, Origin, Record
+from replayer.compare.comparable import differences
+from replayer.core.records import FORMAT, Origin, Record, Result
 from replayer.core.units import format_duration, format_number
-from replayer.gate.checks import Side
-from replayer.gate.rules import GateCheck
+from replayer.gate.checks import ServerRuns
+from replayer.gate.verdicts import GateCheck, GateVerdict, verdict_of
 from replayer.results.manifest import Manifest
 
-GateVerdict = Literal["pass", "fail", "inconclusive"]
+ROLES = ("baseline", "candidate")
+_UNSTEADY_CASES = ("baseline", "spike", "long-tail", "mixed")
+_PERCENTILES = (1, 10, 25, 50, 75, 90, 95, 99)
+_MOST_NAMED = 4
 
 
-class Contender(Record, frozen=True, kw_only=True):
+class GatedServer(Record, frozen=True, kw_only=True):
     name: str
     requests: int
     # For TTFT and E2E: the p99 in ms at each load or, for a single load, the latency at each percentile.
@@ -26,7 +29,9 @@ class Contender(Record, frozen=True, kw_only=True):
     manifest: Manifest
 
 
-class GateResult(Record, frozen=True, kw_only=True):
+class GateResult(Result, frozen=True, kw_only=True):
+    described_by = "gate.page:describe_gate"
+
     format: int = FORMAT
     kind: Literal["gate"] = "gate"
     simulated: bool
@@ -34,75 +39,32 @@ class GateResult(Record, frozen=True, kw_only=True):
     verdict: GateVerdict
     slo: list[str]
     checks: list[GateCheck]
-    more_requests: int | None  # for each side, to decide what is inconclusive
+    more_requests: int | None  # for each server, to decide what is inconclusive
     curves_by: Literal["load", "percentile"]
     differences: dict[str, dict[str, str]]
     warnings: list[str]
-    baseline: Contender
-    candidate: Contender
+    baseline: GatedServer
+    candidate: GatedServer
     manifest: Origin = field(default_factory=Origin)
 
 
-def verdict_of(checks: Sequence[GateCheck]) -> GateVerdict:
-    verdicts = {check.verdict for check in checks}
-    return (
-        "fail"
-        if "fail" in verdicts
-        else "pass"
-        if "pass" in verdicts and "inconclusive" not in verdicts
-        else "inconclusive"
-    )
-
-
-def _curve(side: Side, metric: str, *, by_load: bool, searched: bool) -> list[tuple[float, float]]:
-    if searched and side.search and side.search.estimated_curve:
-        return [(point.level, point.p99_ms[metric]) for point in side.search.estimated_curve if metric in point.p99_ms]
-    steady = [played for played in side.played if played.step.case not in ("baseline", "spike", "long-tail", "mixed")]
-    waits_s: dict[float, list[np.ndarray]] = {}
-    for played in steady if by_load else side.played:
-        seconds = played.columns.measured(metric)[played.columns.ok]
-        waits_s.setdefault(played.step.level * by_load, []).append(seconds[~np.isnan(seconds)])
-    pooled = {level: seconds for level, parts in sorted(waits_s.items()) if len(seconds := np.concatenate(parts))}
-    if by_load:
-        return [(level, round(1000 * float(np.percentile(seconds, 99)), 3)) for level, seconds in pooled.items()]
-    shares = (1, 10, 25, 50, 75, 90, 95, 99)
-    return [(p, round(1000 * float(np.percentile(seconds, p)), 3)) for seconds in pooled.values() for p in shares]
-
-
 def gate_result(
-    sides: Sequence[Side], names: Sequence[str], checks: list[GateCheck], slo: list[str], warnings: list[str]
+    servers: Sequence[ServerRuns], names: Sequence[str], checks: list[GateCheck], slo: list[str], warnings: list[str]
 ) -> GateResult:
-    verdict, by_load = verdict_of(checks), len({played.step.level for played in sides[0].played}) > 1
+    verdict, by_load = verdict_of(checks), len({run.step.level for run in servers[0].runs}) > 1
+    searched, simulated = all(each.search for each in servers), any(each.manifest.simulated for each in servers)
     baseline, candidate = (
-        Contender(
+        GatedServer(
             name=name,
-            requests=sum(played.columns.size for played in side.played),
-            curves={
-                metric: _curve(side, metric, by_load=by_load, searched=all(each.search for each in sides))
-                for metric in ("ttft", "e2e")
-            },
-            manifest=side.manifest,
+            requests=server.requests,
+            curves={metric: _curve(server, metric, by_load=by_load, searched=searched) for metric in ("ttft", "e2e")},
+            manifest=server.manifest,
         )
-        for side, name in zip(sides, names, strict=True)
+        for server, name in zip(servers, names, strict=True)
     )
-    named = {v: [check for check in checks if check.verdict == v] for v in ("pass", "fail", "inconclusive", "skipped")}
-    more = max((check.more or 0 for check in named["inconclusive"]), default=0) * (verdict == "inconclusive")
-    more_requests = math.ceil((more - 1) * candidate.requests) if more else None
-    if verdict == "pass":
-        answer = f"The candidate passes: {len(named['pass'])} checks hold, and {len(named['skipped'])} were skipped."
-    elif verdict == "fail":
-        answer = f"The candidate fails on {_listed(named['fail'])}."
-    else:
-        answer = f"The gate cannot tell {f'on {_listed(unsure)}' if (unsure := named['inconclusive']) else 'anything'}."
-        if more_requests:
-            spent_s = sum(played.step.timeline.length_s for played in sides[1].played)
-            answer += f" Run about {format_number(more)} times as much: {more_requests:,} more requests, "
-            answer += f"or {format_duration((more - 1) * spent_s)}, on each side."
-        answer += "".join(f" {check.detail}" for check in [c for c in unsure if not c.more][:1])
-    simulated = any(side.manifest.simulated for side in sides)
-    differing = differences([side.manifest for side in sides])
+    answer, more_requests = _answer(checks, servers[1])
     return GateResult(
-        format=max(side.search.format if side.search else FORMAT for side in sides),
+        format=max(each.search.format if each.search else FORMAT for each in servers),
         simulated=simulated,
         answer=marked(simulated, answer),
         verdict=verdict,
@@ -110,16 +72,59 @@ def gate_result(
         checks=checks,
         more_requests=more_requests,
         curves_by="load" if by_load else "percentile",
-        differences={key: {"baseline": values[0], "candidate": values[1]} for key, values in differing.items()},
+        differences=differences(dict(zip(ROLES, (each.manifest for each in servers), strict=True))),
         warnings=warnings,
         baseline=baseline,
         candidate=candidate,
     )
 
 
-def _listed(checks: Sequence[GateCheck]) -> str:
-    told = [
-        check.title + (f" ({check.ratio - 1:+.0%})" if check.ratio and check.unit != "share" else "")
-        for check in checks
+def _curve(server: ServerRuns, metric: str, *, by_load: bool, searched: bool) -> list[tuple[float, float]]:
+    if searched and server.search and (curve := server.search.estimated_curve):
+        return [(point.level, point.p99_ms[metric]) for point in curve if metric in point.p99_ms]
+    by_level: dict[float, list[np.ndarray]] = {}
+    for run in server.runs:
+        if not (by_load and run.step.case in _UNSTEADY_CASES):
+            seconds = run.columns.measured(metric)[run.columns.ok]
+            by_level.setdefault(run.step.level if by_load else 0, []).append(seconds[~np.isnan(seconds)])
+    return [
+        (level if by_load else percentile, round(1000 * float(np.percentile(seconds, percentile)), 3))
+        for level, parts in sorted(by_level.items())
+        if len(seconds := np.concatenate(parts))
+        for percentile in ((99,) if by_load else _PERCENTILES)
     ]
-    return ", ".join(told[:4]) + f" and {len(told) - 4} more" * (len(told) > 4)
+
+
+def _answer(checks: Sequence[GateCheck], candidate: ServerRuns) -> tuple[str, int | None]:
+    """With how many more requests would decide it."""
+    passed, failed, unsure, skipped = (
+        [check for check in checks if check.verdict == verdict]
+        for verdict in ("pass", "fail", "inconclusive", "skipped")
+    )
+    if failed:
+        return f"The candidate fails on {_listed(failed)}.", None
+    if passed and not unsure:
+        made = f"all {len(passed)} checks that were" if len(passed) > 1 else "the one check that was"
+        return f"The candidate passes {made} made{f' ({len(skipped)} skipped)' if skipped else ''}.", None
+    if not unsure:
+        return "The gate cannot tell whether the candidate is worse, because every check was skipped.", None
+    sentences, more_requests = [f"The gate cannot tell whether the candidate passes on {_listed(unsure)}."], None
+    if more := max(check.more or 0 for check in unsure):
+        more_requests = math.ceil((more - 1) * candidate.requests)
+        more_s = (more - 1) * sum(run.step.timeline.length_s for run in candidate.runs)
+        sentences.append(
+            f"To decide, run about {format_number(more)} times as much: {more_requests:,} more requests, "
+            f"or {format_duration(more_s)}, on each server."
+        )
+    sentences += [f"{check.title}: {check.detail}" for check in unsure if not check.more][:1]
+    return " ".join(sentences), more_requests
+
+
+def _listed(checks: Sequence[GateCheck]) -> str:
+    names = [
+        f"{check.title} ({check.ratio - 1:+.0%})" if check.ratio and check.unit != "share" else check.title
+        for check in checks[:_MOST_NAMED]
+    ]
+    if len(checks) > _MOST_NAMED:
+        names.append(f"{len(checks) - _MOST_NAMED} more")
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

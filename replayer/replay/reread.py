@@ -3,19 +3,16 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from replayer.analysis.results import CapacityResult, Measurement, Step
-from replayer.analysis.trial import Trial
+from replayer.analysis.results import CapacityResult, Measurement, Step, Summary
 from replayer.capacity.find import reread_capacity
 from replayer.core.errors import InputError
-from replayer.core.records import FORMAT
 from replayer.core.slo import Slo, parse_slos
 from replayer.core.tables import Run
 from replayer.replay.run import reread_run
 from replayer.replay.stress import reread_stress
-from replayer.results.folder import ResultSource, StepFacts, find_result, step_folder
+from replayer.results.folder import ResultSource, find_result, step_folder
 from replayer.results.manifest import Manifest
 from replayer.results.store import load_run
-from replayer.runners.steps import as_trial, saved_trials
 
 
 def open_result(source: ResultSource, slo: Sequence[str] = ()) -> Measurement:
@@ -34,11 +31,12 @@ def reread(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> Measurement
     return reread_stress(folder, manifest, slos).saved_in(folder)
 
 
-def trials_of(folder: Path, manifest: Manifest, slos: Sequence[Slo]) -> list[Trial]:
+def steps_of(result: Measurement) -> list[Step]:
     """A run counts as one step."""
-    if manifest.kind != "run":
-        return saved_trials(folder, slos)
-    return [as_trial(load_run(folder), StepFacts(FORMAT, 1, "case", 1, "run"), slos)]
+    if result.kind != "run":
+        return result.steps
+    summary = {name: getattr(result, name) for name in Summary.__struct_fields__}
+    return [Step(**summary, number=1, role="case", level=1, case="run", rate_rps=result.offered_rps or 0.0)]
 
 
 def saved_capacity(source: ResultSource) -> CapacityResult:

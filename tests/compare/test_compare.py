@@ -46,7 +46,7 @@ def test_labels_can_come_afterwards_and_equals_are_too_close_to_call(saved, tmp_
 def test_other_workloads_and_slos_are_refused(saved, tmp_path):
     replayer.capacity(saved / "t.jsonl", input_scale=2, out=tmp_path / "long", max_rate=12, **SEARCH)
     replayer.capacity(saved / "t.jsonl", virtual=True, slo="ttft:p99=1s", out=tmp_path / "loose", max_rate=12)
-    for name, cause in ("long", "input_scale is none against 2.0"), ("loose", "SLOs differ"):
+    for name, cause in ("long", "input_scale is none in one and 2.0 in the other"), ("loose", "SLOs differ"):
         with pytest.raises(replayer.InputError, match=cause):
             replayer.compare(saved / "one", tmp_path / name, out=tmp_path / "out")
     result = replayer.compare(saved / "one", tmp_path / "loose", slo="ttft:p99=200ms", out=tmp_path / "out")

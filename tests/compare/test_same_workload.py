@@ -63,8 +63,8 @@ def test_the_output_lengths_of_prompts_count(tmp_path):
 def test_an_older_result_is_judged_by_what_it_played(tmp_path):
     old = as_stored_before_traits(ran(tmp_path / "old"))
     assert replayer.compare(old, ran(tmp_path / "same"), out=tmp_path / "out").candidates
-    for trait, told in ("streaming", "only one of them streams"), ("prefix sharing", "0% against 98%"):
-        with pytest.raises(replayer.InputError, match=told):
+    for trait, cause in ("streaming", "only one of them streams"), ("prefix sharing", "0% in one and 98% in the other"):
+        with pytest.raises(replayer.InputError, match=cause):
             replayer.compare(old, ran(tmp_path / trait, CHANGES[trait]), out=tmp_path / "refused")
 
 

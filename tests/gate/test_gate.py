@@ -10,8 +10,8 @@ from scipy.signal import lfilter
 
 import replayer
 from replayer.analysis.summary import analyse
-from replayer.gate.figures import P99_MS, Played
-from replayer.gate.shifts import Scale, apart
+from replayer.gate.shifts import Transform, unpaired
+from replayer.gate.statistics import P99_MS, StepRows
 from tests.helpers import command
 from tests.queues import made_run
 from tests.scripted import Scripted, answer, delta, sse, usage
@@ -113,7 +113,7 @@ def test_a_queue_without_limit_fails_where_the_baseline_refused(saved, gate):
     ("options", "cause"),
     [
         ({"rate": 5}, "different loads"),
-        ({"output_scale": 0.5}, "output_scale is none against 0.5"),
+        ({"output_scale": 0.5}, "output_scale is none in one and 0.5 in the other"),
         ({"slo": "ttft:p99=1s"}, "SLOs differ"),
         ({"context_tokens": 2000}, "too long for the context"),
     ],
@@ -138,10 +138,10 @@ def test_measured_against_simulated_and_partial_results_are_refused(saved, gate,
 def test_an_interval_allows_for_correlated_latencies():
     def played(seed):
         run = made_run(np.exp(lfilter([0.1], [1, -0.95], np.random.default_rng(seed).standard_normal(3000))))
-        return Played(SimpleNamespace(level=1, ttft_ms=analyse(run, ()).summary.ttft_ms), run)
+        return StepRows(SimpleNamespace(level=1, ttft_ms=analyse(run, ()).summary.ttft_ms), run)
 
     runs = [played(seed) for seed in range(40)]
-    shifts = [apart([a], [b], P99_MS["ttft"], Scale(0), None) for a, b in pairwise(runs)]
+    shifts = [unpaired([a], [b], P99_MS["ttft"], Transform(0), None) for a, b in pairwise(runs)]
     assert np.mean([abs(shift.change) < shift.margin(0.95) for shift in shifts]) >= 0.8
 
 

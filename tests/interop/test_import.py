@@ -8,7 +8,7 @@ from pytest import approx
 
 import replayer
 from benchmarks.metronome import metronome, seen
-from replayer.compare.alike import other_workload
+from replayer.compare.comparable import workload_mismatch
 from replayer.replay.restate import flattened
 from replayer.traces.peers.record import failure
 from tests.helpers import command
@@ -148,15 +148,15 @@ def test_a_load_is_alike_or_the_difference_is_named(tmp_path):
 
     def against(name, **options):
         ours = replayer.run(tmp_path / "baseline/trace.jsonl", virtual=True, out=tmp_path / name, **options)
-        return other_workload(baseline, ours)
+        return workload_mismatch(baseline, ours)
 
     assert against("same") is None
     lengths = written("vllm.json")["input_lens"]
     skewed = changed(tmp_path, "vllm.json", input_lens=[20] * 27 + [(sum(lengths) - 540) // 3] * 3)
-    why = other_workload(baseline, replayer.import_result(skewed, out=tmp_path / "skewed"))
+    why = workload_mismatch(baseline, replayer.import_result(skewed, out=tmp_path / "skewed"))
     assert "p95 input tokens" in why
     assert "mean" not in why
-    assert "10.3 against 20.7 requests/s" in against("faster", time_scale=0.5)
+    assert "10.3 requests/s in one and 20.7 in the other" in against("faster", time_scale=0.5)
     assert "mean output tokens" in against("longer", output_scale=2)
     assert "an open loop against a closed loop of 4" in against("closed", concurrency=4)
 
