@@ -33,7 +33,7 @@ from replayer.runners.listener import Listener
 from replayer.runners.manifest import DEFAULT_SLOS, slos_for
 from replayer.runners.settings import LoadOptions, Simulator, given_options, several
 from replayer.simulator.models import find_model
-from replayer.traces.sources import Sources
+from replayer.traces.sources import Sources, is_given
 
 
 class _SavedPlan(msgspec.Struct):
@@ -74,7 +74,7 @@ def size(
     settings, verifying = convert(own, SizeSettings, flag_name), convert(replaying, VerifySettings, flag_name)
     if replaying and not verify:
         raise InputError(f"{flag_name(next(iter(replaying)))} is for --verify. Add that.")
-    if (verify or autoscale) and not demand:
+    if (verify or autoscale) and not is_given(demand):
         raise InputError("A replay needs requests, so give --demand a trace or a scenario.")
     if simulator and not (verify or autoscale):
         raise InputError("--simulator is for the replays of --verify and --autoscale.")

@@ -27,7 +27,7 @@ from replayer.results.store import check_format
 from replayer.runners.listener import Listener
 from replayer.runners.settings import LoadOptions, Simulator, replica_keys, settings
 from replayer.simulator.hardware import EngineConfig, configure
-from replayer.traces.sources import Sources
+from replayer.traces.sources import Sources, is_given, listed
 from replayer.traffic.profile.result import ProfileResult
 from replayer.workload.clients import read_files
 from replayer.workload.compose import compose
@@ -46,7 +46,7 @@ class _Stamp(msgspec.Struct):
 def saved(path: Sources, kind: str, shape: type[T]) -> T | None:
     """The result of that kind in a folder or a result.json; None if it is something else altogether."""
     if not isinstance(path, str | Path):
-        return saved(path[0], kind, shape) if len(path) == 1 else None
+        return saved(names[0], kind, shape) if len(names := listed(path)) == 1 else None
     file = Path(path, "result.json") if os.path.isdir(path) else Path(path)  # noqa: PTH112 (a name may be an address)
     if file.suffix != ".json" or not os.path.isfile(file) or file.stat().st_size > _MOST_RESULT_BYTES:  # noqa: PTH113
         return None
@@ -108,15 +108,15 @@ def load_demand(
     if given.peak_window and (window_s or 0) < 1:
         raise InputError("--peak-window must be 1s or more.")
     bursts = () if given.peak_window else supply.bursts
-    if bool(source) == (given.peak_rps is not None):
+    if is_given(source) == (given.peak_rps is not None):
         raise InputError("Give the demand as either --demand (a trace, a scenario or a profile) or --peak-rps.")
-    profile = saved(source, "profile", ProfileResult) if source else None
-    if profile or not source:
+    profile = saved(source, "profile", ProfileResult) if is_given(source) else None
+    if profile or not is_given(source):
         refuse_unused(load, "is for a --demand that is a trace or a scenario")
     if profile:
         peaks_rps = {parse_duration(name): rate for name, rate in profile.peak_rps.items() if rate}
         demand = demands.burstier(demands.of_profile(profile, window_s), peaks_rps, bursts)
-    elif source:
+    elif is_given(source):
         scenario, target = settings(source, load, LoadOptions)
         if scenario.concurrency:
             raise InputError("A closed loop has no arrival times, so it is no demand. Leave out concurrency.")
@@ -170,7 +170,7 @@ def load_replica(result: str | Path | None, simulator: Simulator, listener: List
 
 def requests_for(config: EngineConfig, plan: Plan | None, source: Sources | None, load: Mapping[str, Any]) -> Plan:
     """The demand's requests, with those that the replica cannot hold under the scenario's policy."""
-    if plan is None or not source:
+    if plan is None or not is_given(source):
         raise InputError("A replay needs requests, so --demand must be a trace or a scenario.")
     if (plan.rows["input_tokens"] + plan.rows["output_tokens"]).max() <= config.context_tokens:
         return plan

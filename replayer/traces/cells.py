@@ -1,8 +1,12 @@
 """What every container hands over: the wanted columns as they were stored, and where each row came from."""
 
+import csv
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, NoReturn, Protocol
+from operator import itemgetter
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -56,20 +60,20 @@ class Skipped:
     def _add(self, message: str, places: list[str], count: int) -> None:
         if not self.allowed:
             raise InputError(f"{message} To leave out such rows, add --skip-bad-rows.") from None
-        self.first, self.count, self.places = (
-            self.first or message,
-            self.count + count,
-            (self.places + places)[:_NAMED_ROWS],
-        )
+        self.first = self.first or message
+        self.count += count
+        self.places = (self.places + places)[:_NAMED_ROWS]
 
     def require_few(self, good_rows: int) -> None:
         if self.count > good_rows:
             raise InputError(f"{self.first} Most rows are bad ({self.count:,}), which is too many to skip.")
 
     def notes(self, source: Source) -> list[str]:
+        if not self.count:
+            return []
         more = f" and {self.count - len(self.places):,} more" if self.count > len(self.places) else ""
         rows = "row" if self.count == 1 else "rows"
-        return [f"Skipped {self.count:,} bad {rows} of {source}: {', '.join(self.places)}{more}."] * bool(self.count)
+        return [f"Skipped {self.count:,} bad {rows} of {source}: {', '.join(self.places)}{more}."]
 
 
 class Slot(NamedTuple):
@@ -87,15 +91,47 @@ class Header(NamedTuple):
     line: int
 
 
-class Picker(Protocol):
+def split_line(line: str, delimiter: str) -> list[str]:
+    """Its cells, or none if it is not CSV."""
+    with suppress(csv.Error):
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return []
+
+
+def find_header(lines: Iterable[str], count_missing: Callable[[list[str]], int]) -> Header:
+    """The first line and delimiter that give all the wanted names, or else the nearest miss.
+
+    It goes by names, since titles and decimal commas mislead a sniffer that counts delimiters.
+    """
+    misses = []
+    for number, line in enumerate(lines, 1):
+        for delimiter in DELIMITERS if line.strip() else ():
+            header = Header(split_line(line, delimiter), delimiter, number)
+            if not (missing := count_missing(header.names)):
+                return header
+            misses.append(((missing, len(header.names) <= 1), header))
+    return min(misses, key=itemgetter(0))[1] if misses else Header([], ",", 0)
+
+
+class Picker(ABC):
     """Says which columns of a container to read."""
 
-    def late(self, names: Sequence[str]) -> Mapping[Slot, str]:
-        """Keys that are wanted even if a file's first records, which have `names`, lack them."""
-
-    def fits(self, names: Iterable[str]) -> bool: ...
-    def header(self, lines: Iterable[str]) -> Header: ...
+    @abstractmethod
     def pick(self, names: Sequence[str], source: Source) -> dict[Slot, str]: ...
+
+    @abstractmethod
+    def count_missing(self, names: Sequence[str]) -> int:
+        """How many of the required columns are not among these."""
+
+    def fits(self, names: Iterable[str]) -> bool:
+        return not self.count_missing(list(names))
+
+    def header(self, lines: Iterable[str]) -> Header:
+        return find_header(lines, self.count_missing)
+
+    def late_keys(self, names: Sequence[str]) -> Mapping[Slot, str]:
+        """Keys that are wanted even if a file's first records, which have `names`, lack them."""
+        return {}
 
 
 @dataclass(frozen=True)

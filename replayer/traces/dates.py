@@ -2,9 +2,10 @@
 
 import re
 from contextlib import suppress
-from datetime import date, datetime
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -12,21 +13,14 @@ from replayer.core.tables import Floats, Ints
 from replayer.traces.cells import Column, UnclearError, as_flags, by_value
 
 _PARTS = (
-    r"(?i)^\s*(?P<date>.+?),?[T ]+(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d):(?P<second>[0-5]\d(?:[.,]\d+)?)"
-    r"\s*(?P<half>[AP]M)?\s*(?P<zone>Z|UTC|GMT|[+-](?:0\d|1[0-4])(?::?[0-5]\d)?)?\s*$"
-)
-_COARSE_PARTS = (
     r"(?i)^\s*(?P<date>.+?)(?:,?[T ]+(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:[.,]\d+)?))?"
     r"\s*(?P<half>[AP]M)?\s*(?P<zone>Z|UTC|GMT|[+-](?:0\d|1[0-4])(?::?[0-5]\d)?)?)?\s*$"
 )
-_CLEAR = (
-    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y"),
-    *("%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y", "%d. %B %Y", "%d. %b %Y", "%d/%b/%Y"),
-    *("%a, %d %b %Y", "%a %d %b %Y", "%A, %d %B %Y", "%A %d %B %Y", "%a, %b %d, %Y", "%A, %B %d, %Y"),
-)
-_ORDERS = {"dmy": (*_CLEAR, "%d/%m/%Y", "%d-%m-%Y"), "mdy": (*_CLEAR, "%m/%d/%Y", "%m-%d-%Y")}
-# Two digits of a year could be a day as well, so these are read only when the order is stated.
-_STATED = {"dmy": ("%d/%m/%y", "%d-%m-%y", "%d.%m.%y"), "mdy": ("%m/%d/%y", "%m-%d-%y", "%m.%d.%Y", "%m.%d.%y")}
+_DAY = r"(0?[1-9]|[12]\d|3[01])(st|nd|rd|th|\.)?"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+# pandas would make up a missing day or year, so it is given only dates that have all three parts.
+_IN_WORDS = rf"(?i)([a-z]+,? +)?({_DAY}[ /-]+{_MONTH}|{_MONTH} +{_DAY}),?[ /-]+[12]\d{{3}}|{_DAY}-{_MONTH}-\d\d"
+_ORDERS = {"dmy": "%d/%m", "mdy": "%m/%d"}
 _SAY_WHICH = "Say which with --date-order dmy or mdy."
 _NOT_A_DATE = "is not a date. Write it as 2024-05-10."
 _NOT_A_TIME = "is not a date with a time to the second. Write it as 2024-05-10 18:17:03.98."
@@ -37,7 +31,7 @@ def read_dates_us(column: Column, order: str | None = None, coarse: bool = False
 
     Times that have no zone are taken as UTC, whatever the machine's own.
     """
-    # Arrow would also take a bare date or minute, which puts many requests on one instant.
+    # Arrow would also take a date or a minute alone, which puts many requests on one instant.
     if as_flags(pc.equal(pc.binary_slice(column.cells.cast(pa.binary()), 16, 17), b":")).all():
         for zone in (None, "UTC"):
             with suppress(pa.ArrowInvalid):
@@ -49,15 +43,16 @@ def read_dates_us(column: Column, order: str | None = None, coarse: bool = False
 
 
 def has_zone(text: str) -> bool:
-    return bool((parts := re.match(_COARSE_PARTS, text)) and parts["zone"])
+    return bool((parts := re.match(_PARTS, text)) and parts["zone"])
 
 
 def _from_parts(column: Column, order: str | None, coarse: bool) -> tuple[Ints, str | None]:
-    parts = pc.extract_regex(column.cells, _COARSE_PARTS if coarse else _PARTS)
-    column.require(as_flags(parts.is_valid()), _NOT_A_DATE if coarse else _NOT_A_TIME)
+    parts = pc.extract_regex(column.cells, _PARTS)
     dates, hours, minutes, seconds, halves, zones = parts.flatten()
     if coarse:
+        column.require(as_flags(parts.is_valid()), _NOT_A_DATE)
         hours, minutes, seconds = (pc.utf8_lpad(part, 1, "0") for part in (hours, minutes, seconds))
+    column.require(as_flags(pc.not_equal(seconds, "")), _NOT_A_TIME)
 
     hour = np.asarray(hours.cast(pa.int64()))
     twelve_hour = as_flags(pc.not_equal(halves, ""))
@@ -75,40 +70,41 @@ def _from_parts(column: Column, order: str | None, coarse: bool) -> tuple[Ints, 
 
 
 def _days(column: Column, dates: pa.ChunkedArray, stated: str | None) -> tuple[Ints, str | None]:
-    def reading(formats: tuple[str, ...]) -> Floats:
-        days = by_value(dates, lambda texts: pa.array([_day(text, formats) for text in texts.to_pylist()]))
-        return np.asarray(days)
+    """Days from 1970. Where day and month could be swapped, the order is the stated one or the only one that fits."""
+    codes, distinct = pd.factorize(dates.to_pandas())
+    texts = pd.Series(distinct, dtype=object)
+    numeric = texts.str.replace(r"[-.]", "/", regex=True)
+    in_words = _parsed(texts.where(texts.str.fullmatch(_IN_WORDS)), "mixed")
+    clear = np.fmax(in_words, _parsed(numeric, "%Y/%m/%d"))
+    short_year = numeric.str.fullmatch(r"\d\d?/\d\d?/\d\d").any()
+    if not stated:  # dates with points have the day first wherever they are usual
+        clear, numeric = np.fmax(clear, _parsed(texts, "%d.%m.%Y")), texts.str.replace("-", "/")
 
-    readings = {order: reading(formats) for order, formats in _ORDERS.items()}
+    def reading(order: str, year: str, known: Floats = clear) -> Floats:
+        return np.where(np.isnan(known), _parsed(numeric, f"{_ORDERS[order]}/{year}"), known)
+
+    readings = {order: reading(order, "%Y")[codes] for order in _ORDERS}
     order, other = sorted(readings, key=lambda each: int(np.isnan(readings[each]).sum()))
+    # Two digits of a year could be a day as well, so they are read only when the order is stated.
     if stated:
         order = stated
-        readings[order] = reading(
-            (*_STATED[order], *_ORDERS[order]) if order == "mdy" else (*_ORDERS[order], *_STATED[order])
-        )
-    days = readings[order]
-    unread = np.flatnonzero(np.isnan(days))
-    if (
-        len(unread) * 2 > len(days)
-        and not stated
-        and not all(np.isnan(reading(each)).all() for each in _STATED.values())
-    ):
-        column.refuse(unread[0], f"may have its day, month and year in several orders. {_SAY_WHICH}", UnclearError)
-    if not stated and len(unread) and not np.isnan(readings[other][unread]).all():
-        column.refuse(unread[0], f"has the day and the month in another order than other rows. {_SAY_WHICH}")
-    column.require(~np.isnan(days), f"is not a date in the order {stated}." if stated else _NOT_A_DATE)
+        readings[order] = reading(order, "%y", reading(order, "%Y"))[codes]
+    elif len(unread := np.flatnonzero(np.isnan(readings[order]))):
+        if len(unread) * 2 > len(codes) and short_year:
+            column.refuse(unread[0], f"may have its day, month and year in several orders. {_SAY_WHICH}", UnclearError)
+        if not np.isnan(readings[other][unread]).all():
+            column.refuse(unread[0], f"has the day and the month in another order than other rows. {_SAY_WHICH}")
+    column.require(~np.isnan(readings[order]), f"is not a date in the order {stated}." if stated else _NOT_A_DATE)
     differ = np.flatnonzero(readings["dmy"] != readings["mdy"])
     if len(differ) and not stated and not np.isnan(readings[other]).any():
         column.refuse(differ[0], f"is ambiguous: the day or the month may come first. {_SAY_WHICH}", UnclearError)
-    return days.astype(np.int64), order if len(differ) else None
+    return readings[order].astype(np.int64), order if len(differ) else None
 
 
-def _day(text: str, formats: tuple[str, ...]) -> float:
-    text = re.sub(r"(?i)(?<=\d)(st|nd|rd|th)\b|(?<=\bsep)t\b", "", text)  # 4th, and Sept
-    for form in formats:
-        with suppress(ValueError):
-            return float((datetime.strptime(text, form).date() - date(1970, 1, 1)).days)
-    return np.nan
+def _parsed(texts: "pd.Series[Any]", form: str) -> Floats:
+    """Days from 1970, or NaN. Whatever the format, pandas would take `now` and `today`."""
+    moments = pd.to_datetime(texts.mask(texts.isin(("now", "today"))), format=form, errors="coerce")
+    return (moments.to_numpy("datetime64[D]") - np.datetime64(0, "D")) / np.timedelta64(1, "D")
 
 
 def _offset_min(zone: str) -> int:

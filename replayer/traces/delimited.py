@@ -1,4 +1,7 @@
-"""CSV and its relatives. Arrow parses tidy blocks; the csv module takes the rest and names what is wrong."""
+"""CSV and its relatives. Arrow parses it, but lets an open quote swallow rows and keeps a quote that follows a space.
+
+So a block in which a line is not simply a row goes to the csv module, which also tells the line of a fault.
+"""
 
 import csv
 import io
@@ -70,9 +73,9 @@ def read_delimited(file: TextIO, source: Source, picker: Picker, skipped: Skippe
     schema = pa.schema({place: pa.string() if place in plain else _CODED_TEXT for place in places.values()})
     parts, positions, lines_read = [schema.empty_table()], [np.empty(0, np.int64)], header.line
     for block in blocks(file):
-        part = _parse_tidy(block, header, schema, headings)
+        part = _parse_by_arrow(block, header, schema, headings)
         if part is None:
-            part, lines, lines_read = _parse_untidy(block, file, header, schema, headings, lines_read, source, skipped)
+            part, lines, lines_read = _parse_by_row(block, file, header, schema, headings, lines_read, source, skipped)
         else:
             lines = np.arange(len(part)) + lines_read + 1
             lines_read += len(part)
@@ -88,7 +91,7 @@ def read_delimited(file: TextIO, source: Source, picker: Picker, skipped: Skippe
     return RawTable(header.names, {slot: Column(wanted[slot], table[at], origin) for slot, at in places.items()}, notes)
 
 
-def _parse_tidy(block: str, header: Header, schema: pa.Schema, headings: _Headings) -> pa.Table | None:
+def _parse_by_arrow(block: str, header: Header, schema: pa.Schema, headings: _Headings) -> pa.Table | None:
     """The block's rows, if each line is exactly one row."""
     data = block.encode() if block[-1] in "\r\n" else f"{block}\n".encode()
     if b'"' in data and f'{header.delimiter} "'.encode() in data:
@@ -114,7 +117,7 @@ def _parse_tidy(block: str, header: Header, schema: pa.Schema, headings: _Headin
     return None if may_be_blank or may_be_header else table
 
 
-def _parse_untidy(
+def _parse_by_row(
     block: str,
     rest: TextIO,
     header: Header,

@@ -6,13 +6,10 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any, TextIO
 
-import numpy as np
-import pyarrow as pa
-
 from replayer.core.errors import InputError
 from replayer.traces.cells import Column, Picker, RawTable, RowOrigin, Skipped, shown
-from replayer.traces.jsonlines import row_maker, text_types
-from replayer.traces.roles import key
+from replayer.traces.jsonlines import tabulate
+from replayer.traces.roles import first_spellings, key
 from replayer.traces.sources import Source, stem
 from replayer.traces.text import blocks
 
@@ -38,7 +35,7 @@ def is_document(file: TextIO, picker: Picker) -> bool:
 def read_document(file: TextIO, source: Source, picker: Picker, skipped: Skipped) -> RawTable:
     # Counted first, since asking for the limit would set that much memory aside however small the file is.
     if any(chars > MAX_CHARS for chars in accumulate(map(len, blocks(file)))):
-        raise InputError(f"{source} is over 1 GiB, the limit for nested JSON. Split it, or write a request a line.")
+        raise InputError(f"{source} is over 1 GiB, the limit for nested JSON. Split it, or write one request per line.")
     file.seek(0)
     return read_values(_values(file.read(), source, skipped), source, picker, skipped)
 
@@ -49,24 +46,19 @@ def read_values(values: Iterable[Any], source: Source, picker: Picker, skipped: 
         for value in values:
             records += _records(value, picker, f"{stem(source.name)}-{len(records)}")
     except (AttributeError, TypeError, KeyError, RecursionError) as error:
-        raise InputError(f"{source} is not nested as its keys suggest ({error}). Check the export.") from None
+        raise InputError(
+            f"{source} does not have the JSON structure that its keys suggest ({error}). Check the export."
+        ) from None
     if not records:
         raise InputError(f"{source} has no rows. Check the export.")
-    spellings: dict[str, str] = {}
-    for name in dict.fromkeys(name for record in records for name in record):
-        spellings.setdefault(key(name), name)
-    names = list(spellings.values())
+    names = first_spellings(name for record in records for name in record)
     wanted = picker.pick(names, source)
-    types, as_row = text_types(wanted), row_maker(wanted, source, skipped)
-    rows, positions, nested = [], [], 0
-    for number, record in enumerate(records, 1):
-        if isinstance(record.get("requests"), list):
-            nested += 1
-        elif (row := as_row(record.items(), f"record {number}")) is not None:
-            rows.append(row)
-            positions.append(number)
-    table, origin = pa.Table.from_pylist(rows, types), RowOrigin(source, np.array(positions, np.int64), "record")
-    notes = (f"Left out {nested} sub-agent entries, whose requests have a clock of their own.",) * bool(nested)
+    flat = {
+        number: each.items() for number, each in enumerate(records, 1) if not isinstance(each.get("requests"), list)
+    }
+    table, positions = tabulate(flat.items(), "record", wanted, source, skipped)
+    origin, nested = RowOrigin(source, positions, "record"), len(records) - len(flat)
+    notes = (f"Left out {nested} sub-agent entries, whose times count from their own start.",) if nested else ()
     return RawTable(names, {slot: Column(name, table[name], origin) for slot, name in wanted.items()}, notes)
 
 
@@ -104,8 +96,8 @@ def _records(value: Any, picker: Picker, name: str) -> Iterator[Record]:
     elif (rows := _rows_within(value, picker)) is None:
         yield _span(value) if _is_span(value) else value
     elif rows and {"in", "out"} <= rows[0].keys() | rows[-1].keys():  # one of WEKA's conversations
-        talk = str(value.get("id", name))
-        shared = {"id": talk, "hash_scope": "global" if value.get("hash_id_scope") == "global" else name}
+        conversation = str(value.get("id", name))
+        shared = {"id": conversation, "hash_scope": "global" if value.get("hash_id_scope") == "global" else name}
         yield from (row | shared for row in rows)
     elif "turns" in value:
         yield from ({"session_id": value.get("session_id", name)} | row for row in rows)

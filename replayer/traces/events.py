@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from replayer.core.errors import InputError
 from replayer.core.units import parse_duration
-from replayer.traces.cells import DELIMITERS, Column, RowOrigin, shown
+from replayer.traces.cells import Column, RowOrigin, find_header, shown
 from replayer.traces.dates import has_zone, read_dates_us
 from replayer.traces.roles import key
 from replayer.traces.sources import Source
@@ -32,12 +32,13 @@ _CLOCK = re.compile(r"(?i)\d\d?:\d\d(:\d\d)? ?([ap]m)?")
 
 def event_rows(text: str, source: Source) -> list[Event]:
     """The rows of a CSV text. Titles may stand above its header, and both may come again further down."""
+    lines = io.StringIO(text.replace("\ufeff", "")).readlines()
+    best = find_header(lines, lambda names: len(_NAMES) - _known(names))
+    most = _known(best.names)
     try:
-        tables = [_filled_rows(text, delimiter) for delimiter in DELIMITERS]
+        rows = _filled_rows(lines, best.delimiter)
     except csv.Error as error:
         raise InputError(f"{source} is not valid CSV ({error}). Check its quotes.") from None
-    rows = max(tables, key=lambda rows: max((_known(row) for _, row in rows), default=0))
-    most = max((_known(row) for _, row in rows), default=0)
     headers = [at for at, (_, row) in enumerate(rows) if most and _known(row) >= min(most, 2)][:_MOST_HEADERS]
     if not headers:
         return []
@@ -57,9 +58,9 @@ def event_rows(text: str, source: Source) -> list[Event]:
     return events
 
 
-def _filled_rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+def _filled_rows(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
     """With their lines, and without empty cells at their ends."""
-    reader = csv.reader(io.StringIO(text.replace("\ufeff", "")), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     rows = []
     for row in reader:
         while row and not row[-1].strip():

@@ -1,8 +1,11 @@
-"""JSON Lines. Arrow parses tidy blocks; the json module takes the rest and names what is wrong."""
+"""JSON Lines. Arrow parses it, but names no line in an error, and takes one spelling and one type for a key.
+
+So a block that Arrow cannot read exactly goes record by record, the way that nested JSON does.
+"""
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, islice
 from typing import TextIO
@@ -13,7 +16,7 @@ import pyarrow.json
 
 from replayer.core.tables import Ints
 from replayer.traces.cells import Column, Picker, RawTable, RowOrigin, Skipped, Slot, shown
-from replayer.traces.roles import key
+from replayer.traces.roles import first_spellings, key
 from replayer.traces.sharing import BLOCKS_TYPE, NOT_IDS, as_ids
 from replayer.traces.sources import Source
 from replayer.traces.text import blocks, count_line_ends
@@ -41,27 +44,23 @@ def looks_like_json(head: str) -> bool:
 def read_json_lines(file: TextIO, source: Source, picker: Picker, skipped: Skipped) -> RawTable:
     texts = (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text for text in blocks(file))
     first = next(texts)
-    spellings: dict[str, str] = {}
-    examples: dict[str, object] = {}
-    for _, pairs in islice(_records(first, 0, source, Skipped(skipped.allowed)), _SAMPLE_RECORDS):
-        for name, value in pairs:
-            spellings.setdefault(key(name), name)
-            if value is not None:
-                examples.setdefault(key(name), value)
-    names = list(spellings.values())
+    sample = islice(_records(first, 0, source, Skipped(skipped.allowed)), _SAMPLE_RECORDS)
+    pairs = [pair for _, record in sample for pair in record]
+    names = first_spellings(name for name, _ in pairs)
+    examples = {key(name): value for name, value in reversed(pairs) if value is not None}
     wanted = picker.pick(names, source)
     # An optional key may first appear on any line.
     taken = {slot.role for slot in wanted if not slot.inside} | set(map(key, wanted.values()))
-    wanted |= {slot: name for slot, name in picker.late(names).items() if taken.isdisjoint((slot.role, key(name)))}
+    wanted |= {slot: name for slot, name in picker.late_keys(names).items() if taken.isdisjoint((slot.role, key(name)))}
     schema = pa.schema({name: _likely_type(slot, examples.get(key(name))) for slot, name in wanted.items()})
 
     chunks: dict[Slot, list[pa.Array]] = {slot: [] for slot in wanted}
     positions, lines_read = [], 0
     for block in chain([first], texts):
         line_count = count_line_ends(block.encode()) + (block[-1] != "\n")
-        part, lines = _parse_tidy(block, line_count, schema), np.arange(line_count) + lines_read + 1
+        part, lines = _parse_by_arrow(block, line_count, schema), np.arange(line_count) + lines_read + 1
         if part is None:
-            part, lines = _parse_untidy(block, wanted, lines_read, source, skipped)
+            part, lines = tabulate(_records(block, lines_read, source, skipped), "line", wanted, source, skipped)
         for slot, name in wanted.items():
             cells = part[name].cast(pa.string()) if slot.form in ("label", "object") else part[name]
             chunks[slot] += (cells.dictionary_encode() if slot.form == "label" else cells).chunks
@@ -91,7 +90,7 @@ def _joined(chunks: list[pa.Array]) -> pa.ChunkedArray:
     return pa.chunked_array(chunks, None if chunks else pa.string())
 
 
-def _parse_tidy(block: str, line_count: int, schema: pa.Schema) -> pa.Table | None:
+def _parse_by_arrow(block: str, line_count: int, schema: pa.Schema) -> pa.Table | None:
     """The block's rows, if each line is one object with the expected spellings and types."""
     data = block.encode()
     codes = np.frombuffer(b"\n" + data, np.uint8)
@@ -115,29 +114,17 @@ def _parse_tidy(block: str, line_count: int, schema: pa.Schema) -> pa.Table | No
     return table if len(table) == line_count else None
 
 
-def _parse_untidy(
-    block: str, wanted: Mapping[Slot, str], lines_before: int, source: Source, skipped: Skipped
+def tabulate(
+    records: Iterable[tuple[int, Iterable[tuple[str, object]]]],
+    counted_in: str,
+    wanted: Mapping[Slot, str],
+    source: Source,
+    skipped: Skipped,
 ) -> tuple[pa.Table, Ints]:
-    """The block's rows with every value as text, and their lines."""
-    rows, positions, as_row = [], [], row_maker(wanted, source, skipped)
-    for number, pairs in _records(block, lines_before, source, skipped):
-        if (row := as_row(pairs, f"line {number}")) is not None:
-            rows.append(row)
-            positions.append(number)
-    return pa.Table.from_pylist(rows, text_types(wanted)), np.array(positions, np.int64)
-
-
-def text_types(wanted: Mapping[Slot, str]) -> pa.Schema:
-    return pa.schema({name: BLOCKS_TYPE if slot.form == "ids" else pa.string() for slot, name in wanted.items()})
-
-
-def row_maker(
-    wanted: Mapping[Slot, str], source: Source, skipped: Skipped
-) -> Callable[[Iterable[tuple[str, object]], str], dict[str, object] | None]:
-    """A function from a record and its place to its wanted cells, or None if it is skipped."""
+    """The wanted values of numbered records, as text, and the numbers of the records that were not skipped."""
     keys = {key(name): (name, slot.form) for slot, name in wanted.items()}
-
-    def as_row(pairs: Iterable[tuple[str, object]], place: str) -> dict[str, object] | None:
+    rows, positions = [], []
+    for number, pairs in records:
         row: dict[str, object] = {}
         for spelling, value in pairs:
             if (found := keys.get(key(spelling))) is None:
@@ -148,11 +135,13 @@ def row_maker(
                     raise ValueError("the key is a duplicate. Remove one of the two.")
                 row[name] = None if value is None else _cell(value, form)
             except (ValueError, RecursionError) as error:
-                skipped.add(source, place, f", column {shown(spelling)}: {error}")
-                return None
-        return row
-
-    return as_row
+                skipped.add(source, f"{counted_in} {number}", f", column {shown(spelling)}: {error}")
+                break
+        else:
+            rows.append(row)
+            positions.append(number)
+    schema = pa.schema({name: BLOCKS_TYPE if slot.form == "ids" else pa.string() for slot, name in wanted.items()})
+    return pa.Table.from_pylist(rows, schema), np.array(positions, np.int64)
 
 
 def _cell(value: object, form: str) -> object:
@@ -193,4 +182,4 @@ def _records(block: str, lines_before: int, source: Source, skipped: Skipped) ->
         if isinstance(record, tuple):
             yield number, record
         else:
-            skipped.add(source, f"line {number}", f": {shown(line)} {problem}. Write one whole object a line.")
+            skipped.add(source, f"line {number}", f": {shown(line)} {problem}. Write one whole object per line.")

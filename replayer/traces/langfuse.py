@@ -1,14 +1,14 @@
 """A folder that Langfuse exported: its calls are in one subfolder, and in older exports their users in another."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
-from replayer.traces.cells import Header, Skipped, Slot, as_text
+from replayer.traces.cells import Picker, Skipped, Slot, as_text
 from replayer.traces.containers import read_table
 from replayer.traces.reading import Reading
-from replayer.traces.roles import TraceColumns, key
+from replayer.traces.roles import key
 from replayer.traces.sources import Source
 
 _ROLES = {"id": "id", "userid": "tenant", "sessionid": "session"}
@@ -28,15 +28,9 @@ def split_export(sources: list[Source]) -> tuple[list[Source], list[Source]]:
     return sources, []
 
 
-class _Identities:
-    def late(self, names: Sequence[str]) -> dict[Slot, str]:
-        return {}
-
-    def fits(self, names: Iterable[str]) -> bool:
-        return "id" in map(key, names)
-
-    def header(self, lines: Iterable[str]) -> Header:
-        return TraceColumns(dict.fromkeys(("time", "input_tokens", "output_tokens"), "id")).header(lines)
+class _Identities(Picker):
+    def count_missing(self, names: Sequence[str]) -> int:
+        return int("id" not in map(key, names))
 
     def pick(self, names: Sequence[str], source: Source) -> dict[Slot, str]:
         return {Slot(_ROLES[key(name)], form="label"): name for name in names if key(name) in _ROLES}

@@ -72,7 +72,7 @@ def _from_text(column: Column, whole: bool) -> Floats:
         # 1.000 among counts that have no decimals is more likely a thousand than one.
         if not point_is_usual or (whole and has_point.any() and not has_point.all()):
             for row in np.flatnonzero(~same)[:1]:
-                column.refuse(row, "is ambiguous: the mark may be for decimals or for thousands. Save plain numbers.")
+                column.refuse(row, "is ambiguous: its separator may mark decimals or thousands. Save plain numbers.")
         return by_point
     if point_is_usual and not pc.any(pc.match_substring(cells, ",")).as_py():
         return by_point

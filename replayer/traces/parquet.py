@@ -42,10 +42,10 @@ def read_parquet(file: io.BufferedIOBase, source: Source, picker: Picker, skippe
                 f"{source} is a Parquet file that is damaged or cut short ({shown(str(error))}). Copy it again."
             ) from None
     origin = RowOrigin(source, np.arange(1, len(table) + 1), counted_in="row")
-    return RawTable(names, {slot: _column(name, table[name], slot, origin) for slot, name in wanted.items()})
+    return RawTable(names, {slot: typed_column(name, table[name], slot, origin) for slot, name in wanted.items()})
 
 
-def _column(name: str, cells: pa.ChunkedArray, slot: Slot, origin: RowOrigin) -> Column:
+def typed_column(name: str, cells: pa.ChunkedArray, slot: Slot, origin: RowOrigin) -> Column:
     """The column as numbers, times or plain text, which is all that later steps know."""
     kind = cells.type
     if slot.form == "object" and pa.types.is_nested(kind):

@@ -74,7 +74,9 @@ def _convert(columns: Columns, source: Source, layout: Layout, reading: Reading)
         values["think_s"] = read_pauses(columns.pop("think_s"))
     blocks, notes = read_blocks(columns.pop("blocks"), values["input_tokens"]) if "blocks" in columns else (None, [])
     if layout.name == "aiperf" and "session" in columns:
-        notes.append("A turn's input is taken as its whole prompt, whereas AIPerf may add the session's history.")
+        notes.append(
+            "Each turn's input length is used as its whole prompt. AIPerf itself may add the earlier turns to it."
+        )
     notes += times.notes
     values |= {role: read_labels(column) for role, column in columns.items()}
     notes += [note for role in LABELS if role in columns for note in lookalike_notes(columns[role].name, values[role])]
@@ -95,4 +97,5 @@ def _with_delays(columns: Columns, delay_s: Any, layout: Layout, reading: Readin
     waited_us = pd.Series(np.where(timed, 0, np.nan_to_num(delay_s) * 1e6)).groupby(sessions).cumsum()
     us = ((stated_us - waited_us).groupby(sessions).ffill() + waited_us).to_numpy()
     column.require(timed | (~np.isnan(us) & (sessions >= 0)), "is missing.")
-    return times._replace(us=np.rint(us), said=f"{times.said}, and a turn without one follows the last by its delay")
+    note = "A turn that has no time is placed after the previous turn of its session, by its delay."
+    return times._replace(us=np.rint(us), notes=(*times.notes, note))

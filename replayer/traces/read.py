@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from replayer.traces.reading import Reading
 from replayer.traces.roles import TraceColumns
 from replayer.traces.settle import settle
 from replayer.traces.sharing import linked_sessions, prefix_tree
-from replayer.traces.sources import Source, Sources, find_sources, listed, one_download, public_name
+from replayer.traces.sources import Source, Sources, find_sources, in_memory, listed, one_download, public_name
 from replayer.traces.times import MAX_DURATION_S
 from replayer.traces.tokens import count_texts
 
@@ -31,17 +32,40 @@ _MAX_NOTES = 20
 
 @one_download()
 def read_trace(sources: Sources, reading: Reading | None = None) -> Trace:
-    """The requests in a file, a folder, standard input (`-`), an address, or several of those."""
-    reading = reading or Reading()
+    """The requests in a file, a folder, standard input (`-`), an address, a DataFrame, or several of those."""
+    reading, names = reading or Reading(), listed(sources)
+    for trace in map(in_memory, names):
+        if isinstance(trace, Trace):
+            if len(names) > 1:
+                raise InputError("A Trace cannot be joined with other traces. Give their files, or give it alone.")
+            return _checked(trace, reading)
+    return _read_files(names, reading)
+
+
+def _checked(trace: Trace, reading: Reading) -> Trace:
+    """Its rows may have been filtered or edited since they were read."""
+    if reading.time_unit or reading.date_order or reading.columns or reading.sheet:
+        raise InputError("A Trace is already read. Give time_unit, date_order, column and sheet to load_trace instead.")
+    if "arrival_s" not in trace.rows:
+        raise InputError(f"The Trace of {trace.source} has no column 'arrival_s'.")
+    ordered = replace(trace, rows=trace.rows.sort_values("arrival_s", kind="stable", ignore_index=True))
+    checked = _read_files(listed(ordered), Reading(time_unit="s", allow_strays=reading.allow_strays)).rows
+    start_unix_s = trace.start_unix_s and trace.start_unix_s + float(ordered.rows["arrival_s"].iloc[0])
+    return replace(
+        trace, rows=ordered.rows.assign(**{str(name): checked[name] for name in checked}), start_unix_s=start_unix_s
+    )
+
+
+def _read_files(sources: list[str | Path], reading: Reading) -> Trace:
     parts, identities, notes = _read_parts(sources, reading)
-    first, follow_on = parts[0], _follow_on(parts)
+    first, consecutive = parts[0], _are_consecutive(parts)
     notes = list(dict.fromkeys([*notes, *(note for part in parts for note in part.notes)]))
     if len(notes) > _MAX_NOTES:
-        notes[_MAX_NOTES:] = [f"There are {len(notes) - _MAX_NOTES:,} more notes on single files."]
-    if count := sum(part.skipped for part in parts) * (len(parts) > 1):
-        notes.insert(0, f"Skipped {count:,} bad rows in all.")
+        notes[_MAX_NOTES:] = [f"There are {len(notes) - _MAX_NOTES:,} more notes about individual files."]
     if len(parts) > 1:
-        clock = "by their dates" if first.times.dated else "taking their times to count from the same start"
+        if count := sum(part.skipped for part in parts):
+            notes.insert(0, f"Skipped {count:,} bad rows in all.")
+        clock = "by their dates" if first.times.dated else "assuming that their times count from the same start"
         notes.insert(0, f"Joined {len(parts):,} files, {clock}.")
 
     times_us = _joined([part.times.us for part in parts])
@@ -50,17 +74,17 @@ def read_trace(sources: Sources, reading: Reading | None = None) -> Trace:
     values["arrival_s"] /= 1e6
     if (duration_s := float(values["arrival_s"].max())) > MAX_DURATION_S:
         raise InputError(f"{first.source} and the other files span over five years. Name only those of one period.")
-    said = "; ".join(dict.fromkeys(part.times.said for part in parts))
-    notes.insert(0, f"{said}, so the trace lasts {format_duration(duration_s)}.")
+    how = "; ".join(dict.fromkeys(part.times.description for part in parts))
+    notes.insert(0, f"{how}, so the trace lasts {format_duration(duration_s)}.")
 
     prefixes = None
     if any(part.blocks for part in parts):
         blocks = [part.blocks or len(part.times.us) for part in parts]
-        prefixes, nodes, note = prefix_tree(blocks, _scopes(parts, follow_on))
+        prefixes, nodes, note = prefix_tree(blocks, _scopes(parts, consecutive))
         notes.append(note)
-        if len(parts) > 1 and not follow_on and not any("scope" in part.values for part in parts):
-            notes.append("The files overlap in time, so their block ids are taken to be unrelated.")
-    if not follow_on:
+        if len(parts) > 1 and not consecutive and not any("scope" in part.values for part in parts):
+            notes.append("The files overlap in time, so equal block ids in different files are taken to be unrelated.")
+    if not consecutive:
         for number, part in enumerate(parts, 1):
             for role in part.values.keys() & {"turn_id", "parent_id"}:
                 part.values[role] = part.values[role].rename_categories(f"{number}:{{}}".format)
@@ -128,7 +152,9 @@ def _read_parts(sources: Sources, reading: Reading) -> tuple[list[TraceFile], li
         part = read_part(source, agreed)
         if part.layout not in [other.layout for other in parts.values()]:
             raise problem
-        parts[source] = replace(part, times=part.times._replace(said=part.times.said.replace("asked", "in the others")))
+        if part.times.unit:
+            part = replace(part, times=part.times._replace(evidence="as in the other files"))
+        parts[source] = part
     ordered = [parts[source] for source in files if source in parts]
     _require_one_clock(ordered)
     return ordered, identities, notes
@@ -139,18 +165,18 @@ def _require_one_clock(parts: list[TraceFile]) -> None:
     for part in parts:
         if part.times.dated != parts[0].times.dated:
             raise InputError(
-                f"Only one of {parts[0].source} and {part.source} has dates, so they share no clock. "
-                "Make each a client of a scenario."
+                f"Only one of {parts[0].source} and {part.source} has dates, so their times cannot be lined up. "
+                "List them as separate clients in a scenario file."
             )
         other = alike.setdefault(part.layout.name, part)
         if not part.times.dated and part.times.unit != other.times.unit:
             raise InputError(
                 f"{other.source} seems to count in {other.times.unit} and {part.source} in {part.times.unit}. "
-                "Say which with --time-unit, or make each a client of a scenario."
+                "Say which with --time-unit, or list them as separate clients in a scenario file."
             )
 
 
-def _follow_on(parts: list[TraceFile]) -> bool:
+def _are_consecutive(parts: list[TraceFile]) -> bool:
     """Whether the files are pieces of one recording, whose ids then hold across them."""
     if len(parts) == 1 or parts[0].times.dated:
         return True
@@ -158,12 +184,12 @@ def _follow_on(parts: list[TraceFile]) -> bool:
     return all(one[1] <= other[0] and one != other for one, other in pairwise(spans))
 
 
-def _scopes(parts: list[TraceFile], follow_on: bool) -> Ints:
+def _scopes(parts: list[TraceFile], consecutive: bool) -> Ints:
     """A number for each set of rows within which a block id means one thing."""
     scopes, used = [], 2
     for part in parts:
         if (labels := part.values.get("scope")) is None:
-            scopes.append(np.full(len(part.times.us), 0 if follow_on else used))
+            scopes.append(np.full(len(part.times.us), 0 if consecutive else used))
         else:
             scopes.append(np.where(labels == "global", 1, labels.codes.astype(np.int64) + 1 + used))
         used = max(used, int(scopes[-1].max())) + 1

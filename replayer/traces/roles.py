@@ -1,6 +1,5 @@
 """From a file's column names to the role of each."""
 
-import csv
 import difflib
 import re
 import unicodedata
@@ -10,7 +9,7 @@ from functools import lru_cache
 
 from replayer.core.errors import InputError, suggest
 from replayer.core.tables import LABELS
-from replayer.traces.cells import DELIMITERS, Header, MissingColumnsError, Slot, shown
+from replayer.traces.cells import MissingColumnsError, Picker, Slot, shown
 from replayer.traces.layouts import COUNTS, LAYOUTS, REQUIRED, TABLE, TEXT_OF, USUAL, Layout
 from replayer.traces.reading import Reading
 from replayer.traces.sources import Source
@@ -47,6 +46,19 @@ def listing(names: Sequence[str]) -> str:
     return ", ".join(map(shown, names[:20])) + (", ..." if len(names) > 20 else "") or "no columns"
 
 
+def first_spellings(names: Iterable[str]) -> list[str]:
+    """One name for each key."""
+    spellings: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        spellings.setdefault(key(name), name)
+    return list(spellings.values())
+
+
+def name_words(name: str) -> list[str]:
+    """`timeMs` and `Time (ms)` are both `time` and `ms`."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
 def locate(name: str, keys: set[str]) -> tuple[str, str] | None:
     """The key of the column that holds it, and the path within that column's objects."""
     parts = name.split(".")
@@ -75,7 +87,7 @@ def _places(choices: str, keys: set[str]) -> list[tuple[str, str]]:
 def _lookalike(role: str, names: Iterable[str]) -> str | None:
     """A column whose name has the role's words, or nearly its spelling."""
     for name in names:
-        words = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:100]).lower()))
+        words = " ".join(name_words(name[:100]))
         if re.search(_LOOKS_LIKE[role], words) or difflib.get_close_matches(key(words), [key(role)], cutoff=0.9):
             return name
     return None
@@ -98,7 +110,7 @@ def _role(word: str) -> str:
 
 
 @dataclass(frozen=True)
-class TraceColumns:
+class TraceColumns(Picker):
     """Picks the columns of a trace."""
 
     stated: Mapping[str, str]
@@ -110,7 +122,7 @@ class TraceColumns:
         stated = {_role(role): name for role, name in reading.columns.items()}
         return TraceColumns(stated, reading.tokenizer is not None)
 
-    def late(self, names: Sequence[str]) -> dict[Slot, str]:
+    def late_keys(self, names: Sequence[str]) -> dict[Slot, str]:
         late = {Slot(role, form="label"): USUAL[role].split()[0] for role in _CODED}
         # Many logs write the flag only where it is true.
         flags = self.layout(names).names["stream"].split()[:_LATE_FLAGS]
@@ -139,23 +151,8 @@ class TraceColumns:
                 return layout
         return TABLE
 
-    def fits(self, names: Iterable[str]) -> bool:
-        return not self._lacking(list(names))
-
-    def header(self, lines: Iterable[str]) -> Header:
-        """The first line that names a trace's columns. Failing that, the nearest miss."""
-        best, best_score = Header([], ",", 0), (-4, False)
-        for number, line in enumerate(lines, 1):
-            for delimiter in DELIMITERS if line.strip() else "":
-                try:
-                    names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                except csv.Error:
-                    continue
-                if not (lacking := self._lacking(names)):
-                    return Header(names, delimiter, number)
-                if (score := (-len(lacking), len(names) > 1)) > best_score:
-                    best, best_score = Header(names, delimiter, number), score
-        return best
+    def count_missing(self, names: Sequence[str]) -> int:
+        return len(self._lacking(names))
 
     def pick(self, names: Sequence[str], source: Source) -> dict[Slot, str]:
         keys, layout = set(map(key, names)), self.layout(names)

@@ -1,9 +1,7 @@
 """One numeric column of any table, with its times if it has any."""
 
-import csv
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,12 +16,14 @@ from replayer.traces.cells import (
     Column,
     Header,
     MissingColumnsError,
+    Picker,
     Skipped,
     Slot,
     as_flags,
     as_text,
     blank,
     shown,
+    split_line,
 )
 from replayer.traces.containers import read_table
 from replayer.traces.dates import read_dates_us
@@ -48,29 +48,16 @@ _NOT_A_NAME = rf"(?i){_DAY}|{_MONTH}|^\s*(nan|n/?a|#n/a|null|none|-)\s*$"
 
 
 @dataclass(frozen=True)
-class _SeriesColumns:
+class _SeriesColumns(Picker):
     value: str | None
     time: str | None
 
-    def late(self, names: Sequence[str]) -> dict[Slot, str]:
-        return {}
-
-    def fits(self, names: Iterable[str]) -> bool:
-        keys = set(map(key, names))
-        return key(self.value) in keys if self.value else bool(keys)
+    def count_missing(self, names: Sequence[str]) -> int:
+        return int(key(self.value) not in map(key, names) if self.value else not names)
 
     def header(self, lines: Iterable[str]) -> Header:
         """The last line of words before the numbers begin. With none, columns go by their place, from 1."""
-        head = list(lines)
-        delimiter, rows = _split(head, ",")
-        for mark in "|;\t":
-            if _width(_split(head, mark)[1]) > 1:
-                delimiter, rows = _split(head, mark)
-        words = [row for row in rows if any(row) and not _has_number(row)]
-        # Below one name, a comma can only be part of a number.
-        whole_lines = all(re.match(_NUMBER, line) for line, row in zip(head, rows, strict=True) if len(row) > 1)
-        if delimiter == "," and words and _width(rows) > max(map(len, words)) == 1 and whole_lines:
-            delimiter, rows = _split(head, ";")
+        delimiter, rows = _split(list(lines))
         width = _width(rows)
         full = [number for number, row in enumerate(rows, 1) if len(row) == width and any(row)]
         named = [n for n in full if self.value and not self.value.isdecimal() and self.fits(rows[n - 1])]
@@ -103,12 +90,17 @@ class _SeriesColumns:
         return {Slot("column", place, "object"): name for place, name in enumerate(dict.fromkeys(kept))}
 
 
-def _split(lines: list[str], delimiter: str) -> tuple[str, list[list[str]]]:
-    rows: list[list[str]] = [[] for _ in lines]
-    for place, line in enumerate(lines):
-        with suppress(csv.Error):
-            rows[place] = next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter, skipinitialspace=True), [])
-    return delimiter, rows
+def _split(lines: list[str]) -> tuple[str, list[list[str]]]:
+    """The delimiter and the rows. The comma is tried last, since it may be a decimal mark."""
+    tables = {delimiter: [split_line(line, delimiter) for line in lines] for delimiter in "\t;|,"}
+    delimiter = next((each for each, rows in tables.items() if _width(rows) > 1), ",")
+    rows = tables[delimiter]
+    # Below one name, a comma can only be part of a number.
+    one_name = max((len(row) for row in rows if any(row) and not _has_number(row)), default=0) == 1
+    whole_lines = all(re.match(_NUMBER, line) for line, row in zip(lines, rows, strict=True) if len(row) > 1)
+    if delimiter == "," and _width(rows) > 1 and one_name and whole_lines:
+        delimiter = ";"
+    return delimiter, tables[delimiter]
 
 
 def _has_number(row: list[str]) -> bool:
@@ -172,9 +164,12 @@ def _read_one(source: Source, value: str | None, reading: Reading) -> tuple[Seri
     while True:
         skipped.require_few(len(column.cells))
         try:
-            first.require(~as_flags(pc.match_substring_regex(first.cells, _TOTAL)), "sums up other rows. Remove it.")
+            first.require(
+                ~as_flags(pc.match_substring_regex(first.cells, _TOTAL)),
+                "marks a total of other rows. Remove that row.",
+            )
             values = _with_gaps(column)
-            places, said = _places(time, reading) if time else (None, None)
+            places, note = _places(time, reading) if time else (None, None)
             break
         except BadRows as bad:
             skipped.add_rows(bad)
@@ -183,8 +178,8 @@ def _read_one(source: Source, value: str | None, reading: Reading) -> tuple[Seri
     if np.isnan(values).all():
         raise InputError(f"{source}: column {shown(value)} has no number. Name another with --value.")
     labels = tuple(pc.utf8_trim_whitespace(time.cells.fill_null("")).to_pylist()) if time else ()
-    notes = (*([said] if said else []), *skipped.notes(source), *table.notes)
-    return Series(value, values, places if said else None, labels, notes), places
+    notes = (*([note] if note else []), *skipped.notes(source), *table.notes)
+    return Series(value, values, places if note else None, labels, notes), places
 
 
 def _mostly(column: Column, pattern: str) -> bool:
@@ -224,7 +219,7 @@ def _with_gaps(column: Column) -> Floats:
 
 def _places(time: Column, reading: Reading) -> tuple[Floats | None, str | None]:
     """Numbers that put the rows in order; and if they are Unix seconds, a note that says how they were read."""
-    said = f"Column {shown(time.name)} was read as"
+    opening = f"Column {shown(time.name)} was read as"
     if _mostly(time, r"^(19|20)\d\d[01]\d[0-3]\d$"):
         time = replace(time, cells=pc.replace_substring_regex(time.cells, r"^(\d{4})(\d\d)", r"\1-\2-"))
     if _mostly(time, _MONTH):
@@ -232,14 +227,14 @@ def _places(time: Column, reading: Reading) -> tuple[Floats | None, str | None]:
         return np.asarray(pc.replace_substring_regex(time.cells, _MONTH, r"\1\2").cast(pa.float64())), None
     if _mostly(time, _DAY):
         times_us, order = read_dates_us(time, reading.date_order, coarse=True)
-        return times_us / 1e6, f"{said} dates{f' ({order})' if order else ''}."
+        return times_us / 1e6, f"{opening} dates{f' ({order})' if order else ''}."
     if _mostly(time, _NUMBER):
         numbers = read_numbers(time)
         if unit := epoch_unit(numbers):
             unit = reading.time_unit or unit
             require_precision(time, numbers)
             time.require(np.abs(numbers / np.median(numbers) - 1) < 0.5, "is decades away from other rows. Correct it.")
-            return numbers / PER_SECOND[unit], f"{said} Unix time in {unit}."
+            return numbers / PER_SECOND[unit], f"{opening} Unix time in {unit}."
         if key(time.name) in ("date", "datetime", "timestamp") and like_serial_days(numbers) and not reading.time_unit:
             time.refuse(0, "looks like a spreadsheet's count of days. Save it as dates, or else give --time-unit.")
         if key(time.name) not in (*_CYCLES, "", "index", "unnamed0"):

@@ -26,7 +26,7 @@ _GENERATIONS = {
 
 def settle(table: RawTable, layout: Layout) -> tuple[Columns, list[str]]:
     """Takes the table's columns. The notes say which were chosen, and which rows are not requests."""
-    offers: dict[str, list[Column]] = {}
+    candidates: dict[str, list[Column]] = {}
     objects: dict[str, list[Any]] = {}
     for slot in list(table.columns):
         column = table.columns.pop(slot)
@@ -37,8 +37,8 @@ def settle(table: RawTable, layout: Layout) -> tuple[Columns, list[str]]:
             column = Column(f"{column.name}.{slot.inside}".rstrip("."), cells, column.origin)
         elif slot.form == "value" and pa.types.is_dictionary(column.cells.type):
             column = replace(column, cells=as_text(column.cells))
-        offers.setdefault(slot.role, []).append(column)
-    columns = {role: _first(role, each) for role, each in offers.items()}
+        candidates.setdefault(slot.role, []).append(column)
+    columns = {role: _first(role, each) for role, each in candidates.items()}
     if (usage := columns.pop("usage", None)) is not None:
         for role in COUNTS:
             sums = (_all_kinds(each, role.removesuffix("_tokens")) for each in objects[usage.name])
@@ -48,13 +48,17 @@ def settle(table: RawTable, layout: Layout) -> tuple[Columns, list[str]]:
     notes = []
     if layout.name == "table":
         counts = (columns.get(role) or columns[TEXT_OF[role]] for role in COUNTS)
-        notes.append("Input is column {} and output is column {}.".format(*(shown(each.name) for each in counts)))
+        notes.append(
+            "Input tokens are from column {}, and output tokens from column {}.".format(
+                *(shown(each.name) for each in counts)
+            )
+        )
     if layout.gateway:
         columns = _requests_only(columns, notes)
         columns = {role: each for role, each in columns.items() if role in REQUIRED or not blank(each.cells).all()}
     notes += _settle_stream(columns, layout)
     if "tenant" in columns and key(columns["tenant"].name) != "tenant":
-        notes.append(f"Tenants are column {shown(columns['tenant'].name)}; --column tenant=NAME takes another.")
+        notes.append(f"Tenants are from column {shown(columns['tenant'].name)}. For another, add --column tenant=NAME.")
     if (kind := columns.pop("kind", None)) is not None and layout.name == "weka":
         columns.setdefault("stream", replace(kind, cells=pc.not_equal(as_text(kind.cells), "n").cast(pa.string())))
     return columns, notes
@@ -79,7 +83,7 @@ def _settle_stream(columns: Columns, layout: Layout) -> list[str]:
     if not layout.streams:
         time = columns["time"]
         columns["stream"] = replace(time, cells=pa.chunked_array([pa.repeat("false", len(time.cells))]))
-        return [f"No row says that it was streamed, which in the {layout.name} layout means that none was."]
+        return [f"No row is read as streamed: {layout.name} marks streamed ones, and none is marked."]
     return []
 
 
@@ -136,13 +140,13 @@ def _text_cells(values: Iterator[Any]) -> pa.ChunkedArray:
     return pa.chunked_array([pa.array(texts, pa.string())])
 
 
-def _first(role: str, offers: list[Column]) -> Column:
+def _first(role: str, candidates: list[Column]) -> Column:
     """Counts, flags and texts may come from another column in each row. Labels may not: a team is not a user."""
-    if len(offers) == 1:
-        return offers[0]
-    offers = [column for column in offers if not blank(column.cells).all()] or offers
-    best = offers[0]
-    for other in offers[1:] if role in (*COUNTS, "stream", *TEXT_OF.values()) else ():
+    if len(candidates) == 1:
+        return candidates[0]
+    candidates = [column for column in candidates if not blank(column.cells).all()] or candidates
+    best = candidates[0]
+    for other in candidates[1:] if role in (*COUNTS, "stream", *TEXT_OF.values()) else ():
         best = replace(best, cells=pc.if_else(blank(best.cells), as_text(other.cells), as_text(best.cells)))
     return best
 
@@ -163,7 +167,7 @@ def _requests_only(columns: Columns, notes: list[str]) -> Columns:
         del columns["cached"]
     inputs, outputs = (blank(columns[role].cells) | _dashed(columns[role]) for role in COUNTS)
     reasons["have no token counts, as with failed calls and tools"] = inputs & outputs
-    reasons["count only one side, as with embeddings and broken streams"] = inputs | outputs
+    reasons["have only one of the two token counts, as with embeddings and broken streams"] = inputs | outputs
     kept = np.ones(len(inputs), bool)
     for reason, rows in reasons.items():
         if count := int((rows & kept).sum()):

@@ -44,7 +44,9 @@ def read_blocks(column: Column, input_tokens: Ints) -> tuple[Blocks | None, list
     }
     size = max(fits, key=fits.__getitem__)
     if fits[size] < 0.9:
-        return None, [f"Column {shown(column.name)} is ignored: no block size fits its counts of ids."]
+        return None, [
+            f"Column {shown(column.name)} is ignored: no block size fits its numbers of ids to the prompt lengths."
+        ]
     return Blocks(column.name, np.asarray(lists.flatten().fill_null(0), np.uint64), sizes, size), []
 
 
@@ -59,8 +61,8 @@ def prefix_tree(files: list[Blocks | int], scopes: Ints) -> tuple[Prefixes | Non
     tree, nodes = from_blocks(ids, np.append(0, np.cumsum(counts)), np.concatenate(sizes), scopes)
     name, size = shown(given[0].name), " and ".join(dict.fromkeys(str(each.size) for each in given))
     if not len(tree):
-        return None, nodes, f"By column {name}, no two prompts share a block."
-    return tree, nodes, f"Prompts share the prefixes that column {name} gives, in blocks of {size}."
+        return None, nodes, f"According to column {name}, no two prompts share a block."
+    return tree, nodes, f"Prompts share the prefixes that column {name} gives, in blocks of {size} tokens."
 
 
 def _lists(column: Column) -> pa.ChunkedArray:

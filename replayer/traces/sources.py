@@ -1,8 +1,10 @@
-"""From what the user named (files, folders, `-`, addresses) to files that can be read more than once."""
+"""From what the user named (files, folders, `-`, addresses, DataFrames) to sources that can be read more than once."""
 
 import atexit
 import hashlib
 import os
+import re
+import secrets
 import shutil
 import sys
 import tempfile
@@ -11,18 +13,25 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 from urllib.parse import urlsplit
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import pandas as pd
 
 from replayer.core.errors import InputError
+from replayer.core.tables import Trace
 from replayer.core.text import printable
 
-Sources = str | Path | Sequence[str | Path]
+InMemory: TypeAlias = pd.DataFrame | pd.Series | Trace  # type: ignore[type-arg]  # Series is generic only in the stubs
+Sources = str | Path | InMemory | Sequence[str | Path | pd.DataFrame]
 MAX_SPOOL_BYTES = 16 * 2**30
 _TABLES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".pq", ".xlsx", ".log"}
 _PACKINGS = (".gz", ".zst", ".zstd")
 _ADDRESSES: dict[str, str] = {}
+# A scenario names its traces by text, so data in memory gets a name that lasts while the caller holds the data.
+_IN_MEMORY: "WeakValueDictionary[str, InMemory]" = WeakValueDictionary()
+_IN_MEMORY_NAME = re.compile(r"<(\w+) in memory #[0-9a-f]{8}>")
 _STANDARD_INPUT: "WeakKeyDictionary[object, Path]" = WeakKeyDictionary()
 _DOWNLOADS: ContextVar[dict[str, Path]] = ContextVar("downloads")
 
@@ -40,12 +49,23 @@ def is_address(source: str | Path) -> bool:
 
 
 def is_stream(source: str | Path) -> bool:
-    """Whether it is fetched, and so has no place on this machine."""
-    return str(source) == "-" or is_address(source)
+    """Whether it is fetched or in memory, and so has no path on this machine."""
+    return str(source) == "-" or is_address(source) or bool(_IN_MEMORY_NAME.fullmatch(str(source)))
+
+
+def in_memory(source: str | Path) -> InMemory | None:
+    """The data, if this is a name that `listed` gave to some."""
+    if not (named := _IN_MEMORY_NAME.fullmatch(str(source))):
+        return None
+    if (data := _IN_MEMORY.get(named[0])) is None:
+        raise InputError(f"The trace was a {named[1]} that is no longer in memory. Pass it again, or name a file.")
+    return data
 
 
 def public_name(source: str | Path) -> str:
     """An address loses its password and its query, where signed links keep their key."""
+    if (data := in_memory(source)) is not None:
+        return data.source if isinstance(data, Trace) else type(data).__name__
     if not is_address(source):
         return "standard input" if str(source) == "-" else str(source)
     scheme, _, rest = str(source).partition("://")
@@ -69,14 +89,31 @@ def stem(source: str | Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in _PACKINGS else path).stem or "trace"
 
 
+def is_given(sources: Sources | None) -> TypeGuard[Sources]:
+    """A DataFrame has no truth value, and an argument that was left out may be None or empty."""
+    return isinstance(sources, InMemory) or bool(sources)
+
+
 def listed(sources: Sources) -> list[str | Path]:
-    names = list(sources) if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
-    for name in names:
-        if not isinstance(name, str | Path):
-            raise InputError(f"Traffic is named by its file, not by a {type(name).__name__}. Save it with compose.")
+    """Each source by its name."""
+    several = isinstance(sources, Iterable) and not isinstance(sources, str | InMemory)
+    given: Any = sources if several else [sources]
+    names = list(map(_name, given))
     if not names or not all(map(str, names)):
         raise InputError("No file was named. Give a file, a folder, an https address, or - for standard input.")
     return names
+
+
+def _name(source: object) -> str | Path:
+    if isinstance(source, str | Path):
+        return source
+    kind = type(source).__name__
+    if not isinstance(source, InMemory):
+        raise InputError(f"A trace must be a path, an address, a pandas DataFrame or a Trace, not a {kind}.")
+    name = next((name for name, data in _IN_MEMORY.items() if data is source), None)
+    name = name or f"<{kind} in memory #{secrets.token_hex(4)}>"
+    _IN_MEMORY[name] = source
+    return name
 
 
 @contextmanager
@@ -136,7 +173,7 @@ def _in_folder(folder: Path, notes: list[str]) -> list[Source]:
     if len(others) == len(paths):
         raise InputError(f"{folder} is a folder with no file that ends in {', '.join(sorted(_TABLES))}. Name the file.")
     if others:
-        notes.append(f"Left out {len(others):,} files of {folder} by their endings, such as {others[0].name!r}.")
+        notes.append(f"Left out {len(others):,} files of {folder} with other extensions, such as {others[0].name!r}.")
     return [Source(path, str(path)) for path in sorted(set(paths) - set(others))]
 
 
@@ -167,8 +204,8 @@ def _download(address: str) -> Path:
             return _spool(reply.iter_raw(), name)  # still packed, so that the limits on unpacking hold
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, OSError) as error:
         cause = printable(str(error) or type(error).__name__, 200).rstrip(".")
-        way_out = "Name your certificate authority in SSL_CERT_FILE" if "CERTIFICATE" in cause else "Check the address"
-        raise InputError(f"{name} cannot be downloaded: {cause}. {way_out}, or download the file.") from None
+        advice = "Name your certificate authority in SSL_CERT_FILE" if "CERTIFICATE" in cause else "Check the address"
+        raise InputError(f"{name} cannot be downloaded: {cause}. {advice}, or download the file.") from None
 
 
 def _spool(chunks: Iterable[bytes], name: str) -> Path:

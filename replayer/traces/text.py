@@ -3,15 +3,18 @@
 import codecs
 import gzip
 import io
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
 import pyarrow as pa
+from charset_normalizer import from_bytes
 
 from replayer.core.errors import InputError
 from replayer.traces.sources import Source
@@ -24,14 +27,7 @@ MAX_JSON_LINE_BYTES = 512 * 2**20  # programs write a whole document on one line
 MAX_RATIOS = {"gzip": 100, "zip": 100, "zstd": 1000, "Parquet": 1000}
 ANY_RATIO_BYTES = 256 * 2**20
 
-# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _PACKED = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook. Save it as xlsx or CSV",
@@ -44,8 +40,6 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _NOT_WESTERN = re.compile(
     rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[a-z][\x82-\x8c\x8e\xa1-\xac\xaf-\xb3\xb8-\xde][a-z]"
 )
-
-
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd opens with a frame to skip
 
 
@@ -75,7 +69,7 @@ class _Zstd(io.RawIOBase):
         return count
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        goal = offset + self.at * (whence == io.SEEK_CUR)
+        goal = offset + self.at if whence == io.SEEK_CUR else offset
         if goal < self.at:
             self._start()
         while self.at < goal and self.read(min(goal - self.at, BLOCK_CHARS)):
@@ -113,9 +107,7 @@ def open_bytes(source: Path | Source) -> Iterator[io.BufferedIOBase]:
                 _require_bounded(content, packed_bytes, packing, path)
             yield content
     except MemoryError:
-        raise InputError(
-            f"{path} does not fit in the memory that is allowed. Use a part of it, or allow more."
-        ) from None
+        raise InputError(f"{path} does not fit in memory. Use a part of it, or give the program more memory.") from None
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error):
@@ -140,7 +132,7 @@ def _require_bounded(content: io.BufferedIOBase, packed_bytes: Callable[[], int]
         if size - line_start > most:
             raise InputError(
                 f"{path} has a line of over {most // 2**20} MiB, the limit for one line. "
-                "Check that it is the right file, and write one record a line."
+                "Check that it is the right file, and write one record per line."
             )
     content.seek(0)
 
@@ -155,10 +147,7 @@ def require_likely_ratio(source: str | Source, unpacked_bytes: int, packed_bytes
 
 def as_text(file: io.BufferedIOBase, path: Path | Source, newline: str | None = "") -> io.TextIOWrapper:
     file.seek(0)
-    encoding = _evident_encoding(file.read(4096), path)
-    if not encoding:
-        file.seek(0)
-        encoding = _utf8_or_cp1252(file, path)
+    encoding = _encoding(file, path)
     file.seek(0)
     return io.TextIOWrapper(file, encoding, newline=newline)  # type: ignore[arg-type]  # it needs no `name`
 
@@ -178,46 +167,44 @@ def count_line_ends(data: bytes) -> int:
     return int(np.count_nonzero(ends))
 
 
-def _evident_encoding(head: bytes, path: Path | Source) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
+def _encoding(file: io.BufferedIOBase, path: Path | Source) -> str:
+    head = file.read(4096)
     for magic, kind in _PACKED.items():
         if head.startswith(magic):
             raise InputError(f"{path} is {kind}.")
-    # Without a mark, UTF-16 shows as a zero in every other byte.
-    for encoding, low, high in (("utf-16-le", head[::2], head[1::2]), ("utf-16-be", head[1::2], head[::2])):
-        if high.count(0) > len(high) / 2 and len(_CONTROL.findall(low)) < len(low) / 20:
-            return encoding
-    if len(_CONTROL.findall(head)) > len(head) / 20:
+    if not head.startswith((codecs.BOM_LE, codecs.BOM_BE)) and not _is_binary(head):
+        return _utf8_or_cp1252(file, path)
+    # It is UTF-16, UTF-32 or binary. The sample ends at a zero byte, so as not to split a character.
+    sample = head[: head.rfind(b"\0") // 2 * 2 + 2] or head
+    match = from_bytes(sample, cp_isolation=_UNICODE, threshold=math.inf).best()  # tables fail its test for prose
+    if not match or _is_binary(match.output()):
         raise InputError(f"{path} holds binary data, not text. Check that it is the right file.")
-    return None
+    return match.encoding.replace("_", "-")
+
+
+def _is_binary(data: bytes) -> bool:
+    return len(_CONTROL.findall(data)) > len(data) / 20
 
 
 def _utf8_or_cp1252(file: io.BufferedIOBase, path: Path | Source) -> str:
-    """Looks at the whole file, since its only accent may be in the last row."""
-    found = None
-    offset = 0
-    while block := file.read(BLOCK_CHARS):
-        block += file.readline(BLOCK_CHARS)
-        if not block.isascii():
-            try:
-                block.decode()
-                encoding, doubt_at = "utf-8", None
-            except UnicodeDecodeError as error:
-                foreign = _NOT_WESTERN.search(block)
-                encoding, doubt_at = "cp1252", foreign.start() if foreign else None
-                if not block.decode(errors="ignore").isascii():  # partly UTF-8, which cp1252 would garble
-                    doubt_at = error.start
-            if doubt_at is None and found not in (None, encoding):
-                doubt_at = len(block) - len(block.lstrip(bytes(range(128))))
-            if doubt_at is not None:
-                file.seek(0)
-                line = count_line_ends(file.read(offset + doubt_at)) + 1
-                raise InputError(
-                    f"{path}, line {line}: the file's encoding is not UTF-8, UTF-16 or Windows-1252 throughout. "
-                    "Save it again as UTF-8."
-                )
-            found = encoding
-        offset += len(block)
-    return found or "utf-8"
+    """A trace has too few words to guess a code page from, and its only accent may be in its last row."""
+
+    def chunks() -> Iterator[bytes]:
+        file.seek(0)
+        return iter(partial(file.read, BLOCK_CHARS), b"")
+
+    try:
+        for _ in codecs.iterdecode(chunks(), "utf-8"):
+            pass
+    except UnicodeDecodeError as error:
+        offset = file.tell() - len(error.object) + error.start
+        accented = (chunk for chunk in chunks() if not chunk.isascii())
+        # What is partly UTF-8 would be garbled as cp1252.
+        if not any(_NOT_WESTERN.search(chunk) or not chunk.decode(errors="ignore").isascii() for chunk in accented):
+            return "cp1252"
+        file.seek(0)
+        raise InputError(
+            f"{path}, line {count_line_ends(file.read(offset)) + 1}: the file's encoding is not UTF-8, UTF-16 or "
+            "Windows-1252 throughout. Save it again as UTF-8."
+        ) from None
+    return "utf-8-sig"

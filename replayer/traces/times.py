@@ -14,6 +14,7 @@ from replayer.traces.dates import read_dates_us
 from replayer.traces.layouts import Layout
 from replayer.traces.numbers import read_numbers
 from replayer.traces.reading import PER_SECOND, Reading
+from replayer.traces.roles import name_words
 
 _WORDS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _EPOCH_S = (1e9, 4.1e9)  # the years 2001 to 2099
@@ -33,44 +34,43 @@ class Times(NamedTuple):
     dated: bool  # they count from 1970
     unit: str | None  # if they were numbers
     order: str | None  # of day and month, if it mattered
-    said: str  # how they were read
+    column: str
+    form: str  # such as `seconds`
+    evidence: str | None  # for the unit
     notes: tuple[str, ...] = ()
+
+    @property
+    def description(self) -> str:
+        return f"Column {shown(self.column)} was read as {self.form}" + (f" ({self.evidence})" if self.evidence else "")
 
 
 def read_times(column: Column, layout: Layout, reading: Reading, has_blocks: bool = False) -> Times:
-    cells, unit, order = column.cells, None, None
+    cells, unit, order, evidence = column.cells, None, None, None
     if pa.types.is_temporal(cells.type):
         column.require(as_flags(cells.is_valid()), "is missing.")
         times_us = _to_us(np.asarray(cells.cast(pa.int64()), np.float64), cells.type.unit)
         dated = pa.types.is_timestamp(cells.type)
-        how = "dates and times" if dated else _WORDS[cells.type.unit]
+        form = "dates and times" if dated else _WORDS[cells.type.unit]
     elif is_text(cells) and _holds_dates(cells):
         whole_us, order = read_dates_us(column, reading.date_order)
-        times_us, dated, how = whole_us.astype(np.float64), True, f"dates and times{_ORDERS[order]}"
+        times_us, dated, form = whole_us.astype(np.float64), True, f"dates and times{_ORDERS[order]}"
     else:
         values = read_numbers(column)
         column.require(values >= 0, "is negative, which a time cannot be. Correct or remove the row.")
         column.require(values < 2.0**63, "is too large for a time. Correct or remove the row.")
         require_precision(column, values)
-        unit, reason = (
+        unit, evidence = (
             (reading.time_unit, "as asked") if reading.time_unit else _infer_unit(column, values, layout, has_blocks)
         )
-        times_us, how = _to_us(values, unit), f"{_WORDS[unit]} ({reason})"
+        times_us, form = _to_us(values, unit), _WORDS[unit]
         dated = epoch_unit(values) == unit
 
     if np.ptp(times_us) > MAX_DURATION_S * 1e6:
         column.require(
             np.abs(times_us - np.sort(times_us)[len(times_us) // 2]) <= MAX_DURATION_S * 1e6 / 2,
-            f"is years away from other rows, read as {how}. Correct the row, or the unit with --time-unit.",
+            f"is years away from other rows, read as {form}. Correct the row, or the unit with --time-unit.",
         )
-    return Times(
-        times_us,
-        dated,
-        unit,
-        order,
-        f"Column {shown(column.name)} was read as {how}",
-        _strays(column, times_us, reading),
-    )
+    return Times(times_us, dated, unit, order, column.name, form, evidence, _strays(column, times_us, reading))
 
 
 def _strays(column: Column, times_us: Floats, reading: Reading) -> tuple[str, ...]:
@@ -119,7 +119,7 @@ def require_precision(column: Column, values: Floats) -> None:
 
 def _named_unit(name: str) -> str | None:
     """As in `time_ms`, `timeMs` or `Time (ms)`."""
-    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words = name_words(name)
     return next((unit for unit, suffix in _SUFFIXES.items() if words and re.fullmatch(suffix, words[-1])), None)
 
 
@@ -137,7 +137,7 @@ def _infer_unit(column: Column, values: Floats, layout: Layout, has_blocks: bool
     elif layout.unit:
         return layout.unit, f"as in the {layout.name} layout"
     elif not span:
-        return "ms", "all are equal"
+        return "ms", "all times are equal, so the unit does not matter"
     elif layout.name == "azure" or layout.gateway or (span < 400 and like_serial_days(values)):
         doubt = "it holds numbers where dates are usual (if they are a spreadsheet's days, save them as dates)"
     elif (values != np.floor(values)).any():
@@ -145,7 +145,7 @@ def _infer_unit(column: Column, values: Floats, layout: Layout, has_blocks: bool
             return "s", "it has fractions"
         doubt = "fractions suggest seconds, but that would mean under one request a minute"
     elif layout.name != "mooncake":
-        doubt = "neither its name nor its size says"
+        doubt = "neither the name nor the values show it"
     else:
         # Whole seconds that are taken for milliseconds show as a brief and very dense trace. With Mooncake's block
         # ids it takes more to doubt its unit: a load test can well run at 1,000 requests/s.
@@ -154,7 +154,7 @@ def _infer_unit(column: Column, values: Floats, layout: Layout, has_blocks: bool
             return "ms", "whole numbers in the mooncake layout"
         doubt = "whole numbers are milliseconds to Mooncake but seconds to GuideLLM, and both are plausible"
     raise UnclearError(
-        f"{column.origin.source}, column {shown(column.name)}: the unit is unclear: {doubt}. "
+        f"{column.origin.source}, column {shown(column.name)}: the unit is unclear, because {doubt}. "
         f"Its {len(values):,} requests take {format_duration(span)} if it is seconds, "
         f"and {format_duration(span / 1000)} if milliseconds. Say which with --time-unit s, ms, us or ns."
     )

@@ -63,7 +63,10 @@ def count_texts(columns: Columns, tokenizer: str | None) -> list[str]:
                 cells = texts.cells.take(batch).to_pylist()
                 for row, count in zip(batch, _count(cells, load_tokenizer(tokenizer), role), strict=True):
                     found[row] = str(count)
-            notes.append(f"Counted {len(rows):,} texts of column {shown(texts.name)} with {tokenizer}, and kept none.")
+            notes.append(
+                f"Counted the tokens of {len(rows):,} texts in column {shown(texts.name)} with {tokenizer}. "
+                "The texts themselves are not kept."
+            )
         elif counts is not None:
             continue
         cells = pa.chunked_array([pa.array(found, pa.string())])
@@ -79,11 +82,11 @@ def _holds_numbers(column: Column) -> bool:
 
 
 def _count(cells: list[str], tokenizer: Any, role: str) -> list[int]:
-    texts = [_wording(cell, tokenizer, role == "input_tokens").encode(errors="replace").decode() for cell in cells]
+    texts = [_model_text(cell, tokenizer, role == "input_tokens").encode(errors="replace").decode() for cell in cells]
     return [len(ids) for ids in tokenizer(texts, add_special_tokens=False)["input_ids"]]
 
 
-def _wording(cell: str, tokenizer: Any, is_prompt: bool) -> str:
+def _model_text(cell: str, tokenizer: Any, is_prompt: bool) -> str:
     """What the model read or wrote: a cell may hold plain text, a chat, or a whole request or reply."""
     value = parsed(cell)
     if isinstance(value, dict):

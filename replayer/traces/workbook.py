@@ -57,7 +57,9 @@ def _choose(sheets: dict[str, Any], wanted: str | None, source: Source, picker: 
     heads = {name: _as_csv(islice(sheets[name].values, HEADER_WITHIN_LINES)) for name in visible}
     fitting = [name for name, head in heads.items() if picker.fits(picker.header(head).names)]
     if len(fitting) > 1:
-        raise InputError(f"{source} has several sheets that could be meant: {listing(fitting)}. Name one with --sheet.")
+        raise InputError(
+            f"{source} has several sheets with suitable columns: {listing(fitting)}. Name one with --sheet."
+        )
     return (fitting or visible)[0]
 
 

@@ -156,7 +156,7 @@ def test_any_query(prometheus, query, rate, said):
         ({"query": "no_such_metric"}, "gives no values"),
         ({"query": "0 / 0"}, "gives no values"),
         ({"by": "tenant"}, "No series has the label tenant"),
-        ({"selector": "job=~("}, "Check --query and --selector"),
+        ({"selector": "job=~("}, "--selector takes label matchers"),
         ({"start": "2020-01-01", "end": "2020-01-02"}, "has no samples of vllm:request_success_total"),
     ],
 )

@@ -75,8 +75,8 @@ def test_reads_as_the_clean_file(read, form):
 
 @pytest.mark.parametrize("text", [CSV, CSV.replace("\n", "\r\n"), CSV.replace("NA", '"NA"'), JSONL])
 def test_clean_files_are_parsed_by_arrow(read, monkeypatch, text):
-    for module in ("delimited", "jsonlines"):
-        monkeypatch.delattr(f"replayer.traces.{module}._parse_untidy")
+    monkeypatch.delattr("replayer.traces.delimited._parse_by_row")
+    monkeypatch.delattr("replayer.traces.jsonlines.tabulate")
     assert len(read(text).rows) == 4
 
 
@@ -127,6 +127,13 @@ def test_a_key_may_first_appear_late_and_change_type(read):
     assert rows["tenant"].dropna().tolist() == ["a"]
     assert rows["priority"].dropna().tolist() == ["2", "low"]
     assert "model" not in rows
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("tenant", ["é", "Москва", "東京" * 30, "😀" * 9])
+def test_wide_text_that_is_unlike_prose(read, encoding, tenant):
+    text = "timestamp_ms,input_tokens,output_tokens,tenant\n" + f"0,1,1,{tenant}\n" * 300
+    assert set(read(text.encode(encoding)).rows["tenant"]) == {tenant}
 
 
 def test_lookalike_labels_stay_apart_with_a_note(read):

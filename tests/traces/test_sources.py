@@ -37,7 +37,7 @@ def test_files_join_in_order_of_time(tmp_path):
         assert rows["tenant"].isna().tolist() == [True, False, True]
     with pytest.raises(InputError, match="named twice"):
         load_trace([tmp_path, tmp_path / "a.csv"])
-    with pytest.raises(InputError, match="share no clock"):
+    with pytest.raises(InputError, match="times cannot be lined up"):
         load_trace(folder(tmp_path, d_csv=f"{HEADER}1730000000000,1,1\n"))
 
 

@@ -77,6 +77,12 @@ def test_units(read, header, times, unit, duration_s, note):
         (AZURE, ["2024-05-12 00:00:00", "2024-05-12"], "line 3"),
         (AZURE, ["2024-05-12 00:00+00:00", "2024-05-12 00:01+00:00"], "to the second"),
         (AZURE, ["11/16/2023 18:17"], "to the second"),
+        (AZURE, ["March 2024 10:00:00"], "is not a date"),
+        (AZURE, ["4 March 10:00:00"], "is not a date"),
+        (AZURE, ["today 10:00:00"], "is not a date"),
+        (AZURE, ["2024/13/02 10:00:00"], "is not a date"),
+        (AZURE, ["03.02.2024 10:00:00", "03.14.2024 10:00:00"], "line 3"),
+        (AZURE, ["45-Mar-24 10:00:00"], "is not a date"),
         (AZURE, ["17:03.9"], "to the second"),
     ],
 )
@@ -90,12 +96,18 @@ def test_doubtful_times(refusal, header, times, expected):
         ("01/02/2024 00:00:00", "dmy", 1706745600),
         ("01/02/24 00:00:00", "mdy", 1704153600),
         ("2024-02-01T01:00:00.5+01:00", None, 1706745600.5),
+        ("2024/02/01 00:00:00", "dmy", 1706745600),
+        ("Thu, 1st Feb 2024 00:00:00", "mdy", 1706745600),
         (1706745600250, None, 1706745600.25),
     ],
 )
 def test_the_start_is_kept(read, time, order, start_unix_s):
     assert read(table(AZURE, [time]), date_order=order).start_unix_s == start_unix_s
     assert read(table(FOOTPRINT, [5000])).start_unix_s is None
+
+
+def test_a_stated_order_holds_for_every_row(refusal):
+    assert "order mdy" in refusal(table(AZURE, ["02.03.2024 10:00:00", "14.03.2024 10:00:00"]), date_order="mdy")
 
 
 def test_epoch_times_in_32_bits(refusal):

@@ -156,9 +156,9 @@ def read(lines: list[dict[str, Any]], beside: dict[str, Any] | None) -> Benchmar
     else:
         concurrency = _closed_loop(requests)
         loop = f"a closed loop of {concurrency:,}" if concurrency else "an open loop"
-        notes.append(f"No summary beside the records names their load. By their times, it was {loop}.")
+        notes.append(f"No AIPerf summary file says what the load was. The request times suggest {loop}.")
     if not concurrency:
-        notes.append("A request counts as due when AIPerf released it. Lateness before that is not in the file.")
+        notes.append("Send lag is measured from when AIPerf released a request. The file shows no earlier delay.")
     # Earlier versions divide by the time from the first request to the last answer, not by these.
     start, end = (summary.start_time, summary.end_time) if config.phases else (None, None)
     return Benchmark(
@@ -252,7 +252,7 @@ def _request(record: _AiperfRecord, zero_ns: int) -> PeerRequest:
     if metadata.was_cancelled:
         return request
     if error := record.error:
-        text = f"HTTP {error.code} " * bool(error.code) + f"{error.type}:" * bool(error.type)
+        text = (f"HTTP {error.code} " if error.code else "") + (f"{error.type}:" if error.type else "")
         outcome, status, message = failure(f"{text} {error.message}", error.code)
         return request._replace(outcome=outcome, status=status, error=message)
     if not metrics.request_latency:

@@ -123,7 +123,7 @@ def read(record: dict[str, Any], version: str | None) -> Benchmark:
     }
     notes = [f"{left_out:,} requests outside GuideLLM's measured time are left out."] if left_out else []
     if undue := sum(request.due_s is None for request in requests):
-        notes.append(f"{undue:,} requests have no due time in the file, or one that cannot be right.")
+        notes.append(f"{undue:,} requests have no valid due time in the file, so their send lag is unknown.")
     return Benchmark(
         "guidellm",
         requests,

@@ -60,7 +60,7 @@ class _DetailedFile(_SummaryFile, kw_only=True):
 
 def describe(record: dict[str, Any]) -> str:
     cap = record.get("max_concurrency")
-    return f"rate {record.get('request_rate')}" + f", concurrency {cap}" * bool(cap)
+    return f"rate {record.get('request_rate')}" + (f", concurrency {cap}" if cap else "")
 
 
 def _peer(record: dict[str, Any]) -> str:
@@ -123,16 +123,16 @@ def read(record: dict[str, Any]) -> Benchmark:
             "vllm bench takes the first chunk as the first token, even an empty one, so its TTFT can be too short."
         )
     if empty:
-        notes.append(f"Empty answers, which {PEERS[peer]} counts as completed, are failures here: {len(empty):,}.")
+        notes.append(f"{len(empty):,} empty answers count as failures here. {PEERS[peer]} counts them as completed.")
     if not file.start_times:
-        notes.append("The file has no start times. They are made up from its rate and concurrency, with no bursts.")
+        notes.append("The file has no start times. They are estimated from its rate and concurrency, with no bursts.")
 
     # A replayed trace also has the rate "inf", but its requests do not come all at once.
     arrivals_s = [start - wait for start, wait in zip(starts_s, file.queue_times or [0] * size, strict=True)]
     at_once = size > 0 and max(arrivals_s) - min(arrivals_s) < 0.1 * file.duration
     closed = rate_rps == math.inf and (at_once or (file.max_concurrency and not file.queue_times))
     if file.queue_times and not closed:
-        notes.append("A request counts as due when vllm bench released it. Lateness before that is not in the file.")
+        notes.append("Send lag is measured from when vllm bench released a request. The file shows no earlier delay.")
         if file.max_concurrency:
             notes.append(f"Waits for its --max-concurrency of {file.max_concurrency:,} count as send lag.")
 

@@ -102,10 +102,10 @@ class Prometheus:
         if reply.status == "success" and reply.data:
             self.warnings += [self._scrubbed(warning) for warning in reply.warnings]
             return reply.data.result
-        said = self._scrubbed(reply.error)
-        if status >= 500 or status == 429 or "too many samples" in said:
-            raise _TooHeavyError(f"{self.address} could not answer: {said}. Ask for less with --start or --selector.")
-        raise InputError(f"Prometheus refused {printable(form['query'], 300)}: {said}. Check --query and --selector.")
+        cause = self._scrubbed(reply.error)
+        if status >= 500 or status == 429 or "too many samples" in cause:
+            raise _TooHeavyError(f"{self.address} could not answer: {cause}. Ask for less with --start or --selector.")
+        raise InputError(f"Prometheus refused {printable(form['query'], 300)}: {cause}. Check --query and --selector.")
 
     def _get(self, route: str, form: Mapping[str, Any]) -> tuple[int, bytes]:
         body = bytearray()
@@ -114,11 +114,13 @@ class Prometheus:
                 for piece in response.iter_bytes():
                     body += piece
                     if len(body) > _MOST_PAGE_BYTES:
-                        raise _TooHeavyError(f"{self.address} sends too much. Ask for fewer series.")
+                        raise _TooHeavyError(f"The answer of {self.address} is too large. Ask for fewer series.")
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            said = self._scrubbed(str(error) or type(error).__name__)
-            advice = "Give --prometheus-ca-file." if "CERTIFICATE" in said else "Check --prometheus, and that it is up."
-            raise NoAnswerError(f"Cannot reach Prometheus at {self.address}: {said}. {advice}") from None
+            cause = self._scrubbed(str(error) or type(error).__name__)
+            advice = (
+                "Give --prometheus-ca-file." if "CERTIFICATE" in cause else "Check --prometheus, and that it is up."
+            )
+            raise NoAnswerError(f"Cannot reach Prometheus at {self.address}: {cause}. {advice}") from None
         return response.status_code, bytes(body)
 
     def _scrubbed(self, text: str) -> str:

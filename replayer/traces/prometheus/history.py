@@ -13,19 +13,18 @@ from replayer.core.history import History
 from replayer.core.selector import parse_selector
 from replayer.core.tables import UNLABELLED, Floats
 from replayer.core.text import printable
-from replayer.core.units import format_duration, parse_duration
+from replayer.core.units import format_duration
 from replayer.traces.prometheus.api import Labels, Prometheus
 from replayer.traces.prometheus.lengths import Buckets, added_buckets, read_buckets
 from replayer.traces.prometheus.period import QueryRange, moments, usual_step_s
+from replayer.traces.prometheus.query import RATE_INTERVAL, outline
 from replayer.traces.prometheus.scrapes import Selectors, read_scrapes
 from replayer.traces.prometheus.survey import Survey, narrowed, survey
 from replayer.traces.prometheus.tgi import TgiRates, first_rounds
 
-SCRAPES_A_WINDOW = 4
+_SCRAPES_PER_WINDOW = 4
 
 _SIDES = "input_tokens", "output_tokens"
-_SELECTOR = r"""(?=[a-zA-Z_:{])[\w:]*\s*(?:\{(?:[^{}"'`]|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`[^`]*`)*\})?"""
-_WINDOW = "$__rate_interval"
 _ASSUMED_SCRAPE_S = 15.0
 
 
@@ -100,12 +99,12 @@ class _Grid:
         return replace(self, window_s=longer_s)._rates(counter).combine_first(rates)
 
     def _rates(self, counter: str) -> pd.DataFrame:
-        return self.whole(self.frame(self.summed(f"rate({counter}[{self.window_s}s])")), counter)
+        return self.mask_gaps(self.frame(self.summed(f"rate({counter}[{self.window_s}s])")), counter)
 
     def buckets(self, selector: str) -> dict[Labels, Buckets]:
         return read_buckets(self.server, selector, self.ends[0] - self.ends.step, self.ends[-1])
 
-    def whole(self, frame: pd.DataFrame, counter: str) -> pd.DataFrame:
+    def mask_gaps(self, frame: pd.DataFrame, counter: str) -> pd.DataFrame:
         """rate() divides by the whole window even if samples cover only a part, which would show as a dip beside
         every gap. A counter bridges a hole in the middle, so it is the two ends that need a sample."""
         reach_ms = round(1000 * max(1.1 * self.scrape_s, self.window_s / 20))
@@ -127,7 +126,7 @@ def read_history(
     if by is not None and not re.fullmatch(r"[a-zA-Z_]\w*", by, re.ASCII):
         raise InputError(f"--by takes the name of one label, such as model_name, not {by!r}.")
     if query is not None and (selector or counters):
-        raise InputError("--selector and --dialect choose among the usual counters. Put the labels in --query itself.")
+        raise InputError("--selector and --dialect cannot be used with --query. Put the labels in --query itself.")
     if query is not None:
         return _from_query(server, period, query.strip(), by)
     matchers = ",".join(matcher for _, matcher in parse_selector(selector or ""))
@@ -154,7 +153,7 @@ def _from_counters(
         )
     grid, notes = _grid(server, period, list(found.values()), by)
     names = " plus ".join(prefix + kind.requests for prefix, kind in found)
-    notes.append(f"Requests are from {names}: they count when they finish, so refused ones are missing.")
+    notes.append(f"Requests are from {names}, which counts finished requests and misses refused ones.")
     rates = {"requests": _added([grid.rates(narrowed(prefix + kind.requests, matchers)) for prefix, kind in found])}
     lengths = {}
     for i, side in enumerate(_SIDES):
@@ -194,50 +193,40 @@ def _tgi_prompts(
 
 
 def _from_query(server: Prometheus, period: QueryRange, query: str, by: str | None) -> History:
-    bare = re.fullmatch(_SELECTOR, query)
-    inner = re.search(rf"(?<![\w:])({_SELECTOR})\s*\[([^\]:]+)\]", query)
-    metric = query if bare else inner[1] if inner else None
-    seen = survey(server, metric, period) if metric else None
+    selector, is_selector, range_s, aligned = outline(query)
+    seen = survey(server, selector, period) if selector else None
     grid, notes = _grid(server, period, [seen] if seen else [], by)
     shown = printable(query, 200)
-    if bare and seen and (seen.rising or re.match(r"[\w:]*_(total|count|sum|success)\s*(\{|$)", query)):
+    if is_selector and seen and (seen.rising or re.match(r"[\w:]*_(total|count|sum|success)\s*(\{|$)", query)):
         frame = grid.rates(query)
         notes.append(f"{shown} is read as a counter of requests.")
-    elif bare:
+    elif is_selector:
         frame = grid.frame(grid.summed(f"avg_over_time({query}[{grid.window_s}s])"))
-        notes.append(f"{shown} is not a counter, so its values are read as requests a second.")
+        notes.append(f"{shown} is not a counter, so its values are read as requests per second.")
     else:
-        series = server.over(query.replace(_WINDOW, f"{grid.window_s}s"), grid.ends)
+        series = server.over(query.replace(RATE_INTERVAL, f"{grid.window_s}s"), grid.ends)
         frame = grid.frame(series)
         added = f", and its {len(series)} series are added" if len(series) > max(1, len(frame.columns)) else ""
-        notes = notes if _WINDOW in query else []
-        notes.append(f"The values of {shown} are read as requests a second{added}.")
-        if inner and seen:
-            own_s = _window_s(inner[2], grid.window_s)
-            if own_s < max(SCRAPES_A_WINDOW * seen.scrape_s, grid.ends.step):
+        notes = notes if RATE_INTERVAL in query else []
+        notes.append(f"The values of {shown} are read as requests per second{added}.")
+        if selector and seen:
+            range_s = range_s or grid.window_s
+            if range_s < max(_SCRAPES_PER_WINDOW * seen.scrape_s, grid.ends.step):
                 notes.append(
-                    f"The query's window of {format_duration(own_s)} is shorter than a step or than four scrapes, so "
-                    f"it misses traffic. Write [{_WINDOW}] in its place."
+                    f"The query's window of {format_duration(range_s)} is shorter than a step or than four scrapes, "
+                    f"so it misses traffic. Write [{RATE_INTERVAL}] in its place."
                 )
-            # With an offset or a fallback, the first metric's samples do not say where the answer is whole.
-            if not re.search(r"\b(offset|or)\b|@", query):
-                frame = replace(grid, window_s=math.ceil(own_s)).whole(frame, inner[1])
+            if aligned:
+                frame = replace(grid, window_s=math.ceil(range_s)).mask_gaps(frame, selector)
     history = _history(grid, period, {"requests": frame}, notes)
-    if metric and seen and seen.rising:
-        history = replace(history, scrapes=read_scrapes(server, [Selectors(metric)], history, grid.scrape_s))
+    if selector and seen and seen.rising:
+        history = replace(history, scrapes=read_scrapes(server, [Selectors(selector)], history, grid.scrape_s))
     return history
-
-
-def _window_s(text: str, usual_s: float) -> float:
-    try:
-        return parse_duration(text)
-    except InputError:
-        return usual_s
 
 
 def _grid(server: Prometheus, period: QueryRange, surveys: Sequence[Survey], by: str | None) -> tuple[_Grid, list[str]]:
     scrape_s = max((seen.scrape_s for seen in surveys), default=_ASSUMED_SCRAPE_S)
-    least_s = math.ceil(SCRAPES_A_WINDOW * scrape_s)
+    least_s = math.ceil(_SCRAPES_PER_WINDOW * scrape_s)
     if surveys:
         # Widened by what the first window needs, since the samples at its very start may be a scrape late.
         first_s = min(seen.first_s for seen in surveys) - least_s - (period.step_s or 0) / 20
@@ -248,7 +237,7 @@ def _grid(server: Prometheus, period: QueryRange, surveys: Sequence[Survey], by:
     scrapes = f"scrapes are {format_duration(scrape_s)} apart" if surveys else "the scrape interval is not known"
     notes = [f"Each point is a mean over {format_duration(window_s)}, which hides shorter bursts; {scrapes}."]
     if window_s > step_s:
-        notes.append(f"A rate needs four scrapes, so points {format_duration(step_s)} apart overlap.")
+        notes.append(f"Points {format_duration(step_s)} apart overlap, because each rate needs four scrapes.")
     return _Grid(server, moments(period, step_s), window_s, scrape_s, by), notes
 
 
@@ -285,7 +274,9 @@ def _history(grid: _Grid, period: QueryRange, rates: Mapping[str, pd.DataFrame],
         for name, frame in rates.items()
     }
     if gaps := int((~known[first:last]).sum()):
-        notes.append(f"{gaps:,} of {last - first + 1:,} points lack samples. They are gaps, and not zeros.")
+        notes.append(
+            f"{gaps:,} of {last - first + 1:,} points have no samples. They are treated as gaps, and not zeros."
+        )
     notes += [f"Prometheus warns: {warning}" for warning in dict.fromkeys(grid.server.warnings)][:3]
     return History(
         grid.server.address, float(grid.ends[first]), float(grid.ends.step), rates, grid.by, notes=tuple(notes)

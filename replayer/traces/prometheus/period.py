@@ -73,7 +73,9 @@ def moments(period: QueryRange, step_s: int) -> range:
     """The ends of the whole steps in the period. They are multiples of the step, so that repeated calls agree."""
     ends = range((math.ceil(period.start_s / step_s) + 1) * step_s, math.floor(period.end_s) + 1, step_s)
     if len(ends) > MOST_POINTS:
-        raise InputError(f"That is {len(ends):,} points, and the limit is {MOST_POINTS:,}. Give a longer --step.")
+        raise InputError(
+            f"The period has {len(ends):,} points, and the limit is {MOST_POINTS:,}. Give a longer --step."
+        )
     if not ends:
         raise InputError(f"No whole step of {step_s} s fits {period}. Give a shorter --step or an earlier --start.")
     return ends
