@@ -70,7 +70,7 @@ def test_every_shape_in_every_framing(cases, api):
             assert row["error"] is None and (row["first_token_s"] is None) == (shape.chunks == 0), key
     failures = len(FRAMINGS) * sum(shape.outcome != "ok" for shape in shapes.values())
     assert (played.result.requests.failed, played.result.checks[0].misses) == (failures, failures)
-    assert played.result.verdict == "fail"
+    assert played.result.verdict == "fail", played.result.reasons
 
 
 def test_times_are_those_of_the_right_writes(cases):

@@ -19,8 +19,8 @@ class Shape(NamedTuple):
     api: str = "chat"
 
 
-def failure(body, outcome, error, status=200):
-    return Shape(encode(body), outcome, None, (None, None), error, status)
+def failure(body, outcome, error, status=200, api="chat"):
+    return Shape(encode(body), outcome, None, (None, None), error, status, api=api)
 
 
 ROLE, ONE, LAST, USAGE = (
@@ -135,7 +135,11 @@ SHAPES = {
         sse({"error": {"message": "no room", "http_status_code": 422}}, DONE), "stream_error", "no room"
     ),
     "tgi native error event": failure(sse(TGI_ERROR), "rejected", "Model is overloaded"),
-    "tgi generate error event": failure(sse(TGI_ERROR), "rejected", "Model is overloaded")._replace(api="generate"),
+    "tgi generate error event": failure(sse(TGI_ERROR), "rejected", "Model is overloaded", api="generate"),
+    "tgi generate failure": failure(
+        sse(tgi_token("a"), {"error": "no room"}), "stream_error", "no room", api="generate"
+    ),
+    "tgi generate cut short": failure(sse(tgi_token("a")), "cut", "no finish_reason", api="generate"),
     "named error event": failure(b"event: error\ndata: no room\n\n", "stream_error", "no room"),
     "error after the finish": failure(sse(ONE, LAST, NESTED), "stream_error", "no room"),
     "error as a whole 200": failure(NESTED, "stream_error", "no room"),

@@ -95,6 +95,7 @@ def test_one_request_alone_takes_the_roofline_time():
     assert row.end_s - row.first_token_s == pytest.approx(decode_s, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_one_seat_is_an_md1_queue():
     config = configure(Replica(max_num_seqs=1))
     service_s = play_virtual(plan_of([0.0], 100, 20), config, 60).rows.end_s[0] - config.front_end_s
