@@ -9,14 +9,14 @@ from benchmarks.publish import publish, table
 from replayer.core.tables import Floats
 from replayer.core.units import DAY_S
 from replayer.traffic.profile.clock import Clock
-from replayer.traffic.profile.flow import Samples
+from replayer.traffic.profile.flow import SampledRates
 from replayer.traffic.profile.seasons import seasons
 
 _SERIES, _STEP_S = 200, 300
 
 
 def bursts_s(counts: Floats) -> list[float]:
-    flow = Samples(0, _STEP_S, {"requests": pd.DataFrame(counts / _STEP_S)})
+    flow = SampledRates(0, _STEP_S, {"requests": pd.DataFrame(counts / _STEP_S)})
     found = seasons(flow, Clock(0, ZoneInfo("UTC")), None, {})[0]
     assert found
     return [burst.start_s for burst in found.bursts]

@@ -14,7 +14,7 @@ from replayer.core.units import format_duration, format_number, parse_duration
 from replayer.results.manifest import Axis
 from replayer.workload.clients import Files
 from replayer.workload.compose import compose, is_random
-from replayer.workload.growth import grown
+from replayer.workload.heavier import grown
 from replayer.workload.scenario import Scenario
 from replayer.workload.stretch import joined_laps
 

@@ -9,7 +9,7 @@ import numpy as np
 from replayer.capacity.prediction import TwinRun
 from replayer.core.slo import Slo, covered
 from replayer.core.tables import Flags, Floats, Plan
-from replayer.workload.stretch import unsent
+from replayer.workload.stretch import uncached
 
 SOFTNESS = 0.25  # in log latency: how near its bound a request must be to count as nearly missing
 _MOST_REQUESTS = 30_000
@@ -99,4 +99,4 @@ def _cut(plan: Plan, clock_s: Floats, edges: tuple[int, int, int, int], limit_s:
     last_s, next_s = float(due_s[end - 1]), float(due_s[min(end, len(due_s) - 1)])
     end_s = last_s + max(min(next_s - last_s, last_s / (end - first)), 1e-6)
     cut = replace(plan, rows=rows, duration_s=end_s, measured_s=(float(due_s[start]), end_s), peak_s=None)
-    return Period(unsent(cut), (first, last), limit_s)
+    return Period(uncached(cut), (first, last), limit_s)

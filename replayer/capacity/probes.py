@@ -11,7 +11,7 @@ from replayer.capacity.recording import Recording
 from replayer.core.settings import Search
 from replayer.core.tables import LABELS, Plan
 from replayer.core.units import parse_duration
-from replayer.workload.stretch import unsent
+from replayer.workload.stretch import uncached
 
 _PROBING = 0.15  # of the time
 _SHORT_PROMPT = 32
@@ -91,4 +91,6 @@ def _volley(workload: Plan, first: int, count: int, longest_answer: int, max_rps
     rows = workload.rows.iloc[first : first + count].drop(columns=["think_s", "cancel_tokens"], errors="ignore")
     outputs = rows["output_tokens"].clip(upper=longest_answer)
     rows = rows.assign(due_s=gap_s * np.arange(len(rows)), output_tokens=outputs, stream=True).reset_index(drop=True)
-    return unsent(replace(workload, rows=rows, duration_s=gap_s * len(rows), concurrency=None, retries={}, peak_s=None))
+    return uncached(
+        replace(workload, rows=rows, duration_s=gap_s * len(rows), concurrency=None, retries={}, peak_s=None)
+    )

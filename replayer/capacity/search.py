@@ -27,7 +27,7 @@ from replayer.core.slo import Slo, covered
 from replayer.core.tables import Floats, Ints
 from replayer.core.units import parse_duration
 from replayer.results.manifest import Role
-from replayer.workload.stretch import unsent
+from replayer.workload.stretch import uncached
 
 # What each step plays, and at what share of the estimated limit. The low ones are for the curve.
 _ROUND: tuple[tuple[Role, float], ...] = (
@@ -252,7 +252,7 @@ class CapacitySearch:
             length_s = min(length_s * min(max(1.3 * FEWEST_FOR_P99 / rate_rps / length_s, 0.6), 1.3), 0.9 * left_s)
         lap = self.loads.lap(level) if self.settings.whole and not self.loads.closed else None
         if lap and lap.duration_s + 3 * latency_s < left_s:
-            period = periods.Period(unsent(lap), (0, len(lap.rows)), 1.2 * lap.duration_s + 5 * latency_s + 1)
+            period = periods.Period(uncached(lap), (0, len(lap.rows)), 1.2 * lap.duration_s + 5 * latency_s + 1)
         elif not played:
             period = periods.at_random(self.loads.sample(level, self.effort.small).plan, length_s, random)
         elif role == "busy":

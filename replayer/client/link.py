@@ -23,7 +23,7 @@ from replayer.core.errors import InputError
 from replayer.core.settings import Target
 from replayer.core.text import printable
 from replayer.core.version import __version__
-from replayer.workload.conduct import expanded
+from replayer.workload.sending import expanded
 
 FETCH_TIMEOUT_S = 10.0
 

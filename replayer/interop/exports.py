@@ -64,7 +64,7 @@ def histogram_log(result: Measurement, runs: Runs) -> Iterator[bytes]:
     yield (
         "#[Histogram log format version 1.3]\n"
         f"#{printable(subject(result.manifest))}\n"
-        f"#Nanoseconds, of measured successes. simulated={str(result.simulated).lower()}\n"
+        f"#Nanoseconds, for the measured requests that succeeded. simulated={str(result.simulated).lower()}\n"
         '"StartTimestamp","Interval_Length","Interval_Max","Interval_Compressed_Histogram"\n'
     ).encode()
     start_s = 0.0

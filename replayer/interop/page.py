@@ -68,8 +68,18 @@ def _tables(result: SummaryResult) -> list[Table]:
         if point.verdict
     ]
     return [
-        Table("Totals", ["Load", "Succeeded", "Failed", "Requests/s", "Tokens/s out", "Input", "Output"], totals),
-        Table("Latency", ["", "Load", *shown], latencies, words=(0, 1), note="Latencies are of successes."),
+        Table(
+            "Totals",
+            ["Load", "Succeeded", "Failed", "Requests/s", "Output tokens/s", "Mean input", "Mean output"],
+            totals,
+        ),
+        Table(
+            "Latency",
+            ["", "Load", *shown],
+            latencies,
+            words=(0, 1),
+            note="Latencies are those of the requests that succeeded.",
+        ),
         Table("SLO", ["Load", "Verdict", "Why"], verdicts, words=(0, 1, 2)),
     ]
 

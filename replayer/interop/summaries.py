@@ -70,7 +70,7 @@ def judge_summaries(
 _FOR_REQUESTS = {
     "vllm": "vllm bench saves its requests with --save-detailed.",
     "sglang": "SGLang's bench_serving saves its requests with --output-details.",
-    "guidellm": "GuideLLM saves all its requests unless it is told to sample them.",
+    "guidellm": "GuideLLM saves all its requests unless it is asked to sample them.",
     "aiperf": "AIPerf saves its requests in profile_export.jsonl with --export-level records.",
 }
 
@@ -137,16 +137,20 @@ def _check(summary: PeerSummary, slo: Slo) -> tuple[Verdict, str]:
 def _answer(curve: list[SummaryPoint], slos: Sequence[Slo]) -> str:
     passed = [point for point in curve if point.verdict == "pass"]
     best = max(passed or curve, key=lambda point: point.throughput_rps or 0)
-    told = f"{format_number(best.throughput_rps)} requests/s completed (load: {load_text(best)})"
+    outcome = f"{format_number(best.throughput_rps)} requests/s (load: {load_text(best)})"
     if name := next((name for name in ("p99", "p50", "mean") if name in best.ttft_ms), None):
-        told += f", with {name} TTFT {format_duration(best.ttft_ms[name] / 1000)}"
+        outcome += f", with {name} TTFT {format_duration(best.ttft_ms[name] / 1000)}"
     if best.failed:
-        told += f"; {best.failed:,} of {best.succeeded + best.failed:,} requests failed"
+        outcome += f"; {best.failed:,} of {best.succeeded + best.failed:,} requests failed"
     if len(curve) == 1:
-        verdicts = {"pass": "It meets the SLO.", "fail": "It misses the SLO.", "inconclusive": "It is inconclusive."}
-        return " ".join([f"{told}.", *([verdicts[best.verdict]] if best.verdict else []), *best.reasons[:1]])
+        verdicts = {
+            "pass": "It meets the SLO.",
+            "fail": "It misses the SLO.",
+            "inconclusive": "Whether it meets the SLO is inconclusive.",
+        }
+        return " ".join([f"{outcome}.", *([verdicts[best.verdict]] if best.verdict else []), *best.reasons[:1]])
     if not slos:
-        return f"of {len(curve):,} loads, the most was {told}."
+        return f"of {len(curve):,} loads, the highest throughput was {outcome}."
     if passed:
-        return f"{len(passed):,} of {len(curve):,} loads met the SLO. Of those, the most was {told}."
-    return f"none of {len(curve):,} loads is shown to meet the SLO. At the lowest, {curve[0].reasons[0]}"
+        return f"{len(passed):,} of {len(curve):,} loads met the SLO. Of those, the highest throughput was {outcome}."
+    return f"none of {len(curve):,} loads is shown to meet the SLO. At the lowest load, {curve[0].reasons[0]}"

@@ -27,10 +27,10 @@ from replayer.runners.steps import Probe, saved_trials
 from replayer.workload.clients import read_files
 from replayer.workload.columns import check_size
 from replayer.workload.compose import compose
+from replayer.workload.heavier import SPIKE_SHARE, busiest_part, long_tailed, spiked
 from replayer.workload.policy import TokenLimits
 from replayer.workload.scenario import Scenario
-from replayer.workload.strain import SPIKE_SHARE, busiest_part, long_tailed, spiked
-from replayer.workload.stretch import unsent
+from replayer.workload.stretch import uncached
 
 _BASELINE_REQUESTS = 20
 _USUAL_PEAK = 2.0
@@ -82,7 +82,7 @@ class _Matrix:
             return self._steps.sample(probe.level, probe.sample, math.ceil(probe.level * length_s), fill_s)
 
         if probe.case == "mixed":
-            return unsent(self._mixed)
+            return uncached(self._mixed)
         if probe.case == "soak":
             return lasting(self._soak_s)
         if probe.case == "spike":

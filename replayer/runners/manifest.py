@@ -16,9 +16,8 @@ from replayer.core.units import format_duration, format_number
 from replayer.results.manifest import NOT_TRAFFIC, OUTLINE, Axis, Kind, Manifest, WorkloadFacts
 from replayer.runners.session import Session
 from replayer.workload.clients import Files
-from replayer.workload.compose import fingerprint
+from replayer.workload.fingerprint import file_traits, fingerprint
 from replayer.workload.scenario import Scenario
-from replayer.workload.traits import file_traits
 
 DEFAULT_SLOS = ("ttft:p99=800ms", "e2e:p99=12s")
 

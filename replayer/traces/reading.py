@@ -1,6 +1,6 @@
 """What the user may say about a file, where the file cannot tell."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from replayer.core.errors import InputError, suggest
@@ -24,17 +24,3 @@ class Reading:
             raise InputError(f"Unknown time unit {self.time_unit!r}. {suggest(self.time_unit, PER_SECOND)}")
         if self.date_order is not None and self.date_order not in DATE_ORDERS:
             raise InputError(f"Unknown date order {self.date_order!r}. {suggest(self.date_order, DATE_ORDERS)}")
-
-
-def column_pairs(given: Mapping[str, str] | Sequence[str] | str | None) -> dict[str, str]:
-    """`--column ROLE=NAME`, once or several times, as a mapping."""
-    if isinstance(given, Mapping):
-        return dict(given)
-    pairs: dict[str, str] = {}
-    for text in [given] if isinstance(given, str) else given or ():
-        role, _, name = map(str.strip, text.partition("="))
-        if not role or not name:
-            raise InputError(f"--column takes ROLE=NAME, such as input_tokens=prompt_size, not {text!r}.")
-        if pairs.setdefault(role, name) != name:
-            raise InputError(f"--column names two columns for {role!r}. Keep one.")
-    return pairs

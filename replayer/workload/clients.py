@@ -16,7 +16,7 @@ from replayer.core.units import format_duration, parse_duration
 from replayer.traces import Reading, read_lengths, read_trace
 from replayer.traces.sources import one_download
 from replayer.workload import retime, servegen
-from replayer.workload.columns import Requests, from_trace, random_stream, scaled
+from replayer.workload.columns import ClientRequests, from_trace, random_stream, scaled
 from replayer.workload.generate import generate
 from replayer.workload.messages import Prompt
 from replayer.workload.scenario import READING_KEYS, Client, LabelFilter, Scenario
@@ -28,9 +28,9 @@ Files = Mapping[str, Trace | Texts | list[servegen.Chunk]]
 
 
 @dataclass(frozen=True)
-class Source:
+class ClientSource:
     client: Client
-    requests: Requests
+    requests: ClientRequests
     trace: Trace | None = None  # the labels are its
     prefixes: Prefixes | None = None
     texts: Sequence[Prompt] = ()
@@ -61,21 +61,23 @@ def read_files(scenario: Scenario) -> Files:
 def draws_at_random(client: Client) -> bool:
     fixed_lengths = isinstance(client.input_tokens, int) and isinstance(client.output_tokens, int)
     steady = client.trace or (client.arrivals == "constant" and fixed_lengths and not client.session)
-    chancy = client.stream not in (None, 0, 1) or client.cancel or client.prefix_groups > 1
-    return bool(not steady or chancy or client.amplify != 1 or (client.trace and client.spread))
+    by_chance = client.stream not in (None, 0, 1) or client.cancel or client.prefix_groups > 1
+    return bool(not steady or by_chance or client.amplify != 1 or (client.trace and client.spread))
 
 
-def recorded_source(client: Client, file: Trace | list[servegen.Chunk], seed: int, lap: int) -> Source:
+def recorded_source(client: Client, file: Trace | list[servegen.Chunk], seed: int, lap: int) -> ClientSource:
     trace = file if isinstance(file, Trace) else servegen.draw(client, file, seed, lap)
     requests, notes = from_trace(trace), []
     tick_s = retime.clock_tick_s(requests.due_s)
     if spread_s := tick_s if client.spread == "auto" else client.spread and parse_duration(client.spread):
         requests = retime.spread(requests, spread_s, random_stream(seed, lap, client.name, "spread"))
-        notes.append(f"The arrivals of {client.name} were spread over {format_duration(spread_s)} each.")
+        notes.append(
+            f"The arrivals of {client.name} were each delayed by a random time of up to {format_duration(spread_s)}."
+        )
     elif tick_s:
         notes.append(
-            f"The clock of {client.name} ticks every {format_duration(tick_s)}, so its requests go out in volleys. "
-            "If the real ones did not, add --spread auto."
+            f"The timestamps of {client.name} come from a clock that ticks every {format_duration(tick_s)}, so many "
+            "requests are sent at the same instant. If the real ones were not, add --spread auto."
         )
     if client.wait_for_answers or "waits_for_answer" in trace.rows:
         requests = _waiting(requests, trace, client)
@@ -92,24 +94,27 @@ def recorded_source(client: Client, file: Trace | list[servegen.Chunk], seed: in
     if prefixes := trace.prefixes:
         ends = np.where(prefixes.end == ENDLESS, ENDLESS, scaled(prefixes.end, client.input_scale))
         prefixes = replace(prefixes, end=ends)
-    return Source(client, _timed(requests, client), trace, prefixes, notes=tuple(notes))
+    return ClientSource(client, _timed(requests, client), trace, prefixes, notes=tuple(notes))
 
 
-def generated_source(client: Client, file: Trace | Texts | None, duration_s: float, seed: int, lap: int) -> Source:
+def generated_source(
+    client: Client, file: Trace | Texts | None, duration_s: float, seed: int, lap: int
+) -> ClientSource:
     """It ends with the scenario, whatever its offset."""
     left_s = max(0.0, duration_s - parse_duration(client.offset or "0")) / (client.time_scale or 1)
     requests = _timed(generate(client, duration_s if client.window else left_s, seed, lap, file), client)
     if not isinstance(file, Texts):
-        return Source(client, requests)
+        return ClientSource(client, requests)
     notes = [f"The prompt lengths of {client.name} are estimates, at about four characters a token."]
     if len(requests) > len(file.prompts):
         notes.append(
-            f"Its {len(file.prompts):,} prompts are reused, each time with a few new words after any common opening."
+            f"Its {len(file.prompts):,} prompts are reused. Each reuse gets a few new words after any common prefix, "
+            "so that the server has not cached it."
         )
-    return Source(client, requests, None, file.prefixes or None, file.prompts, tuple(notes))
+    return ClientSource(client, requests, None, file.prefixes or None, file.prompts, tuple(notes))
 
 
-def finish(source: Source, requests: Requests, seed: int, lap: int) -> tuple[Source, Requests]:
+def finish(source: ClientSource, requests: ClientRequests, seed: int, lap: int) -> tuple[ClientSource, ClientRequests]:
     """What is settled last, once the client's requests and their lengths are final."""
     client, count = source.client, len(requests)
     random = partial(random_stream, seed, lap, client.name)
@@ -138,7 +143,7 @@ def finish(source: Source, requests: Requests, seed: int, lap: int) -> tuple[Sou
     return source, requests.having(prefix_tokens=np.minimum(shared, requests.input_tokens).astype(np.int64))
 
 
-def _timed(requests: Requests, client: Client) -> Requests:
+def _timed(requests: ClientRequests, client: Client) -> ClientRequests:
     if client.window and not client.servegen and len(requests):
         requests = cut(requests, placed(parse_window(client.window), requests.due_s))
     if client.recorded and not len(requests):
@@ -169,18 +174,18 @@ def _kept(trace: Trace, only: LabelFilter, name: str) -> Flags:
     return kept
 
 
-def _waiting(requests: Requests, trace: Trace, client: Client) -> Requests:
+def _waiting(requests: ClientRequests, trace: Trace, client: Client) -> ClientRequests:
     """A turn thinks as long as the trace says, or else for its whole recorded gap."""
     if "session" not in requests.extras:
         raise InputError(f"{client.name!r} has wait_for_answers, but {trace.source} has no sessions.")
     sessions = requests.extras["session"]
-    turns = pd.DataFrame({"due_s": requests.due_s, "said": requests.input_tokens + requests.output_tokens})
+    turns = pd.DataFrame({"due_s": requests.due_s, "total_tokens": requests.input_tokens + requests.output_tokens})
     earlier = turns.groupby(sessions).shift().where(np.broadcast_to((sessions >= 0)[:, None], turns.shape))
     think_s = turns["due_s"] - earlier["due_s"]
     if "think_s" in trace.rows:
         think_s = trace.rows["think_s"].fillna(think_s).where(think_s.notna())
     # Where the trace says what its prompts share, that stands in for the history.
-    history = (requests.input_tokens > earlier["said"].to_numpy()) & (trace.prefixes is None)
+    history = (requests.input_tokens > earlier["total_tokens"].to_numpy()) & (trace.prefixes is None)
     if "carries_history" in trace.rows:
         history = trace.rows["carries_history"].to_numpy(bool) & think_s.notna().to_numpy()
     if "waits_for_answer" in trace.rows and not client.wait_for_answers:

@@ -1,4 +1,4 @@
-"""One client's requests as bare columns, which every step of composing works on."""
+"""One client's requests as NumPy columns, which every step of composing works on."""
 
 import hashlib
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ MAX_REQUESTS = 50_000_000
 
 
 @dataclass(frozen=True)
-class Requests:
+class ClientRequests:
     due_s: Floats
     input_tokens: Ints
     output_tokens: Ints
@@ -27,21 +27,21 @@ class Requests:
     def __len__(self) -> int:
         return len(self.due_s)
 
-    def take(self, rows: Ints | Flags | slice) -> "Requests":
+    def take(self, rows: Ints | Flags | slice) -> "ClientRequests":
         columns = self.due_s[rows], self.input_tokens[rows], self.output_tokens[rows], self.stream[rows]
         extras = {name: column[rows] for name, column in self.extras.items()}
-        return Requests(*columns, self.source_row[rows], self.duration_s, extras)
+        return ClientRequests(*columns, self.source_row[rows], self.duration_s, extras)
 
     def extra(self, name: str) -> NDArray[Any]:
         return self.extras[name] if name in self.extras else np.full(len(self), EXTRAS[name])
 
-    def having(self, **extras: NDArray[Any]) -> "Requests":
+    def having(self, **extras: NDArray[Any]) -> "ClientRequests":
         return replace(self, extras={**self.extras, **extras})
 
-    def in_order(self) -> "Requests":
+    def in_order(self) -> "ClientRequests":
         return self.take(np.argsort(self.due_s, kind="stable"))
 
-    def as_copies(self, numbers: Ints) -> "Requests":
+    def as_copies(self, numbers: Ints) -> "ClientRequests":
         """Each as part of the copy of that number. Copies share neither sessions nor text, but copy 0 is unchanged."""
         count = int(numbers.max(initial=0)) + 1
         extras = {}
@@ -58,14 +58,14 @@ def random_stream(seed: int, lap: int, client: str, purpose: str) -> np.random.G
     return np.random.Generator(np.random.PCG64(int.from_bytes(key)))
 
 
-def from_trace(trace: Trace) -> Requests:
+def from_trace(trace: Trace) -> ClientRequests:
     rows = trace.rows
     extras = {
         name: rows[name].to_numpy(np.int64) for name in ("prefix", "prefix_tokens", "cancel_tokens") if name in rows
     }
     if "session" in rows:
         extras["session"] = rows["session"].cat.codes.to_numpy(np.int64)
-    return Requests(
+    return ClientRequests(
         due_s=rows["arrival_s"].to_numpy(np.float64),
         input_tokens=rows["input_tokens"].to_numpy(np.int64),
         output_tokens=rows["output_tokens"].to_numpy(np.int64),
@@ -83,7 +83,7 @@ def check_size(count: float, advice: str) -> None:
 
 
 def scaled(tokens: Ints, factor: float | None) -> Ints:
-    """Drifted lengths. No length becomes zero, or stops being zero."""
+    """Scaled lengths. No length becomes zero, or stops being zero."""
     if factor is None or factor == 1:
         return tokens
     return np.asarray(np.maximum(np.rint(np.minimum(tokens * factor, 1e9)), tokens > 0), np.int64)

@@ -1,31 +1,27 @@
 """Scenario to Plan: clients, row policy, window, amplify, then speed."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 from replayer.core.errors import InputError, suggest
-from replayer.core.tables import EXTRAS, Flags, Floats, Plan
+from replayer.core.tables import Flags, Floats, Plan
 from replayer.core.units import format_duration, format_number, parse_duration
-from replayer.workload.amplify import amplify
-from replayer.workload.clients import Files, Source, draws_at_random, finish, generated_source, recorded_source
-from replayer.workload.columns import Requests, check_size, random_stream
-from replayer.workload.conduct import conduct
+from replayer.workload.amplify import PlacedPeak, amplify, place_peak
+from replayer.workload.clients import ClientSource, Files, draws_at_random, finish, generated_source, recorded_source
+from replayer.workload.columns import ClientRequests, check_size, random_stream
 from replayer.workload.generate import SIZE_ADVICE, expected_arrivals
 from replayer.workload.merge import merge
-from replayer.workload.peak import Surge, place
 from replayer.workload.policy import TokenLimits, account, apply_policy
 from replayer.workload.scenario import Peak, Scenario
+from replayer.workload.sending import sending_fields
 from replayer.workload.texts import Texts
 from replayer.workload.window import Span, busiest, cut, parse_window, trim
 
 _MAX_DURATION_S = 100 * 365 * 86400
 
-Clients = dict[str, Requests]
+Clients = dict[str, ClientRequests]
 
 
 def is_random(scenario: Scenario) -> bool:
@@ -46,7 +42,7 @@ def compose(
     sources, limits = _sources(scenario, files, lap), TokenLimits(context_tokens, max_input_tokens)
     clients, adjusted, notes = _select(scenario, {name: s.requests for name, s in sources.items()}, limits)
     duration_s = max(requests.duration_s for requests in clients.values())
-    clients, surge = _amplified(scenario, sources, clients, duration_s, lap)
+    clients, peak = _amplified(scenario, sources, clients, duration_s, lap)
     for name in clients:
         sources[name], clients[name] = finish(sources[name], clients[name], scenario.seed, lap)
     merged = merge(clients, sources)
@@ -59,14 +55,14 @@ def compose(
         if "think_s" in rows:
             rows["think_s"] *= time_scale
     peak_s = None
-    if surge:
-        peak_s = max(0.0, surge.start_s) * time_scale, min(surge.end_s, duration_s) * time_scale
-        notes.append(f"The peak is {format_number(surge.factor)}x, from {peak_s[0]:,.1f} s to {peak_s[1]:,.1f} s.")
+    if peak:
+        peak_s = max(0.0, peak.start_s) * time_scale, min(peak.end_s, duration_s) * time_scale
+        notes.append(f"The peak is {format_number(peak.factor)}x, from {peak_s[0]:,.1f} s to {peak_s[1]:,.1f} s.")
     recorded = [source.trace for source in sources.values() if source.trace]
     # Among several traces, a note has to say which one it is about.
     several = len({trace.source for trace in recorded}) > 1
     carried = [f"{trace.source}: {note}" if several else note for trace in recorded for note in trace.notes]
-    fields, remarks = conduct(scenario, rows)
+    fields, remarks = sending_fields(scenario, rows)
     return Plan(
         duration_s=scaled_s,
         speedup=1 / time_scale if recorded else None,
@@ -78,31 +74,7 @@ def compose(
     )
 
 
-def fingerprint(plan: Plan) -> str:
-    """A hash of the times (to a microsecond), lengths, streaming, models, priorities, sessions and sharing.
-
-    The names of clients and tenants never reach a server, so renaming a trace file does not change it.
-    """
-    digest = hashlib.sha256(np.rint(plan.rows["due_s"].to_numpy() * 1e6).astype("<i8").data)
-    for column in "input_tokens", "output_tokens", "stream":
-        digest.update(plan.rows[column].to_numpy().astype("<i8").data)
-    for label in "model", "priority":
-        # Numbered afresh, since a categorical's own codes depend on categories that no row may use.
-        codes, values = pd.factorize(plan.rows[label])
-        digest.update(codes.astype("<i8").data)
-        digest.update(json.dumps([str(value) for value in values]).encode())
-    for column in plan.rows.columns.intersection(list(EXTRAS)):
-        digest.update(np.rint(plan.rows[column].fillna(-1).to_numpy(float) * 1e6).astype("<f8").data)
-    if plan.prefixes:
-        digest.update(np.stack([plan.prefixes.parent, plan.prefixes.end]).astype("<i8").data)
-    if plan.ranks:
-        digest.update(plan.by_label("priority", plan.ranks).astype("<i8").data)
-    if plan.concurrency or plan.retries or plan.texts:
-        digest.update(json.dumps([plan.concurrency, sorted(plan.retries.values()), plan.texts]).encode())
-    return digest.hexdigest()[:16]
-
-
-def _sources(scenario: Scenario, files: Files, lap: int) -> dict[str, Source]:
+def _sources(scenario: Scenario, files: Files, lap: int) -> dict[str, ClientSource]:
     clients, seed = [scenario.shaped(client) for client in scenario.clients], scenario.seed
     sources = {}
     for client in clients:
@@ -114,7 +86,9 @@ def _sources(scenario: Scenario, files: Files, lap: int) -> dict[str, Source]:
         duration_s = parse_duration(scenario.duration)
     generated = [client for client in clients if not client.recorded]
     if generated and not duration_s:
-        raise InputError("the trace has no length for generated clients to match. Add one, such as 'duration: 10m'.")
+        raise InputError(
+            "the trace spans no time, so the generated clients have no duration. Add one, such as 'duration: 10m'."
+        )
     # Everything is drawn before a window or thinning takes some away, so neither lowers this estimate.
     copies = 1 if scenario.window else max(1, scenario.amplify)
     check_size(copies * sum(expected_arrivals(c, duration_s / (c.time_scale or 1)) for c in generated), SIZE_ADVICE)
@@ -145,7 +119,7 @@ def _select(scenario: Scenario, sources: Clients, limits: TokenLimits) -> tuple[
     kept = {name: cut(requests, span) for name, requests in kept.items()}
     adjusted, notes = account([cut(each, span) for each in sources.values()], scenario.too_long, limits)
     if not any(kept.values()):
-        why = " ".join(notes) or "Choose another, or let busiest:10m find one."
+        why = " ".join(notes) or "Choose another window, such as busiest:10m."
         raise InputError(
             f"the window {scenario.window} holds no request to send; the workload lasts {format_duration(length_s)}. "
             + why
@@ -154,21 +128,21 @@ def _select(scenario: Scenario, sources: Clients, limits: TokenLimits) -> tuple[
 
 
 def _amplified(
-    scenario: Scenario, sources: Mapping[str, Source], clients: Clients, duration_s: float, lap: int
-) -> tuple[Clients, Surge | None]:
+    scenario: Scenario, sources: Mapping[str, ClientSource], clients: Clients, duration_s: float, lap: int
+) -> tuple[Clients, PlacedPeak | None]:
     factors: dict[str, float | Floats] = {
         # ServeGen's requests are drawn at the client's own factor in the first place.
         name: scenario.amplify * (1 if source.client.servegen else source.client.amplify)
         for name, source in sources.items()
     }
-    surge = None
+    peak = None
     if scenario.peak:
         chosen = _in_peak(scenario.peak, sources, clients)
         due_s = np.sort(np.concatenate([clients[name].due_s[rows] for name, rows in chosen.items()]))
-        surge = place(scenario.peak, due_s, duration_s)
+        peak = place_peak(scenario.peak, due_s, duration_s)
         for name, rows in chosen.items():
             if rows.any():
-                factors[name] = factors[name] * np.where(rows, surge.factors(clients[name].due_s), 1)
+                factors[name] = factors[name] * np.where(rows, peak.factors(clients[name].due_s), 1)
     with np.errstate(over="ignore"):
         wanted = sum(float(np.broadcast_to(factors[name], len(each)).sum()) for name, each in clients.items())
     check_size(wanted, "Lower --amplify or --peak, or choose a shorter --window.")
@@ -185,10 +159,10 @@ def _amplified(
     if not any(amplified.values()):
         count = sum(map(len, clients.values()))
         raise InputError(f"--amplify {wanted / count:g} leaves none of the {count:,} requests. Raise it.")
-    return amplified, surge
+    return amplified, peak
 
 
-def _in_peak(peak: Peak, sources: Mapping[str, Source], clients: Clients) -> dict[str, Flags]:
+def _in_peak(peak: Peak, sources: Mapping[str, ClientSource], clients: Clients) -> dict[str, Flags]:
     chosen, known = {}, list(sources)
     for name, source in sources.items():
         chosen[name] = np.full(len(clients[name]), not peak.clients or name in peak.clients)
@@ -199,7 +173,7 @@ def _in_peak(peak: Peak, sources: Mapping[str, Source], clients: Clients) -> dic
     for name in set(peak.clients) - set(known):
         raise InputError(f"peak.clients: there is no client or tenant {name!r}. {suggest(name, known[:50])}")
     if not any(rows.any() for rows in chosen.values()):
-        raise InputError("peak.clients: they send no request in the window.")
+        raise InputError("peak.clients: none of these sends a request in the window.")
     return chosen
 
 

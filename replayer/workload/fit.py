@@ -48,10 +48,8 @@ def fit_clients(trace: Trace, window: Span | Busiest | None = None) -> tuple[lis
         rows, duration_s = rows.iloc[within(arrival_s, span)], min(span.end_s, duration_s) - span.start_s
         rows = rows.assign(arrival_s=(rows["arrival_s"] - span.start_s).clip(0, duration_s))
     if len(rows) < FEWEST_REQUESTS or duration_s <= 0:
-        raise InputError(
-            f"{'That window of ' * bool(window)}{trace.source} is too short to fit: "
-            f"that takes {FEWEST_REQUESTS} requests over some time."
-        )
+        what = f"That window of {trace.source}" if window else trace.source
+        raise InputError(f"{what} is too short to fit. A fit needs {FEWEST_REQUESTS} requests that span some time.")
     if "tenant" not in rows:
         return [_client("all", rows, duration_s)], duration_s
     sizes = rows["tenant"].value_counts()

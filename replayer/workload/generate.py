@@ -8,7 +8,7 @@ from replayer.core.errors import InputError
 from replayer.core.tables import Floats, Ints, Trace
 from replayer.core.units import parse_duration
 from replayer.workload import draws
-from replayer.workload.columns import Requests, check_size, random_stream, scaled
+from replayer.workload.columns import ClientRequests, check_size, random_stream, scaled
 from replayer.workload.scenario import Client, Conversation
 from replayer.workload.texts import Texts
 
@@ -19,7 +19,9 @@ def expected_arrivals(client: Client, duration_s: float) -> float:
     return (client.rate or 0) * float(draws.curve_clock(client.curve, duration_s)[1][-1])
 
 
-def generate(client: Client, duration_s: float, seed: int, lap: int, given: Trace | Texts | None = None) -> Requests:
+def generate(
+    client: Client, duration_s: float, seed: int, lap: int, given: Trace | Texts | None = None
+) -> ClientRequests:
     """`given` is what the client's `lengths_from` or `prompts` names."""
     assert client.rate, "validation requires it"
     random = partial(random_stream, seed, lap, client.name)
@@ -60,7 +62,7 @@ def generate(client: Client, duration_s: float, seed: int, lap: int, given: Trac
     inputs, outputs = scaled(inputs, client.input_scale), scaled(outputs, client.output_scale)
     if client.session:
         return _conversations(client.session, due_s, turns, inputs, outputs, duration_s, random("think"))
-    return Requests(due_s, inputs, outputs, np.ones(count, bool), rows, duration_s, extras)
+    return ClientRequests(due_s, inputs, outputs, np.ones(count, bool), rows, duration_s, extras)
 
 
 def _conversations(
@@ -71,18 +73,18 @@ def _conversations(
     outputs: Ints,
     duration_s: float,
     random: draws.Random,
-) -> Requests:
+) -> ClientRequests:
     """Sessions are whole, so the last ones run on past the duration."""
     sessions, rows = np.repeat(np.arange(len(turns)), turns), np.arange(len(added))
     firsts = (np.cumsum(turns) - turns)[sessions]
     think_s = np.full(len(rows), parse_duration(session.think_time))
     if session.think_cv:
         think_s *= random.gamma(session.think_cv**-2, session.think_cv**2, len(rows))
-    thought_s, said = np.cumsum(think_s), np.cumsum(added + outputs) - outputs
+    total_think_s, history_tokens = np.cumsum(think_s), np.cumsum(added + outputs) - outputs
     later = rows > firsts
-    return Requests(
-        due_s=starts_s[sessions] + (thought_s - thought_s[firsts]),
-        input_tokens=said - said[firsts] + added[firsts],
+    return ClientRequests(
+        due_s=starts_s[sessions] + (total_think_s - total_think_s[firsts]),
+        input_tokens=history_tokens - history_tokens[firsts] + added[firsts],
         output_tokens=outputs,
         stream=np.ones(len(rows), bool),
         source_row=rows,

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from replayer.core.prefixes import Prefixes, joined
 from replayer.core.tables import EXTRAS, LABELS, Ints
-from replayer.workload.clients import Source
-from replayer.workload.columns import Requests
+from replayer.workload.clients import ClientSource
+from replayer.workload.columns import ClientRequests
 
 
-def merge(clients: Mapping[str, Requests], sources: Mapping[str, Source]) -> dict[str, Any]:
+def merge(clients: Mapping[str, ClientRequests], sources: Mapping[str, ClientSource]) -> dict[str, Any]:
     """A plan's `rows`, `prefixes` and `texts`. Requests that are due together keep the order of the clients."""
     parts, origins = list(clients.values()), [sources[name] for name in clients]
     order = np.argsort(np.concatenate([requests.due_s for requests in parts]), kind="stable")
@@ -43,7 +43,7 @@ def _renumbered(parts: Sequence[NDArray[Any]], firsts: Sequence[int]) -> list[ND
     return [np.where(part < 0, -1, part + first) for part, first in zip(parts, firsts, strict=False)]
 
 
-def _label(label: str, parts: Sequence[Requests], sources: Sequence[Source], order: Ints) -> object:
+def _label(label: str, parts: Sequence[ClientRequests], sources: Sequence[ClientSource], order: Ints) -> object:
     # The categories do not depend on which rows were drawn, so the laps of a scenario concatenate as categoricals.
     known: dict[str, int] = {}
     codes = []

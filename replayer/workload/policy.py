@@ -9,7 +9,7 @@ import numpy as np
 
 from replayer.core.errors import InputError
 from replayer.core.tables import Flags, Ints
-from replayer.workload.columns import Requests
+from replayer.workload.columns import ClientRequests
 from replayer.workload.scenario import TooLong
 
 _TOO_LONG = "that exceed {limits}"
@@ -36,7 +36,7 @@ class TokenLimits(NamedTuple):
         return over_context | (input_tokens > (self.max_input_tokens or np.inf))
 
 
-def apply_policy(requests: Requests, too_long: TooLong, limits: TokenLimits) -> Requests:
+def apply_policy(requests: ClientRequests, too_long: TooLong, limits: TokenLimits) -> ClientRequests:
     no_output, no_input, over = _faults(requests, limits)
     if no_input.any():
         requests = replace(requests, input_tokens=np.maximum(requests.input_tokens, 1))
@@ -52,7 +52,9 @@ def apply_policy(requests: Requests, too_long: TooLong, limits: TokenLimits) -> 
     return requests.take(~skipped) if skipped.any() else requests
 
 
-def account(clients: Collection[Requests], too_long: TooLong, limits: TokenLimits) -> tuple[dict[str, int], list[str]]:
+def account(
+    clients: Collection[ClientRequests], too_long: TooLong, limits: TokenLimits
+) -> tuple[dict[str, int], list[str]]:
     """What `apply_policy` does to these requests: a count and a sentence for each reason."""
     counts: Counter[str] = Counter()
     keys = "skipped_no_output", "padded_no_input", _TOO_LONG_KEYS.get(too_long, "refused")
@@ -71,7 +73,7 @@ def account(clients: Collection[Requests], too_long: TooLong, limits: TokenLimit
     ]
 
 
-def _faults(requests: Requests, limits: TokenLimits) -> tuple[Flags, Flags, Flags]:
+def _faults(requests: ClientRequests, limits: TokenLimits) -> tuple[Flags, Flags, Flags]:
     """The rows with no output, with no input, and too long. A row with no output counts as nothing else."""
     answered = requests.output_tokens > 0
     over = limits.exceeded(np.maximum(requests.input_tokens, 1), requests.output_tokens)

@@ -88,7 +88,7 @@ def draw(client: Client, chunks: list[Chunk], seed: int, lap: int) -> Trace:
         sum((end_s - start_s) * rate for _, start_s, end_s, rate, _, _ in parts),
         f"Give {client.name!r} a window such as busiest:10m, or an amplify below 1.",
     )
-    frames, lent = [], set()
+    frames, borrowers = [], set()
     for number, start_s, end_s, rate, cv, kind in parts:
         random = partial(random_stream, seed, lap, f"{client.name}/{chunks[number].name}/{start_s}")
         due_s = draws.arrivals(kind, rate, min(max(cv, 0.01), 100) if cv else 1, end_s - start_s, random("arrivals"))
@@ -97,9 +97,9 @@ def draw(client: Client, chunks: list[Chunk], seed: int, lap: int) -> Trace:
             if spec := getattr(client, side) if not chunks[number].dataset.exists() else None:
                 frame[side] = draws.lengths(spec, len(due_s), random(side))
                 continue
-            lender = _lender(chunks, number)
-            lent |= {number} if lender is not chunks[number] else set()
-            values, chances = _nearest_lengths(lender.dataset, side, start_s)
+            owner = _dataset_owner(chunks, number)
+            borrowers |= {number} if owner is not chunks[number] else set()
+            values, chances = _nearest_lengths(owner.dataset, side, start_s)
             frame[side] = random(side).choice(values, len(due_s), p=chances)
         frames.append(pd.DataFrame(frame))
     if not sum(map(len, frames)):
@@ -107,8 +107,8 @@ def draw(client: Client, chunks: list[Chunk], seed: int, lap: int) -> Trace:
     rows = pd.concat(frames).sort_values("arrival_s", kind="stable", ignore_index=True)
     rows["tenant"] = pd.Categorical.from_codes(rows["tenant"], pd.Index([chunk.name for chunk in chunks], dtype="str"))
     notes = [f"Requests are drawn from ServeGen's statistics for {span.start_s:,.0f} s to {span.end_s:,.0f} s."]
-    if lent:
-        notes.append(f"{len(lent)} ServeGen clients have no dataset file, and borrow lengths from those that do.")
+    if borrowers:
+        notes.append(f"{len(borrowers)} ServeGen clients have no dataset file, so they use other clients' lengths.")
     return Trace(rows, str(client.servegen), "servegen", tuple(notes))
 
 
@@ -122,15 +122,15 @@ def _span(client: Client, total_rps: "pd.Series[float]") -> Span:
     return Span(start_s, min(start_s + window.length_s, end_s))
 
 
-def _lender(chunks: list[Chunk], number: int) -> Chunk:
+def _dataset_owner(chunks: list[Chunk], number: int) -> Chunk:
     if chunks[number].dataset.exists():
         return chunks[number]
-    lenders = [chunk for chunk in chunks if chunk.dataset.exists()]
-    if not lenders:
+    owners = [chunk for chunk in chunks if chunk.dataset.exists()]
+    if not owners:
         raise InputError(
             f"{chunks[number].dataset} does not exist. Add it, or give the client input_tokens and output_tokens."
         )
-    return lenders[number % len(lenders)]
+    return owners[number % len(owners)]
 
 
 @lru_cache(maxsize=256)

@@ -49,7 +49,7 @@ def looped(plan: Plan, count: int) -> Plan:
     return joined_laps(lambda _: plan, count)
 
 
-def unsent(plan: Plan) -> Plan:
+def uncached(plan: Plan) -> Plan:
     """With users' own prompts marked as copies, so that an earlier step has cached only their common openings."""
     if not plan.texts:
         return plan

@@ -11,8 +11,8 @@ from replayer.core.prefixes import Prefixes
 from replayer.core.tables import Ints
 from replayer.traces.text import as_text, open_bytes
 from replayer.workload.messages import Prompt, estimated_tokens, plain_text
-from replayer.workload.openings import find_sharing
 from replayer.workload.scenario import MAX_TOKENS
+from replayer.workload.shared_prefixes import find_sharing
 
 MAX_CHARS = 1 << 30
 
@@ -48,7 +48,7 @@ def _parse(line: str, place: str) -> tuple[Prompt, int]:
         record = json.loads(line)
         json.dumps(record, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{place}: not valid JSON ({error}). Write one object a line.") from None
+        raise InputError(f"{place}: not valid JSON ({error}). Write one JSON object on each line.") from None
     record = record if isinstance(record, dict) else {"text": record}
     prompt = record.get("messages") or record.get("text") or record.get("prompt")
     is_chat = isinstance(prompt, list) and all(isinstance(each, dict) and "role" in each for each in prompt)

@@ -9,7 +9,7 @@ import numpy as np
 from replayer.core.errors import InputError
 from replayer.core.tables import Floats
 from replayer.core.units import parse_duration
-from replayer.workload.columns import Requests
+from replayer.workload.columns import ClientRequests
 
 
 class Span(NamedTuple):
@@ -55,7 +55,7 @@ def within(arrival_s: Floats, span: Span) -> slice:
     return slice(*np.searchsorted(_whole_us(arrival_s), _whole_us(np.array(span))))
 
 
-def cut(requests: Requests, span: Span) -> Requests:
+def cut(requests: ClientRequests, span: Span) -> ClientRequests:
     """The requests within `span`, with time counted from its start."""
     rows = within(requests.due_s, span)
     # Sessions may run on past the end.
@@ -65,7 +65,7 @@ def cut(requests: Requests, span: Span) -> Requests:
     return replace(inside, due_s=(inside.due_s - span.start_s).clip(0, duration_s), duration_s=duration_s)
 
 
-def trim(requests: Requests) -> Requests:
+def trim(requests: ClientRequests) -> ClientRequests:
     """The same requests, lasting from the first of them to the last."""
     if not len(requests):
         return replace(requests, duration_s=0.0)

@@ -178,7 +178,7 @@ def test_a_folder_of_rates_makes_a_curve(tmp_path, monkeypatch):
         (tmp_path / f"{rate}.json.gz").write_bytes(gzip.compress(json.dumps(summary(rate, p99_ms)).encode()))
     done = command("import", tmp_path, "--out", tmp_path / "out", "--slo", "ttft:p99=100ms")
     assert done.returncode == 0, done.stderr
-    assert "2 of 3 loads met the SLO. Of those, the most was 4 requests/s" in done.stdout
+    assert "2 of 3 loads met the SLO. Of those, the highest throughput was 4 requests/s" in done.stdout
     curve = pd.read_csv(tmp_path / "out/curve.csv")[["rate_rps", "throughput_rps", "ttft_p99_ms", "verdict"]]
     assert curve.to_numpy().tolist() == [[2, 2, 60, "pass"], [4, 4, 90, "pass"], [8, 5, 900, "fail"]]
     assert "<svg" in (tmp_path / "out/report.html").read_text()

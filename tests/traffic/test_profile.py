@@ -13,7 +13,7 @@ from pytest import approx
 import replayer
 from replayer.core.history import History
 from replayer.traffic.profile.result import Event
-from replayer.traffic.profile.scenarios import synthesised_event
+from replayer.traffic.profile.synthesis import synthesised_event
 
 # Rows, duration, rate, input and output percentiles, gap CV, the busiest minute's start and count, and hit tokens.
 REFERENCE = {

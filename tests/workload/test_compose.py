@@ -7,7 +7,8 @@ import pytest
 from replayer.core.errors import InputError
 from replayer.core.tables import LABELS, Trace
 from replayer.workload.clients import read_files
-from replayer.workload.compose import compose, fingerprint, is_random
+from replayer.workload.compose import compose, is_random
+from replayer.workload.fingerprint import fingerprint
 from replayer.workload.load import load_scenario
 from replayer.workload.scenario import Client, Scenario
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from replayer.workload.messages import estimated_tokens, plain_text, shortened, with_words
-from replayer.workload.openings import find_sharing
+from replayer.workload.shared_prefixes import find_sharing
 from tests.helpers import command, common_start
 from tests.scripted import answer
 

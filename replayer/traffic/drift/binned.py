@@ -8,7 +8,7 @@ import pandas as pd
 from replayer.core.errors import InputError, suggest
 from replayer.core.history import History, Series
 from replayer.core.tables import Flags, Floats, Trace
-from replayer.core.units import format_duration
+from replayer.core.units import DAY_S, format_duration
 
 # What `--value` may name in traffic: its title, and the columns to add up above and below the line.
 VALUES = {
@@ -42,8 +42,8 @@ class Binned:
         if value == "tenant-share" and not self.tenant:
             raise InputError("--value tenant-share needs --tenant NAME.")
         if not set(above) <= set(self.rates):
-            advice = "Choose another --value, one --dialect if there are several, or a trace."
-            raise InputError(f"This history cannot give {value}. {advice}")
+            advice = "Choose another --value, name one --dialect if there are several, or use a trace."
+            raise InputError(f"This history cannot give {value}: it lacks the counters for it. {advice}")
         values = self.rates[above].sum(axis=1, skipna=False)
         if below:
             values /= self.rates[below[0]].where(self.rates[below[0]] > 0)
@@ -51,7 +51,8 @@ class Binned:
             value, ""
         )
         if self.dated:
-            form = "%Y-%m-%d" + (" %H:%M" + ":%S" * (self.step_s < 60)) * (self.step_s < 86_400)
+            time_form = " %H:%M:%S" if self.step_s < 60 else " %H:%M"
+            form = "%Y-%m-%d" if self.step_s >= DAY_S else f"%Y-%m-%d{time_form}"
             labels = tuple(pd.to_datetime(self.times_s, unit="s").strftime(form))
         else:
             labels = tuple(format_duration(seconds) if seconds else "0 s" for seconds in self.times_s)

@@ -31,7 +31,7 @@ class Change(Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Found:
+class Segmentation:
     changes: list[Change]
     method: Literal["taylor", "dependent"]
     cycle: Cycle | None
@@ -68,12 +68,12 @@ def places_of(series: Series, step_s: float | None) -> Ints:
 
 def find_changes(
     series: Series, confidence: float = 0.9, method: Method = "auto", *, ranks: bool = False, seed: int = 0
-) -> Found:
+) -> Segmentation:
     rows, step_s = np.flatnonzero(np.isfinite(series.values)), step_of(series)
     values, places, random = series.values[rows], places_of(series, step_s)[rows], np.random.default_rng(seed)
     fewest, most = (_FEWEST_DEPENDENT if method == "dependent" else _FEWEST_POINTS), MOST_POINTS
     if not fewest <= len(rows) <= (most := _MOST_SHUFFLED if method == "taylor" else most):
-        raise InputError(f"{series.name} has {len(rows):,} points, and this test takes {fewest} to {most:,}.")
+        raise InputError(f"{series.name} has {len(rows):,} points, and this test needs from {fewest} to {most:,}.")
     enough = method != "taylor" and len(rows) >= _FEWEST_DEPENDENT
     period = find_period(values, places, step_s) if enough else 1
     dependent = enough and (method == "dependent" or period > 1 or len(rows) > _LONG or looks_dependent(values))
@@ -118,7 +118,7 @@ def find_changes(
                 interval_at=(series.labels[low], series.labels[high]) if series.labels else None,
             )
         )
-    return Found(changes, "dependent" if dependent else "taylor", cycle, step_s, rows, places, adjusted, level)
+    return Segmentation(changes, "dependent" if dependent else "taylor", cycle, step_s, rows, places, adjusted, level)
 
 
 def _ranked(values: Floats) -> Floats:

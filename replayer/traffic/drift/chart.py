@@ -9,13 +9,13 @@ import pandas as pd
 from replayer.core.history import Series
 from replayer.core.text import printable
 from replayer.report.charts.drawing import BLUE, FAINT, ORANGE, RED, chart, drawn, layered
-from replayer.traffic.drift.changes import Found
+from replayer.traffic.drift.changes import Segmentation
 
 _MOST_POINTS = 1500
 
 
 @drawn
-def series_chart(series: Series, found: Found | None, width_px: int) -> alt.VConcatChart:
+def series_chart(series: Series, found: Segmentation | None, width_px: int) -> alt.VConcatChart:
     size = len(series.values)
     lines = {"Measured": series.values}
     if found and found.cycle:

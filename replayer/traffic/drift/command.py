@@ -25,7 +25,7 @@ from replayer.traces.cells import MissingColumnsError
 from replayer.traces.sources import Sources, one_download, public_name
 from replayer.traffic.drift import watch
 from replayer.traffic.drift.binned import VALUES, Binned, bin_history, bin_trace
-from replayer.traffic.drift.changes import Found, Method, find_changes, step_of
+from replayer.traffic.drift.changes import Method, Segmentation, find_changes, step_of
 from replayer.traffic.drift.result import DriftResult, WatchStatus, changes_answer, since_answer, watch_answer
 from replayer.traffic.drift.since import FleetCapacity, before_and_after
 from replayer.traffic.inputs import check_one_source, listed_if_given, query_history, reading_keys
@@ -127,7 +127,7 @@ def _real_cause(as_trace: InputError, as_series: InputError) -> InputError:
     return InputError(f"{as_series} As a trace: {as_trace}")
 
 
-def _result(data: _Loaded, found: Found | None, **fields: Any) -> DriftResult:
+def _result(data: _Loaded, found: Segmentation | None, **fields: Any) -> DriftResult:
     result = DriftResult(source=data.source, value=data.series.name, notes=list(data.series.notes), **fields)
     return result.with_points(data.series, found)
 

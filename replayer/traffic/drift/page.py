@@ -7,7 +7,7 @@ from replayer.core.history import Series
 from replayer.core.units import DAY_S, WEEK_S, format_duration, format_number
 from replayer.report.document import Chart, Document, Figure, Only, Spec, Table, Text
 from replayer.report.wording import percent
-from replayer.traffic.drift.changes import Found
+from replayer.traffic.drift.changes import Segmentation
 from replayer.traffic.drift.result import DriftResult, confidence_text, moment_text
 from replayer.traffic.drift.since import Since
 
@@ -38,7 +38,7 @@ def describe_drift(result: DriftResult) -> Document:
     )
 
 
-def _chart(series: Series, found: Found | None, width_px: int) -> Spec:
+def _chart(series: Series, found: Segmentation | None, width_px: int) -> Spec:
     from replayer.traffic.drift.chart import series_chart
 
     return series_chart(series, found, width_px)

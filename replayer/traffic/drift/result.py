@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from replayer.core.history import Series
 from replayer.core.records import FORMAT, Origin, Result
 from replayer.core.units import DAY_S, HOUR_S, WEEK_S, format_duration, format_number
-from replayer.traffic.drift.changes import Change, Found
+from replayer.traffic.drift.changes import Change, Segmentation
 from replayer.traffic.drift.since import Since
 from replayer.traffic.drift.watch import Alarm, WatchState
 
@@ -42,11 +42,11 @@ class DriftResult(Result, frozen=True, kw_only=True):
     manifest: Origin = field(default_factory=Origin)
 
     @property
-    def plotted(self) -> tuple[Series, Found | None] | None:
+    def plotted(self) -> tuple[Series, Segmentation | None] | None:
         """What the chart is drawn from. It can be millions of points, so it is no part of result.json."""
         return vars(self).get("plotted")
 
-    def with_points(self, series: Series, found: Found | None) -> Self:
+    def with_points(self, series: Series, found: Segmentation | None) -> Self:
         vars(self)["plotted"] = series, found
         return self
 
@@ -59,7 +59,7 @@ def confidence_text(confidence: float) -> str:
     return "over 99.9%" if confidence > 0.999 else f"{100 * confidence:.1f}%"
 
 
-def changes_answer(name: str, found: Found, confidence: float) -> str:
+def changes_answer(name: str, found: Segmentation, confidence: float) -> str:
     if not (changes := found.changes):
         return f"No shift in {name} reaches {100 * confidence:g}% confidence: the variation may be only noise."
     first, last = changes[0], changes[-1]
@@ -74,7 +74,7 @@ def changes_answer(name: str, found: Found, confidence: float) -> str:
     return answer + _caveat(found)
 
 
-def _caveat(found: Found) -> str:
+def _caveat(found: Segmentation) -> str:
     """For shifts in a series too short to show the slow variation and the cycles that traffic has."""
     span_s = len(found.rows) * (found.step_s or 0)
     if not found.changes:
@@ -106,7 +106,7 @@ def watch_answer(state: WatchState, status: WatchStatus, points: int) -> str:
     )
 
 
-def since_answer(since: Since, found: Found, *, simulated: bool) -> str:
+def since_answer(since: Since, found: Segmentation, *, simulated: bool) -> str:
     if since.growth is None:
         trend = f"There is no traffic on one side of {since.date} to compare with"
     else:

@@ -11,7 +11,7 @@ from replayer.core.errors import InputError
 from replayer.core.tables import Flags, Floats, Trace
 from replayer.core.units import DAY_S, HOUR_S, format_duration
 from replayer.traffic.drift.binned import Binned
-from replayer.traffic.drift.changes import Change, Found
+from replayer.traffic.drift.changes import Change, Segmentation
 from replayer.traffic.profile.flow import heaviest
 
 
@@ -86,7 +86,7 @@ def _period(binned: Binned, part: slice, trace: Trace | None, window_s: float) -
     )
 
 
-def _like_with_like(values: Floats, rate: Found, early: Flags) -> tuple[Floats, Floats]:
+def _like_with_like(values: Floats, rate: Segmentation, early: Flags) -> tuple[Floats, Floats]:
     """Each side at the hours of the week, or else of the day, that both have; less what those hours had before."""
     for cycle_s in 7 * DAY_S, DAY_S:
         phases = rate.places % max(1, round(cycle_s / (rate.step_s or cycle_s)))
@@ -116,7 +116,7 @@ def _growth(before: Floats, after: Floats) -> tuple[float | None, tuple[float, f
 def before_and_after(
     binned: Binned,
     trace: Trace | None,
-    rate: Found,
+    rate: Segmentation,
     date: str,
     since_s: float,
     window_s: float,

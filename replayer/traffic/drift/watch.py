@@ -83,8 +83,8 @@ def begin(series: Series, kind: Kind, points_between: float, shift: float) -> Wa
     deviations = (found.adjusted - found.level)[steady]
     if len(deviations) < _FEWEST or not deviations.any():
         raise InputError(
-            f"A watch learns from {_FEWEST} or more points that vary about one level, and {series.name} ends with "
-            f"{len(deviations):,}. Begin it on a longer history."
+            f"--watch needs {_FEWEST} or more points that vary about one level, and {series.name} has "
+            f"{len(deviations):,} since its last shift. Start it with a longer history."
         )
     phi = float(np.clip(deviations[1:] @ deviations[:-1] / (deviations @ deviations), 0, 0.98))
     phi = min(phi + (1 + 3 * phi) / len(deviations), 0.98)
@@ -116,13 +116,13 @@ def begin(series: Series, kind: Kind, points_between: float, shift: float) -> Wa
 def update(watch: WatchState, series: Series) -> tuple[WatchState, int, list[Alarm]]:
     """Takes in the points that it has not seen, and counts them. The sums start again after an alarm."""
     if series.name != watch.name or (series.unix_s is None) != (watch.step_s is None):
-        raise InputError(f"This watch is on {watch.name}, not on this {series.name}. Name another file for --watch.")
+        raise InputError(f"That --watch file follows another series, {watch.name}. Name a new file for this one.")
     places = places_of(series, watch.step_s)
     if series.unix_s is not None and watch.step_s and watch.step_s > 27 * 86_400:
-        raise InputError("A watch needs points that are less than a month apart.")
+        raise InputError("--watch needs points that are less than a month apart.")
     if series.unix_s is None and _digest(series.values[: watch.last_place + 1]) != watch.last_values:
         raise InputError(
-            f"{series.name} has no dates, so a watch needs the same file each time, with new rows at its end."
+            f"{series.name} has no dates, so --watch needs the same file each time, with new rows at its end."
         )
     new = np.flatnonzero((places > watch.last_place) & np.isfinite(series.values))
     deviations = Cycle(np.array(watch.cycle), watch.multiplies).removed(series.values[new], places[new]) - watch.level

@@ -26,7 +26,7 @@ _RULE_WINDOW_S = 300  # what a recorded rate is usually a mean over
 _GAUGE_SHARE = 0.5  # of a burst's excess that a gauge shows, if latencies are exponential; equal ones show all of it
 
 
-class Burstiness(NamedTuple):
+class ArrivalCv(NamedTuple):
     cv: float
     arrivals: Floats | None  # in each scrape interval
     basis: str
@@ -38,7 +38,7 @@ class _Estimate(NamedTuple):
     high: float
 
 
-def burstiness(scrapes: Scrapes | None, rates_rps: Floats, step_s: float) -> Burstiness:
+def estimate_cv(scrapes: Scrapes | None, rates_rps: Floats, step_s: float) -> ArrivalCv:
     """The scrapes are used if they count the same requests as the rates, which a query's arithmetic may change."""
     if scrapes is None or not _agree(scrapes, rates_rps):
         steps = math.ceil(_RULE_WINDOW_S / step_s)
@@ -46,7 +46,12 @@ def burstiness(scrapes: Scrapes | None, rates_rps: Floats, step_s: float) -> Bur
         excess = _UNSEEN_EXCESS
         if counts.size >= _FEWEST_INTERVALS and counts.any():
             excess = max(excess, _from_counts(counts, np.zeros(1)))
-        return _described(excess, None, f"each {format_duration(step_s)}", "to be safe, as single scrapes are unknown")
+        return _described(
+            excess,
+            None,
+            f"each {format_duration(step_s)}",
+            "assumed to be on the safe side, since the individual scrapes are not available",
+        )
     arrivals = scrapes.finished if scrapes.in_flight is None else scrapes.finished + np.diff(scrapes.in_flight)
     excess = max(_from_counts(arrivals, scrapes.phases), _from_gauges(scrapes, arrivals))
     source = "the request counter alone" if scrapes.in_flight is None else "the request counter and the gauges"
@@ -60,10 +65,10 @@ def _agree(scrapes: Scrapes, rates_rps: Floats) -> bool:
     return math.isclose(scrapes.finished.sum(axis=0).mean() / scrapes.interval_s, rates_rps.mean(), rel_tol=0.25)
 
 
-def _described(excess: float, arrivals: Floats | None, within: str, why: str) -> Burstiness:
+def _described(excess: float, arrivals: Floats | None, within: str, why: str) -> ArrivalCv:
     cv = min(round(math.sqrt(1 + max(excess, 0)), 2), 100)
     kind = f"have gamma gaps with a CV of {cv:g}" if cv > 1 else "are Poisson"
-    return Burstiness(cv, arrivals, f"Within {within}, arrivals {kind}, {why}.")
+    return ArrivalCv(cv, arrivals, f"Within {within}, arrivals {kind}, {why}.")
 
 
 def _dispersion(residuals: Floats, mean: float, overlaps: Floats) -> _Estimate:

@@ -17,8 +17,8 @@ from replayer.traffic.profile import levels, mix
 from replayer.traffic.profile.burstiness import burstiness
 from replayer.traffic.profile.clock import Clock
 from replayer.traffic.profile.events import measure_event, place_event
-from replayer.traffic.profile.flow import SIDES, Arrivals, Flow, Samples, fitted
-from replayer.traffic.profile.result import Group, LeftOut, ProfileResult, Spread
+from replayer.traffic.profile.flow import SIDES, Arrivals, Flow, SampledRates, fitted
+from replayer.traffic.profile.result import LeftOut, ProfileResult, Spread, TrafficGroup
 from replayer.traffic.profile.seasons import seasons
 from replayer.workload.retime import clock_tick_s
 from replayer.workload.window import Busiest, Span
@@ -81,7 +81,7 @@ def profile_trace(trace: Trace, scope: Scope) -> ProfileResult:
     if tick_s := clock_tick_s(at_us[:200_000] / 1e6) or 0.0:
         notes.append(f"The trace's clock ticks every {format_duration(tick_s)}, which inflates the gap CV.")
     if silent := int(np.count_nonzero(outputs == 0)):
-        notes.append(f"Requests with no output tokens: {silent:,}. They count here, and a replay skips them.")
+        notes.append(f"Requests with no output tokens: {silent:,}. They are counted here, but a replay skips them.")
     figures |= {"source": trace.source, "notes": notes, "rate_rps": mix.ratio(len(rows), duration_s)}
     return _profile(flow, Clock(trace.start_unix_s, scope.zone), scope, len(rows), sums, tick_s, left_out, figures)
 
@@ -91,14 +91,14 @@ def profile_history(history: History, scope: Scope, *, dated: bool = True) -> Pr
     step_s = history.step_s
     span = _span(scope, step_s * len(history.rates["requests"]))
     first, last = int(span.start_s / step_s), int(np.ceil(span.end_s / step_s - 1e-9))
-    flow = Samples(first * step_s, step_s, {of: frame.iloc[first:last] for of, frame in history.rates.items()})
+    flow = SampledRates(first * step_s, step_s, {of: frame.iloc[first:last] for of, frame in history.rates.items()})
     rates = flow.totals["requests"]
     if not np.nansum(rates) > 0:
-        raise InputError(f"{history.source} shows no request in this time. Choose another stretch.")
+        raise InputError(f"{history.source} shows no request in this time. Choose another period.")
     missing = float(np.isnan(rates).mean())
     notes = [*history.notes, f"Counts are worked out from rates, sampled every {format_duration(step_s)}."]
     if missing:
-        notes.append(f"Gaps take {format_number(100 * missing)}% of the time. No figure treats them as zero.")
+        notes.append(f"Samples are missing for {format_number(100 * missing)}% of the time, which is left out.")
     left_out = {"Gaps, token buckets, long prompts, streaming and prefixes": "rates do not show single requests"}
     figures: dict[str, Any] = {"histograms": {}, "missing_share": missing, "rate_rps": float(np.nanmean(rates))}
     for side in SIDES:
@@ -111,7 +111,7 @@ def profile_history(history: History, scope: Scope, *, dated: bool = True) -> Pr
                 *history.lengths[side], figures[side].mean
             )
         else:
-            left_out[f"Percentiles of {side.replace('_', ' ')}"] = "needs a histogram of them"
+            left_out[f"Percentiles of {side.replace('_', ' ')}"] = "the server reports no histogram of these lengths"
     if figures["histograms"]:
         notes.append("Percentiles of lengths are interpolated within the buckets of the whole history's histograms.")
     sums = {}
@@ -153,7 +153,7 @@ def _profile(
     """Adds what follows from the rate over time."""
     duration_s = flow.to_s - flow.from_s
     stated = [place_event(row, number, flow, clock) for number, row in enumerate(scope.events, 1)]
-    groups: dict[str, list[Group]] = {}
+    groups: dict[str, list[TrafficGroup]] = {}
     regions: dict[str, Flow] = {}
     for label, totals in sums.items():
         groups[label] = []
@@ -167,7 +167,9 @@ def _profile(
     causes_by = next((label for label, totals in sums.items() if np.count_nonzero(totals.requests) > 1), None)
     length_s = scope.window.length_s if isinstance(scope.window, Busiest) else fitted(flow, _BUSIEST_S)
     if (busiest := flow.busiest(length_s)) is None:
-        left_out["Busiest window"] = levels.too_coarse(flow) if length_s < flow.step_s else "no such window is whole"
+        left_out["Busiest window"] = (
+            levels.too_coarse(flow) if length_s < flow.step_s else "no window of that length is fully recorded"
+        )
     peaks = levels.peaks(flow, left_out)
     baseline_rps, baseline_window_s = levels.baseline(flow, left_out)
     days = levels.days(flow, clock, peaks["1h"], left_out)
@@ -200,14 +202,14 @@ def _profile(
 
 
 def _answer(profile: ProfileResult) -> str:
-    text = f"{profile.requests:,} request{'s' * (profile.requests != 1)}"
+    text = "1 request" if profile.requests == 1 else f"{profile.requests:,} requests"
     if profile.rate_rps:
         days = profile.duration_s / DAY_S
         lasting = f"{format_number(days)} days" if days > 2 else format_duration(profile.duration_s)
-        text += f" in {lasting}, {format_number(profile.rate_rps)} a second on average"
+        text += f" in {lasting}: {format_number(profile.rate_rps)} requests/s on average"
     if profile.rate_rps and (busiest := profile.busiest) and busiest.rate_rps:
         text += f" and {format_number(busiest.rate_rps)} in the busiest {format_duration(busiest.length_s)}"
     if profile.input_tokens.p50 is not None and profile.output_tokens.p50 is not None:
         prompt, answer = (format_number(side.p50) for side in (profile.input_tokens, profile.output_tokens))
-        text += f", with a median of {prompt} tokens in and {answer} out"
+        text += f". The median prompt is {prompt} tokens, and the median answer is {answer}"
     return f"{text}."

@@ -6,7 +6,7 @@ from replayer.core.tables import Floats
 from replayer.core.units import DAY_S, HOUR_S, format_duration
 from replayer.traffic.profile.flow import Arrivals, Flow, fitted, grid
 from replayer.traffic.profile.levels import WINDOW_S, too_coarse, too_short
-from replayer.traffic.profile.result import Burstiness, Doublings, Lag, LeftOut, Scale
+from replayer.traffic.profile.result import Autocorrelation, Burstiness, Dispersion, Doublings, LeftOut
 
 _SCALES_S = (1, 3, 10, 30, 60, 300, 900, HOUR_S)
 _LAGS_S = (1, 10, 60, 300, HOUR_S, DAY_S, 7 * DAY_S)
@@ -38,7 +38,7 @@ def burstiness(flow: Flow, requests: int, tick_s: float, left_out: LeftOut) -> B
         cv,
         poisson_cv,
         _doublings(flow, left_out),
-        [Scale(scale_s, variance / mean) for scale_s, (mean, variance) in moments.items()],
+        [Dispersion(scale_s, variance / mean) for scale_s, (mean, variance) in moments.items()],
         lags,
         *_hurst(flow, requests, finest_s, left_out),
     )
@@ -62,7 +62,7 @@ def _moments(flow: Flow, step_s: float) -> tuple[float, float] | None:
     return mean, (float(np.square(counts - mean).sum()) + (windows - len(counts)) * mean**2) / windows
 
 
-def _lag(flow: Flow, lag_s: float) -> Lag | None:
+def _lag(flow: Flow, lag_s: float) -> Autocorrelation | None:
     step_s, duration_s = fitted(flow, min(lag_s, WINDOW_S)), flow.to_s - flow.from_s
     if duration_s < 1.98 * lag_s or duration_s / step_s > _MOST_WINDOWS:
         return None
@@ -71,7 +71,7 @@ def _lag(flow: Flow, lag_s: float) -> Lag | None:
     earlier, later = rates[:-steps][known], rates[steps:][known]
     if len(later) < _FEWEST_WINDOWS or not (_varies(earlier) and _varies(later)):
         return None
-    return Lag(steps * step_s, step_s, float(np.corrcoef(earlier, later)[0, 1]))
+    return Autocorrelation(steps * step_s, step_s, float(np.corrcoef(earlier, later)[0, 1]))
 
 
 def _varies(rates: Floats) -> bool:
@@ -85,7 +85,9 @@ def _doublings(flow: Flow, left_out: LeftOut) -> Doublings | None:
     rates = flow.rates(grid(flow, WINDOW_S))
     pairs = int(np.isfinite(rates[1:] + rates[:-1]).sum())
     if not pairs:
-        left_out["Doublings"] = too_short(flow, 2 * WINDOW_S) if len(rates) < 2 else "the gaps leave no two windows"
+        left_out["Doublings"] = (
+            too_short(flow, 2 * WINDOW_S) if len(rates) < 2 else "no two consecutive windows are fully recorded"
+        )
         return None
     busy = (rates[:-1] > 0) & np.isfinite(rates[1:])
     ratios = rates[1:][busy] / rates[:-1][busy]
@@ -109,7 +111,7 @@ def _hurst(
     if flow.step_s and needed_s > _HURST_LONGEST_S * _HURST_WINDOWS:
         reason = too_coarse(flow)
     elif len(powers) < _HURST_OCTAVES:
-        reason = too_short(flow, needed_s) if duration_s < needed_s else "too few windows are whole"
+        reason = too_short(flow, needed_s) if duration_s < needed_s else "too few windows are fully recorded"
     elif requests < _HURST_REQUESTS:
         reason = f"needs {_HURST_REQUESTS} requests"
     elif min(powers.values()) < 1e-12 * (requests / duration_s) ** 2:

@@ -113,7 +113,9 @@ def _event_scenario(event: Event, traffic: _Traffic, folder: Path) -> str | None
         return None
     file = free_name(folder, "event-" + re.sub(r"[^a-z0-9]+", "-", event.name.lower())[:40].strip("-"), ".yaml")
     if isinstance(traffic.data, History) and not traffic.paths:
-        text = scenarios.synthesised_event(event, traffic.data)
+        from replayer.traffic.profile.synthesis import synthesised_event  # SciPy is slow to load
+
+        text = synthesised_event(event, traffic.data)
     else:
         text = scenarios.recorded_scenario(event.name, _client(traffic, scenarios.around(event), file))
     file.write_text(text, encoding="utf-8")
@@ -130,7 +132,9 @@ def _next_command(result: ProfileResult, traffic: _Traffic, scope: Scope, folder
         return f"replayer capacity {shlex.quote(str(traffic.paths[0]))}{window} {_SLO}"
     file = free_name(folder, "scenario", ".yaml")
     if isinstance(data, History) and not traffic.paths:
-        text = scenarios.synthesised(data)
+        from replayer.traffic.profile.synthesis import synthesised_scenario
+
+        text = synthesised_scenario(data)
     else:
         span = span and Span(span.start_s, min(span.end_s, span.start_s + result.duration_s + 1))
         if long:

@@ -13,7 +13,7 @@ from replayer.core.units import parse_duration
 from replayer.traffic.profile.clock import Clock
 from replayer.traffic.profile.flow import Flow, fitted
 from replayer.traffic.profile.levels import ROUND_STEPS_S
-from replayer.traffic.profile.result import Event, LeftOut, Reach
+from replayer.traffic.profile.result import Event, LeftOut, RegionalRise
 from replayer.traffic.profile.seasons import causes
 
 _KEYS = ("name", "start", "end", "duration")
@@ -21,13 +21,13 @@ _DEFAULT_LENGTH = "1h"
 _WINDOW_REQUESTS = 400  # a count's noise is then 5%
 
 
-class Stated(NamedTuple):
+class StatedEvent(NamedTuple):
     name: str
     start_s: float
     end_s: float
 
 
-def place_event(row: Mapping[str, str], number: int, flow: Flow, clock: Clock) -> Stated:
+def place_event(row: Mapping[str, str], number: int, flow: Flow, clock: Clock) -> StatedEvent:
     """One row of an events file, in the trace's time."""
     name = row.get("name") or f"event {number}"
     what = f"--events, {name!r}"
@@ -42,11 +42,10 @@ def place_event(row: Mapping[str, str], number: int, flow: Flow, clock: Clock) -
     if end_s < start_s + 1:
         raise InputError(f"{what}: it must end at least a second after it starts.")
     if end_s <= flow.from_s or start_s > flow.to_s - 1:
-        raise InputError(
-            f"{what}: it is outside the traffic, which runs from {clock.text(flow.from_s)} to {clock.text(flow.to_s)}."
-            + f" Times with no zone are read in {clock.zone}; --time-zone changes that." * clock.dated
-        )
-    return Stated(name, max(start_s, flow.from_s), min(end_s, flow.to_s))
+        extent = f"from {clock.text(flow.from_s)} to {clock.text(flow.to_s)}"
+        advice = f" Times with no zone are read in {clock.zone}; --time-zone changes that." if clock.dated else ""
+        raise InputError(f"{what}: it is outside the traffic, which runs {extent}.{advice}")
+    return StatedEvent(name, max(start_s, flow.from_s), min(end_s, flow.to_s))
 
 
 def _moment(text: str, clock: Clock, what: str) -> float:
@@ -96,7 +95,7 @@ def _rise(flow: Flow, edges_s: Floats, since_s: float) -> _Rise | None:
 
 
 def measure_event(
-    stated: Stated, flow: Flow, regions: Mapping[str, Flow], label: str | None, left_out: LeftOut
+    stated: StatedEvent, flow: Flow, regions: Mapping[str, Flow], label: str | None, left_out: LeftOut
 ) -> Event:
     name, start_s, end_s = stated
     length_s = end_s - start_s
@@ -111,30 +110,34 @@ def measure_event(
         left_out[f"Event {name}"] = "needs recorded traffic both before it and during it"
         return Event(name, start_s, end_s, step_s, None, None, None, None, None, [], [])
     ramp_s = speed = None
-    blamed, reach = [], []
+    contributors, reach = [], []
     if rise.is_clear(step_s):
         top_s = rise.reaches(0.9)
         ramp_s = top_s - rise.reaches(0.1, top_s)
         speed = 0.8 * (rise.peak_rps - rise.before_rps) / ramp_s * 60
         if label:
-            blamed = causes(flow.names(label), flow.split(label, first_s, end_s) - flow.split(label, since_s, first_s))
+            contributors = causes(
+                flow.names(label), flow.split(label, first_s, end_s) - flow.split(label, since_s, first_s)
+            )
         reach = _reach({region: _rise(part, edges_s, since_s) for region, part in regions.items()}, step_s)
         if not regions:
             left_out["Regional spread of events"] = "the traffic has no region"
     else:
-        left_out[f"Ramp of {name}"] = "the rate did not rise beyond its noise"
+        left_out[f"Ramp of {name}"] = "the rate did not rise by more than random variation"
     multiplier = rise.peak_rps / rise.before_rps if rise.before_rps else None
     if multiplier is None:
         left_out[f"Multiplier of {name}"] = "no request came just before it"
-    return Event(name, start_s, end_s, step_s, rise.before_rps, rise.peak_rps, multiplier, ramp_s, speed, reach, blamed)
+    return Event(
+        name, start_s, end_s, step_s, rise.before_rps, rise.peak_rps, multiplier, ramp_s, speed, reach, contributors
+    )
 
 
-def _reach(found: Mapping[str, _Rise | None], step_s: float) -> list[Reach]:
+def _reach(found: Mapping[str, _Rise | None], step_s: float) -> list[RegionalRise]:
     rises = {name: rise for name, rise in found.items() if rise}
     extra = {name: max(0.0, float(rise.rates[1:].mean()) - rise.before_rps) for name, rise in rises.items()}
     halfway_s = {name: rise.reaches(0.5) for name, rise in rises.items() if rise.is_clear(step_s)}
     reach = [
-        Reach(
+        RegionalRise(
             name,
             extra[name] / (sum(extra.values()) or 1),
             rise.peak_rps / rise.before_rps if rise.before_rps else None,

@@ -137,7 +137,7 @@ class Arrivals:
 
 
 @dataclass(frozen=True)
-class Samples:
+class SampledRates:
     """Mean rates over equal steps, with a column for each value of one label. A row of NaN is a gap."""
 
     from_s: float
@@ -170,7 +170,7 @@ class Samples:
     def names(self, label: str) -> list[str]:
         return [str(name) for name in self.frames["requests"].columns]
 
-    def only(self, label: str, names: list[str]) -> "Samples":
+    def only(self, label: str, names: list[str]) -> "SampledRates":
         part = self.frames["requests"].loc[:, pd.Index(self.names(label)).isin(names)].fillna(0)
         part.loc[np.isnan(self.totals["requests"])] = np.nan
         return replace(self, frames={"requests": part})

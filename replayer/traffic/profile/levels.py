@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from replayer.core.tables import Floats
 from replayer.core.units import DAY_S, HOUR_S, format_duration, parse_duration
 from replayer.traffic.profile.clock import Clock
-from replayer.traffic.profile.flow import SIDES, Flow, Samples, fitted, grid
+from replayer.traffic.profile.flow import SIDES, Flow, SampledRates, fitted, grid
 from replayer.traffic.profile.result import LeftOut, Peaks, RateSeries, Values
 
 PEAK_WINDOWS = ("10s", "1m", "5m", "15m", "1h")
@@ -43,7 +43,7 @@ def peaks(flow: Flow, left_out: LeftOut) -> Peaks:
             found[name] = window.rate_rps
             continue
         else:
-            reason = "every such window has a gap"
+            reason = "every window of that length has missing samples"
         left_out[f"Peak over {format_duration(length_s)}"] = reason
     return found
 
@@ -81,7 +81,9 @@ def days(flow: Flow, clock: Clock, peak_hour_rps: float | None, left_out: LeftOu
     if multiplier is None:
         left_out["Peak multiplier"] = "needs a busiest hour, and samples from every hour of the day"
     if over_valley is None:
-        left_out["Peak over valley"] = "the quietest hour has no request" if peak_hour_rps else "no hour is whole"
+        left_out["Peak over valley"] = (
+            "the quietest hour has no request" if peak_hour_rps else "no hour is fully recorded"
+        )
     return {
         "peak_multiplier": multiplier,
         "peak_over_valley": over_valley,
@@ -90,7 +92,7 @@ def days(flow: Flow, clock: Clock, peak_hour_rps: float | None, left_out: LeftOu
     }
 
 
-def series(flow: Flow, forecast: Mapping[str, Samples]) -> RateSeries | None:
+def series(flow: Flow, forecast: Mapping[str, SampledRates]) -> RateSeries | None:
     least_s = (flow.to_s - flow.from_s) / _MOST_POINTS
     step_s = fitted(flow, next((step_s for step_s in ROUND_STEPS_S if step_s >= least_s), least_s))
     edges_s = grid(flow, step_s)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from replayer.core.tables import Floats, Ints
 from replayer.traces.buckets import LONG_TAIL, MOST_TENANTS, token_buckets
-from replayer.traffic.profile.result import Group, Histogram, Spread
+from replayer.traffic.profile.result import LengthHistogram, Spread, TrafficGroup
 
 LONG_TOKENS = 32_768
 OTHERS = "(others)"
@@ -26,10 +26,10 @@ class Totals(NamedTuple):
     input_tokens: Floats
     output_tokens: Floats
 
-    def group(self, name: str, members: Sequence[int] | Ints, duration_s: float) -> Group:
+    def group(self, name: str, members: Sequence[int] | Ints, duration_s: float) -> TrafficGroup:
         requests, inputs, outputs = (float(column[members].sum()) for column in self)
         all_requests, all_inputs, all_outputs = (float(column.sum()) for column in self)
-        return Group(
+        return TrafficGroup(
             name,
             round(requests),
             ratio(requests, all_requests) or 0.0,
@@ -58,7 +58,9 @@ def tally(codes: NDArray[np.signedinteger[Any]], count: int, *weights: Ints) -> 
     return sums
 
 
-def by_size(inputs: Ints, outputs: Ints, cuts: Sequence[Ints], duration_s: float) -> tuple[list[Group], Group]:
+def by_size(
+    inputs: Ints, outputs: Ints, cuts: Sequence[Ints], duration_s: float
+) -> tuple[list[TrafficGroup], TrafficGroup]:
     """The nine buckets that have requests, and the long prompts. `cuts` are each side's, from `lengths`."""
     (input_low, input_high), (output_low, output_high) = cuts
     # Three lengths have the same thirds as all of them, and so give the same names.
@@ -72,14 +74,15 @@ def by_size(inputs: Ints, outputs: Ints, cuts: Sequence[Ints], duration_s: float
     return buckets, Totals(*sums.sum(axis=2)).group(f"in >{LONG_TOKENS}", [1], duration_s)
 
 
-def by_label(label: str, names: list[str], sums: Totals, duration_s: float) -> list[tuple[Group, list[str]]]:
+def by_label(label: str, names: list[str], sums: Totals, duration_s: float) -> list[tuple[TrafficGroup, list[str]]]:
     """Largest first, each with the values that it stands for. Tenants past the first 90% of requests are one group."""
     order = np.argsort(-sums.requests, kind="stable")[: np.count_nonzero(sums.requests)]
     sizes, shown = sums.requests[order], _MOST_VALUES
     if label == "tenant":
         shown = min(MOST_TENANTS, int((np.cumsum(sizes) - sizes < 0.9 * sizes.sum()).sum()))
     parts = [(names[i], order[rank : rank + 1]) for rank, i in enumerate(order[:shown])]
-    parts += [(LONG_TAIL if label == "tenant" else OTHERS, order[shown:])] * (len(order) > shown)
+    if len(order) > shown:
+        parts.append((LONG_TAIL if label == "tenant" else OTHERS, order[shown:]))
     return [(sums.group(name, members, duration_s), [names[i] for i in members]) for name, members in parts]
 
 
@@ -96,7 +99,7 @@ def gaps(at_us: Floats) -> tuple[Spread, float]:
     return Spread(p50, p95, p99, mean_us / 1000, most), deviation_us / mean_us
 
 
-def lengths(tokens: Ints) -> tuple[Spread, Histogram, Ints]:
+def lengths(tokens: Ints) -> tuple[Spread, LengthHistogram, Ints]:
     """Also the 33rd and 66th percentiles. Counting each length is several times quicker than sorting the rows."""
     if (longest := int(tokens.max())) <= _COUNTED_UP_TO:
         values = np.flatnonzero(counts := tally(tokens, longest + 1)[0, 1:].astype(np.int64))
@@ -108,12 +111,12 @@ def lengths(tokens: Ints) -> tuple[Spread, Histogram, Ints]:
     p50, p95, p99 = np.round(low + (high - low) * (ranks % 1), 6).tolist()
     mean = float(np.average(values.astype(np.float64), weights=counts))
     shares = np.bincount(np.ceil(np.log2(values.clip(min=1))).astype(np.int64), counts) / len(tokens)
-    histogram = Histogram([2.0**power for power in range(len(shares))], shares.tolist())
+    histogram = LengthHistogram([2.0**power for power in range(len(shares))], shares.tolist())
     cuts = np.percentile(values, (33, 66), weights=counts, method="inverted_cdf").astype(np.int64)
     return Spread(p50, p95, p99, mean, float(values[-1])), histogram, cuts
 
 
-def bucketed_lengths(edges: Floats, counts: Floats, mean: float | None) -> tuple[Spread, Histogram]:
+def bucketed_lengths(edges: Floats, counts: Floats, mean: float | None) -> tuple[Spread, LengthHistogram]:
     """Interpolated within a bucket as if lengths were log-normal. A percentile in the open last bucket is unknown."""
     below, bounds = np.append(0, np.cumsum(counts)) / counts.sum(), np.append(0, edges)
 
@@ -129,4 +132,4 @@ def bucketed_lengths(edges: Floats, counts: Floats, mean: float | None) -> tuple
 
     p50, p95, p99 = (quantile(percentile / 100) for percentile in _PERCENTILES)
     limits = [edge if np.isfinite(edge) else None for edge in edges.tolist()]
-    return Spread(p50, p95, p99, mean), Histogram(limits, np.diff(below).tolist())
+    return Spread(p50, p95, p99, mean), LengthHistogram(limits, np.diff(below).tolist())

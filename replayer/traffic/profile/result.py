@@ -27,7 +27,7 @@ class Window(Struct, frozen=True):
     rate_rps: float | None  # None if the window outlasts the trace
 
 
-class Group(Struct, frozen=True):
+class TrafficGroup(Struct, frozen=True):
     name: str
     requests: int
     request_share: float
@@ -41,7 +41,7 @@ class Group(Struct, frozen=True):
     peak_rps: Peaks | None = None  # for regions
 
 
-class Histogram(Struct, frozen=True):
+class LengthHistogram(Struct, frozen=True):
     up_to_tokens: Values  # None for no limit
     shares: list[float]
 
@@ -58,12 +58,12 @@ class RateSeries(Struct, frozen=True):
     forecast_high_rps: Values | None
 
 
-class Scale(Struct, frozen=True):
+class Dispersion(Struct, frozen=True):
     window_s: float
     index: float
 
 
-class Lag(Struct, frozen=True):
+class Autocorrelation(Struct, frozen=True):
     lag_s: float
     window_s: float
     correlation: float
@@ -79,13 +79,13 @@ class Burstiness(Struct, frozen=True):
     per_second_cv: float | None
     poisson_per_second_cv: float | None
     doublings: Doublings | None
-    dispersion: list[Scale]
-    autocorrelation: list[Lag]
+    dispersion: list[Dispersion]
+    autocorrelation: list[Autocorrelation]
     hurst: float | None
     hurst_windows_s: tuple[float, float] | None
 
 
-class Cause(Struct, frozen=True):
+class Contributor(Struct, frozen=True):
     name: str
     share: float  # of the requests above the usual
 
@@ -96,7 +96,7 @@ class RecurringPeak(Struct, frozen=True):
     to_time: str
     rate_rps: float
     multiplier: float  # over the mean rate
-    causes: list[Cause]
+    causes: list[Contributor]
 
 
 class Burst(Struct, frozen=True):
@@ -105,7 +105,7 @@ class Burst(Struct, frozen=True):
     rate_rps: float  # in the window that is furthest above its forecast
     forecast_rps: float
     extra_requests: int
-    causes: list[Cause]
+    causes: list[Contributor]
 
 
 class Seasons(Struct, frozen=True):
@@ -116,7 +116,7 @@ class Seasons(Struct, frozen=True):
     bursts: list[Burst]  # the largest
 
 
-class Reach(Struct, frozen=True):
+class RegionalRise(Struct, frozen=True):
     """What an event did in one region."""
 
     name: str
@@ -135,8 +135,8 @@ class Event(Struct, frozen=True):
     multiplier: float | None
     ramp_s: float | None  # from 10% to 90% of the rise
     ramp_rps_per_min: float | None
-    regions: list[Reach]
-    causes: list[Cause]
+    regions: list[RegionalRise]
+    causes: list[Contributor]
     scenario: str | None = None
 
 
@@ -174,16 +174,16 @@ class ProfileResult(Result, frozen=True, kw_only=True):
     hour_of_week_rps: list[Values] | None = None  # from Monday, or from the first day of a trace with no dates
     baseline_rps: float | None
     baseline_window_s: float | None
-    groups: dict[str, list[Group]]  # by label
+    groups: dict[str, list[TrafficGroup]]  # by label
     streaming_share: float | None = None
-    token_buckets: list[Group] = field(default_factory=list)
-    long_prompts: Group | None = None
+    token_buckets: list[TrafficGroup] = field(default_factory=list)
+    long_prompts: TrafficGroup | None = None
     prefix_hit_rate: float | None = None
     burstiness: Burstiness
     causes_by: str | None  # the label that causes are values of
     seasons: Seasons | None
     events: list[Event]
-    histograms: dict[str, Histogram]
+    histograms: dict[str, LengthHistogram]
     series: RateSeries | None
     left_out: LeftOut
     notes: list[str]

@@ -1,7 +1,6 @@
 """Scenarios that replay a stretch of the profiled traffic."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -50,29 +49,3 @@ def excerpt(trace: Trace, span: Span) -> pd.DataFrame:
     rows = rows.assign(**{name: value for name, value in absent.items() if name not in rows})
     kept = ["input_tokens", "output_tokens", *absent, *filter(rows.__contains__, ("prefix", "prefix_tokens"))]
     return rows[kept].assign(due_s=(rows["arrival_s"] - span.start_s).clip(0))
-
-
-def synthesised(history: History) -> str:
-    from replayer.traffic.profile.synthesis import synthesised_scenario  # SciPy is slow to load, and a trace needs none
-
-    return synthesised_scenario(history)
-
-
-def synthesised_event(event: Event, history: History) -> str:
-    """The clients that the history would give for this stretch, made to follow its rates from end to end."""
-    span, step_s = around(event), history.step_s
-    first, last = int(span.start_s / step_s), math.ceil(span.end_s / step_s)
-    rates = {of: frame.iloc[first:last] for of, frame in history.rates.items()}
-    document = yaml.safe_load(synthesised(replace(history, rates=rates)))
-    requests = rates["requests"].rename(columns=str)
-    gaps = requests.isna().all(axis=1)
-    own = [client["name"] for client in document["clients"][:-1]]
-    for client in document["clients"]:
-        part = requests[[client["name"]]] if client["name"] in own else requests.drop(columns=own)
-        rps = part.sum(axis=1).clip(lower=0).mask(gaps).interpolate(limit_direction="both")
-        client["rate"] = float(f"{rps.mean():.6g}")
-        client["curve"] = {"shape": "steps", "times": [float(f"{each:.4g}") for each in rps / rps.mean()]}
-    document["assumptions"] = [text for text in document["assumptions"] if "busiest" not in text]
-    document["assumptions"] += ["Gaps in the samples are bridged by straight lines."] * bool(gaps.any())
-    document |= {"name": f"{event.name} (synthesised)", "duration": f"{len(requests) * step_s:.0f}s"}
-    return yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=118)

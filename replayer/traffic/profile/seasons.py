@@ -10,9 +10,9 @@ import pandas as pd
 from replayer.core.tables import Flags, Floats, Ints
 from replayer.core.units import DAY_S, HOUR_S
 from replayer.traffic.profile.clock import Clock
-from replayer.traffic.profile.flow import Flow, Samples
+from replayer.traffic.profile.flow import Flow, SampledRates
 from replayer.traffic.profile.levels import too_coarse, too_short, wall_grid
-from replayer.traffic.profile.result import Burst, Cause, LeftOut, RecurringPeak, Seasons
+from replayer.traffic.profile.result import Burst, Contributor, LeftOut, RecurringPeak, Seasons
 
 _NAME = "Predictable peaks and bursts"
 _FEWEST_DAYS = 3
@@ -47,17 +47,17 @@ class _Forecast:
     noise: Floats  # the error's deviation over that of one count: few peers make a poor forecast
 
 
-def causes(names: Sequence[str], extra_rps: Floats) -> list[Cause]:
+def causes(names: Sequence[str], extra_rps: Floats) -> list[Contributor]:
     """Who sent the most of what was above the usual."""
     extra_rps = np.nan_to_num(extra_rps).clip(min=0)
     shares = extra_rps / (extra_rps.sum() or 1)
     order = np.argsort(-shares, kind="stable")[:_MOST_CAUSES]
-    return [Cause(names[i], float(shares[i])) for rank, i in enumerate(order) if shares[i] > (0.1 if rank else 0)]
+    return [Contributor(names[i], float(shares[i])) for rank, i in enumerate(order) if shares[i] > (0.1 if rank else 0)]
 
 
 def seasons(
     flow: Flow, clock: Clock, label: str | None, left_out: LeftOut
-) -> tuple[Seasons | None, dict[str, Samples]]:
+) -> tuple[Seasons | None, dict[str, SampledRates]]:
     """Also gives the forecast, as `usual` and `high`."""
     if flow.to_s - flow.from_s < (_FEWEST_DAYS - 0.01) * DAY_S or flow.step_s > HOUR_S:
         left_out[_NAME] = too_coarse(flow) if flow.step_s > HOUR_S else too_short(flow, _FEWEST_DAYS * DAY_S)
@@ -72,7 +72,7 @@ def seasons(
         cycles["weekly"] = list(clock.days)
     forecasts = [_forecast(calendar, cycle, kinds) for cycle, kinds in cycles.items()]
     if np.isfinite(counts + forecasts[0].counts).sum() < len(calendar.counts[0]):
-        left_out[_NAME] = "the gaps leave too few windows to compare"
+        left_out[_NAME] = "missing samples leave too few windows to compare"
         return None, {}
     errors = [np.nanmean(np.abs(_root(counts) - _root(each.counts))) for each in forecasts]
     # The simplest that is about as good as the best.
@@ -81,12 +81,12 @@ def seasons(
     names = flow.names(label) if label else []
     # What also came a week before or after is no surprise, even where that is too seldom to choose the cycle.
     weekly = forecast if forecast.cycle == "weekly" else _forecast(calendar, "weekly", list(clock.days))
-    foretold = _root(counts) - _root(weekly.counts) < (_root(high) - _root(forecast.counts)) / 2
-    runs = _runs((counts > high) & ~foretold, 2)
+    expected = _root(counts) - _root(weekly.counts) < (_root(high) - _root(forecast.counts)) / 2
+    runs = _runs((counts > high) & ~expected, 2)
     runs.sort(key=lambda run: -np.nansum((counts - forecast.counts)[slice(*run)]))
     bursts = [_burst(flow, label, names, calendar, counts, forecast, run) for run in sorted(runs[:_MOST_BURSTS])]
     lines = {
-        name: Samples(edges_s[0], calendar.step_s, {"requests": pd.DataFrame(values / calendar.step_s)})
+        name: SampledRates(edges_s[0], calendar.step_s, {"requests": pd.DataFrame(values / calendar.step_s)})
         for name, values in (("usual", forecast.counts), ("high", high))
     }
     recurring = _recurring(flow, label, names, calendar, forecast.kinds)
@@ -169,13 +169,13 @@ def _burst(
     (first, last), step_s = run, calendar.step_s
     extra = counts[first:last] - forecast.counts[first:last]
     top, start_s, length_s = first + int(np.nanargmax(extra)), float(calendar.edges_s[first]), (last - first) * step_s
-    blamed = []
+    contributors = []
     if label:
         others_s = calendar.starts_s[forecast.peers[calendar.day[first]], calendar.slot[first]]
         usual_rps = _usual_split(flow, label, others_s, length_s)
-        blamed = causes(names, flow.split(label, start_s, start_s + length_s) - usual_rps)
+        contributors = causes(names, flow.split(label, start_s, start_s + length_s) - usual_rps)
     rate_rps, forecast_rps = float(counts[top]) / step_s, float(forecast.counts[top]) / step_s
-    return Burst(start_s, length_s, rate_rps, forecast_rps, round(float(np.nansum(extra))), blamed)
+    return Burst(start_s, length_s, rate_rps, forecast_rps, round(float(np.nansum(extra))), contributors)
 
 
 def _recurring(
@@ -199,11 +199,11 @@ def _recurring(
     peaks = []
     mean_split = flow.split(label, flow.from_s, flow.to_s) if label and found else np.empty(0)
     for top, kind, days, first, length in found[:_MOST_PEAKS]:
-        blamed = []
+        contributors = []
         if label:
             during_rps = _usual_split(flow, label, calendar.starts_s[days[::-1], first], length * step_s)
-            blamed = causes(names, during_rps - mean_split)
+            contributors = causes(names, during_rps - mean_split)
         minutes = (round(slot % slots * 1440 / slots) for slot in (first, first + length))
         from_time, to_time = (f"{minute // 60:02d}:{minute % 60:02d}" for minute in minutes)
-        peaks.append(RecurringPeak(kind, from_time, to_time, top / step_s, top / mean, blamed))
+        peaks.append(RecurringPeak(kind, from_time, to_time, top / step_s, top / mean, contributors))
     return peaks

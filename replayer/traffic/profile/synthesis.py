@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,7 +17,9 @@ from replayer.core.tables import Floats
 from replayer.core.text import printable
 from replayer.core.units import format_duration, format_number, four_digits
 from replayer.traces.buckets import LONG_TAIL
-from replayer.traffic.profile.arrival_cv import BURST_LIMIT, burstiness
+from replayer.traffic.profile.arrival_cv import BURST_LIMIT, estimate_cv
+from replayer.traffic.profile.result import Event
+from replayer.traffic.profile.scenarios import around
 from replayer.workload.fit import POOR_FIT
 from replayer.workload.scenario import MAX_TOKENS
 
@@ -27,6 +30,35 @@ _QUANTILES = ndtri((np.arange(20_000) + 0.5) / 20_000)
 
 def synthesised_scenario(history: History) -> str:
     """YAML for the busiest hour that has no gap, with a client for each large value of the history's label."""
+    return _as_yaml(_synthesise(history, name_period=True))
+
+
+def synthesised_event(event: Event, history: History) -> str:
+    """The clients that the history would give for this stretch, made to follow its rates from end to end."""
+    span, step_s = around(event), history.step_s
+    first, last = int(span.start_s / step_s), math.ceil(span.end_s / step_s)
+    rates = {of: frame.iloc[first:last] for of, frame in history.rates.items()}
+    document = _synthesise(replace(history, rates=rates), name_period=False)
+    requests = rates["requests"].rename(columns=str)
+    gaps = requests.isna().all(axis=1)
+    own = [client["name"] for client in document["clients"][:-1]]
+    for client in document["clients"]:
+        part = requests[[client["name"]]] if client["name"] in own else requests.drop(columns=own)
+        rps = part.sum(axis=1).clip(lower=0).mask(gaps).interpolate(limit_direction="both")
+        client["rate"] = float(f"{rps.mean():.6g}")
+        client["curve"] = {"shape": "steps", "times": [float(f"{each:.4g}") for each in rps / rps.mean()]}
+    if gaps.any():
+        document["assumptions"].append("Gaps in the samples are bridged by straight lines.")
+    return _as_yaml(document | {"name": f"{event.name} (synthesised)", "duration": f"{len(requests) * step_s:.0f}s"})
+
+
+def _as_yaml(document: dict[str, Any]) -> str:
+    top = {key: value for key, value in document.items() if key != "clients"}
+    clients = yaml.safe_dump({"clients": document["clients"]}, sort_keys=False, default_flow_style=None, width=118)
+    return yaml.safe_dump(top, sort_keys=False, width=118) + clients
+
+
+def _synthesise(history: History, *, name_period: bool) -> dict[str, Any]:
     total = history.rates["requests"].sum(axis=1, min_count=1)
     if (rows := history.busiest_hour()) is None:
         raise InputError(f"{history.source} shows no requests to make a scenario of. Give another --start and --end.")
@@ -34,14 +66,14 @@ def synthesised_scenario(history: History) -> str:
     duration_s = (rows.stop - rows.start) * history.step_s
     began = datetime.fromtimestamp(history.start_unix_s + (rows.start - 1) * history.step_s, UTC)
     total_rps = total.iloc[rows].clip(lower=0).to_numpy()
-    bursts = burstiness(history.scrapes, total_rps, history.step_s)
-    assumptions = [
-        f"Synthesised from the rates at {history.source}, and not recorded request by request.",
-        f"It is the busiest {format_duration(duration_s)} without a gap, from {began:%Y-%m-%d %H:%M} UTC: "
-        f"{format_number(total.iloc[rows].mean())} requests/s, against {format_number(total.mean())} overall.",
-        bursts.basis,
-        "Prompt and answer lengths are drawn independently, and no prefix is shared.",
-    ]
+    bursts = estimate_cv(history.scrapes, total_rps, history.step_s)
+    assumptions = [f"Synthesised from the rates at {history.source}, and not recorded request by request."]
+    if name_period:
+        assumptions.append(
+            f"It is the busiest {format_duration(duration_s)} without a gap, from {began:%Y-%m-%d %H:%M} UTC: "
+            f"{format_number(total.iloc[rows].mean())} requests/s, against {format_number(total.mean())} overall."
+        )
+    assumptions += [bursts.basis, "Prompt and answer lengths are drawn independently, and no prefix is shared."]
     shapes = {side: _fit(*history.lengths[side]) for side in _PLACEHOLDERS if side in history.lengths}
     assumptions += [_basis(side, shapes.get(side), side in rates) for side in _PLACEHOLDERS]
     everyone = [str(name) for name in rates["requests"]]
@@ -63,9 +95,8 @@ def synthesised_scenario(history: History) -> str:
             else:
                 client[side] = min(max(round(mean or placeholder), 1), MAX_TOKENS)
         clients.append(client)
-    top = {"format": 1, "name": "synthesised", "assumptions": assumptions, "duration": f"{duration_s:.0f}s"}
-    listed = yaml.safe_dump({"clients": clients}, sort_keys=False, default_flow_style=None, width=118)
-    return yaml.safe_dump(top, sort_keys=False, width=118) + listed
+    duration = f"{duration_s:.0f}s"
+    return {"format": 1, "name": "synthesised", "assumptions": assumptions, "duration": duration, "clients": clients}
 
 
 def _finer(requests: Floats, total: Floats, arrivals: Floats) -> Floats:
@@ -134,9 +165,9 @@ def _lognormal(shape: dict[str, float], mean: float | None) -> dict[str, Any] | 
 def _basis(side: str, shape: dict[str, float] | None, counted: bool) -> str:
     what = "Prompt lengths" if side == "input_tokens" else "Answer lengths"
     if shape is None and counted:
-        return f"{what} are all the mean, for want of a histogram. That understates the tail."
+        return f"{what} are all set to their mean, because there is no histogram. That understates the tail."
     if shape is None:
         return f"{what} were not measured: {_PLACEHOLDERS[side]} tokens is a placeholder. Put in your own."
     poor = ", which is a poor fit" if shape["distance"] > POOR_FIT else ""
-    moved = " Each client's is moved to its own mean." if counted else ""
+    moved = " Each client's distribution is shifted to that client's mean." if counted else ""
     return f"{what} are log-normal, within {shape['distance']:.1%} of the histogram's CDF at its edges{poor}.{moved}"

@@ -9,7 +9,7 @@ from replayer.report.wording import latency, percent
 from replayer.traffic.options import parse_zone
 from replayer.traffic.profile.clock import Clock
 from replayer.traffic.profile.mix import LONG_TOKENS
-from replayer.traffic.profile.result import Cause, Group, ProfileResult, Spread, Values
+from replayer.traffic.profile.result import Contributor, ProfileResult, Spread, TrafficGroup, Values
 
 _NAME_LETTERS = 40
 
@@ -30,7 +30,7 @@ def _when(profile: ProfileResult) -> str:
     return f"From ({profile.time_zone})" if profile.time_zone else "From"
 
 
-def _blamed(causes: Sequence[Cause]) -> str:
+def _contributors(causes: Sequence[Contributor]) -> str:
     return ", ".join(f"{printable(cause.name, _NAME_LETTERS)} {cause.share:.0%}" for cause in causes) or "-"
 
 
@@ -101,10 +101,10 @@ def lengths(profile: ProfileResult) -> Table:
     named: list[tuple[str, Spread, Callable[[float | None], str]]] = [
         ("Input tokens", profile.input_tokens, number),
         ("Output tokens", profile.output_tokens, number),
-        ("Gap", profile.gap_ms, latency),
+        ("Gap between requests", profile.gap_ms, latency),
     ]
     columns = Spread.__struct_fields__
-    rows = [[name, *(told(getattr(s, c)) for c in columns)] for name, s, told in named if s != Spread()]
+    rows = [[name, *(written(getattr(s, c)) for c in columns)] for name, s, written in named if s != Spread()]
     return Table("Lengths and gaps", ["", *columns], rows)
 
 
@@ -112,17 +112,17 @@ def prompts(profile: ProfileResult) -> Table:
     long = profile.long_prompts
     held = f"of requests, with {percent(long.token_share)} of all tokens" if long else ""
     rows = [
-        (f"Prompts over {LONG_TOKENS:,}", percent(long.request_share if long else None), held),
+        (f"Prompts over {LONG_TOKENS:,} tokens", percent(long.request_share if long else None), held),
         ("Ideal prefix hit rate", percent(profile.prefix_hit_rate), "of input tokens, with an unlimited cache"),
         ("Streamed", percent(profile.streaming_share), "of requests"),
     ]
     return _facts("Prompts", rows)
 
 
-def _groups(title: str, groups: Sequence[Group], note: str = "") -> Table:
+def _groups(title: str, groups: Sequence[TrafficGroup], note: str = "") -> Table:
     rows = [
         [
-            printable(group.name, _NAME_LETTERS) + f" ({group.members:,})" * (group.members > 1),
+            printable(group.name, _NAME_LETTERS) + (f" ({group.members:,})" if group.members > 1 else ""),
             f"{group.requests:,}",
             percent(group.request_share),
             percent(group.token_share),
@@ -132,40 +132,48 @@ def _groups(title: str, groups: Sequence[Group], note: str = "") -> Table:
         for group in groups
     ]
     shown = 6 if any(group.token_share is not None for group in groups) else 3
-    columns = ["", "Requests", "Share", "Of tokens", "Mean in", "Mean out"]
+    columns = ["", "Requests", "Share", "Token share", "Mean input", "Mean output"]
     return Table(title, columns[:shown], [row[:shown] for row in rows], note=note)
 
 
 def mix(profile: ProfileResult) -> list[Table]:
     labelled = [_groups(f"By {printable(label)}", groups) for label, groups in profile.groups.items()]
-    note = "Cut at this trace's own 33rd and 66th percentiles."
+    note = "The ranges are split at this trace's own 33rd and 66th percentiles."
     return [*labelled, _groups("By size, in tokens", profile.token_buckets, note)]
 
 
 def burstiness(profile: ProfileResult) -> list[Table]:
     found = profile.burstiness
-    poisson = f"the CV of a second's count; Poisson gives {number(found.poisson_per_second_cv)}"
+    poisson = f"the CV of the requests in each second; Poisson traffic gives {number(found.poisson_per_second_cv)}"
     rows = [
-        ("Gap CV", number(profile.gap_cv), "Poisson gives 1"),
+        ("Gap CV", number(profile.gap_cv), "the gaps' deviation over their mean; Poisson traffic gives 1"),
         ("Per-second fluctuation", number(found.per_second_cv), poisson),
     ]
     if twice := found.doublings:
-        steps = f"in {twice.pairs:,} five-minute steps; the largest is {times(twice.largest_ratio)}"
-        rows.append(("Doublings", f"{twice.count:,}", steps))
+        steps = f"in {twice.pairs:,} five-minute steps; the largest rise is {times(twice.largest_ratio)}"
+        rows.append(("Times the rate doubled", f"{twice.count:,}", steps))
     if found.hurst is not None and found.hurst_windows_s:
         over = " to ".join(map(_lasting, found.hurst_windows_s))
-        rows.append(("Hurst exponent", f"{found.hurst:.2f}", f"over {over}; 0.5 is no memory"))
+        rows.append(
+            (
+                "Hurst exponent",
+                f"{found.hurst:.2f}",
+                f"over {over}; 0.5 is random, and higher means that bursts persist",
+            )
+        )
     indexes, lags = [number(s.index) for s in found.dispersion], [f"{x.correlation:.2f}" for x in found.autocorrelation]
     return [
         _facts("Burstiness", rows),
         Table(
             "Index of dispersion, by window",
             [_lasting(scale.window_s) for scale in found.dispersion],
-            [indexes] * bool(indexes),
+            [indexes] if indexes else [],
             (),
-            "The variance of a window's count over its mean. Poisson gives 1 at every scale.",
+            "The variance of a window's count over its mean. Poisson traffic gives 1 at every scale.",
         ),
-        Table("Autocorrelation, by lag", [_lasting(x.lag_s) for x in found.autocorrelation], [lags] * bool(lags), ()),
+        Table(
+            "Autocorrelation, by lag", [_lasting(x.lag_s) for x in found.autocorrelation], [lags] if lags else [], ()
+        ),
     ]
 
 
@@ -179,27 +187,33 @@ def _caused(profile: ProfileResult, title: str, columns: list[str], rows: list[l
 def seasons(profile: ProfileResult) -> list[Table]:
     if not (found := profile.seasons):
         return []
-    told, zone = clock_of(profile).text, f" ({profile.time_zone})" if profile.time_zone else ""
+    written, zone = clock_of(profile).text, f" ({profile.time_zone})" if profile.time_zone else ""
     recurring = [
-        [p.days, p.from_time, p.to_time, number(p.rate_rps), times(p.multiplier), _blamed(p.causes)]
+        [p.days, p.from_time, p.to_time, number(p.rate_rps), times(p.multiplier), _contributors(p.causes)]
         for p in found.peaks
     ]
     bursts = [
         [
-            told(b.start_s),
+            written(b.start_s),
             _lasting(b.length_s),
             *map(number, (b.rate_rps, b.forecast_rps, b.extra_requests)),
-            _blamed(b.causes),
+            _contributors(b.causes),
         ]
         for b in found.bursts
     ]
-    note = f"The forecast's cycle: {found.cycle}."
+    note = f"The cycle used for the forecast: {found.cycle}."
     if found.burst_count > len(bursts):
         note += f" These are the largest {len(bursts)} of {found.burst_count:,}."
     tables = [
-        _caused(profile, f"Predictable peaks{zone}", ["Days", "From", "To", "Req/s", "Over mean"], recurring, ""),
         _caused(
-            profile, "Bursts above the forecast", [_when(profile), "For", "Req/s", "Forecast", "Extra"], bursts, note
+            profile, f"Predictable peaks{zone}", ["Days", "From", "To", "Requests/s", "Times the mean"], recurring, ""
+        ),
+        _caused(
+            profile,
+            "Bursts above the forecast",
+            [_when(profile), "Length", "Requests/s", "Forecast", "Extra requests"],
+            bursts,
+            note,
         ),
     ]
     return [table if table.rows else Table(table.title, [""], [["None."]], note=table.note) for table in tables]
@@ -230,12 +244,14 @@ def events(profile: ProfileResult) -> list[Table]:
         for name, event in named
         for region in event.regions
     ]
-    columns = ["", "Req/s before", "Peak", "Multiplier", "Ramp", "Req/s a minute", "Window"]
-    note = "The ramp runs from 10% to 90% of the rise. One of about a window may have been quicker."
-    causes = [[name, _blamed(event.causes)] for name, event in named if event.causes]
+    columns = ["", "Requests/s before", "Peak", "Multiplier", "Ramp", "Rise per minute", "Window"]
+    note = (
+        "The ramp runs from 10% to 90% of the rise. A ramp about as short as the window may really have been shorter."
+    )
+    causes = [[name, _contributors(event.causes)] for name, event in named if event.causes]
     return [
         Table("Events", columns, rises, note=note),
-        Table("Regional spread", ["", "Region", "Of the extra", "Multiplier", "Delay"], reach, (0, 1)),
+        Table("Regional spread", ["", "Region", "Share of extra requests", "Multiplier", "Delay"], reach, (0, 1)),
         Table(f"Events by {printable(profile.causes_by or '')}", ["", "Share of the extra requests"], causes, (0, 1)),
-        Table("Scenarios that replay them", ["", ""], [[n, e.scenario] for n, e in named if e.scenario], (0, 1)),
+        Table("Scenarios that replay the events", ["", ""], [[n, e.scenario] for n, e in named if e.scenario], (0, 1)),
     ]

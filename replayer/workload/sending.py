@@ -15,7 +15,7 @@ from replayer.workload.scenario import Scenario
 _RANKS = {"critical": -2, "urgent": -2, "high": -1, "normal": 0, "default": 0, "standard": 0, "low": 1, "batch": 2}
 
 
-def conduct(scenario: Scenario, rows: pd.DataFrame) -> tuple[dict[str, Any], list[str]]:
+def sending_fields(scenario: Scenario, rows: pd.DataFrame) -> tuple[dict[str, Any], list[str]]:
     """These fields of a Plan, and notes on them."""
     labels = rows["priority"].cat.categories.tolist()
     ranks = {label: scenario.priorities.get(label, _usual_rank(label)) for label in labels}
@@ -35,7 +35,8 @@ def conduct(scenario: Scenario, rows: pd.DataFrame) -> tuple[dict[str, Any], lis
         "models": {client.model: client.model for client in scenario.clients if client.model} | scenario.models,
         "ranks": {label: rank for label, rank in ranks.items() if rank},
     }
-    return fields, [f"The priority {unknown} counts as normal. Rank it under 'priorities'."] * bool(unknown)
+    note = f"These priorities have no rank, and so count as normal: {unknown}. Rank them under 'priorities'."
+    return fields, [note] if unknown else []
 
 
 def _usual_rank(label: str) -> int | None:

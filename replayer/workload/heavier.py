@@ -1,11 +1,14 @@
-"""A plan made harder in one way, for the cases of a stress matrix."""
+"""A workload made heavier in one way: for a case of a stress matrix, or along a search's axis."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from replayer.core.tables import Floats, Plan
 from replayer.workload.policy import TokenLimits
+from replayer.workload.scenario import Client, Peak, Scenario
 from replayer.workload.window import busiest
 
 SPIKE_SHARE = 0.1
@@ -48,3 +51,28 @@ def busiest_part(plan: Plan, length_s: float) -> Plan:
     start_s = min(busiest(due_s, length_s).start_s, plan.duration_s - length_s)
     rows = plan.rows.assign(due_s=due_s - start_s)[(due_s >= start_s) & (due_s <= start_s + length_s)]
     return replace(plan, rows=rows.reset_index(drop=True), duration_s=length_s, peak_s=None)
+
+
+def grown(scenario: Scenario, axis: str, factor: float) -> Scenario:
+    """Fixed clients stay as they are. For `peak` and `concurrency`, `factor` is the value itself."""
+    if axis == "concurrency":
+        return structs.replace(scenario, concurrency=round(factor))
+    if axis == "peak":
+        growing = tuple(client.name for client in scenario.clients if not client.fixed)
+        peak = scenario.peak or Peak(factor=1)
+        return structs.replace(scenario, peak=structs.replace(peak, factor=factor, clients=peak.clients or growing))
+    clients = (each if each.fixed else _grown(scenario.shaped(each), axis, factor) for each in scenario.clients)
+    return structs.replace(scenario, clients=tuple(clients))
+
+
+def _grown(client: Client, axis: str, factor: float) -> Client:
+    changes: dict[str, Any] = {}
+    if axis in ("input", "length"):
+        changes["input_scale"] = (client.input_scale or 1) * factor
+    if axis in ("output", "length"):
+        changes["output_scale"] = (client.output_scale or 1) * factor
+    if axis == "time" and client.rate:
+        changes["rate"] = client.rate * factor
+    elif axis in ("time", "amplify"):  # a faster trace would end before the fixed clients do
+        changes["amplify"] = client.amplify * factor
+    return structs.replace(client, **changes)

@@ -1,6 +1,7 @@
-"""Hashes of what a workload's files ask of a server. Files count by what they hold, so one may be moved or renamed."""
+"""Hashes of what a workload asks of a server. Files count by what they hold, so one may be moved or renamed."""
 
 import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -9,12 +10,36 @@ import msgspec
 import numpy as np
 import pandas as pd
 
-from replayer.core.tables import Trace
+from replayer.core.tables import EXTRAS, Plan, Trace
 from replayer.workload.clients import Files
 from replayer.workload.scenario import Client, Scenario
 from replayer.workload.texts import Texts
 
 _LENGTHS = "arrivals or lengths"
+
+
+def fingerprint(plan: Plan) -> str:
+    """A hash of the times (to a microsecond), lengths, streaming, models, priorities, sessions and sharing.
+
+    The names of clients and tenants never reach a server, so renaming a trace file does not change it.
+    """
+    digest = hashlib.sha256(np.rint(plan.rows["due_s"].to_numpy() * 1e6).astype("<i8").data)
+    for column in "input_tokens", "output_tokens", "stream":
+        digest.update(plan.rows[column].to_numpy().astype("<i8").data)
+    for label in "model", "priority":
+        # Numbered afresh, since a categorical's own codes depend on categories that no row may use.
+        codes, values = pd.factorize(plan.rows[label])
+        digest.update(codes.astype("<i8").data)
+        digest.update(json.dumps([str(value) for value in values]).encode())
+    for column in plan.rows.columns.intersection(list(EXTRAS)):
+        digest.update(np.rint(plan.rows[column].fillna(-1).to_numpy(float) * 1e6).astype("<f8").data)
+    if plan.prefixes:
+        digest.update(np.stack([plan.prefixes.parent, plan.prefixes.end]).astype("<i8").data)
+    if plan.ranks:
+        digest.update(plan.by_label("priority", plan.ranks).astype("<i8").data)
+    if plan.concurrency or plan.retries or plan.texts:
+        digest.update(json.dumps([plan.concurrency, sorted(plan.retries.values()), plan.texts]).encode())
+    return digest.hexdigest()[:16]
 
 
 def file_traits(scenario: Scenario, files: Files) -> dict[str, str]:
@@ -31,7 +56,7 @@ def _traits(scenario: Scenario, client: Client, files: Files) -> Iterator[tuple[
     file = files.get(client.name)
     if isinstance(file, Texts):
         yield "prompts", file.prompts
-        yield _LENGTHS, file.output_tokens * (client.output_tokens is None)
+        yield _LENGTHS, file.output_tokens if client.output_tokens is None else np.zeros_like(file.output_tokens)
     elif isinstance(file, list):
         for chunk in file:
             yield _LENGTHS, [chunk.windows, chunk.dataset.is_file() and chunk.dataset.stat().st_size]
