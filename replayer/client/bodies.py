@@ -18,7 +18,7 @@ _LEAD_TOKENS = 4
 class Bodies:
     def __init__(self, plan: Plan, server: Server, run_id: str) -> None:
         self._run_id, self._urls, self._traceparent = run_id, len(server.link.addresses), server.link.traceparent
-        self._plan, self._api, self._turn_tokens = plan, server.api, server.wording.turn_tokens
+        self._plan, self._api, self._turn_tokens = plan, server.api, server.counting.turn_tokens
         # Memory views give Python numbers without copying the plan.
         names = (
             "input_tokens",
@@ -33,9 +33,9 @@ class Bodies:
             "session",
         )
         self._columns = {name: plan.column(name).data for name in names if name in plan.rows}
-        self._prompts = Prompts(server.wording, int(plan.rows["input_tokens"].max()), int(run_id, 16))
+        self._prompts = Prompts(server.counting, int(plan.rows["input_tokens"].max()), int(run_id, 16))
         self._estimates = cache(lambda text: estimated_tokens(plain_text(plan.texts[text])))
-        self._spare_tokens = server.wording.template_tokens + 2 * _LEAD_TOKENS
+        self._spare_tokens = server.counting.template_tokens + 2 * _LEAD_TOKENS
         self._headers = [*server.link.client_headers.values(), {}]
         self._client = plan.by_label("client", {name: i for i, name in enumerate(server.link.client_headers)}, -1).data
         models, sign = [*server.models.values(), None], server.identity.priority_sign

@@ -14,7 +14,7 @@ from replayer.client.address import Address
 from replayer.client.discover import Identity, check_access, identify, least_count, unreachable
 from replayer.client.echo import without_echo
 from replayer.client.link import FETCH_TIMEOUT_S, Link, fetch
-from replayer.client.tokenizer import FEWEST_WORDS, local_wording
+from replayer.client.tokenizer import FEWEST_WORDS, local_counting
 from replayer.core.errors import InputError
 from replayer.core.settings import Target
 from replayer.core.tables import Outcome, Plan
@@ -22,7 +22,7 @@ from replayer.protocols import APIS
 from replayer.protocols.api import Api
 from replayer.protocols.reply import QUOTING_OUTCOMES, Reply
 from replayer.protocols.servers import SERVERS
-from replayer.workload.prompts import Wording, single_token_words
+from replayer.workload.prompts import TokenCounting, single_token_words
 from replayer.workload.words import WORDS
 
 _TRIAL_WORDS = 8
@@ -43,7 +43,7 @@ class Server:
     link: Link
     identity: Identity
     api: Api
-    wording: Wording
+    counting: TokenCounting
     models: dict[str, str]  # for the plan's `model` labels that do not go to the default model
     trials: int  # one-token requests sent before the run
     trial_latencies_s: tuple[float, ...]  # of those that succeeded
@@ -91,7 +91,7 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
         link = replace(link, addresses=tuple(address for address, _ in located))
         trials = [reply for _, replies in located for reply in replies]
         profile = SERVERS[identity.dialect]
-        wording = local_wording(target.tokenizer, chat=plainest.has_chat_template) if target.tokenizer else None
+        counting = local_counting(target.tokenizer, chat=plainest.has_chat_template) if target.tokenizer else None
 
         def send(api: Api, prompt: bytes, address: Address = link.addresses[0]) -> Reply:
             with _reaching(link, address):
@@ -119,14 +119,16 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
         models, model_notes = _models(plan, labels, identity, forced=target.model is not None)
         for name in set(models.values()) - set(identity.models):
             send(replace(api, model=name), _trial_text())
-        wording = wording or _route_wording(client, link.addresses[0], identity) or Wording()
+        counting = counting or _route_counting(client, link.addresses[0], identity) or TokenCounting()
         if first.outcome is Outcome.OK:
-            wording = _calibrated(wording, lambda text: send(api, text.encode()).prompt_tokens, identity.context_tokens)
-            if "history" in plan.rows and api.has_chat_template and "usage" in wording.method:
-                wording = _with_turns(wording, api, lambda text: send(api, text).prompt_tokens)
+            counting = _calibrated(
+                counting, lambda text: send(api, text.encode()).prompt_tokens, identity.context_tokens
+            )
+            if "history" in plan.rows and api.has_chat_template and "usage" in counting.method:
+                counting = _with_turns(counting, api, lambda text: send(api, text).prompt_tokens)
         else:
             notes.append(f"A trial request failed ({link.scrub(first.error or '')}). The run goes ahead.")
-    if "usage" not in wording.method:
+    if "usage" not in counting.method:
         notes.append("The server reports no usable prompt_tokens, so prompt lengths could not be checked in advance.")
     if not profile.length_pins:
         notes.append("This server has no way to force an output length, so answers may be shorter than planned.")
@@ -136,7 +138,7 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
         notes.append(identity.priority_note)
     every_note = *link.notes, *identity.notes, *notes, *model_notes
     latencies_s = tuple(reply.end_at for reply in trials if reply.outcome is Outcome.OK and reply.end_at)
-    return Server(link, identity, api, wording, models, len(trials), latencies_s, every_note)
+    return Server(link, identity, api, counting, models, len(trials), latencies_s, every_note)
 
 
 def _find_layout(
@@ -170,11 +172,11 @@ def _models(plan: Plan, labels: list[str], identity: Identity, *, forced: bool) 
     return models, [f"Requests for the model {names} go to {identity.model}. {advice}"]
 
 
-def _with_turns(wording: Wording, api: Api, usage: Callable[[bytes], int | None]) -> Wording:
-    first, answer, second = (word.encode() for word in wording.words[:3])
+def _with_turns(counting: TokenCounting, api: Api, usage: Callable[[bytes], int | None]) -> TokenCounting:
+    first, answer, second = (word.encode() for word in counting.words[:3])
     counted = usage(api.history(first, answer) + second)
-    plain = wording.template_tokens + 3 * wording.tokens_per_word
-    return replace(wording, turn_tokens=counted - plain) if counted else wording
+    plain = counting.template_tokens + 3 * counting.tokens_per_word
+    return replace(counting, turn_tokens=counted - plain) if counted else counting
 
 
 @contextmanager
@@ -265,7 +267,7 @@ def _accepted_length(send: SendTrial, link: Link, plainest: Api, refused: Callab
     raise InputError(f"{link.addresses[0]} refuses even the plainest request ({errors[0]}). {advice}")
 
 
-def _route_wording(client: httpx.Client, address: Address, identity: Identity) -> Wording | None:
+def _route_counting(client: httpx.Client, address: Address, identity: Identity) -> TokenCounting | None:
     tokenize = SERVERS[identity.dialect].tokenize
     if tokenize is None:
         return None
@@ -280,27 +282,29 @@ def _route_wording(client: httpx.Client, address: Address, identity: Identity) -
     with suppress(httpx.HTTPError, msgspec.DecodeError, LookupError, TypeError, ValueError):
         words = single_token_words(count, WORDS, most_calls=200)
         if len(words) >= FEWEST_WORDS:
-            return Wording(words, method="tokenize route")
+            return TokenCounting(words, method="tokenize route")
     return None
 
 
-def _calibrated(wording: Wording, usage: Callable[[str], int | None], context_tokens: int | None) -> Wording:
+def _calibrated(
+    counting: TokenCounting, usage: Callable[[str], int | None], context_tokens: int | None
+) -> TokenCounting:
     """Let the server's own count settle the template's cost: it may not be the template that the tokenizer ships."""
     most = max(2 * _TRIAL_WORDS, (context_tokens or 1 << 20) // 2)
-    words = tuple(random.sample(wording.words, min(most, len(wording.words))))
+    words = tuple(random.sample(counting.words, min(most, len(counting.words))))
     short = usage(" ".join(words[:_TRIAL_WORDS]))
     if short is None:
-        return wording
+        return counting
     long = usage(" ".join(reversed(words)))
     if long is None and len(words) > 4 * _TRIAL_WORDS:  # the context may be small, and not stated
         words = words[: 4 * _TRIAL_WORDS]
         long = usage(" ".join(reversed(words)))
     if long is None or long <= short:
-        return wording
-    method = "usage" if wording.method == "assumed" else f"{wording.method} and usage"
+        return counting
+    method = "usage" if counting.method == "assumed" else f"{counting.method} and usage"
     tokens_per_word = (long - short) / (len(words) - _TRIAL_WORDS)
     if 1 < tokens_per_word < 1.1:  # a few odd words: worth finding, to be exact
         even = single_token_words(lambda text: usage(text) or 0, words, most_calls=40)
         if len(even) >= FEWEST_WORDS and (exact := usage(" ".join(even[:_TRIAL_WORDS]))):
-            return Wording(even, exact - _TRIAL_WORDS, 1, method)
-    return Wording(words, short - _TRIAL_WORDS * tokens_per_word, tokens_per_word, method)
+            return TokenCounting(even, exact - _TRIAL_WORDS, 1, method)
+    return TokenCounting(words, short - _TRIAL_WORDS * tokens_per_word, tokens_per_word, method)

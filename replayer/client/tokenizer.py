@@ -1,13 +1,13 @@
 """A tokenizer from a model hub or a folder, through transformers."""
 
 from replayer.traces.tokens import load_tokenizer
-from replayer.workload.prompts import Wording
+from replayer.workload.prompts import TokenCounting
 from replayer.workload.words import WORDS
 
 FEWEST_WORDS = 24
 
 
-def local_wording(name: str, *, chat: bool) -> Wording:
+def local_counting(name: str, *, chat: bool) -> TokenCounting:
     tokenizer = load_tokenizer(name)
 
     def counts(texts: list[str], *, special: bool = False) -> list[int]:
@@ -25,4 +25,4 @@ def local_wording(name: str, *, chat: bool) -> Wording:
         one_word = counts([tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)])[0]
     else:
         one_word = counts([words[0]], special=True)[0]
-    return Wording(words, one_word - tokens_per_word, tokens_per_word, "tokenizer")
+    return TokenCounting(words, one_word - tokens_per_word, tokens_per_word, "tokenizer")

@@ -13,7 +13,7 @@ _FIRST_PREFIX = 1 << 32  # beyond any request
 
 
 @dataclass(frozen=True)
-class Wording:
+class TokenCounting:
     """How the server counts: n of `words`, joined by spaces, cost `template_tokens + n * tokens_per_word`."""
 
     words: tuple[str, ...] = WORDS
@@ -47,17 +47,17 @@ class Prompts:
     `salt`, which is not the seed: a repeated run must not find its prompts in the prefix cache.
     """
 
-    def __init__(self, wording: Wording, longest_tokens: int, salt: int) -> None:
-        self._wording, self._salt = wording, salt
+    def __init__(self, counting: TokenCounting, longest_tokens: int, salt: int) -> None:
+        self._counting, self._salt = counting, salt
         rng = np.random.default_rng(salt)
-        self._words = [b" " + wording.words[i].encode() for i in rng.permutation(len(wording.words))]
+        self._words = [b" " + counting.words[i].encode() for i in rng.permutation(len(counting.words))]
         picks = rng.integers(len(self._words), size=self._word_count(longest_tokens) + 1 + _SPARE_WORDS)
         self._pool = b"".join(np.array(self._words, dtype=object)[picks])
         sizes = np.array([len(word) for word in self._words])[picks]
         self._starts = np.concatenate([[0], np.cumsum(sizes)]).data
 
     def _word_count(self, tokens: float) -> int:
-        return max(0, round((tokens - self._wording.template_tokens) / self._wording.tokens_per_word))
+        return max(0, round((tokens - self._counting.template_tokens) / self._counting.tokens_per_word))
 
     def text(self, number: int, tokens: int, path: Sequence[tuple[int, int]] = ()) -> bytes:
         """The prompt of request `number`, which opens with the prefixes of `path`. It goes into JSON as it is."""
@@ -71,7 +71,7 @@ class Prompts:
 
     def addition(self, number: int, tokens: float) -> bytes:
         """Words for about `tokens` tokens, with no template to pay for."""
-        return self._stretch(number, max(1, self._word_count(tokens + self._wording.template_tokens)))[1:]
+        return self._stretch(number, max(1, self._word_count(tokens + self._counting.template_tokens)))[1:]
 
     def _stretch(self, number: int, count: int) -> bytes:
         serial = self._salt + number

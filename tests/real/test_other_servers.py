@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 import replayer
 from benchmarks.servers import TOKENIZER, transformers_server
-from replayer.client.tokenizer import local_wording
+from replayer.client.tokenizer import local_counting
 from replayer.workload.prompts import Prompts
 from tests.helpers import common_start, write_trace
 
@@ -41,7 +41,7 @@ def test_transformers_serve_is_served_without_the_field_that_it_rejects(tmp_path
     ["google-t5/t5-small", "FacebookAI/xlm-roberta-base", "google-bert/bert-base-uncased", "openai-community/gpt2"],
 )
 def test_prompts_are_exact_in_sentencepiece_wordpiece_and_bpe(name):
-    prompts, tokenizer = Prompts(local_wording(name, chat=False), 5000, 1), AutoTokenizer.from_pretrained(name)
+    prompts, tokenizer = Prompts(local_counting(name, chat=False), 5000, 1), AutoTokenizer.from_pretrained(name)
     lengths = range(5, 5000, 97)
     assert [len(tokenizer(prompts.text(n, n).decode())["input_ids"]) for n in lengths] == list(lengths)
 
