@@ -35,7 +35,7 @@ _HOMES = {
     "core.records": "Progress",
     "core.tables": "Trace",
     "runners.listener": "Listener",
-    "fleet.plan": "SizeCheckResult SizeResult",
+    "fleet.result": "SizeCheckResult SizeResult",
     "traffic.drift.result": "DriftResult",
     "traffic.profile.result": "ProfileResult",
 }
@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     from replayer.core.records import Progress as Progress
     from replayer.core.tables import Trace as Trace
     from replayer.fleet.command import check_size as check_size, size as size
-    from replayer.fleet.plan import SizeCheckResult as SizeCheckResult, SizeResult as SizeResult
+    from replayer.fleet.result import SizeCheckResult as SizeCheckResult, SizeResult as SizeResult
     from replayer.gate.command import assert_gate as assert_gate, gate as gate
     from replayer.gate.result import GateResult as GateResult
     from replayer.interop.command import export as export, import_result as import_result

@@ -3,8 +3,9 @@
 import numpy as np
 
 from replayer.capacity.supply import Supply
-from replayer.fleet.autoscale import AutoscaleSettings, derive_policy
-from replayer.fleet.terms import Demand
+from replayer.fleet.autoscale.policy import derive_policy
+from replayer.fleet.demand import Demand
+from replayer.fleet.options import SIZE, AutoscaleSettings
 
 MONDAY = 1_767_571_200  # 2026-01-05 00:00 UTC
 MEASURED = {"slo": ("ttft:p99=1s",), "in_flight": 20, "waiting": 0.2, "kv_usage": 0.4, "dialect": "vllm"}
@@ -27,4 +28,4 @@ def policy_for(demand=None, supply=MEASURED, replicas=6, spare=1, **settings):
     """One replica runs at 10 requests/s, unless `supply` says otherwise."""
     replica = Supply(**{"source": "made", "capacity_rps": 12.5, "utilization": 0.8} | supply)
     demand = demand or Demand(source="numbers", peak_rps=50)
-    return derive_policy(demand, replica, replicas, spare, AutoscaleSettings(**settings))
+    return derive_policy(demand, replica, replicas, spare, SIZE.given(settings).read(AutoscaleSettings))

@@ -20,7 +20,7 @@ class Supply(Record, frozen=True, kw_only=True):
     utilization: float  # capacity times this is the load to run at
     window_s: float | None = None  # that the capacity is a mean over
     whole: bool = False  # whether it is the mean of a whole workload, with its peaks
-    bursts: tuple[tuple[float, float], ...] = ()  # shorter windows, each with the peak over the mean that it bore
+    bursts: tuple[tuple[float, float], ...] = ()  # shorter windows, each with the peak over the mean that it withstood
     slo: tuple[str, ...] = ()
     model: str | None = None  # as the server names it
     dialect: str | None = None
@@ -60,10 +60,10 @@ def of_search(result: CapacityResult, source: str, utilization: float | None) ->
     replicas, (low, high) = len(server.urls) or 1, result.capacity_interval_rps
     utilization = utilization or round(result.watermark_rps / result.capacity_rps, 6)
     rate_rps = result.capacity_rps * utilization
-    sound = [step for step in result.steps if step.level and step.role != "warm-up" and step.verdict != "invalid"]
+    valid = [step for step in result.steps if step.level and step.role != "warm-up" and step.verdict != "invalid"]
     # The nearest step at or above that load, so that its latency errs high.
     near = min(
-        [step for step in sound if step.verdict == "pass"] or sound or result.steps,
+        [step for step in valid if step.verdict == "pass"] or valid or result.steps,
         key=lambda step: (step.rate_rps < 0.95 * rate_rps, abs(math.log(step.rate_rps / rate_rps))),
     )
     load, latency_s, means = near.server, (near.e2e_ms.mean or 0) / 1000, near.lengths.mean

@@ -16,6 +16,7 @@ from replayer.core.errors import ReplayerError
 from replayer.core.options import Command
 from replayer.core.text import printable
 from replayer.core.version import __version__
+from replayer.fleet.options import SIZE
 from replayer.gate.options import GATE
 from replayer.interop.options import EXPORT, IMPORT
 from replayer.replay.options import REPORT, RUN, STRESS
@@ -33,7 +34,7 @@ COMMANDS: tuple[Command | str, ...] = (
     GATE,
     COMPARE,
     # -
-    "size",
+    SIZE,
     # -
     INIT,
     FIT,

@@ -1,1 +1,1 @@
-"""From one replica's curve to a fleet: its size, its cost and how it scales. No I/O."""
+"""From one replica's capacity to a fleet: its size, its cost and how it scales."""

@@ -7,17 +7,20 @@ from msgspec.structs import replace
 from replayer.analysis.samples import tidy
 from replayer.capacity.supply import Supply
 from replayer.core.records import Record
-from replayer.fleet.terms import Demand
+from replayer.core.units import format_number
+from replayer.fleet.demand import Demand
+from replayer.fleet.sizing import LENGTH_TOLERANCE
+from replayer.report.wording import percent
 
 _TITLES = {
-    "peak_rps": "Peak, requests/s",
-    "peak_multiplier": "Peak over mean",
-    "input_tokens": "Mean prompt, tokens",
-    "output_tokens": "Mean answer, tokens",
-    "input_tokens_p95": "p95 prompt, tokens",
-    "output_tokens_p95": "p95 answer, tokens",
-    "prefix_hit_rate": "Prefix hit rate",
-    "attempts_per_success": "Attempts for a success",
+    "peak_rps": "The peak (requests/s)",
+    "peak_multiplier": "The ratio of peak to mean",
+    "input_tokens": "The mean prompt (tokens)",
+    "output_tokens": "The mean answer (tokens)",
+    "input_tokens_p95": "The p95 prompt (tokens)",
+    "output_tokens_p95": "The p95 answer (tokens)",
+    "prefix_hit_rate": "The prefix hit rate",
+    "attempts_per_success": "The number of attempts for a success",
 }
 
 
@@ -30,6 +33,9 @@ class Assumption(Record, frozen=True, kw_only=True):
     measured: float | None = None
     verdict: Literal["pass", "fail", "not measured"] | None = None
 
+    def format(self, figure: float | None) -> str:
+        return percent(figure) if self.name == "prefix_hit_rate" else format_number(figure)
+
 
 def _figures(demand: Demand) -> dict[str, float | None]:
     named = {name: getattr(demand, name, None) for name in _TITLES}
@@ -39,14 +45,14 @@ def _figures(demand: Demand) -> dict[str, float | None]:
 def assumptions(demand: Demand, supply: Supply, working: int) -> list[Assumption]:
     values = _figures(demand) | {"attempts_per_success": supply.attempts_per_success}
     # The capacity holds for the traffic that it was measured on.
-    values |= {name: getattr(supply, name) for name in ("input_tokens", "output_tokens") if not values[name]}
+    values["input_tokens"], values["output_tokens"] = demand.lengths(supply)
     values["prefix_hit_rate"] = demand.prefix_hit_rate if supply.prefix_hit_rate is None else supply.prefix_hit_rate
     found = []
     for name, value in ((name, value) for name, value in values.items() if value is not None):
         least, most = {
             "peak_rps": (None, working * supply.watermark_rps),
-            "input_tokens": (value / 1.15, value * 1.15),
-            "output_tokens": (value / 1.15, value * 1.15),
+            "input_tokens": (value / LENGTH_TOLERANCE, value * LENGTH_TOLERANCE),
+            "output_tokens": (value / LENGTH_TOLERANCE, value * LENGTH_TOLERANCE),
             "prefix_hit_rate": (max(value - 0.05, 0), None),
             "attempts_per_success": (None, value + 0.1),
         }.get(name, (None, value * 1.25))
@@ -55,7 +61,9 @@ def assumptions(demand: Demand, supply: Supply, working: int) -> list[Assumption
     return found
 
 
-def tested(assumed: list[Assumption], fresh: Demand, planned: Demand, attempts: float | None) -> list[Assumption]:
+def check_assumptions(
+    assumed: list[Assumption], fresh: Demand, planned: Demand, attempts: float | None
+) -> list[Assumption]:
     figures, found = _figures(fresh) | {"attempts_per_success": attempts}, []
     if not fresh.window_s or not planned.window_s or abs(fresh.window_s / planned.window_s - 1) > 0.1:
         figures["peak_multiplier"] = None
@@ -68,6 +76,7 @@ def tested(assumed: list[Assumption], fresh: Demand, planned: Demand, attempts: 
         if (measured := figures.get(each.name)) is None:
             found.append(replace(each, verdict="not measured"))
         else:
-            holds = (each.least or 0) <= (measured := float(f"{measured:.9g}")) <= (each.most or measured)
+            measured = float(f"{measured:.9g}")
+            holds = (each.least or 0) <= measured <= (each.most or measured)
             found.append(replace(each, measured=measured, verdict="pass" if holds else "fail"))
     return found

@@ -1,162 +1,148 @@
 """How many replicas, at what cost, scaled how?"""
 
-from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from replayer.analysis.conclude import FORMAT_1, marked
-from replayer.capacity.supply import Supply
-from replayer.core.convert import convert
 from replayer.core.errors import InputError, flag_name, refuse_unused
+from replayer.core.options import Given, options_of
 from replayer.core.records import FORMAT, SEARCH_FORMAT, Origin
-from replayer.core.units import parse_share
-from replayer.fleet import sizing
-from replayer.fleet.assumptions import Assumption, assumptions, tested
-from replayer.fleet.autoscale import AutoscaleSettings, derive_policy
-from replayer.fleet.autoscale_replay import replay_policy
+from replayer.core.units import DEFAULT_CURRENCY
+from replayer.fleet.assumptions import assumptions, check_assumptions
+from replayer.fleet.autoscale.policy import derive_policy
+from replayer.fleet.autoscale.replay import replay_policy
 from replayer.fleet.cost import cost
-from replayer.fleet.designs import VerifySettings
-from replayer.fleet.inputs import load_demand, load_replica, load_supply, requests_for, saved
-from replayer.fleet.page import size_page
-from replayer.fleet.plan import SizeCheckResult, SizeResult, check_answer, plan_answer
-from replayer.fleet.policy_files import policy_files
-from replayer.fleet.settings import SizeSettings
-from replayer.fleet.terms import Demand
-from replayer.fleet.verify import verify as replay_fleet
-from replayer.report.files import result_json, save
-from replayer.results.folder import choose_folder
+from replayer.fleet.inputs import load_demand, load_plan, load_replica, load_supply
+from replayer.fleet.options import CHECK, PLAN, AutoscaleSettings, SizeSettings, VerifySettings
+from replayer.fleet.result import SizeCheckResult, SizeResult, check_answer, plan_answer
+from replayer.fleet.sizing import mismatches, need, size_fleet
+from replayer.fleet.verify.search import verify_fleet
+from replayer.replay.reread import saved_capacity
+from replayer.report.files import save_result
+from replayer.results.folder import ResultSource, choose_folder
 from replayer.runners.listener import Listener
 from replayer.runners.manifest import DEFAULT_SLOS, slos_for
-from replayer.runners.settings import LoadOptions, Simulator, given_options, several
-from replayer.simulator.models import find_model
-from replayer.traces.sources import Sources, is_given
+from replayer.runners.options import CURRENCY, SIMULATOR, SLO
+from replayer.runners.settings import replica_keys
+from replayer.traces.sources import Sources
+
+# The options that have no effect without another.
+_ONLY_WITH = {
+    "verify": [each.name for each in options_of(VerifySettings)],
+    "disaggregate": ["transfer_gbps", "transfer_latency", "kv_token_bytes"],
+    "pools": ["long_prompt"],
+    "price_spot": ["spot_share"],
+}
 
 
-class _SavedPlan(msgspec.Struct):
-    simulated: bool
-    replicas: int
-    spare: int
-    assumptions: list[Assumption]
-    demand: Demand
-    supply: Supply
-
-
-def _sorted_out(options: Mapping[str, Any], *kinds: type[msgspec.Struct]) -> list[dict[str, Any]]:
-    """The given options of each kind, and last those of the load."""
-    groups = [*(kind.__struct_fields__ for kind in kinds), tuple(LoadOptions.__annotations__)]
-    given_options(options, [name for group in groups for name in group])
-    return [{name: options[name] for name in group if options.get(name) not in (None, [], ())} for group in groups]
-
-
+@PLAN.declares
 def size(
-    result: str | Path | None = None,
+    result: ResultSource | None = None,
     *,
-    demand: Sources | None = None,
-    verify: bool = False,
-    autoscale: bool = False,
-    simulator: Simulator = None,
-    slo: Sequence[str] | str | None = None,
+    demand: Sources | ResultSource | None = None,
     out: str | Path | None = None,
     listener: Listener | None = None,
     **options: Any,
 ) -> SizeResult:
-    """From a capacity `result` or `capacity_rps`, and a `demand` or `peak_rps`. The options are the command's flags."""
-    listener = listener or Listener()
-    own, replaying, scaling, load = _sorted_out(options, SizeSettings, VerifySettings, AutoscaleSettings)
-    if "growth" in own:
-        own["growth"] = parse_share(own["growth"], "--growth")
-    if "price_spot" not in own:
-        refuse_unused(own.keys() & {"spot_share"}, "is for --price-spot")
-    settings, verifying = convert(own, SizeSettings, flag_name), convert(replaying, VerifySettings, flag_name)
-    if replaying and not verify:
-        raise InputError(f"{flag_name(next(iter(replaying)))} is for --verify. Add that.")
-    if (verify or autoscale) and not is_given(demand):
+    """How many replicas, at what cost? It needs a `result` or `capacity_rps`, and a `demand` or `peak_rps`."""
+    given, listener = PLAN.given(options), listener or Listener()
+    settings, verifying, scaling = given.read(SizeSettings), given.read(VerifySettings), given.read(AutoscaleSettings)
+    currency, is_replayed = given.value(CURRENCY) or DEFAULT_CURRENCY, given.get("verify") or given.get("autoscale")
+    _refuse_ignored(given)
+    if (result is None) == (settings.capacity_rps is None):
+        raise InputError("Give one replica's capacity as either a result of `replayer capacity` or --capacity-rps.")
+    search = None if result is None else saved_capacity(result)
+    supply = load_supply(search, result, settings, given.value(SLO) or ())
+    traffic, requests = load_demand(demand, supply, settings, given)
+    if is_replayed and not requests:
         raise InputError("A replay needs requests, so give --demand a trace or a scenario.")
-    if simulator and not (verify or autoscale):
-        raise InputError("--simulator is for the replays of --verify and --autoscale.")
-    supply = load_supply(result, settings, several(slo))
-    wanted, plan = load_demand(demand, supply, settings, load)
-    if settings.revenue_per_million_tokens and not (
-        wanted.input_tokens or supply.input_tokens or settings.revenue_per_request
-    ):
-        raise InputError("--revenue-per-million-tokens needs --input-tokens and --output-tokens.")
-    folder, kv_bytes = choose_folder(out, "size", Path(wanted.source).stem), None
-    if settings.model_config:
-        kv_bytes = find_model(settings.model_config)[1].kv_bytes_per_token(
-            1, 1 if settings.kv_cache_dtype == "fp8" else 2
-        )
-    origin = Origin()
-    sized = sizing.size(wanted, supply, settings, kv_bytes, datetime.fromisoformat(origin.created).date())
-    bill = cost(wanted, supply, settings, sized.planned.replicas, sized.planned.rate_rps / wanted.peak_rps)
-    notes = list(plan.notes if plan else ())
+    folder, origin = choose_folder(out, "size", Path(traffic.source).stem), Origin()
+
+    sizing = size_fleet(traffic, supply, settings, datetime.fromisoformat(origin.created).date())
+    bill = cost(traffic, supply, settings, sizing)
+    notes = list(requests.plan.notes if requests else ())
     for note in notes:
         listener.note(note)
-    policy = derive_policy(
-        wanted, supply, sized.planned.replicas, settings.spare, convert(scaling, AutoscaleSettings, flag_name)
-    )
-    answer, verified, replayed = plan_answer(sized, settings.spare, bill), None, None
-    if verify or autoscale:
-        config, said = load_replica(result, simulator, listener)
-        plan = requests_for(config, plan, demand, load)
-        notes = [*plan.notes, *said]
-        slos = slos_for(supply.slo or DEFAULT_SLOS, plan.rows)
-        if verify:
-            verified = replay_fleet(plan, config, slos, sized.cases[0].working, verifying, listener.note)
-            answer += f" {verified.answer}"
-        if autoscale:
-            replayed = replay_policy(policy, plan, config, slos, listener.note)
-            answer += f" {replayed.answer}" * (not verify)
+    policy = derive_policy(traffic, supply, sizing.planned.replicas, settings.spare, scaling)
+    verification, policy_replay = None, None
+    if is_replayed and requests:
+        config, replica_notes = load_replica(search, replica_keys(given.value(SIMULATOR)), listener)
+        plan = requests.within(config.context_tokens)
+        notes, slos = [*plan.notes, *replica_notes], slos_for(supply.slo or DEFAULT_SLOS, plan.rows)
+        if given.get("verify"):
+            verification = verify_fleet(plan, config, slos, sizing.cases[0].working, verifying, listener.note)
+        if given.get("autoscale"):
+            policy_replay = replay_policy(policy, plan, config, slos, listener.note)
+
     found = SizeResult(
         format=SEARCH_FORMAT if supply.whole else FORMAT,
         simulated=supply.simulated,
-        answer=marked(supply.simulated, answer),
-        replicas=sized.planned.replicas,
+        answer=marked(supply.simulated, plan_answer(sizing, bill, currency, verification, policy_replay)),
+        replicas=sizing.planned.replicas,
         spare=settings.spare,
-        sizing=sized,
+        sizing=sizing,
+        currency=currency,
         cost=bill,
-        verification=verified,
+        verification=verification,
         policy=policy,
-        policy_replay=replayed,
-        assumptions=assumptions(wanted, supply, sized.planned.working),
-        warnings=[*([FORMAT_1] if result and not supply.whole else []), *sizing.doubts(wanted, supply)],
+        policy_replay=policy_replay,
+        assumptions=assumptions(traffic, supply, sizing.planned.working),
+        warnings=[*([FORMAT_1] if search and not supply.whole else []), *mismatches(traffic, supply)],
         notes=notes,
-        demand=wanted,
+        demand=traffic,
         supply=supply,
         manifest=origin,
     )
-    makers: dict[str, Callable[[], bytes]] = {
-        "result.json": lambda: result_json(found),
-        "report.html": lambda: size_page(found),
-    }
-    makers |= {name: partial(bytes, text) for name, text in policy_files(policy).items()}
-    save(makers, folder, listener)
+    save_result(found, folder, listener)
     return found
 
 
-def check_size(plan: str | Path, traffic: Sources, *, attempts: float | None = None, **options: Any) -> SizeCheckResult:
-    """Whether a saved plan's assumptions hold for a fresh trace or profile. Traffic does not show its `attempts`."""
-    if not (kept := saved(plan, "size", _SavedPlan)):
-        raise InputError(f"{plan} is not a plan. Name a folder that `replayer size` wrote.")
-    settings, (load,) = convert({"attempts": attempts}, SizeSettings, flag_name), _sorted_out(options)
-    supply = kept.supply
-    if kept.demand.window_s and kept.demand.counted_ratio == 1:
-        supply = msgspec.structs.replace(supply, window_s=kept.demand.window_s)
-    fresh, requests = load_demand(traffic, supply, settings, load)
-    checks = tested(kept.assumptions, fresh, kept.demand, settings.attempts)
-    stale, needed = (
-        any(each.verdict == "fail" for each in checks),
-        sizing.need("", fresh.peak_rps, kept.supply, kept.spare),
-    )
+def _refuse_ignored(given: Given) -> None:
+    used = [name for name, value in given.items() if value is not False]
+    for needed, dependents in _ONLY_WITH.items():
+        for name in used:
+            if name in dependents and needed not in used:
+                raise InputError(f"{flag_name(name)} is for {flag_name(needed)}. Add that, or leave it out.")
+    if "no_lost_replica" in used:
+        refuse_unused(given.keys() & {"lost_requests", "replace_after"}, "has no effect with --no-lost-replica")
+    if given.get("simulator") and not {"verify", "autoscale"}.intersection(used):
+        refuse_unused(["simulator"], "is for the replays of --verify and --autoscale")
+
+
+@CHECK.declares
+def check_size(plan: ResultSource, traffic: Sources | ResultSource, **options: Any) -> SizeCheckResult:
+    """Do a plan's assumptions hold for a new trace or profile? Traffic does not show its `attempts`, so give those."""
+    given, planned = CHECK.given(options), load_plan(plan)
+    settings, supply = given.read(SizeSettings), planned.supply
+    if planned.demand.window_s and planned.demand.counted_ratio == 1:
+        supply = replace(supply, window_s=planned.demand.window_s)
+    fresh, requests = load_demand(traffic, supply, settings, given)
+    checks = check_assumptions(planned.assumptions, fresh, planned.demand, settings.attempts)
+    needed = need("", fresh.peak_rps, planned.supply, planned.spare).replicas
     return SizeCheckResult(
-        simulated=kept.simulated,
-        answer=marked(kept.simulated, check_answer(checks, kept.replicas, needed.replicas)),
-        verdict="fail" if stale else "pass",
-        replicas=kept.replicas,
-        replicas_needed=needed.replicas,
+        simulated=planned.simulated,
+        answer=marked(planned.simulated, check_answer(checks, planned.replicas, needed)),
+        verdict="fail" if any(each.verdict == "fail" for each in checks) else "pass",
+        replicas=planned.replicas,
+        replicas_needed=needed,
         checks=checks,
-        notes=list(requests.notes if requests else ()),
+        notes=list(requests.plan.notes if requests else ()),
     )
+
+
+def size_or_check(
+    result: str | None, *, check: Sources | None = None, listener: Listener, **options: Any
+) -> SizeResult | SizeCheckResult:
+    """The command line's `size`."""
+    if check is None:
+        return size(result, listener=listener, **options)
+    if result is None:
+        raise InputError("--check needs a plan to test: replayer size PLAN --check TRACE")
+    for name in sorted(options.keys() - {each.name for each in CHECK.options}):
+        raise InputError(
+            f"--check tests the plan as it was saved and writes nothing, so it takes no {flag_name(name)}."
+        )
+    return check_size(result, check, **options)

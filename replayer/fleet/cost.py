@@ -7,14 +7,16 @@ import numpy as np
 
 from replayer.analysis.samples import tidy
 from replayer.capacity.supply import Supply
+from replayer.core.errors import InputError
 from replayer.core.records import Record
-from replayer.fleet.settings import SizeSettings
-from replayer.fleet.terms import Demand, Tenant
+from replayer.fleet.demand import Demand, Tenant
+from replayer.fleet.options import SizeSettings
+from replayer.fleet.sizing import Sizing
 
 MONTH_H = 730
 
 
-class Split(Record, frozen=True, kw_only=True):
+class PurchaseMix(Record, frozen=True, kw_only=True):
     """The cheapest way to have, at each moment, only the replicas that its load needs and the spare."""
 
     reserved: int
@@ -39,16 +41,19 @@ class Cost(Record, frozen=True, kw_only=True):
     per_successful_request: float
     per_million_tokens: float | None
     break_even_utilization: float | None
-    split: Split | None
+    split: PurchaseMix | None
     chargeback: list[Charge]
 
 
-def cost(demand: Demand, supply: Supply, settings: SizeSettings, replicas: int, grown: float) -> Cost | None:
-    """`grown` is how many times today's demand the fleet is planned for. Every request counts as one attempt."""
+def cost(demand: Demand, supply: Supply, settings: SizeSettings, sizing: Sizing) -> Cost | None:
+    """At the demand after growth. Every request counts as one attempt."""
     if not supply.price:
         return None
-    per_hour, rate_rps = replicas * supply.price, grown * (demand.mean_rps or demand.peak_rps)
-    tokens = (demand.input_tokens or supply.input_tokens or 0) + (demand.output_tokens or supply.output_tokens or 0)
+    replicas, (inputs, outputs) = sizing.planned.replicas, demand.lengths(supply)
+    if settings.revenue_per_million_tokens and not (inputs or settings.revenue_per_request):
+        raise InputError("--revenue-per-million-tokens needs --input-tokens and --output-tokens.")
+    per_hour, rate_rps = replicas * supply.price, sizing.growth_factor * (demand.mean_rps or demand.peak_rps)
+    tokens = (inputs or 0) + (outputs or 0)
     per_request = per_hour / (3600 * rate_rps / supply.attempts_per_success)
     earned = settings.revenue_per_request or (settings.revenue_per_million_tokens or 0) * tokens / 1e6
     utilization, cents = rate_rps / (replicas * supply.capacity_rps), round(100 * per_hour * MONTH_H)
@@ -61,16 +66,19 @@ def cost(demand: Demand, supply: Supply, settings: SizeSettings, replicas: int, 
         per_successful_request=tidy(per_request) or 0,
         per_million_tokens=tidy(per_request / tokens * 1e6) if tokens else None,
         break_even_utilization=tidy(utilization * per_request / earned) if earned else None,
-        split=_split(demand, supply, settings, replicas, grown),
+        split=_cheapest_mix(demand, supply, settings, sizing),
         chargeback=charges(demand.tenants, cents),
     )
 
 
-def _split(demand: Demand, supply: Supply, settings: SizeSettings, replicas: int, grown: float) -> Split | None:
+def _cheapest_mix(demand: Demand, supply: Supply, settings: SizeSettings, sizing: Sizing) -> PurchaseMix | None:
     if not (supply.price and (settings.price_reserved or settings.price_spot)):
         return None
-    rates = np.array([rate for rate in demand.rates_rps if rate is not None] or [demand.peak_rps]) * grown
-    needed = np.minimum(np.ceil((rates / supply.watermark_rps).round(9)).clip(min=1) + settings.spare, replicas)
+    rates = (
+        np.array([rate for rate in demand.rates_rps if rate is not None] or [demand.peak_rps]) * sizing.growth_factor
+    )
+    working = np.ceil((rates / supply.watermark_rps).round(9)).clip(1, sizing.planned.working)
+    needed = working + settings.spare
     spot_price = min(settings.price_spot or math.inf, supply.price)
     most_spot = np.floor(settings.spot_share * needed + 1e-9) * (spot_price < supply.price)
     # The bill is straight between the points at which some moment's on-demand or spot replicas run out.
@@ -80,7 +88,7 @@ def _split(demand: Demand, supply: Supply, settings: SizeSettings, replicas: int
     on_demand = rest.mean(axis=1) - spot
     hourly = reserved * (settings.price_reserved or 0) + on_demand * supply.price + spot * spot_price
     best = int(hourly.round(9).argmin())
-    return Split(
+    return PurchaseMix(
         reserved=int(reserved[best]),
         on_demand_mean=round(float(on_demand[best]), 4),
         spot_mean=round(float(spot[best]), 4),

@@ -9,18 +9,54 @@ from msgspec.structs import replace
 from replayer.analysis.flow import peak_rps
 from replayer.capacity.supply import Supply, counted_ratio
 from replayer.core.errors import InputError
+from replayer.core.records import Record
 from replayer.core.tables import UNLABELLED, Floats, Plan, Trace
 from replayer.core.units import parse_duration
-from replayer.fleet.terms import Demand, Tenant
 from replayer.traffic.profile.result import Peaks, ProfileResult
 
 USUAL_WINDOW_S = 300.0
 BURST_S = 10.0
 _MOST_STEPS = 2016
 _MOST_TENANTS = 50
+Bursts = Sequence[tuple[float, float]]  # as in Supply
 
 
-def burstier(demand: Demand, peaks_rps: Mapping[float, float], bursts: Sequence[tuple[float, float]]) -> Demand:
+class Tenant(Record, frozen=True, kw_only=True):
+    name: str
+    request_share: float
+    token_share: float | None
+
+
+class Demand(Record, frozen=True, kw_only=True):
+    """From plain numbers, only the peak is known."""
+
+    source: str
+    peak_rps: float
+    window_s: float | None = None  # that the peaks are means over
+    counted_ratio: float = 1  # what the peak was divided by, as the capacity has such bursts in it already
+    amplify: float = 1  # how many times the source's requests it has
+    mean_rps: float | None = None
+    burst_rps: float | None = None
+    duration_s: float | None = None
+    start_unix_s: float | None = None
+    step_s: float | None = None
+    rates_rps: tuple[float | None, ...] = ()  # the mean of each step; None is a gap
+    region_peaks_rps: dict[str, float] | None = None
+    tenants: tuple[Tenant, ...] = ()
+    input_tokens: float | None = None  # a mean, as is the next
+    output_tokens: float | None = None
+    input_tokens_p95: float | None = None
+    output_tokens_p95: float | None = None
+    prefill_tokens_per_s: float | None = None  # the p95 over time, as is the next
+    decode_tokens_per_s: float | None = None
+    prefix_hit_rate: float | None = None  # with an unlimited cache
+
+    def lengths(self, supply: Supply) -> tuple[float | None, float | None]:
+        """The mean prompt and answer: its own, or else those that the capacity was measured on."""
+        return self.input_tokens or supply.input_tokens, self.output_tokens or supply.output_tokens
+
+
+def _by_shorter_window(demand: Demand, peaks_rps: Mapping[float, float], bursts: Bursts) -> Demand:
     """The demand by a shorter window, if over that one it peaks far more than the measured workload did."""
     lengths_s, ratios = np.log([each[0] for each in bursts]), [each[1] for each in bursts]
     found = demand
@@ -32,17 +68,17 @@ def burstier(demand: Demand, peaks_rps: Mapping[float, float], bursts: Sequence[
     return found
 
 
-def less_counted(demand: Demand, supply: Supply) -> Demand:
+def discount_bursts(demand: Demand, supply: Supply) -> Demand:
     """So that no peak counts twice. A demand no longer than its window has only a mean, which stands."""
     window_s = demand.window_s or USUAL_WINDOW_S
     ratio = counted_ratio(supply, window_s)
     if ratio == 1 or demand.counted_ratio > 1 or (demand.duration_s and window_s > demand.duration_s / 1.05):
         return demand
-    peak_rps = max(demand.peak_rps / ratio, demand.mean_rps or 0)
-    return replace(demand, peak_rps=peak_rps, window_s=window_s, counted_ratio=demand.peak_rps / peak_rps)
+    rate_rps = max(demand.peak_rps / ratio, demand.mean_rps or 0)
+    return replace(demand, peak_rps=rate_rps, window_s=window_s, counted_ratio=demand.peak_rps / rate_rps)
 
 
-def of_plan(plan: Plan, source: str, window_s: float | None, recorded: Trace | None) -> Demand:
+def of_plan(plan: Plan, source: str, window_s: float | None, bursts: Bursts, recorded: Trace | None) -> Demand:
     """`recorded` is the trace, if the plan keeps its clock."""
     if not plan.duration_s:
         raise InputError(f"The requests of {source} all arrive at once, so it has no rate. Use a longer trace.")
@@ -55,19 +91,8 @@ def of_plan(plan: Plan, source: str, window_s: float | None, recorded: Trace | N
         return np.bincount((due_s / step_s).astype(np.int64), weights, count)[:count] / step_s
 
     step_s = max(min(window_s, 60.0, duration_s / 10), duration_s / _MOST_STEPS)
-    regions = None
-    if recorded is not None and "region" in recorded.rows and recorded.rows["region"].notna().any():
-        sent = recorded.rows[recorded.rows["output_tokens"] > 0]
-        times = sent["arrival_s"].groupby(sent["region"].astype("string").fillna(UNLABELLED))
-        regions = {str(name): peak_rps(each.to_numpy(), window_s) * len(rows) / len(sent) for name, each in times}
-    sums = rows.assign(tokens=inputs + outputs).groupby("tenant", observed=True)["tokens"].agg(["size", "sum"])
-    shares = (sums / sums.sum()).sort_values("sum", ascending=False)
-    tenants = [Tenant(name=str(name), request_share=n, token_share=t) for name, n, t in shares.itertuples()]
-    if rest := tenants[_MOST_TENANTS:]:
-        together = sum(each.request_share for each in rest), sum(each.token_share or 0 for each in rest)
-        tenants[_MOST_TENANTS:] = [Tenant(name="(others)", request_share=together[0], token_share=together[1])]
     shared = plan.prefixes is not None or "history" in rows
-    return Demand(
+    demand = Demand(
         source=source,
         peak_rps=max(peak_rps(due_s, window_s), len(rows) / duration_s),
         window_s=window_s,
@@ -77,8 +102,8 @@ def of_plan(plan: Plan, source: str, window_s: float | None, recorded: Trace | N
         start_unix_s=recorded.start_unix_s if recorded else None,
         step_s=step_s,
         rates_rps=tuple(rates(step_s).round(6).tolist()),
-        region_peaks_rps=regions,
-        tenants=tuple(tenants),
+        region_peaks_rps=_region_peaks_rps(recorded, window_s, len(rows)) if recorded else None,
+        tenants=_tenants(plan),
         input_tokens=float(inputs.mean()),
         output_tokens=float(outputs.mean()),
         input_tokens_p95=float(np.percentile(inputs, 95)),
@@ -87,9 +112,30 @@ def of_plan(plan: Plan, source: str, window_s: float | None, recorded: Trace | N
         decode_tokens_per_s=float(np.percentile(rates(window_s, outputs), 95)),
         prefix_hit_rate=float(plan.shared_tokens.sum() / inputs.sum()) if shared else None,
     )
+    return _by_shorter_window(demand, {length_s: peak_rps(due_s, length_s) for length_s, _ in bursts}, bursts)
 
 
-def of_profile(profile: ProfileResult, window_s: float | None) -> Demand:
+def _region_peaks_rps(trace: Trace, window_s: float, requests: int) -> dict[str, float] | None:
+    """Scaled to that many requests, since the plan may amplify the trace."""
+    if "region" not in trace.rows or not trace.rows["region"].notna().any():
+        return None
+    sent = trace.rows[trace.rows["output_tokens"] > 0]
+    times_s = sent["arrival_s"].groupby(sent["region"].astype("string").fillna(UNLABELLED))
+    return {str(name): peak_rps(each.to_numpy(), window_s) * requests / len(sent) for name, each in times_s}
+
+
+def _tenants(plan: Plan) -> tuple[Tenant, ...]:
+    tokens = plan.rows["input_tokens"] + plan.rows["output_tokens"]
+    sums = tokens.groupby(plan.rows["tenant"], observed=True).agg(["size", "sum"])
+    shares = (sums / sums.sum()).sort_values("sum", ascending=False)
+    tenants = [Tenant(name=str(name), request_share=n, token_share=t) for name, n, t in shares.itertuples()]
+    if rest := tenants[_MOST_TENANTS:]:
+        together = sum(each.request_share for each in rest), sum(each.token_share or 0 for each in rest)
+        tenants[_MOST_TENANTS:] = [Tenant(name="(others)", request_share=together[0], token_share=together[1])]
+    return tuple(tenants)
+
+
+def of_profile(profile: ProfileResult, window_s: float | None, bursts: Bursts) -> Demand:
     """A profile has peaks for a few windows only. The next shorter one errs high."""
     known = {parse_duration(name): name for name, rate in profile.peak_rps.items() if rate}
     if not known:
@@ -108,7 +154,7 @@ def of_profile(profile: ProfileResult, window_s: float | None) -> Demand:
         return float(np.percentile(rates[: len(rates) // width * width].reshape(-1, width).mean(axis=1), 95))
 
     tenants = profile.groups.get("tenant", [])
-    return Demand(
+    demand = Demand(
         source=profile.source,
         peak_rps=peak(profile.peak_rps),
         window_s=length_s,
@@ -128,3 +174,4 @@ def of_profile(profile: ProfileResult, window_s: float | None) -> Demand:
         decode_tokens_per_s=p95(series.output_tokens_per_s if series else None),
         prefix_hit_rate=profile.prefix_hit_rate,
     )
+    return _by_shorter_window(demand, {each_s: profile.peak_rps[name] or 0 for each_s, name in known.items()}, bursts)

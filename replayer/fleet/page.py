@@ -1,162 +1,219 @@
-"""A fleet plan, as tables and as a page."""
+"""A fleet plan, and the check of one, as people read them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-from markupsafe import Markup
-
-from replayer.core.units import format_duration, format_number as number
+from replayer.core.units import format_duration, format_number
 from replayer.fleet.assumptions import Assumption
-from replayer.fleet.cost import MONTH_H
-from replayer.fleet.plan import SizeResult
-from replayer.fleet.policy_page import policy_charts, policy_tables
-from replayer.fleet.sizing import Need
-from replayer.fleet.verify_page import verification_tables
-from replayer.report.document import Figure, Table
-from replayer.report.html import render
-from replayer.report.wording import percent
+from replayer.fleet.autoscale.files import policy_files
+from replayer.fleet.autoscale.page import policy_tables
+from replayer.fleet.cost import MONTH_H, Cost
+from replayer.fleet.result import SizeCheckResult, SizeResult
+from replayer.fleet.sizing import POWER, replicas_text
+from replayer.fleet.verify.page import verification_tables
+from replayer.report.document import EXIT_CODES, Block, Bullets, Chart, Document, Figure, Only, Spec, Table
+from replayer.report.wording import money, percent
+
+_CAVEAT = "The capacity behind this plan comes from a model of a server. Measure real hardware before you buy."
 
 
-def _needs(title: str, needs: Sequence[Need], note: str) -> Table:
-    ranged = any(each.replicas_range for each in needs)
-    rows = [
-        [
-            each.name,
-            each.arithmetic,
-            *(f"{each.working + spare:,}" for spare in (0, 1, 2)),
-            *[" to ".join(dict.fromkeys(map(str, each.replicas_range or ())))] * ranged,
-        ]
-        for each in needs
-    ]
-    columns = ["", "ceil(peak / (capacity x utilisation)) + spare", "N", "N+1", "N+2", *["Range"] * ranged]
-    return Table(title, columns, rows, (0, 1), note)
+def describe_plan(plan: SizeResult) -> Document:
+    def draw(name: str, width_px: int) -> Spec:
+        from replayer.fleet import charts
 
+        if name == "scaling" and plan.policy_replay:
+            return charts.scaling_chart(plan.policy_replay, width_px)
+        return charts.demand_chart(plan, width_px)
 
-def sizing_tables(plan: SizeResult) -> list[Table]:
-    sizing, demand, supply = plan.sizing, plan.demand, plan.supply
-    note = f"The peak is from the busiest {format_duration(demand.window_s)}. " if demand.window_s else ""
-    note += f"The capacity was measured over {format_duration(supply.window_s)}. " if supply.window_s else ""
-    note += "The range follows from its interval. " * bool(supply.capacity_interval_rps)
-    note += "A burst is the busiest 10 s, which a queue may absorb." * bool(demand.burst_rps and demand.window_s)
-    total = sum(each.replicas for each in sizing.regions)
-    steps = Table(
-        "When one more is needed",
-        ["Replicas", *map(str, sizing.one_more_at_rps)],
-        [["Hold a peak of, requests/s", *map(number, sizing.one_more_at_rps.values())]],
-        note=f"At that growth, the headroom of {plan.replicas} runs out on {sizing.headroom_ends}."
-        * bool(sizing.headroom_ends),
+    policy: list[Block] = [*policy_tables(plan.policy, plan.policy_replay)]
+    if plan.policy_replay:
+        policy.append(Chart("Demand and replicas against time", partial(draw, "scaling")))
+    else:  # it is long, so the terminal has it only when asked
+        policy = [Only("page", policy)]
+    return Document(
+        kind="Fleet plan",
+        subject=" on ".join(dict.fromkeys((plan.demand.source, plan.supply.source))),
+        answer=plan.answer,
+        exit_code=1 if plan.verification and plan.verification.replicas is None else 0,
+        simulated=plan.simulated,
+        caveat=_CAVEAT,
+        lead=f"SLO: {', '.join(plan.supply.slo)}." if plan.supply.slo else "",
+        warnings=plan.warnings,
+        figures=_figures(plan),
+        blocks=[
+            Chart("Demand against time", partial(draw, "demand")) if len(plan.demand.rates_rps) > 2 else None,
+            _derivation(plan),
+            _sensitivity(plan),
+            _regions(plan),
+            _thresholds(plan),
+            _cross_checks(plan),
+            *(verification_tables(plan.verification) if plan.verification else ()),
+            *(_cost_tables(plan, plan.cost) if plan.cost else ()),
+            _assumptions(plan.assumptions, "To test these against new traffic: replayer size PLAN --check NEW_TRACE"),
+            *policy,
+            Only("page", [Bullets("Notes", plan.notes)]),
+        ],
+        footer=f"Planned at {plan.manifest.created}, with the prices that were given.",
+        files={name: partial(bytes, text) for name, text in policy_files(plan.policy).items()},
     )
-    checks = [
-        [c.name[0].upper() + c.name[1:], "-" if c.replicas is None else f"{c.replicas:,}", c.arithmetic]
-        for c in sizing.cross_checks
-    ]
-    binds = f"The request rate asks for {sizing.planned.working:,}, with no spare. What binds is {sizing.binding}."
+
+
+def describe_check(check: SizeCheckResult) -> Document:
+    return Document(
+        kind="Check of a fleet plan",
+        subject=f"A plan for {replicas_text(check.replicas)}, against new traffic",
+        answer=check.answer,
+        outcome=check.verdict,
+        exit_code=EXIT_CODES[check.verdict],
+        simulated=check.simulated,
+        caveat=_CAVEAT,
+        blocks=[_assumptions(check.checks), Bullets("Notes", check.notes, label="Note")],
+    )
+
+
+def _figures(plan: SizeResult) -> list[Figure]:
+    sizing, supply = plan.sizing, plan.supply
+    growth = "After growth" if sizing.growth_factor > 1 else ""
+    share = f"{percent(supply.utilization)} of its capacity of {format_number(supply.capacity_rps)}"
+    monthly = money(plan.cost.per_month, plan.currency) if plan.cost else "no price"
     return [
-        _needs("Replicas", sizing.cases, note.strip()),
-        _needs(
-            "Each region for its own peak", sizing.regions, f"{total:,} in all, against {plan.replicas:,} in one pool."
+        Figure(
+            "Replicas", f"{plan.replicas:,}", remark=f"Including {plan.spare:,} spare" if plan.spare else "No spare"
         ),
-        steps,
-        Table("Cross-checks", ["", "Replicas", ""], checks, (0, 2), binds),
+        Figure("Peak", format_number(sizing.planned.rate_rps), "requests/s", growth),
+        Figure("Load on each replica", format_number(supply.watermark_rps), "requests/s", share),
+        Figure("Monthly cost", monthly, remark="" if plan.cost else "Add --price"),
     ]
 
 
-def cost_tables(plan: SizeResult) -> list[Table]:
-    if not (cost := plan.cost):
-        return []
-    assumed = "" if plan.demand.mean_rps else ", since no mean was given"
+def _rps(rate_rps: float) -> str:
+    return f"{format_number(rate_rps)} requests/s"
+
+
+def _derivation(plan: SizeResult) -> Table:
+    demand, supply, planned = plan.demand, plan.supply, plan.sizing.planned
+    peak = f"The mean over the busiest {format_duration(demand.window_s)}" if demand.window_s else "As given"
+    if demand.amplify != 1:
+        peak += f", with the traffic amplified {format_number(demand.amplify)} times"
+    if demand.counted_ratio > 1:
+        peak += f", divided by {demand.counted_ratio:.2f} for the bursts that the capacity allows for"
+    rows = [["Peak", _rps(demand.peak_rps), peak]]
+    if planned != plan.sizing.cases[0]:
+        rows.append([planned.name, _rps(planned.rate_rps), f"{format_number(plan.sizing.growth_factor)} times that"])
+    measured = f"Measured over {format_duration(supply.window_s)}" if supply.window_s else "As given"
+    rows += [
+        ["Capacity of a replica", _rps(supply.capacity_rps), measured],
+        ["Load on each replica", _rps(supply.watermark_rps), f"{percent(supply.utilization)} of that capacity"],
+        ["Replicas", f"{plan.replicas:,}", planned.arithmetic],
+    ]
+    note = "Replicas = ceil(peak / (capacity x utilization)) + spare."
+    return Table("How the number of replicas is reached", ["", "", ""], rows, (0, 2), note)
+
+
+def _sensitivity(plan: SizeResult) -> Table:
+    """As differences, so that none of these is taken for the answer."""
+
+    def change(*counts: int) -> str:
+        changes = [f"{count - plan.replicas:+,}" if count != plan.replicas else "0" for count in counts]
+        return " to ".join(dict.fromkeys(changes))
+
+    sizing, supply, rows = plan.sizing, plan.supply, []
+    if (peak := sizing.cases[0]) != sizing.planned:
+        rows.append(["The demand does not grow", change(peak.replicas), peak.arithmetic])
+    if plan.demand.burst_rps:
+        burst = sizing.cases[-1]
+        rows.append(["Even a short burst must not queue", change(burst.replicas), burst.arithmetic])
+    if (counts := sizing.planned.replicas_range) and (interval := supply.capacity_interval_rps):
+        ends = f"The capacity may be {format_number(interval[0])} to {_rps(interval[1])}"
+        rows.append(["The capacity is at an end of its interval", change(*counts), ends])
+    for spare, name in enumerate(("There is no spare (N)", "There is 1 spare (N+1)", "There are 2 spares (N+2)")):
+        if spare != plan.spare:
+            rows.append([name, change(sizing.planned.working + spare), f"--spare {spare}"])
+    note = "A burst is the busiest 10 s." if plan.demand.burst_rps and plan.demand.duration_s else ""
+    return Table("What would change it", ["If", "Change in replicas", "From"], rows, (0, 2), note)
+
+
+def _regions(plan: SizeResult) -> Table:
+    regions, rows = plan.sizing.regions, []
+    for each in regions:
+        interval = " to ".join(f"{count:,}" for count in dict.fromkeys(each.replicas_range or ()))
+        rows.append([each.name, f"{each.replicas:,}", interval or "-", each.arithmetic])
+    total = replicas_text(sum(each.replicas for each in regions))
+    note = (
+        f"That takes {total} in all, against {plan.replicas:,} in one pool. The range is from the capacity's interval."
+    )
+    return Table("If each region serves its own peak", ["Region", "Replicas", "Range", "From"], rows, (0, 3), note)
+
+
+def _thresholds(plan: SizeResult) -> Table:
+    peaks_rps, ends = plan.sizing.one_more_at_rps, plan.sizing.headroom_ends
+    return Table(
+        "When one more replica is needed",
+        ["Replicas, with the spare", *(f"{n:,} (the plan)" if n == plan.replicas else f"{n:,}" for n in peaks_rps)],
+        [["Highest peak, requests/s", *map(format_number, peaks_rps.values())]],
+        note=f"At this growth, the demand outgrows the plan on {ends}." if ends else "",
+    )
+
+
+def _cross_checks(plan: SizeResult) -> Table:
+    sizing = plan.sizing
     rows = [
-        ["An hour", f"{cost.per_hour:,.2f}", f"{plan.replicas:,} replicas x {plan.supply.price:g}"],
-        ["A month", f"{cost.per_month:,.2f}", f"{MONTH_H} hours"],
         [
-            "Utilisation",
-            percent(cost.utilization),
-            f"At {number(cost.rate_rps)} requests/s{assumed}; the rest is idle reserve",
-        ],
-        [
-            "A successful request",
-            number(cost.per_successful_request),
-            f"With the reserve, and attempts for each: {number(cost.attempts_per_success)}",
-        ],
+            check.name[0].upper() + check.name[1:],
+            "-" if check.replicas is None else f"{check.replicas:,}",
+            check.arithmetic,
+        ]
+        for check in sizing.cross_checks
+    ]
+    note = (
+        f"Each row counts the replicas in another way, without the spare; {POWER} gives the most that are allowed. "
+        f"The request rate needs {sizing.planned.working:,}, and the tightest constraint is {sizing.binding}."
+    )
+    return Table("Cross-checks", ["Method", "Replicas", "From"], rows, (0, 2), note)
+
+
+def _cost_tables(plan: SizeResult, cost: Cost) -> Iterator[Table]:
+    amount = partial(money, currency=plan.currency)
+    load = "the mean" if plan.demand.mean_rps else "the peak, since no mean was given"
+    attempts = f"Includes idle replicas, and retries: {format_number(cost.attempts_per_success)} sent for each success"
+    rows = [
+        ["An hour", amount(cost.per_hour), f"{replicas_text(plan.replicas)} x {amount(plan.supply.price)}"],
+        ["A month", amount(cost.per_month), f"{MONTH_H} hours"],
+        ["Utilization", percent(cost.utilization), f"Of the fleet's capacity, at {_rps(cost.rate_rps)} ({load})"],
+        ["A successful request", amount(cost.per_successful_request), attempts],
     ]
     if cost.per_million_tokens:
-        rows.append(["A million tokens", number(cost.per_million_tokens), "Input and output, of the successes"])
-    if (even := cost.break_even_utilization) is not None:
-        rows.append(
-            [
-                "Break-even utilisation",
-                percent(even),
-                "It pays now"
-                if even <= cost.utilization
-                else "More than it has now"
-                if even <= 1
-                else "It cannot pay at that revenue",
-            ]
-        )
-    found = [Table("Cost", ["", "", ""], rows, (0, 2))]
+        rows.append(["A million tokens", amount(cost.per_million_tokens), "Input and output, of successful requests"])
+    if (break_even := cost.break_even_utilization) is not None:
+        if break_even <= cost.utilization:
+            outlook = "The fleet pays for itself"
+        else:
+            outlook = (
+                "The fleet needs more load to pay for itself" if break_even <= 1 else "Even a full fleet loses money"
+            )
+        rows.append(["Break-even utilization", percent(break_even), outlook])
+    yield Table("Cost", ["", "", ""], rows, (0, 2))
     if split := cost.split:
-        row = [f"{split.reserved:,}", number(split.on_demand_mean), number(split.spot_mean), f"{split.per_month:,.2f}"]
-        note = f"Following the load with on-demand replicas alone costs {split.all_on_demand_per_month:,.2f} a month."
-        note += " Neither counts the time to start one."
-        found.append(
-            Table("The cheapest split", ["Reserved", "On demand, mean", "Spot, mean", "A month"], [row], (), note)
+        yield Table(
+            "The cheapest way to buy the replicas, if they follow the load",
+            ["Reserved", "On demand, mean", "Spot, mean", "A month"],
+            [[*map(format_number, (split.reserved, split.on_demand_mean, split.spot_mean)), amount(split.per_month)]],
+            words=(),
+            note=f"On-demand replicas alone would cost {amount(split.all_on_demand_per_month)} a month. "
+            "Neither figure counts the time that a replica takes to start.",
         )
-    charges = [[each.tenant, percent(each.share), f"{each.per_month:,.2f}"] for each in cost.chargeback]
-    return [
-        *found,
-        Table("Chargeback for a month, by tokens", ["Tenant", "Share", "Amount"], charges if len(charges) > 1 else []),
-    ]
+    if len(cost.chargeback) > 1:
+        charges = [[each.tenant, percent(each.share), amount(each.per_month)] for each in cost.chargeback]
+        yield Table("Chargeback for a month, by tokens", ["Tenant", "Share", "Amount"], charges)
 
 
-def assumptions_table(assumptions: Sequence[Assumption]) -> Table:
-    checked, rows = any(each.verdict for each in assumptions), []
+def _assumptions(assumptions: Sequence[Assumption], note: str = "") -> Table:
+    columns, rows = ["", "Assumed", "The plan is stale if it is"], []
     for each in assumptions:
-        told = percent if each.name == "prefix_hit_rate" else number
-        limits = [f"{word} {told(limit)}" for word, limit in (("under", each.least), ("over", each.most)) if limit]
-        outcome = [told(each.measured), each.verdict or ""] * checked
-        rows.append([each.title, told(each.value), " or ".join(limits) or "never", *outcome])
-    columns = ["", "Assumed", "Invalid if measured", *["Measured", "Verdict"] * checked]
-    note = "" if checked else "To test these against fresh traffic: replayer size PLAN --check NEW_TRACE"
+        limits = [f"{word} {each.format(end)}" for word, end in (("under", each.least), ("over", each.most)) if end]
+        rows.append([each.title, each.format(each.value), " or ".join(limits) or "-"])
+        if each.verdict:
+            rows[-1] += [each.format(each.measured), each.verdict]
+    if any(each.verdict for each in assumptions):
+        columns += ["Measured", "Verdict"]
     return Table("Assumptions", columns, rows, (0, 2, 4), note)
-
-
-def size_tables(plan: SizeResult) -> list[Table]:
-    verified = verification_tables(plan.verification) if plan.verification else []
-    return [*sizing_tables(plan), *verified, *cost_tables(plan), assumptions_table(plan.assumptions)]
-
-
-def size_page(plan: SizeResult) -> bytes:
-    planned, supply = plan.sizing.planned, plan.supply
-    figures = [
-        Figure("Replicas", f"{plan.replicas:,}", remark=f"{planned.working:,} for the load, and {plan.spare} spare"),
-        Figure("Peak", number(planned.rate_rps), "requests/s", "After growth" * (planned.name != "Peak")),
-        Figure(
-            "One replica",
-            number(supply.watermark_rps),
-            "requests/s",
-            f"{percent(supply.utilization)} of its capacity of {number(supply.capacity_rps)}",
-        ),
-        Figure("A month", f"{plan.cost.per_month:,.0f}")
-        if plan.cost
-        else Figure("A month", "no price", remark="Add --price"),
-    ]
-    return render(
-        "size.html",
-        simulated=plan.simulated,
-        result=plan,
-        subject=" on ".join(dict.fromkeys((plan.demand.source, supply.source))),
-        figures=figures,
-        demand_chart=_demand_charts(plan),
-        tables=size_tables(plan),
-        policy_tables=policy_tables(plan.policy, plan.policy_replay),
-        policy_chart=policy_charts(plan.policy_replay),
-    ).encode()
-
-
-def _demand_charts(plan: SizeResult) -> list[Markup]:
-    if len(plan.demand.rates_rps) < 3:
-        return []
-    from replayer.fleet.demand_chart import demand_chart
-    from replayer.report.charts.drawing import svg
-    from replayer.report.charts.frame import NARROW_PX, WIDE_PX
-
-    return [Markup(svg(demand_chart(plan, width_px))) for width_px in (WIDE_PX, NARROW_PX)]

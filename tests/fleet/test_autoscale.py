@@ -3,12 +3,10 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
-from replayer.cli.size_policy import AUTOSCALE
 from replayer.core.errors import InputError
-from replayer.fleet.autoscale import AutoscaleSettings
-from replayer.fleet.hpa import Hpa
-from replayer.fleet.policy_files import policy_files
-from replayer.fleet.policy_page import policy_tables
+from replayer.fleet.autoscale.files import policy_files
+from replayer.fleet.autoscale.hpa import Hpa
+from replayer.fleet.autoscale.page import policy_tables
 from tests.policies import MEASURED, MONDAY, history, office, policy_for
 
 
@@ -17,10 +15,6 @@ def crons(policy):
     return {
         tuple(t["metadata"][k] for k in ("start", "end", "desiredReplicas")) for t in triggers if t["type"] == "cron"
     }
-
-
-def test_each_setting_has_a_flag():
-    assert {flag.name for flag in AUTOSCALE} == set(AutoscaleSettings.__struct_fields__)
 
 
 def test_thresholds_come_from_the_curve():
@@ -81,7 +75,7 @@ def test_three_weeks_show_that_weekends_are_quiet():
     [
         (history(office(2)), "3 days"),
         (history(office(3), start_unix_s=None), "no dates"),
-        (history(office(1) + office(3, busy_rps=10.0)), "no hour usually"),
+        (history(office(1) + office(3, busy_rps=10.0)), "No hour regularly"),
     ],
 )
 def test_what_is_not_predictable_is_not_prewarmed(demand, why):

@@ -7,8 +7,10 @@ import pytest
 from replayer.core.settings import Replica, Timing
 from replayer.core.slo import parse_slos
 from replayer.core.tables import Plan
-from replayer.fleet.autoscale_replay import replay_policy
-from replayer.fleet.policy_page import policy_charts, policy_tables
+from replayer.fleet.autoscale.page import policy_tables
+from replayer.fleet.autoscale.replay import replay_policy
+from replayer.fleet.charts import scaling_chart
+from replayer.report.charts.drawing import svg
 from replayer.simulator.hardware import configure
 from tests.policies import history, office, policy_for
 
@@ -54,7 +56,7 @@ def test_a_step_up_misses_until_new_replicas_have_started(charts):
     assert (1 - found.autoscaled.attainment) * found.requests == pytest.approx(4 * 315, rel=0.03)
     assert (found.autoscaled.verdict, found.fixed.verdict, found.cold_starts) == ("fail", "pass", 6)
     assert "--warm-pool" in policy_tables(policy_for(), found)[-1].note
-    assert ["Fixed fleet" in picture for picture in policy_charts(found)] == [True, True]
+    assert all("Fixed fleet" in svg(scaling_chart(found, width_px)) for width_px in (780, 290))
     assert replayed(step, 1, cold_start="5m").autoscaled.attainment == 1  # with the derived warm pool
 
 

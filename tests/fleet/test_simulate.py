@@ -9,9 +9,8 @@ from replayer.analysis.summary import analyse
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
 from replayer.core.tables import Retry
-from replayer.fleet.control import Controller, Wanted
-from replayer.fleet.layout import Admission, Fleet, Loss, Transfer
-from replayer.fleet.simulate import simulate
+from replayer.fleet.simulation.layout import Admission, Controller, Fleet, Loss, ScaleTarget, Transfer
+from replayer.fleet.simulation.simulate import simulate
 from replayer.runners.virtual import play_virtual
 from replayer.simulator.hardware import configure
 from tests.fleet.plans import clockwork, plan_of
@@ -98,7 +97,7 @@ def test_a_controller_adds_after_a_delay_and_drains():
 
     def decide(observation):
         seen.append(observation)
-        return Wanted(3 if observation.time_s < 6 else 0 if observation.time_s < 8 else 1, (1, 30))
+        return ScaleTarget(3 if observation.time_s < 6 else 0 if observation.time_s < 8 else 1, (1, 30))
 
     # Each takes 3 s. The second waits behind the first, and the last for a replica to exist.
     plan = plan_of([0.5, 1, 4, 7], 10, 300, duration_s=12)
@@ -179,7 +178,7 @@ def test_any_mix_of_features_accounts_for_every_request_and_token(seed):
         timeout_s=2,
     )
     config = configure(Replica(kv_blocks=300, max_num_seqs=6, max_num_queued_reqs=maybe(8)))
-    controller = maybe(Controller(0.7, lambda _: Wanted(int(rng.integers(0, 4)), (0, 0.9))))
+    controller = maybe(Controller(0.7, lambda _: ScaleTarget(int(rng.integers(0, 4)), (0, 0.9))))
     run = simulate(plan, config, fleet, controller).run
     ok = run.rows[run.rows.outcome == "ok"]
     assert len(ok) and (ok.chunks == ok.output_tokens).all() and (run.rows.end_s >= run.rows.due_s).all()

@@ -1,14 +1,24 @@
 import json
+import re
+import shutil
 from datetime import date, timedelta
 from itertools import product
+from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
 import replayer
+from replayer.core.settings import Timing
+from replayer.fleet.charts import demand_chart
 from replayer.fleet.cost import charges
-from replayer.fleet.terms import Tenant
+from replayer.fleet.demand import Tenant
+from replayer.fleet.inputs import load_replica
+from replayer.report.document import Table, describe
 from tests.helpers import command, write_trace
+
+STORED = Path(__file__).parents[1] / "stored"
 
 
 @pytest.fixture
@@ -45,7 +55,7 @@ def test_the_check_that_binds_is_named(size):
     plain = {"peak_rps": 20, "capacity_rps": 3, "utilization": 1, "mean_e2e": "30s", "watts": 700}
     assert size(**plain, slots=100, power_kw=5.6).sizing.binding == "the request rate"
     assert "Little's law asks for 13" in size(**plain, slots=50).answer
-    assert "power allows only 7" in size(**plain, power_kw=5.5).answer
+    assert "power limit allows only 7" in size(**plain, power_kw=5.5).answer
     memory = size(**plain, model_config="llama-3.3-70b", kv_memory_gib=40, input_tokens=1900, output_tokens=296).sizing
     # 600 requests of 2,048 tokens at 320 KiB are 375 GiB, and 85% of 40 is 34.
     assert (memory.kv_bytes_per_token, memory.binding, memory.cross_checks[1].replicas) == (327_680, "KV memory", 12)
@@ -144,6 +154,17 @@ def test_a_plan_goes_stale_when_its_assumptions_fail(tmp_path):
         ({"price_spot": 1}, "needs --price"),
         ({"mean_rps": 30}, "between"),
         ({"capacity_rps": 1e-8}, "over 1,000,000"),
+        ({"growth": "600%"}, "--growth"),
+        ({"lead_time": "4000d"}, "--lead-time"),
+        ({"currency": "euros"}, "--currency"),
+        ({"price": 1, "revenue_per_million_tokens": 2}, "needs --input-tokens"),
+        ({"verify": True}, "A replay needs requests"),
+        ({"router": "all"}, "--router is for --verify"),
+        ({"verify": True, "transfer_latency": "9ms"}, "--transfer-latency is for --disaggregate"),
+        ({"verify": True, "transfer_gbps": 9, "disaggregate": False}, "--transfer-gbps is for --disaggregate"),
+        ({"verify": True, "no_lost_replica": True, "replace_after": "1m"}, "--replace-after has no effect"),
+        ({"simulator": {"gpu": "a100"}}, "--simulator is for"),
+        ({"amplify": 2}, "--amplify is for a --demand"),
     ],
 )
 def test_a_bad_input_is_named(size, options, cause):
@@ -177,3 +198,72 @@ def test_a_traces_peaks_count_once_however_the_demand_is_given(size, tmp_path):
         assert plan.demand.peak_rps == pytest.approx(15, rel=0.03) and plan.replicas == np.ceil(
             1 / found.capacity_times
         )
+
+
+def tables(result):
+    return {block.title: block for block in describe(result).shown("page") if isinstance(block, Table)}
+
+
+def test_every_amount_has_the_currency(size, tmp_path):
+    options = {"demand": day(tmp_path / "t.jsonl"), "capacity_rps": 3, "price": 1.5, "price_reserved": 1}
+    assert size(**options).currency == "USD"
+    plan = size(**options, currency="eur")
+    assert json.loads((plan.folder / "result.json").read_text())["currency"] == "EUR"
+    assert f"{plan.cost.per_month:,.0f} EUR a month" in plan.answer and describe(plan).figures[-1].value.endswith("EUR")
+    shown = tables(plan)
+    amounts = [row[1] for row in shown["Cost"].rows if row[0] != "Utilization"]
+    amounts += [
+        row[-1] for title in shown if title.startswith(("Chargeback", "The cheapest")) for row in shown[title].rows
+    ]
+    assert len(amounts) == 7 and all(amount.endswith(" EUR") for amount in amounts)
+
+
+@pytest.mark.parametrize("window", ["1m", "3m", "10m"])
+def test_the_chart_draws_the_figures_of_the_table(size, tmp_path, window):
+    plan = size(demand=day(tmp_path / "t.jsonl"), capacity_rps=3, amplify=2, growth="10%", peak_window=window)
+    spec = demand_chart(plan, 780)
+    *_, means, peak, held = (
+        max(row["rate"] for row in spec["datasets"][layer["data"]["name"]]) for layer in spec["vconcat"][0]["layer"]
+    )
+    assert means == pytest.approx(peak, rel=0.02) and peak == plan.sizing.planned.rate_rps
+    assert peak <= held == plan.sizing.one_more_at_rps[plan.replicas]
+    assert "oday" not in str(spec) + str(tables(plan)) and "amplified 2 times" in str(tables(plan))
+
+
+@pytest.mark.parametrize(
+    ("capacity_rps", "verdict"), [(1, "supports this plan, even if a replica is lost"), (20, "needs 4, which is more")]
+)
+def test_the_answer_has_one_number_of_replicas_unless_the_replay_refutes_it(size, tmp_path, capacity_rps, verdict):
+    # Each takes 0.9 s and four arrive in a second, so it needs four slots.
+    trace = write_trace(tmp_path / "t.jsonl", [(250 * i, 10, 90) for i in range(240)])
+    timing = dict.fromkeys(Timing.__struct_fields__, 1e-6) | {"overhead_ms": 10}
+    replay = {"verify": True, "slo": "ttft:p99=100ms", "simulator": {"timing": timing, "max_num_seqs": 1}}
+    plan = size(demand=trace, capacity_rps=capacity_rps, growth="10%", **replay)
+    assert re.findall(r"(\d+) replicas", plan.answer) == [str(plan.replicas)] and verdict in plan.answer
+    assert plan.verification.replicas == 4 and describe(plan).figures[0].value == str(plan.replicas)
+
+
+def test_results_in_memory_are_not_read_again(size, tmp_path):
+    trace = write_trace(tmp_path / "t.jsonl", [(500 * i, 100, 10) for i in range(300)])
+    search = replayer.report(shutil.copytree(STORED / "format-2" / "capacity", tmp_path / "c"))
+    profile = replayer.profile(trace, out=tmp_path / "profile")
+    from_files = size(tmp_path / "c", demand=tmp_path / "profile")
+    for folder in "c", "profile":
+        shutil.rmtree(tmp_path / folder)
+    plan = size(search, demand=profile)
+    assert (plan.sizing, plan.supply) == (from_files.sizing, from_files.supply)
+    shutil.rmtree(plan.folder)
+    assert replayer.check_size(plan, profile).verdict == "pass" and len(repr(plan)) < 1000
+
+
+@pytest.mark.parametrize("is_old", [True, False])
+def test_an_old_queue_limit_gains_the_running_requests(tmp_path, is_old):
+    search = replayer.report(shutil.copytree(STORED / "format-1" / "capacity", tmp_path / "c"))
+    manifest = msgspec.to_builtins(search.manifest)
+    manifest["scenario"]["simulator"] |= {"max_num_queued_reqs": 5, "max_num_seqs": 3}
+    manifest["server"]["simulator"] |= {"max_num_queued_reqs": 5, "max_num_seqs": 3}
+    if is_old:
+        del manifest["server"]["simulator"]["max_num_queued_reqs"]
+    search = msgspec.structs.replace(search, manifest=msgspec.convert(manifest, type(search.manifest)))
+    assert load_replica(search, {}, replayer.Listener())[0].max_num_queued_reqs == (8 if is_old else 5)
+    assert load_replica(search, {"max_num_queued_reqs": 4}, replayer.Listener())[0].max_num_queued_reqs == 4

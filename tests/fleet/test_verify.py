@@ -4,15 +4,14 @@ import msgspec
 import numpy as np
 import pytest
 
-from replayer.cli.size_verify import VERIFY
-from replayer.core.convert import convert
 from replayer.core.errors import InputError
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
-from replayer.fleet.designs import VerifySettings, designs
-from replayer.fleet.replays import smallest
-from replayer.fleet.verify import Verification, verify
-from replayer.fleet.verify_page import verification_tables
+from replayer.fleet.options import SIZE, VerifySettings
+from replayer.fleet.verify.designs import designs
+from replayer.fleet.verify.page import verification_tables
+from replayer.fleet.verify.replays import smallest_passing
+from replayer.fleet.verify.search import Verification, verify_fleet
 from replayer.simulator.hardware import configure
 from tests.fleet.plans import clockwork, plan_of
 
@@ -22,18 +21,16 @@ STEADY = plan_of(np.arange(300) / 5, 10, 90, ["a", "b", "a", "b", "a"] * 60)
 
 def verified(plan=STEADY, slos=("ttft:p99=100ms",), formula=7, **settings):
     config = clockwork(max_num_seqs=1)
-    return verify(plan, config, parse_slos(slos), formula, convert(settings, VerifySettings), lambda _: None)
-
-
-def test_the_flags_are_the_settings():
-    assert {flag.name for flag in VERIFY} == set(VerifySettings.__struct_fields__)
+    return verify_fleet(
+        plan, config, parse_slos(slos), formula, SIZE.given(settings).read(VerifySettings), lambda _: None
+    )
 
 
 @pytest.mark.parametrize("guess", [1, 7, 64, 600])
 def test_the_search_finds_any_threshold_in_few_tries(guess):
     for needed in range(1, 514):
         tried = []
-        found = smallest(lambda n: tried.append(n) or n >= needed, guess, 1, 512)  # noqa: B023
+        found = smallest_passing(lambda n: tried.append(n) or n >= needed, guess, 1, 512)  # noqa: B023
         assert found == (needed if needed <= 512 else None)
         assert len(set(tried)) == len(tried) <= (6 if abs(needed - guess) < 0.15 * guess < 10 else 16)
 
@@ -114,7 +111,7 @@ def test_a_presets_transfer_carries_its_kv_cache():
         ({"disaggregate": True}, "--kv-token-bytes"),
         ({"replace_after": "5"}, "--replace-after"),
         ({"timeout": "0"}, "above zero"),
-        ({"queue_limit": 0}, "queue_limit"),
+        ({"queue_limit": 0}, "--queue-limit"),
         ({"router": "random"}, "random"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from benchmarks.tools import environment
-from replayer.fleet.policy_files import policy_files
+from replayer.fleet.autoscale.files import policy_files
 from tests.policies import MEASURED, history, office, policy_for
 from tests.real.checkers import EACH
 

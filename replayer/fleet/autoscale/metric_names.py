@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 
-class Histogram(NamedTuple):
+class LatencyHistogram(NamedTuple):
     name: str
     edges_s: tuple[float, ...]
 
@@ -19,11 +19,11 @@ class MetricNames(NamedTuple):
     kv_usage: str | None
     finished: str | None
     failed: str | None
-    latencies: Mapping[str, Histogram]  # by the metric of an SLO
+    latencies: Mapping[str, LatencyHistogram]  # by the metric of an SLO
 
 
-def _histogram(name: str, edges_s: str) -> Histogram:
-    return Histogram(name, tuple(map(float, edges_s.split())))
+def _histogram(name: str, edges_s: str) -> LatencyHistogram:
+    return LatencyHistogram(name, tuple(map(float, edges_s.split())))
 
 
 _VLLM_TTFT = ".001 .005 .01 .02 .04 .06 .08 .1 .25 .5 .75 1 2.5 5 7.5 10 20 40 80 160 640 2560"
@@ -76,7 +76,10 @@ METRIC_NAMES = {
         None,
         "tgi_request_success",
         "tgi_request_failure",
-        {"e2e": Histogram("tgi_request_duration", _TGI), "queue": Histogram("tgi_request_queue_duration", _TGI)},
+        {
+            "e2e": LatencyHistogram("tgi_request_duration", _TGI),
+            "queue": LatencyHistogram("tgi_request_queue_duration", _TGI),
+        },
     ),
     "llamacpp": MetricNames(
         "llama.cpp", "llamacpp:requests_deferred", "llamacpp:requests_processing", None, None, None, {}

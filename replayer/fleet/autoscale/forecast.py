@@ -10,7 +10,8 @@ import pandas as pd
 from replayer.core.records import Record
 from replayer.core.tables import Flags, Floats
 from replayer.core.units import DAY_S, HOUR_S, WEEK_S, format_duration
-from replayer.fleet.terms import Demand
+from replayer.fleet.demand import Demand
+from replayer.fleet.sizing import round_up
 
 _FEWEST_CYCLES = 3
 _PEAK_FACTOR = 1.25
@@ -30,10 +31,6 @@ class Prewarm(Record, frozen=True, kw_only=True):
         return (unix_s - self.start_s) % self.period_s < self.duration_s
 
 
-def replicas_for(rate_rps: float, watermark_rps: float) -> int:
-    return math.ceil(round(rate_rps / watermark_rps, 9))
-
-
 def _means(demand: Demand, longest_s: float) -> tuple[Floats, Floats]:
     """The middle of each window, from the demand's start, and the mean rate over it."""
     step_s = demand.step_s or 1.0
@@ -44,12 +41,12 @@ def _means(demand: Demand, longest_s: float) -> tuple[Floats, Floats]:
 
 def why_no_prewarm(demand: Demand) -> str | None:
     if not demand.rates_rps or not demand.step_s:
-        return "the demand has no history"
+        return "The demand has no history."
     if (span_s := len(demand.rates_rps) * demand.step_s) < (_FEWEST_CYCLES - 0.05) * DAY_S:
-        return f"the demand covers {format_duration(span_s)}, and it takes {_FEWEST_CYCLES} days to show a daily peak"
+        return f"The demand covers {format_duration(span_s)}, and it takes {_FEWEST_CYCLES} days to show a daily peak."
     if demand.step_s > HOUR_S:
-        return "the demand's steps are longer than an hour"
-    return "the demand has no dates, so its peaks have no time of day" if demand.start_unix_s is None else None
+        return "The demand's history has steps longer than an hour."
+    return "The demand has no dates, so its peaks have no time of day." if demand.start_unix_s is None else None
 
 
 def prewarms(demand: Demand, watermark_rps: float, lead_s: float, spare: int, most: int) -> tuple[Prewarm, ...]:
@@ -66,7 +63,7 @@ def prewarms(demand: Demand, watermark_rps: float, lead_s: float, spare: int, mo
     quiet_rps, usual_rps = float(usual.quantile(0.25, interpolation="lower")), usual.fillna(0).tolist()
 
     def floor(rate_rps: float) -> int:
-        return min(max(1, replicas_for(rate_rps, watermark_rps)) + spare, most)
+        return min(max(1, round_up(rate_rps / watermark_rps)) + spare, most)
 
     floors = [floor(r) if r >= _PEAK_FACTOR * quiet_rps and floor(r) > floor(quiet_rps) else 0 for r in usual_rps]
     first = floors.index(0)  # so that no peak is cut at midnight
@@ -90,14 +87,14 @@ def prewarms(demand: Demand, watermark_rps: float, lead_s: float, spare: int, mo
     return tuple(sorted(found, key=lambda peak: peak.start_s))
 
 
-def rises_rps(demand: Demand, lead_s: float, foreseen: Sequence[Prewarm]) -> Floats:
+def rises_rps(demand: Demand, lead_s: float, prewarmed: Sequence[Prewarm]) -> Floats:
     """How far the load rose over each lead time, beyond what was pre-warmed. Within one step it rises evenly."""
     if not demand.rates_rps or not demand.step_s:
         return np.empty(0)
     times_s, rates = _means(demand, lead_s)  # a longer window would flatten a step
     lag = math.ceil(lead_s / demand.step_s)
     ready_rps = np.zeros(len(rates))
-    for peak in foreseen:
+    for peak in prewarmed:
         held = peak.holds(times_s + (demand.start_unix_s or 0))
         ready_rps[held] = np.maximum(ready_rps[held], peak.usual_rps)
     rises: Floats = (rates[lag:] - np.maximum(rates[:-lag], ready_rps[lag:])) * min(1, lead_s / (lag * demand.step_s))

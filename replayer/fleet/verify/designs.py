@@ -1,46 +1,23 @@
 """What `size --verify` is asked to try, as fleets whose pools have yet to be sized."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal, get_args
+from typing import Literal, get_args
 
-import msgspec
 import numpy as np
 
 from replayer.core.errors import InputError, suggest
-from replayer.core.options import Settings
-from replayer.core.settings import Count
 from replayer.core.slo import Slo
 from replayer.core.tables import Floats, Ints, Plan
-from replayer.core.units import format_duration, format_number, parse_duration
-from replayer.fleet.layout import Admission, Fleet, Router, Transfer
-from replayer.fleet.replays import largest
+from replayer.core.units import format_duration, format_number
+from replayer.fleet.options import Pools, Router, VerifySettings
+from replayer.fleet.simulation.layout import Admission, Fleet, Transfer
+from replayer.fleet.verify.replays import largest_groups
 from replayer.simulator.hardware import GPUS, MEMORY_EFFICIENCY, EngineConfig
 
-MOST_REPLAYED = 4096
 MOST_TENANT_POOLS = 6
 SHARED = "shared"
-Pools = Literal["tenant", "length", "hybrid-tenant", "hybrid-length"]
 Kind = Literal["router", "pools", "disaggregated", "admission"]
-
-
-class VerifySettings(Settings, frozen=True, kw_only=True):
-    router: tuple[Literal[Router, "all"], ...] = ()  # the first is the fleet's; the others are compared with it
-    pools: tuple[Literal[Pools, "all"], ...] = ()
-    long_prompt: Count | None = None
-    disaggregate: bool = False
-    transfer_gbps: Annotated[float, msgspec.Meta(ge=0.001, le=1e6)] = 100
-    transfer_latency: str = "5ms"
-    kv_token_bytes: Annotated[int, msgspec.Meta(gt=0, le=2**30)] | None = None
-    queue_limit: Count | None = None
-    quota: tuple[str, ...] = ()
-    token_cap: Count | None = None
-    lost_requests: Literal["fail", "retry"] = "fail"
-    replace_after: str | None = None
-    no_lost_replica: bool = False
-    timeout: str = "10m"
-    search_limit: Annotated[int, msgspec.Meta(gt=0, le=MOST_REPLAYED)] | None = None
 
 
 @dataclass(frozen=True)
@@ -55,12 +32,9 @@ class Design:
 
 def designs(plan: Plan, config: EngineConfig, settings: VerifySettings) -> tuple[list[Design], list[str]]:
     """The shared fleet, then those to compare with it; and notes on them."""
-    timeout_s = parse_duration(settings.timeout, "--timeout")
-    if not timeout_s:
-        raise InputError("--timeout must be above zero.")
     every: tuple[Router, ...] = ("least-loaded", *get_args(Router))
     routers = dict.fromkeys(each for name in settings.router for each in (every if name == "all" else (name,)))
-    fleets = [Fleet((), router, timeout_s=timeout_s) for router in routers or every[:1]]
+    fleets = [Fleet((), router, timeout_s=settings.timeout_s) for router in routers or every[:1]]
     found, notes = [Design(fleet.router, "router", fleet, {SHARED: 1}) for fleet in fleets], []
     if "prefix-aware" in routers and plan.prefixes is None and "history" not in plan.rows:
         notes.append("The demand has no shared prefixes, so the prefix-aware router acts as the least-loaded one.")
@@ -68,14 +42,15 @@ def designs(plan: Plan, config: EngineConfig, settings: VerifySettings) -> tuple
     for name in get_args(Pools) if "all" in settings.pools else dict.fromkeys(settings.pools):
         by, hybrid = name.removeprefix("hybrid-"), name.startswith("hybrid-")
         pool_of, names = (
-            largest(plan.rows["tenant"], MOST_TENANT_POOLS) if by == "tenant" else _by_length(plan, settings)
+            largest_groups(plan.rows["tenant"], MOST_TENANT_POOLS) if by == "tenant" else _by_length(plan, settings)
         )
         if len(np.unique(pool_of)) < 2:
             why = "the demand has one tenant" if by == "tenant" else "all prompts fall on one side of --long-prompt"
             notes.append(f"Pools by {by} are left out: {why}.")
             continue
         work = dict(zip(names, np.bincount(pool_of, prefill_s + decode_s).tolist(), strict=True))
-        work |= {"shared overflow": sum(work.values()) / 2} if hybrid else {}
+        if hybrid:
+            work["shared overflow"] = sum(work.values()) / 2
         title = f"{'hybrid' if hybrid else 'dedicated'} by {by}"
         found.append(Design(title, "pools", replace(base, pool_of=pool_of), work, hybrid))
     if settings.disaggregate:
@@ -114,13 +89,14 @@ def _transfer(config: EngineConfig, settings: VerifySettings) -> Transfer:
                 "Add --kv-token-bytes: 2 x layers x KV heads x head size x bytes, which is 131072 for Llama 3.1 8B."
             )
         token_bytes = config.roofline.kv_read_s * config.gpus * gpu.memory_gb_per_s * 1e9 * MEMORY_EFFICIENCY
-    fixed_s = parse_duration(settings.transfer_latency, "--transfer-latency")
-    return Transfer(fixed_s, token_bytes * 8 / (settings.transfer_gbps * 1e9))
+    return Transfer(settings.transfer_latency_s, token_bytes * 8 / (settings.transfer_gbps * 1e9))
 
 
 def _admissions(plan: Plan, settings: VerifySettings) -> Iterator[tuple[str, Admission]]:
     """Each rule alone, and then all together."""
-    quotas_rps = dict(_quota(text, plan) for text in settings.quota)
+    quotas_rps, tenants = settings.quotas_rps, [str(each) for each in plan.rows["tenant"].unique()]
+    for name in quotas_rps.keys() - set(tenants):
+        raise InputError(f"--quota: the demand has no tenant {name!r}. {suggest(name, tenants)}")
     if settings.queue_limit:
         yield f"queue limit {settings.queue_limit:,}", Admission(queue_limit=settings.queue_limit)
     if quotas_rps:
@@ -130,16 +106,3 @@ def _admissions(plan: Plan, settings: VerifySettings) -> Iterator[tuple[str, Adm
         yield f"token cap {settings.token_cap:,}", Admission(token_cap=settings.token_cap)
     if sum(map(bool, (settings.queue_limit, quotas_rps, settings.token_cap))) > 1:
         yield "all those limits", Admission(settings.queue_limit, quotas_rps, settings.token_cap)
-
-
-def _quota(text: str, plan: Plan) -> tuple[str, float]:
-    name, _, rate = text.rpartition("=")
-    try:
-        rate_rps = float(rate)
-    except ValueError:
-        rate_rps = math.nan
-    if not name or not 1e-9 <= rate_rps <= 1e12:
-        raise InputError(f"--quota takes a tenant and its requests/s, above zero, such as batch=2.5, not {text!r}.")
-    if name not in (tenants := [str(each) for each in plan.rows["tenant"].unique()]):
-        raise InputError(f"--quota: the demand has no tenant {name!r}. {suggest(name, tenants)}")
-    return name, rate_rps

@@ -4,8 +4,8 @@ An engine is stepped only when a request reaches it or may leave it, so a reques
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from heapq import heappop, heappush
 from itertools import count
@@ -13,10 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from replayer.analysis.judge import Judgement, judge
+from replayer.analysis.samples import Columns, count_gaps
+from replayer.core.slo import Slo
 from replayer.core.tables import Outcome, Plan, Run
-from replayer.fleet.control import Controller, Observation
-from replayer.fleet.layout import Admission, Fleet, Loss
-from replayer.fleet.routing import Door, Member, Pool
+from replayer.fleet.simulation.layout import Admission, Controller, Fleet, FleetLoad, Loss
+from replayer.fleet.simulation.routing import AdmissionControl, FleetReplica, Pool
 from replayer.runners.clients import GAUGE_SAMPLES, Clients
 from replayer.simulator.engine import Engine, Request, StepSpan
 from replayer.simulator.hardware import QUEUE_FULL, EngineConfig
@@ -25,7 +27,7 @@ LOST = "The replica was lost."
 _STEP_BITS = 36  # each engine numbers its steps in a range of its own, so a request can move between them
 
 
-class Size(NamedTuple):
+class FleetSize(NamedTuple):
     """The fleet from this time on."""
 
     time_s: float
@@ -36,47 +38,54 @@ class Size(NamedTuple):
 @dataclass(frozen=True)
 class Simulation:
     run: Run
-    sizes: list[Size]
+    sizes: list[FleetSize]
     duration_s: float  # the plan's, or until its last request was due
     replica_seconds: float  # within that time, from each one's order until it had drained
     interrupted: int  # requests that were open on a replica when it was lost
 
+    def judged(self, slos: Sequence[Slo]) -> tuple[Columns, Judgement]:
+        itl_bounds_s = [slo.bound_s for slo in slos if slo.metric == "itl"]
+        # Going through every gap is most of the time that judging takes.
+        run = self.run if itl_bounds_s else replace(self.run, gaps=tuple)
+        columns = Columns(run, run.rows["measured"].to_numpy(bool))
+        return columns, judge(columns, count_gaps(columns, itl_bounds_s), slos)
+
 
 def simulate(plan: Plan, config: EngineConfig, fleet: Fleet, controller: Controller | None = None) -> Simulation:
-    play = _Play(plan, config, fleet, controller)
-    play.run()
-    members = play.members
-    firsts = np.cumsum([0, *(member.engine.steps - (member.number << _STEP_BITS) for member in members)])
-    spans = np.concatenate([[], *(np.frombuffer(member.spans) for member in members)]).reshape(
-        -1, len(StepSpan._fields)
-    )
-    for member in members:
-        del member.spans[:]
-    run = play.clients.run(spans, lambda steps: firsts[steps >> _STEP_BITS] + (steps & (1 << _STEP_BITS) - 1))
+    simulator = _FleetSimulator(plan, config, fleet, controller)
+    simulator.run()
+    replicas = simulator.replicas
+    firsts = np.cumsum([0, *(replica.engine.steps - (replica.number << _STEP_BITS) for replica in replicas)])
+    spans = np.concatenate([[], *(np.frombuffer(each.spans) for each in replicas)]).reshape(-1, len(StepSpan._fields))
+    for replica in replicas:
+        del replica.spans[:]
+    run = simulator.clients.run(spans, lambda steps: firsts[steps >> _STEP_BITS] + (steps & (1 << _STEP_BITS) - 1))
     end_s = max(plan.duration_s, float(run.rows["due_s"].max()))
-    paid_s = sum(min(member.gone_s, end_s) - min(member.ordered_s, end_s) for member in members)
-    return Simulation(run, [size for size in play.sizes if size.time_s <= end_s], end_s, paid_s, play.interrupted)
+    paid_s = sum(min(replica.gone_s, end_s) - min(replica.ordered_s, end_s) for replica in replicas)
+    return Simulation(
+        run, [size for size in simulator.sizes if size.time_s <= end_s], end_s, paid_s, simulator.interrupted
+    )
 
 
-class _Play:
+class _FleetSimulator:
     def __init__(self, plan: Plan, config: EngineConfig, fleet: Fleet, controller: Controller | None) -> None:
         self.clients = Clients(plan, config, fleet.timeout_s, self._arrive, self._abort)
-        self.members: list[Member] = []
-        self.sizes: list[Size] = []
+        self.replicas: list[FleetReplica] = []
+        self.sizes: list[FleetSize] = []
         self.interrupted = 0
         self._plan, self._config, self._fleet, self._now_s = plan, config, fleet, 0.0
         self._pools = [Pool(fleet.router, config.max_num_seqs) for _ in fleet.replicas]
         self._pool_of = None if fleet.pool_of is None else fleet.pool_of.data
-        self._door = fleet.admission and Door(plan, fleet.admission)
+        self._admission = fleet.admission and AdmissionControl(plan, fleet.admission)
         self._queue_limit = (fleet.admission or Admission()).queue_limit
-        self._paid: dict[Member, None] = {}
-        self._hosts: dict[Request, Member] = {}
+        self._paid: dict[FleetReplica, None] = {}
+        self._hosts: dict[Request, FleetReplica] = {}
         self._answers: dict[Request, int] = {}  # the output tokens of those that a prefill pool has
         self._wakes: list[tuple[float, int]] = [(math.inf, -1)]  # a heap; an entry is stale unless it is `wake_s`
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._numbers = count()
-        for pool, replicas in zip(self._pools, fleet.replicas, strict=True):
-            for _ in range(replicas):
+        for pool, size in zip(self._pools, fleet.replicas, strict=True):
+            for _ in range(size):
                 self._order(pool, 0)
         self._record_size()
         self._at(0, self._sample)
@@ -86,16 +95,16 @@ class _Play:
             self._at(controller.interval_s, partial(self._control, controller, 1, 0))
 
     def run(self) -> None:
-        clients, wakes, events, members = self.clients, self._wakes, self._events, self.members
+        clients, wakes, events, replicas = self.clients, self._wakes, self._events, self.replicas
         agenda, front_end_s, alarm_s = clients.agenda, self._config.front_end_s, 0.0
         while clients.open or agenda.next_s < math.inf or events[0][0] <= self._plan.duration_s:
             wake_s, arrival_s, event_s = wakes[0][0], agenda.next_s + front_end_s, events[0][0]
             if wake_s < arrival_s and wake_s < alarm_s and wake_s < event_s:
-                member = members[heappop(wakes)[1]]
-                if member.wake_s == wake_s:
-                    self._now_s, member.wake_s = wake_s, math.inf
-                    self._step(member, wake_s)
-                    self._set_wake(member)
+                replica = replicas[heappop(wakes)[1]]
+                if replica.wake_s == wake_s:
+                    self._now_s, replica.wake_s = wake_s, math.inf
+                    self._step(replica, wake_s)
+                    self._set_wake(replica)
             elif arrival_s <= alarm_s and arrival_s < event_s:
                 self._now_s = arrival_s
                 clients.send()
@@ -112,9 +121,9 @@ class _Play:
     def _at(self, time_s: float, act: Callable[[], None]) -> None:
         heappush(self._events, (time_s, next(self._numbers), act))
 
-    def _step(self, member: Member, until_s: float) -> None:
-        engine = member.engine
-        member.spans.extend(engine.step(until_s))
+    def _step(self, replica: FleetReplica, until_s: float) -> None:
+        engine = replica.engine
+        replica.spans.extend(engine.step(until_s))
         for request in engine.finished:
             self._release(request)
             if self._answers and (tokens := self._answers.pop(request, 1)) > 1 and not request.rejected:
@@ -122,20 +131,20 @@ class _Play:
             else:
                 self.clients.finished(request)
 
-    def _set_wake(self, member: Member) -> None:
-        if (wake_s := member.engine.quiet_until_s()) != member.wake_s:
-            member.wake_s = wake_s
+    def _set_wake(self, replica: FleetReplica) -> None:
+        if (wake_s := replica.engine.quiet_until_s()) != replica.wake_s:
+            replica.wake_s = wake_s
             if wake_s < math.inf:
-                heappush(self._wakes, (wake_s, member.number))
+                heappush(self._wakes, (wake_s, replica.number))
 
-    def _catch_up(self, member: Member) -> None:
+    def _catch_up(self, replica: FleetReplica) -> None:
         """Take the steps that have begun by now. The caller sets its next wake."""
-        while member.engine.next_step_s < self._now_s:
-            self._step(member, self._now_s)
+        while replica.engine.next_step_s < self._now_s:
+            self._step(replica, self._now_s)
 
     def _arrive(self, request: Request) -> None:
         fleet, row = self._fleet, self.clients.open[request][0]
-        if self._door and (refusal := self._door.refusal(row, request)):
+        if self._admission and (refusal := self._admission.refusal(row, request)):
             self.clients.fail(request, self._now_s, Outcome.REJECTED, refusal)
             return
         pool = self._pools[0 if self._pool_of is None else self._pool_of[row]]
@@ -146,49 +155,49 @@ class _Play:
         self._route(pool, request, self._queue_limit)
 
     def _route(self, pool: Pool, request: Request, queue_limit: int | None = None) -> None:
-        member = None if pool.queue else pool.choose(request)
-        if member:
-            self._catch_up(member)
-        if queue_limit is not None and pool.waiting_at(member) >= queue_limit:
+        replica = None if pool.queue else pool.choose(request)
+        if replica:
+            self._catch_up(replica)
+        if queue_limit is not None and pool.waiting_at(replica) >= queue_limit:
             self._answers.pop(request, None)
             self.clients.fail(request, self._now_s, Outcome.REJECTED, QUEUE_FULL)
-        elif member:
-            self._place(member, request)
+        elif replica:
+            self._place(replica, request)
         else:
             pool.queue[request] = None
-        if member:
-            self._set_wake(member)
+        if replica:
+            self._set_wake(replica)
 
-    def _place(self, member: Member, request: Request) -> None:
+    def _place(self, replica: FleetReplica, request: Request) -> None:
         request.arrival_s, request.order, request.ticket = self._now_s, -1, -1
-        member.engine.add(request)
-        self._hosts[request] = member
-        member.held += 1
-        member.pool.loads[member.seat] += 1
+        replica.engine.add(request)
+        self._hosts[request] = replica
+        replica.open_requests += 1
+        replica.pool.loads[replica.index] += 1
 
     def _release(self, request: Request) -> None:
-        member = self._hosts.pop(request)
-        member.held -= 1
-        if member.seat >= 0:
-            member.pool.loads[member.seat] -= 1
-            if member.pool.queue:
-                self._at(self._now_s, partial(self._dispatch, member.pool))
-        elif not member.held:
-            self._retire(member)
+        replica = self._hosts.pop(request)
+        replica.open_requests -= 1
+        if replica.index >= 0:
+            replica.pool.loads[replica.index] -= 1
+            if replica.pool.queue:
+                self._at(self._now_s, partial(self._dispatch, replica.pool))
+        elif not replica.open_requests:
+            self._retire(replica)
 
     def _dispatch(self, pool: Pool) -> None:
-        while pool.queue and (member := pool.choose(next(iter(pool.queue)))):
-            self._catch_up(member)
-            self._place(member, pool.queue.popitem(last=False)[0])
-            self._set_wake(member)
+        while pool.queue and (replica := pool.choose(next(iter(pool.queue)))):
+            self._catch_up(replica)
+            self._place(replica, pool.queue.popitem(last=False)[0])
+            self._set_wake(replica)
 
     def _abort(self, request: Request) -> None:
-        if member := self._hosts.get(request):
-            self._catch_up(member)
+        if replica := self._hosts.get(request):
+            self._catch_up(replica)
             if request in self._hosts:
-                member.engine.abort(request)
+                replica.engine.abort(request)
                 self._release(request)
-            self._set_wake(member)
+            self._set_wake(replica)
         self._answers.pop(request, None)
         for pool in self._pools:
             pool.queue.pop(request, None)
@@ -205,57 +214,59 @@ class _Play:
 
     def _order(self, pool: Pool, delay_s: float) -> None:
         def join() -> None:
-            if member in pool.starting:
-                pool.starting.remove(member)
-                pool.join(member)
+            if replica in pool.starting:
+                pool.starting.remove(replica)
+                pool.join(replica)
                 self._record_size()
                 self._dispatch(pool)
 
-        number = len(self.members)
-        member = Member(number, pool, Engine(self._config, number << _STEP_BITS), self._now_s, self._now_s + delay_s)
-        self.members.append(member)
-        self._paid[member] = None
-        pool.starting.append(member)
+        number = len(self.replicas)
+        replica = FleetReplica(
+            number, pool, Engine(self._config, number << _STEP_BITS), self._now_s, self._now_s + delay_s
+        )
+        self.replicas.append(replica)
+        self._paid[replica] = None
+        pool.starting.append(replica)
         if delay_s:
             self._record_size()
-            self._at(member.ready_s, join)
+            self._at(replica.ready_s, join)
         else:
             join()
 
-    def _retire(self, member: Member) -> None:
-        member.gone_s = self._now_s
-        self._paid.pop(member, None)
+    def _retire(self, replica: FleetReplica) -> None:
+        replica.gone_s = self._now_s
+        self._paid.pop(replica, None)
         self._record_size()
 
-    def _drain(self, member: Member) -> None:
-        member.pool.leave(member)
+    def _drain(self, replica: FleetReplica) -> None:
+        replica.pool.leave(replica)
         self._record_size()
-        if not member.held:
-            self._retire(member)
+        if not replica.open_requests:
+            self._retire(replica)
 
     def _record_size(self) -> None:
         while self.sizes and self.sizes[-1].time_s >= self._now_s:
             self.sizes.pop()
-        self.sizes.append(Size(self._now_s, sum(len(pool.ready) for pool in self._pools), len(self._paid)))
+        self.sizes.append(FleetSize(self._now_s, sum(len(pool.ready) for pool in self._pools), len(self._paid)))
 
     def _lose(self, loss: Loss) -> None:
         pool = self._pools[0]
         if not pool.ready:
             return
         self._catch_up_all()
-        member = max(pool.ready, key=lambda each: each.held)
-        self._drain(member)
-        for request in [request for request, host in self._hosts.items() if host is member]:
+        replica = max(pool.ready, key=lambda each: each.open_requests)
+        self._drain(replica)
+        for request in [request for request, host in self._hosts.items() if host is replica]:
             self.interrupted += 1
-            member.engine.abort(request)
+            replica.engine.abort(request)
             self._release(request)
             if loss.retried:
                 # The dead engine's queue may still list it, but is never stepped again. Its last step must be over.
-                self._at(max(self._now_s, member.engine.now_s), partial(self._resume, pool, request))
+                self._at(max(self._now_s, replica.engine.now_s), partial(self._resume, pool, request))
             else:
                 self._answers.pop(request, None)
                 self.clients.fail(request, self._now_s, Outcome.CUT, LOST)
-        member.wake_s = math.inf
+        replica.wake_s = math.inf
         if loss.replaced_after_s is not None:
             self._order(pool, loss.replaced_after_s)
 
@@ -264,17 +275,17 @@ class _Play:
             self._route(pool, request)
 
     def _catch_up_all(self) -> None:
-        for member in list(self._paid):
-            self._catch_up(member)
-            self._set_wake(member)
+        for replica in list(self._paid):
+            self._catch_up(replica)
+            self._set_wake(replica)
 
-    def _kv_usage(self, member: Member) -> float:
-        return 1 - member.engine.free_blocks / self._config.kv_blocks
+    def _kv_usage(self, replica: FleetReplica) -> float:
+        return 1 - replica.engine.free_blocks / self._config.kv_blocks
 
     def _sample(self) -> None:
         self._catch_up_all()
-        engines = [member.engine for member in self.members]
-        usages = [self._kv_usage(member) for pool in self._pools for member in pool.ready]
+        engines = [replica.engine for replica in self.replicas]
+        usages = [self._kv_usage(replica) for pool in self._pools for replica in pool.ready]
         waiting = sum(engine.waiting for engine in engines) + sum(len(pool.queue) for pool in self._pools)
         load = waiting, sum(engine.running for engine in engines), sum(usages) / max(len(usages), 1)
         counters = (sum(getattr(e, name) for e in engines) for name in ("preemptions", "cache_hits", "cache_queries"))
@@ -285,11 +296,11 @@ class _Play:
         self._catch_up_all()
         pool, closed = self._pools[0], self.clients.closed
         wanted = controller.decide(
-            Observation(
+            FleetLoad(
                 self._now_s,
-                [member.engine.waiting for member in pool.ready],
-                [member.engine.running for member in pool.ready],
-                [self._kv_usage(member) for member in pool.ready],
+                [replica.engine.waiting for replica in pool.ready],
+                [replica.engine.running for replica in pool.ready],
+                [self._kv_usage(replica) for replica in pool.ready],
                 closed - closed_before,
             )
         )
@@ -301,5 +312,5 @@ class _Play:
                 pool.starting.remove(latest := max(pool.starting, key=lambda each: each.ready_s))
                 self._retire(latest)
             else:
-                self._drain(min(pool.ready, key=lambda each: each.held))
+                self._drain(min(pool.ready, key=lambda each: each.open_requests))
         self._at((calls + 1) * controller.interval_s, partial(self._control, controller, calls + 1, closed))

@@ -1,12 +1,11 @@
-"""How a simulated fleet is laid out: its pools, its router, what it refuses and what goes wrong."""
+"""How a simulated fleet is laid out: its pools, its router, what it refuses, what fails and what scales it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import NamedTuple
 
 from replayer.core.tables import Ints
-
-Router = Literal["round-robin", "least-loaded", "prefix-aware", "central-queue"]
+from replayer.fleet.options import Router
 
 
 @dataclass(frozen=True)
@@ -45,3 +44,27 @@ class Fleet:
     admission: Admission | None = None
     loss: Loss | None = None
     timeout_s: float = 600
+
+
+@dataclass(frozen=True)
+class FleetLoad:
+    """The first pool now, and the whole fleet's requests since the last call."""
+
+    time_s: float
+    waiting: list[int]  # for each ready replica, as are the next two
+    running: list[int]
+    kv_usage: list[float]
+    finished: int  # failures too
+
+
+class ScaleTarget(NamedTuple):
+    """Replicas that are ready or starting. Those still starting are given up first; then the idlest drain."""
+
+    replicas: int
+    ready_after_s: Sequence[float] = (0.0,)  # for each one added; the last holds for the rest
+
+
+@dataclass(frozen=True)
+class Controller:
+    interval_s: float
+    decide: Callable[[FleetLoad], ScaleTarget]

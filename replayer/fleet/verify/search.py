@@ -10,10 +10,11 @@ from replayer.core.errors import InputError
 from replayer.core.records import Record
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
-from replayer.core.units import parse_duration
-from replayer.fleet.designs import MOST_REPLAYED, Design, Kind, VerifySettings, designs
-from replayer.fleet.layout import Loss
-from replayer.fleet.replays import Replay, densest_s, replay, smallest, split
+from replayer.fleet.options import MOST_REPLAYED, VerifySettings
+from replayer.fleet.simulation.layout import Loss
+from replayer.fleet.sizing import replicas_text
+from replayer.fleet.verify.designs import Design, Kind, designs
+from replayer.fleet.verify.replays import Replay, densest_s, replay, smallest_passing, split_replicas
 from replayer.simulator.hardware import EngineConfig
 
 _PEAK_S = 60
@@ -53,7 +54,7 @@ class Verification(Record, frozen=True, kw_only=True):
     notes: list[str]
 
 
-def verify(
+def verify_fleet(
     plan: Plan,
     config: EngineConfig,
     slos: Sequence[Slo],
@@ -71,32 +72,17 @@ def verify(
             "Verify one region or cell of the fleet."
         )
     (base, *others), notes = designs(plan, config, settings)
-    replaced_s = None if settings.replace_after is None else parse_duration(settings.replace_after, "--replace-after")
     most = settings.search_limit or min(max(8 * formula_replicas, 64), MOST_REPLAYED)
-    search = _Search(plan, config, slos, most, note)
+    search = _FleetSearch(plan, config, slos, most, note)
     found = search.fewest(base, formula_replicas)
-    lost, alternatives = None, []
-    tried = search.tried(base)
-    if found and not settings.no_lost_replica:
-        # The most arrivals need not be the hardest: a short burst or long prompts may hurt more.
-        hardest_s = next((each.worst_s for each in tried if each.replicas == found.replicas - 1), None)
-        starts_s = [_rise_s(plan, start_s) for start_s in (hardest_s, search.peak_s[0]) if start_s is not None]
-        loss = Loss(min(starts_s) if replaced_s is None else starts_s[0], settings.lost_requests == "retry", replaced_s)
-        design = replace(base, name=f"{base.name}, one lost", fleet=replace(base.fleet, loss=loss))
-        enough = search.fewest(design, found.replicas, least=found.replicas)
-        lost = LostReplica(
-            at_s=round(loss.at_s, 3),
-            retried=loss.retried,
-            replaced_after_s=replaced_s,
-            replicas=enough.replicas if enough else None,
-            tried=search.tried(design),
-        )
+    tried, alternatives = search.tried(base), []
+    lost = None if settings.no_lost_replica or not found else _lose_a_replica(search, base, found, plan, settings)
     if others and all(each.verdict != "inconclusive" for each in tried):
-        usual = found or min(tried, key=lambda each: abs(each.replicas - formula_replicas))
-        others = [_guarded(design, slos, usual, notes) for design in others]
+        shared = found or min(tried, key=lambda each: abs(each.replicas - formula_replicas))
+        others = [_with_decode_slo(design, slos, shared, notes) for design in others]
         limits = found is not None and any(design.kind == "admission" for design in others)
         alternatives = [
-            search.alternative(design, usual, short=limits and (design is base or design.kind == "admission"))
+            search.alternative(design, shared, short=limits and (design is base or design.kind == "admission"))
             for design in (base, *others)
         ]
     return Verification(
@@ -115,7 +101,7 @@ def verify(
     )
 
 
-class _Search:
+class _FleetSearch:
     """No fleet is replayed twice."""
 
     def __init__(
@@ -129,7 +115,8 @@ class _Search:
     def play(self, design: Design, pools: tuple[int, ...]) -> Replay:
         if (key := (design.name, pools)) not in self.replays:
             self.replays[key] = seen = self._replay(replace(design.fleet, replicas=pools), (*self._slos, *design.slos))
-            self._note(f"Replayed on {' + '.join(map(str, pools))} ({design.name}): {seen.verdict}")
+            sizes = f" as {' + '.join(map(str, pools))}" if len(pools) > 1 else ""
+            self._note(f"Replayed the demand on {replicas_text(sum(pools))}{sizes} ({design.name}): {seen.verdict}")
         return self.replays[key]
 
     def tried(self, design: Design) -> list[Replay]:
@@ -139,58 +126,81 @@ class _Search:
     def fewest(self, design: Design, guess: int, least: int = 1) -> Replay | None:
         """Grow all pools in step until the SLO is met, then shrink each in turn as far as it will go."""
 
-        def stands(pools: tuple[int, ...]) -> bool:
+        def passes(pools: tuple[int, ...]) -> bool:
             if (verdict := self.play(design, pools).verdict) == "inconclusive":
-                raise _UnjudgedError
+                raise _InconclusiveError
             return verdict == "pass"
 
-        def stands_with(i: int, count: int) -> bool:
-            return stands((*pools[:i], count, *pools[i + 1 :]))
+        def passes_with(i: int, count: int) -> bool:
+            return passes((*pools[:i], count, *pools[i + 1 :]))
 
         least = max(least, len(design.work))
         try:
-            total = smallest(lambda n: stands(split(n, design.work)), guess, least, max(self._most, least))
+            total = smallest_passing(
+                lambda n: passes(split_replicas(n, design.work)), guess, least, max(self._most, least)
+            )
             if total is None:
                 return None
-            pools = split(total, design.work)
+            pools = split_replicas(total, design.work)
             # The largest first: it gives up the most replicas for the misses that the SLO has left to spend.
             for i, count in sorted(enumerate(pools), key=lambda each: -each[1]) if len(pools) > 1 else ():
-                fewer = smallest(partial(stands_with, i), count - 1, 1, count - 1) if count > 1 else None
+                fewer = smallest_passing(partial(passes_with, i), count - 1, 1, count - 1) if count > 1 else None
                 pools = (*pools[:i], fewer or count, *pools[i + 1 :])
-        except _UnjudgedError:
+        except _InconclusiveError:
             return None
         return self.play(design, pools)
 
-    def alternative(self, design: Design, usual: Replay, short: bool) -> Alternative:
+    def alternative(self, design: Design, shared: Replay, short: bool) -> Alternative:
         if design.spills:
-            spill_at = max(1, round(usual.peak_in_flight / usual.replicas))
+            spill_at = max(1, round(shared.peak_in_flight / shared.replicas))
             design = replace(design, fleet=replace(design.fleet, spill_at=spill_at))
         found = (
-            usual if usual.verdict == "pass" and usual in self.tried(design) else self.fewest(design, usual.replicas)
+            shared
+            if shared.verdict == "pass" and shared in self.tried(design)
+            else self.fewest(design, shared.replicas)
         )
         return Alternative(
             name=design.name,
             kind=design.kind,
             replicas=found.replicas if found else None,
             pool_names=list(design.work),
-            replay=found or self.play(design, split(usual.replicas, design.work)),
-            short=self.play(design, (usual.replicas - 1,)) if short and usual.replicas > 1 else None,
+            replay=found or self.play(design, split_replicas(shared.replicas, design.work)),
+            short=self.play(design, (shared.replicas - 1,)) if short and shared.replicas > 1 else None,
         )
 
 
-class _UnjudgedError(Exception):
+class _InconclusiveError(Exception):
     """The demand has too few samples for the SLO, which no other size of fleet would change."""
 
 
-def _guarded(design: Design, slos: Sequence[Slo], usual: Replay, notes: list[str]) -> Design:
+def _lose_a_replica(
+    search: _FleetSearch, base: Design, found: Replay, plan: Plan, settings: VerifySettings
+) -> LostReplica:
+    # The most arrivals need not be the hardest: a short burst or long prompts may hurt more.
+    hardest_s = next((each.worst_s for each in search.tried(base) if each.replicas == found.replicas - 1), None)
+    starts_s = [_rise_s(plan, start_s) for start_s in (hardest_s, search.peak_s[0]) if start_s is not None]
+    at_s = min(starts_s) if settings.replace_after_s is None else starts_s[0]
+    loss = Loss(at_s, settings.lost_requests == "retry", settings.replace_after_s)
+    design = replace(base, name=f"{base.name}, one lost", fleet=replace(base.fleet, loss=loss))
+    enough = search.fewest(design, found.replicas, least=found.replicas)
+    return LostReplica(
+        at_s=round(at_s, 3),
+        retried=loss.retried,
+        replaced_after_s=loss.replaced_after_s,
+        replicas=enough.replicas if enough else None,
+        tried=search.tried(design),
+    )
+
+
+def _with_decode_slo(design: Design, slos: Sequence[Slo], shared: Replay, notes: list[str]) -> Design:
     """The wait for a decode replica comes after the first token, so TTFT alone would let that pool starve."""
     seen = any(slo.metric in ("tpot", "e2e") and not slo.scope for slo in slos)
-    if not design.fleet.transfer or seen or usual.e2e_p99_ms is None:
+    if not design.fleet.transfer or seen or shared.e2e_p99_ms is None:
         return design
-    guard = Slo("e2e", 0.01, round(_E2E_MARGIN * usual.e2e_p99_ms) / 1000)
+    guard = Slo("e2e", 0.01, round(_E2E_MARGIN * shared.e2e_p99_ms) / 1000)
     notes.append(
-        f"The SLO cannot see a wait for the decode pool, so that design is also held to {guard}, "
-        f"{_E2E_MARGIN:g} times the shared fleet's."
+        f"No SLO covers the wait for the decode pool, so the disaggregated design must also meet {guard}, "
+        f"which is {_E2E_MARGIN:g} times the shared fleet's p99 E2E."
     )
     return replace(design, slos=(guard,))
 
@@ -203,31 +213,30 @@ def _peak_s(plan: Plan) -> tuple[float, float]:
 
 
 def _answer(found: Replay | None, formula: int, tried: list[Replay], lost: LostReplica | None) -> str:
-    if unjudged := next((each for each in tried if each.verdict == "inconclusive"), None):
-        return f"The simulated replay cannot verify the fleet: {unjudged.reasons[0]}"
+    if inconclusive := next((each for each in tried if each.verdict == "inconclusive"), None):
+        return f"The simulated replay cannot verify the fleet: {inconclusive.reasons[0]}"
     if found is None:
         last = tried[-1]
         failures = f"; {last.failed:,} failed ({last.failure.rstrip('.')})" if last.failure else ""
         return (
-            f"No fleet of up to {last.replicas:,} meets the SLO in the simulated replay: "
+            f"No fleet of up to {replicas_text(last.replicas)} meets the SLO in the simulated replay: "
             f"with that many, {last.reasons[0].rstrip('.')}{failures}."
         )
-    need = "1 replica meets" if found.replicas == 1 else f"{found.replicas:,} replicas are the fewest that meet"
-    beside = "as the formula says" if found.replicas == formula else f"where the formula says {formula:,}"
-    answer = f"In the simulated replay {need} the SLO, {beside}"
+    beside = "as the formula does" if found.replicas == formula else f"where the formula gives {formula:,}"
+    answer = f"With no spare and no growth, the simulated replay needs {replicas_text(found.replicas)}, {beside}"
     if lost is None:
         return f"{answer}."
     if lost.replicas is None:
-        return f"{answer}; no fleet of up to {lost.tried[-1].replicas:,} does if one is lost at the peak."
+        return f"{answer}. If one is lost at the peak, no fleet of up to {lost.tried[-1].replicas:,} meets the SLO."
     if lost.replicas == found.replicas:
-        return f"{answer}, even if one is lost at the peak."
-    return f"{answer}; it takes {lost.replicas:,} if one is lost at the peak."
+        return f"{answer}. That is enough even if one is lost at the peak."
+    return f"{answer}. If one is lost at the peak, it takes {lost.replicas:,}."
 
 
 def _rise_s(plan: Plan, start_s: float) -> float:
     """The start of the busy stretch that this moment lies in, so that the loss lasts through all of it."""
     step_s = min(10.0, plan.duration_s / 20) or 1.0
     counts, at = np.bincount((plan.column("due_s") / step_s).astype(np.int64)), int(start_s / step_s)
-    height, usual = counts[at : at + 6].max(initial=0), np.median(counts)
-    quiet = np.flatnonzero(counts[:at] <= (height + usual) / 2)
-    return min(start_s, step_s * float(quiet[-1] + 1)) if len(quiet) and height > 1.5 * usual else start_s
+    height, median = counts[at : at + 6].max(initial=0), np.median(counts)
+    quiet = np.flatnonzero(counts[:at] <= (height + median) / 2)
+    return min(start_s, step_s * float(quiet[-1] + 1)) if len(quiet) and height > 1.5 * median else start_s

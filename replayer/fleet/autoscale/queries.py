@@ -4,8 +4,8 @@ from typing import Any
 
 from replayer.core.slo import parse_slo
 from replayer.core.units import format_duration, format_number
-from replayer.fleet.autoscale import BREACH_WINDOWS, SYNC_S, WINDOW_S, Policy, Signal, Watch
-from replayer.fleet.metric_names import METRIC_NAMES
+from replayer.fleet.autoscale.metric_names import METRIC_NAMES
+from replayer.fleet.autoscale.policy import BREACH_WINDOWS, SYNC_S, WINDOW_S, Policy, Signal, SloAlerts
 
 SIGNALS: dict[Signal, str] = {
     "ongoing": "Ongoing requests",
@@ -72,7 +72,7 @@ def _prewarm_query(policy: Policy) -> str:
     return " or ".join([*floors, "vector(0)"])
 
 
-def _miss_share(policy: Policy, watch: Watch, window_s: int) -> str:
+def _miss_share(policy: Policy, watch: SloAlerts, window_s: int) -> str:
     names = METRIC_NAMES[policy.dialect]
     if watch.edge_s is None:
         failed = _rate(policy, names.failed, window_s)

@@ -1,4 +1,4 @@
-"""A pool of simulated replicas, the choice among them, and what is refused at the door."""
+"""A pool of simulated replicas, the choice among them, and admission control."""
 
 import math
 from array import array
@@ -7,7 +7,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from replayer.core.tables import Plan
-from replayer.fleet.layout import Admission, Router
+from replayer.fleet.options import Router
+from replayer.fleet.simulation.layout import Admission
 from replayer.simulator.engine import Engine, Request
 
 QUOTA_BURST_S = 10  # a tenant may save up this much of its quota
@@ -16,9 +17,7 @@ _SLACK, _SLACK_REQUESTS = 1.25, 2  # how much busier than the idlest a replica m
 
 
 @dataclass(slots=True, eq=False)
-class Member:
-    """One replica."""
-
+class FleetReplica:
     number: int
     pool: "Pool"
     engine: Engine
@@ -26,33 +25,35 @@ class Member:
     ready_s: float
     gone_s: float = math.inf
     wake_s: float = math.inf  # when its engine must next be stepped
-    seat: int = -1  # its place in the pool, while it takes requests
-    held: int = 0  # open requests
+    index: int = -1  # its place in the pool, while it takes requests
+    open_requests: int = 0
     spans: "array[float]" = field(default_factory=lambda: array("d"))
 
 
 class Pool:
     def __init__(self, router: Router, slots: int) -> None:
-        self.ready: list[Member] = []
-        self.starting: list[Member] = []
-        self.loads: list[int] = []  # `held` of each that is ready, as a list since that is searched much faster
+        self.ready: list[FleetReplica] = []
+        self.starting: list[FleetReplica] = []
+        self.loads: list[
+            int
+        ] = []  # `open_requests` of each that is ready, as a list since that is searched much faster
         self.queue: OrderedDict[Request, None] = OrderedDict()  # those that no replica can take yet
         self._router, self._turn = router, -1
         self._slots = slots if router == "central-queue" else math.inf
-        self._homes: OrderedDict[Hashable, Member] = OrderedDict()
+        self._owners: OrderedDict[Hashable, FleetReplica] = OrderedDict()
 
-    def join(self, member: Member) -> None:
-        member.seat = len(self.ready)
-        self.ready.append(member)
-        self.loads.append(member.held)
+    def join(self, replica: FleetReplica) -> None:
+        replica.index = len(self.ready)
+        self.ready.append(replica)
+        self.loads.append(replica.open_requests)
 
-    def leave(self, member: Member) -> None:
-        del self.ready[member.seat], self.loads[member.seat]
-        member.seat = -1
-        for seat, other in enumerate(self.ready):
-            other.seat = seat
+    def leave(self, replica: FleetReplica) -> None:
+        del self.ready[replica.index], self.loads[replica.index]
+        replica.index = -1
+        for index, other in enumerate(self.ready):
+            other.index = index
 
-    def choose(self, request: Request) -> Member | None:
+    def choose(self, request: Request) -> FleetReplica | None:
         loads = self.loads
         if not loads:
             return None
@@ -64,27 +65,27 @@ class Pool:
         idlest = self.ready[loads.index(least)]
         return self._by_prefix(request, idlest) if request.path and self._router == "prefix-aware" else idlest
 
-    def waiting_at(self, member: Member | None) -> float:
+    def waiting_at(self, replica: FleetReplica | None) -> float:
         """Those ahead of a new request: at its replica, or for each replica if the router must hold it."""
-        if member:
-            return member.engine.waiting + len(member.engine.incoming)
+        if replica:
+            return replica.engine.waiting + len(replica.engine.incoming)
         return len(self.queue) / max(len(self.ready), 1)
 
-    def _by_prefix(self, request: Request, idlest: Member) -> Member:
+    def _by_prefix(self, request: Request, idlest: FleetReplica) -> FleetReplica:
         """The replica that was last sent the longest part of this prompt, unless it is too busy."""
-        homes = self._homes
-        home = next((homes[key] for key, _ in reversed(request.path) if key in homes), idlest)
-        if home.seat < 0 or home.held > idlest.held * _SLACK + _SLACK_REQUESTS:
-            home = idlest
+        owners = self._owners
+        owner = next((owners[key] for key, _ in reversed(request.path) if key in owners), idlest)
+        if owner.index < 0 or owner.open_requests > idlest.open_requests * _SLACK + _SLACK_REQUESTS:
+            owner = idlest
         for key, _ in request.path:
-            homes[key] = home
-            homes.move_to_end(key)
-        while len(homes) > _KNOWN_PREFIXES:
-            homes.popitem(last=False)
-        return home
+            owners[key] = owner
+            owners.move_to_end(key)
+        while len(owners) > _KNOWN_PREFIXES:
+            owners.popitem(last=False)
+        return owner
 
 
-class Door:
+class AdmissionControl:
     """Token caps, and a token bucket for each tenant that has a quota."""
 
     def __init__(self, plan: Plan, admission: Admission) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import yaml
 
 from replayer.core.units import DAY_S
-from replayer.fleet.autoscale import SYNC_S, WINDOW_S, Policy
-from replayer.fleet.hpa import STEP_PODS
-from replayer.fleet.policy_queries import number, recorded, rule_groups, scaling_query
+from replayer.fleet.autoscale.hpa import STEP_PODS
+from replayer.fleet.autoscale.policy import SYNC_S, WINDOW_S, Policy
+from replayer.fleet.autoscale.queries import number, recorded, rule_groups, scaling_query
 
-Document = dict[str, Any]
+Config = dict[str, Any]
 
 
 class _Dumper(yaml.SafeDumper):
@@ -21,7 +21,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
-    """Go reads y, 1e3 and 0o7 as a flag and numbers, which PyYAML would leave bare."""
+    """Go reads y, 1e3 and 0o7 as a flag and numbers, which PyYAML would leave unquoted."""
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, None if re.match("[a-zA-Z].", text) else "'")
 
 
@@ -57,23 +57,25 @@ def policy_files(policy: Policy) -> dict[str, bytes]:
     }
 
 
-def _resource(policy: Policy, version: str, kind: str, spec: Document) -> Document:
+def _resource(policy: Policy, version: str, kind: str, spec: Config) -> Config:
     target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": policy.deployment}
     metadata = {"name": policy.deployment, "namespace": policy.namespace}
     return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": {"scaleTargetRef": target} | spec}
 
 
-def _behavior(policy: Policy) -> Document:
-    whole = {"type": "Percent", "value": 100, "periodSeconds": SYNC_S}
-    pods = {"type": "Pods", "value": STEP_PODS, "periodSeconds": SYNC_S}
+def _behavior(policy: Policy) -> Config:
+    by_percent = {"type": "Percent", "value": 100, "periodSeconds": SYNC_S}
+    by_pods = {"type": "Pods", "value": STEP_PODS, "periodSeconds": SYNC_S}
     return {
-        "scaleUp": {"stabilizationWindowSeconds": 0, "selectPolicy": "Max", "policies": [whole, pods]},
-        "scaleDown": {"stabilizationWindowSeconds": policy.cool_down_s, "policies": [whole]},
+        "scaleUp": {"stabilizationWindowSeconds": 0, "selectPolicy": "Max", "policies": [by_percent, by_pods]},
+        "scaleDown": {"stabilizationWindowSeconds": policy.cool_down_s, "policies": [by_percent]},
     }
 
 
-def _hpa(policy: Policy) -> Document:
-    targets = [*policy.targets.items(), *[("prewarm", 1)] * bool(policy.prewarm)]
+def _hpa(policy: Policy) -> Config:
+    targets: list[tuple[str, float]] = [*policy.targets.items()]
+    if policy.prewarm:
+        targets.append(("prewarm", 1))
     metrics = [
         {
             "type": "External",
@@ -93,8 +95,8 @@ def _cron(at_s: int, period_s: int) -> str:
     return f"{when.minute} {when.hour} * * {'*' if period_s == DAY_S else when.isoweekday() % 7}"
 
 
-def _keda(policy: Policy) -> Document:
-    triggers: list[Document] = [
+def _keda(policy: Policy) -> Config:
+    triggers: list[Config] = [
         {
             "type": "prometheus",
             "name": signal.replace("_", "-"),
@@ -130,7 +132,7 @@ def _keda(policy: Policy) -> Document:
     return _resource(policy, "keda.sh/v1alpha1", "ScaledObject", spec)
 
 
-def _ray(policy: Policy) -> Document:
+def _ray(policy: Policy) -> Config:
     ongoing = policy.targets["ongoing"]
     working = max(policy.max_replicas - policy.reserve, 1) / policy.max_replicas
     deployment = {

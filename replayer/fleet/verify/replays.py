@@ -2,24 +2,21 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from replayer.analysis.flow import backlog_growing
 from replayer.analysis.groups import MOST_GROUPS, OTHERS
-from replayer.analysis.judge import judge
 from replayer.analysis.results import Check, Verdict
-from replayer.analysis.samples import Columns, count_gaps, distribution, tidy
+from replayer.analysis.samples import distribution, tidy
 from replayer.core.records import Record
 from replayer.core.slo import Slo
 from replayer.core.tables import Flags, Floats, Ints, Outcome, Plan
-from replayer.fleet.layout import Fleet
-from replayer.fleet.simulate import simulate
+from replayer.fleet.simulation.layout import Fleet
+from replayer.fleet.simulation.simulate import simulate
 from replayer.simulator.hardware import EngineConfig
 
-BEHIND = "the backlog kept growing."
 _STRIDE = 0.15  # of the first step away from a guess
 
 
@@ -35,6 +32,7 @@ class Replay(Record, frozen=True, kw_only=True):
     pools: tuple[int, ...]
     verdict: Verdict
     reasons: list[str]
+    backlog_growing: bool = False  # whether that alone made it fail
     checks: list[Check]
     attainment: float | None  # the share of requests that met every bound
     worst_s: float | None  # the start of the stretch, as long as the peak, that had the most misses
@@ -53,10 +51,7 @@ class Replay(Record, frozen=True, kw_only=True):
 
 def replay(plan: Plan, config: EngineConfig, fleet: Fleet, slos: Sequence[Slo], peak_s: tuple[float, float]) -> Replay:
     simulation = simulate(plan, config, fleet)
-    run, itl_bounds_s = simulation.run, [slo.bound_s for slo in slos if slo.metric == "itl"]
-    # Going through every gap is most of the time that judging takes.
-    columns = Columns(run if itl_bounds_s else replace(run, gaps=tuple), run.rows["measured"].to_numpy(bool))
-    judgement = judge(columns, count_gaps(columns, itl_bounds_s), slos)
+    columns, judgement = simulation.judged(slos)
     # A fleet that is falling behind passes only because the demand ends, or because no SLO looks at the wait.
     behind = judgement.verdict == "pass" and backlog_growing(columns)
     ok, rejected = columns.ok, columns.ended_as(Outcome.REJECTED)
@@ -70,17 +65,20 @@ def replay(plan: Plan, config: EngineConfig, fleet: Fleet, slos: Sequence[Slo], 
             name=name, requests=int(its.sum()), rejected=int(rejected[its].sum()), attainment=attainment(its)
         )
 
-    codes, names = largest(columns.rows["tenant"], MOST_GROUPS)
+    codes, names = largest_groups(columns.rows["tenant"], MOST_GROUPS)
     ttft, tpot, e2e = (distribution(columns.measured(metric)[ok]).p99 for metric in ("ttft", "tpot", "e2e"))
     open_s = columns["end_s"].clip(*peak_s) - columns.due_s.clip(*peak_s)
     missed_s, length_s = columns.due_s[~judgement.good & ~columns.cancelled], peak_s[1] - peak_s[0]
     worst_s = densest_s(missed_s, length_s) if len(missed_s) else peak_s[0]
-    shares = ok.any() and "shared_tokens" in columns.rows
+    hit_rate = None
+    if ok.any() and "shared_tokens" in columns.rows:
+        hit_rate = tidy(columns["cached_tokens"][ok].sum() / columns["input_tokens"][ok].sum())
     return Replay(
         replicas=sum(fleet.replicas),
         pools=fleet.replicas,
         verdict="fail" if behind else judgement.verdict,
-        reasons=[BEHIND] if behind else judgement.reasons,
+        reasons=["the backlog kept growing."] if behind else judgement.reasons,
+        backlog_growing=behind,
         checks=judgement.checks,
         attainment=attainment(np.ones_like(ok)),
         worst_s=round(worst_s, 3) if len(missed_s) else None,
@@ -93,9 +91,7 @@ def replay(plan: Plan, config: EngineConfig, fleet: Fleet, slos: Sequence[Slo], 
         rejected=int(rejected.sum()),
         interrupted=simulation.interrupted,
         failure=next(iter(columns.rows["error"].mode()), None),
-        prefix_hit_rate=tidy(columns["cached_tokens"][ok].sum() / columns["input_tokens"][ok].sum())
-        if shares
-        else None,
+        prefix_hit_rate=hit_rate,
         tenants=[tenant(name, codes == code) for code, name in enumerate(names)],
     )
 
@@ -105,7 +101,7 @@ def densest_s(times_s: Floats, length_s: float) -> float:
     return float(times_s[np.argmax(np.searchsorted(times_s, times_s + length_s) - np.arange(len(times_s)))])
 
 
-def largest(labels: "pd.Series[str]", most: int) -> tuple[Ints, list[str]]:
+def largest_groups(labels: "pd.Series[str]", most: int) -> tuple[Ints, list[str]]:
     """Each row's group, and the groups' names from the largest. Past `most`, the smallest are taken together."""
     values = pd.Categorical(labels)
     sizes = np.bincount(values.codes, minlength=len(values.categories))
@@ -116,7 +112,7 @@ def largest(labels: "pd.Series[str]", most: int) -> tuple[Ints, list[str]]:
     return np.argsort(order).clip(max=most - 1)[values.codes], names
 
 
-def smallest(passes: Callable[[int], bool], guess: int, least: int, most: int) -> int | None:
+def smallest_passing(passes: Callable[[int], bool], guess: int, least: int, most: int) -> int | None:
     """The least count that passes where the one below it fails, in few calls. None if `most` fails."""
     failed, passed = least - 1, None
     count, stride = min(max(guess, least), most), _STRIDE
@@ -137,7 +133,7 @@ def smallest(passes: Callable[[int], bool], guess: int, least: int, most: int) -
     return passed
 
 
-def split(total: int, weights: Mapping[str, float]) -> tuple[int, ...]:
+def split_replicas(total: int, weights: Mapping[str, float]) -> tuple[int, ...]:
     """One for each pool, and each further replica to the pool with the most work for each that it has."""
     work, counts = list(weights.values()), [1] * len(weights)
     for _ in range(total - len(counts)):

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from replayer.core.units import format_duration
-from replayer.fleet.replays import BEHIND, Replay
-from replayer.fleet.verify import Alternative, LostReplica, Verification
+from replayer.fleet.verify.replays import Replay
+from replayer.fleet.verify.search import Alternative, LostReplica, Verification
 from replayer.report.document import Table
 from replayer.report.wording import labelled, latency, percent
 
-_FIGURES = ("Met", "At worst", "p99 TTFT", "p99 TPOT", "p99 E2E", "Failed")
+_FIGURES = ("Within SLO", "At worst", "p99 TTFT", "p99 TPOT", "p99 E2E", "Failed")
 
 
 def verification_tables(verification: Verification) -> list[Table]:
@@ -25,7 +25,7 @@ def _table(title: str, columns: Sequence[str], rows: list[list[str]], note: str,
 
 
 def _verdict(replay: Replay) -> str:
-    return "fail (backlog)" if BEHIND in replay.reasons else replay.verdict
+    return "fail (backlog)" if replay.backlog_growing else replay.verdict
 
 
 def _figures(replay: Replay) -> list[str]:
@@ -40,18 +40,21 @@ def _sizes(found: Verification) -> Table:
 
     start_s, end_s = found.peak_s
     note = (
-        f"Each row replays all {found.requests:,} requests behind a {found.router} router, and is judged on all of "
-        f"them by {', '.join(found.slo)}. Met is the share within every bound, and At worst that share in the "
-        f"{format_duration(end_s - start_s)} with the most misses. Latencies are of successes."
+        f"{found.answer} Each row replays all {found.requests:,} requests behind a {found.router} router, and is "
+        f'judged by {", ".join(found.slo)}. "At worst" is the share within the SLO in the '
+        f"{format_duration(end_s - start_s)} with the most misses. Latencies are of successful requests."
     )
     rows = [[name(each.replicas), _verdict(each), *_figures(each)] for each in found.tried]
-    return _table(
-        "Verified by replay", ["Replicas", "Verdict", *_FIGURES], rows, " ".join([note, *found.notes]), (0, 1)
-    )
+    columns = ["Replicas", "Verdict", *_FIGURES]
+    return _table("Test of the formula by replay", columns, rows, " ".join([note, *found.notes]), (0, 1))
 
 
 def _loss(lost: LostReplica) -> Table:
-    back = "stays away" if lost.replaced_after_s is None else f"is back after {format_duration(lost.replaced_after_s)}"
+    back = (
+        "is not replaced"
+        if lost.replaced_after_s is None
+        else f"is back after {format_duration(lost.replaced_after_s)}"
+    )
     fate = "resume on other replicas" if lost.retried else "fail, unless their clients retry"
     note = (
         f"The busiest replica stops {format_duration(lost.at_s)} in, as the peak begins, and {back}. Its open requests "
@@ -69,7 +72,8 @@ def _alternatives(alternatives: list[Alternative]) -> Table:
     for each in alternatives:
         seen = each.replay
         rows.append([each.name, f"{each.replicas:,}" if each.replicas else "none", *_figures(seen)])
-        rows[-1] += [percent(seen.prefix_hit_rate)] * hits
+        if hits:
+            rows[-1].append(percent(seen.prefix_hit_rate))
         if len(seen.pools) > 1:
             pools = " + ".join(f"{count:,} ({name})" for name, count in zip(each.pool_names, seen.pools, strict=True))
             notes.append(f"{each.name.capitalize()}: {pools}.")
@@ -77,20 +81,20 @@ def _alternatives(alternatives: list[Alternative]) -> Table:
             notes.append(f"No size tried meets the SLO with {each.name}; its figures are for {seen.replicas:,}.")
     if any(len(each.pool_names) > 1 for each in alternatives):
         notes.append("Pools are sized one at a time, so another split may need fewer.")
-    columns = ["Design", "Needs", *_FIGURES, *["Cache hits"] * hits]
-    return _table("Replicas that each design needs", columns, rows, " ".join(notes), (0,))
+    columns = ["Design", "Replicas", *_FIGURES, *(["Cache hits"] if hits else [])]
+    return _table("Replicas that each design needs, with no spare and no growth", columns, rows, " ".join(notes), (0,))
 
 
 def _short(alternatives: list[Alternative]) -> Table:
     rows = [[each.name, f"{each.short.replicas:,}", *_figures(each.short)] for each in alternatives if each.short]
-    note = "A refused request is a miss. Limits can still keep the others fast."
-    return _table("Admission control, one replica short", ["Design", "Replicas", *_FIGURES], rows, note, (0,))
+    note = "A refused request counts as a miss, but a limit can keep the other requests fast."
+    return _table("Admission control, with one replica too few", ["Design", "Replicas", *_FIGURES], rows, note, (0,))
 
 
 def _tenants(alternatives: list[Alternative]) -> Table:
     rows = [
         [
-            f"{each.name}, on {seen.replicas:,}" * (not i),
+            f"{each.name}, on {seen.replicas:,}" if i == 0 else "",
             t.name,
             f"{t.requests:,}",
             percent(t.attainment),
@@ -102,4 +106,4 @@ def _tenants(alternatives: list[Alternative]) -> Table:
         for i, t in enumerate(seen.tenants)
     ]
     note = "The SLO is judged over all tenants together. Add @NAME to an SLO to hold one tenant to it."
-    return _table("Attainment by tenant", ["Design", "Tenant", "Requests", "Met", "Refused"], rows, note, (0, 1))
+    return _table("Attainment by tenant", ["Design", "Tenant", "Requests", "Within SLO", "Refused"], rows, note, (0, 1))

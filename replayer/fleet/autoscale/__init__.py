@@ -1,0 +1,1 @@
+"""A scaling policy: derived from the plan, written as configuration, and replayed."""

@@ -1,0 +1,1 @@
+"""A fleet of simulated replicas behind a router, in virtual time."""
