@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 from replayer.core.errors import InputError, refuse_unused
@@ -14,7 +13,7 @@ from replayer.traces import Reading, read_trace
 from replayer.traces.prometheus.api import connect
 from replayer.traces.prometheus.history import read_history
 from replayer.traces.prometheus.period import parse_period
-from replayer.traces.sources import Sources, listed
+from replayer.traces.sources import Sources
 from replayer.traffic.options import LOAD_TRACE, PROMETHEUS, PrometheusOptions
 
 
@@ -26,7 +25,7 @@ def load_trace(trace: Sources, **options: Any) -> Trace:
 
 def reading_keys(given: Given) -> dict[str, Any]:
     """How to read a trace, as the keys of a scenario's client."""
-    return {each.field: value for each in READING if (value := given.value(each))}
+    return {each.field: value for each in READING if (value := given.value(each)) not in (None, False, {})}
 
 
 def query_history(query: PrometheusOptions) -> History:
@@ -44,8 +43,3 @@ def check_one_source(given: Given, *, has_file: bool, shared: Collection[str] = 
         raise InputError("Give either a file or --prometheus URL.")
     others, owner = (PROMETHEUS, "--prometheus") if has_file else (READING, "files")
     refuse_unused((each.name for each in others if given.get(each.name) and each.name not in shared), f"is for {owner}")
-
-
-def listed_if_given(sources: Sources | None) -> list[str | Path]:
-    """A DataFrame has no truth value, and an argument that was left out may be None or empty."""
-    return [] if sources is None or (isinstance(sources, list | tuple) and not sources) else listed(sources)

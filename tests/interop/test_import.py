@@ -162,6 +162,7 @@ def test_a_load_is_alike_or_the_difference_is_named(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.slow
 def test_import_replay_and_gate(tmp_path):
     done = command(
         "import",

@@ -120,6 +120,18 @@ def test_the_page_for_a_new_tenant_says_resize_or_hold(onboarding, tmp_path, cha
         ({"since": "March"}, "not a date"),
         ({"step": "30d"}, "Choose another --step"),
         ({"capacity_rps": 3}, "only with --since"),
+        ({"since": "2026-03-22", "capacity_rps": 0}, "--capacity-rps"),
+        ({"since": "2026-03-22", "replicas": 0}, "--replicas"),
+        ({"since": "2026-03-22", "peak_window": "0"}, "--peak-window must be above zero"),
+        ({"since": "2026-03-22", "watch": "w.json"}, "only one"),
+        ({"watch": "w.json", "method": "taylor"}, "cannot be used with --watch"),
+        ({"watch": "w.json", "shift": 0}, "--shift must be above zero"),
+        ({"watch": "no/folder/w.json"}, "no such folder"),
+        ({"method": "online"}, "cannot be used without --watch"),
+        ({"seed": -1}, "--seed"),
+        ({"long_prompt": 0}, "--long-prompt"),
+        ({"step": "0"}, "--step must be above zero"),
+        ({"confidense": 0.9}, "Did you mean 'confidence'"),
     ],
 )
 def test_a_mistake_names_its_cause(onboarding, options, cause):

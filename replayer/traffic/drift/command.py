@@ -22,13 +22,13 @@ from replayer.results.store import check_format, replacing
 from replayer.runners.listener import Listener
 from replayer.traces import Reading, read_series, read_text, read_trace
 from replayer.traces.cells import MissingColumnsError
-from replayer.traces.sources import Sources, one_download, public_name
+from replayer.traces.sources import Sources, is_given, listed, one_download, public_name
 from replayer.traffic.drift import watch
 from replayer.traffic.drift.binned import VALUES, Binned, bin_history, bin_trace
 from replayer.traffic.drift.changes import Method, Segmentation, find_changes, step_of
 from replayer.traffic.drift.result import DriftResult, WatchStatus, changes_answer, since_answer, watch_answer
 from replayer.traffic.drift.since import FleetCapacity, before_and_after
-from replayer.traffic.inputs import check_one_source, listed_if_given, query_history, reading_keys
+from replayer.traffic.inputs import check_one_source, query_history, reading_keys
 from replayer.traffic.options import DRIFT, PrometheusOptions, SeriesOptions, ShiftOptions, SinceOptions, WatchOptions
 
 
@@ -53,7 +53,7 @@ def drift(
     if state:  # new points are counted as the earlier ones were
         figure = replace(figure, long_prompt=figure.long_prompt or state.long_prompt)
         query = replace(query, step=query.step or (f"{state.step_s:f}s" if state.step_s else None))
-    files = listed_if_given(file)
+    files = listed(file) if is_given(file) else []
     check_one_source(given, has_file=bool(files), shared=["step"])
     data = _load(files, figure, Reading(**reading_keys(given)), query, comparing=bool(period.since))
     folder = choose_folder(out, "drift", Path(data.source).stem) if out or period.since else None

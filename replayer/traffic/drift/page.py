@@ -15,6 +15,7 @@ _METHODS = {
     "taylor": "The points look independent, so the confidence comes from shuffling them (Taylor's method).",
     "dependent": "The confidence allows for correlation between neighbouring points.",
 }
+_SIMULATED = "The capacity behind this decision is simulated: it comes from a model of a server."
 _CYCLES = {DAY_S: "The daily cycle", WEEK_S: "The daily and weekly cycle"}
 
 
@@ -25,8 +26,8 @@ def describe_drift(result: DriftResult) -> Document:
         subject=result.source,
         answer=result.answer,
         exit_code=1 if result.watch and result.watch.alarms else 0,
-        simulated=result.simulated,
-        caveat="The capacity behind this decision comes from a model of a server. The traffic is as recorded.",
+        # Not `simulated`, which would label the tables of recorded traffic too.
+        warnings=[_SIMULATED] if result.simulated else [],
         figures=_figures(since) if since else [],
         blocks=[
             Chart(f"{result.value} against time", partial(_chart, *plotted)) if plotted else None,

@@ -18,8 +18,8 @@ from replayer.results.folder import choose_folder, free_name
 from replayer.runners.listener import Listener
 from replayer.traces import Reading, read_lengths, read_trace, write_footprints
 from replayer.traces.cells import MissingColumnsError
-from replayer.traces.sources import Sources, public_name
-from replayer.traffic.inputs import check_one_source, listed_if_given, query_history, reading_keys
+from replayer.traces.sources import Sources, is_given, listed, public_name
+from replayer.traffic.inputs import check_one_source, query_history, reading_keys
 from replayer.traffic.options import PROFILE, ProfileOptions, PrometheusOptions
 from replayer.traffic.profile import scenarios
 from replayer.traffic.profile.build import Scope, profile_history, profile_trace
@@ -51,7 +51,7 @@ def profile(
         None if own.window is None else parse_window(own.window, "--window"),
         () if own.events is None else read_events(Path(own.events), given.get("date_order")),
     )
-    sources = listed_if_given(trace)
+    sources = listed(trace) if is_given(trace) else []
     folder = choose_folder(out, "profile", Path(public_name(sources[0])).stem if sources else "prometheus")
     prepare_charts()
     traffic = _load(sources, given)
