@@ -11,9 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.diagnosis import client
 from benchmarks.publish import publish, table
-from benchmarks.simulated import SimulatedStepRunner
 from replayer.capacity import conclusion, limit
 from replayer.capacity.budget import budget_s, reserve_s
 from replayer.capacity.find import search_manifest
@@ -38,6 +36,8 @@ from replayer.runners.virtual import play_virtual
 from replayer.simulator.hardware import configure
 from replayer.workload.policy import TokenLimits
 from replayer.workload.validate import validate
+from tests.support.bottlenecks import client
+from tests.support.simulated import SimulatedStepRunner
 
 SPEED_NOISE = 0.015
 JITTER_S = 0.002

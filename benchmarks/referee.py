@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.metronome import metronome, seen
 from replayer.core.tables import Ints
+from tests.support.metronome import metronome, seen
 
 _BLOCK_TOKENS = 512
 

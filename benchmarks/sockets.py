@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import replayer
-from benchmarks.calibration import Case, true_rps
-from benchmarks.metronome import metronome
 from benchmarks.publish import publish, table
-from benchmarks.queues import equal_servers
-from benchmarks.servers import llama_server
 from replayer.core.units import format_duration, format_number as number
+from tests.support.metronome import metronome
+from tests.support.queues import equal_servers
+from tests.support.searches import Case, true_rps
+from tests.support.servers import llama_server
 
 
 def _scenario(folder: Path, **client: Any) -> Path:

@@ -1,50 +1,19 @@
 """The load generators to compare. Each peer is installed from its own package, outside our environment."""
 
 import json
-import subprocess
 import sys
-import zipfile
 from pathlib import Path
 from typing import Any
 
 from benchmarks.referee import Tool
+from tests.support.environments import CACHE, TORCH, VLLM, environment, vllm_rs
 
-CACHE = Path(__file__).parents[1] / ".cache"
-VLLM, AIPERF, GUIDELLM = "0.35.0", "0.13.0", "0.8.1"
-TORCH = "torch==2.13.0"  # installed first, or a package that needs it pulls in a CUDA build
+AIPERF, GUIDELLM = "0.13.0", "0.8.1"
 _TOKENIZER = "openai-community/gpt2"
 
 
 def _read(path: Path) -> Any:
     return json.loads(path.read_text())
-
-
-def _pip(python: Path | str, *words: object) -> None:
-    subprocess.run([python, "-m", "pip", "--quiet", *map(str, words)], check=True)
-
-
-def environment(name: str, *requirements: str) -> Path:
-    """The bin folder of an environment that has these packages, installed one after another."""
-    folder = CACHE / name
-    if not (folder / "installed").exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        for requirement in requirements:
-            _pip(folder / "bin/python", "install", requirement)
-        (folder / "installed").touch()
-    return folder / "bin"
-
-
-def vllm_rs() -> Path:
-    """vLLM's wheel needs CUDA, but the Rust program inside it runs alone."""
-    binary = CACHE / f"vllm-rs-{VLLM}"
-    if not binary.exists():
-        _pip(sys.executable, "download", "--no-deps", "--dest", CACHE, f"vllm=={VLLM}")
-        wheel = next(CACHE.glob(f"vllm-{VLLM}*.whl"))
-        with zipfile.ZipFile(wheel) as archive:
-            binary.write_bytes(archive.read("vllm/vllm-rs"))
-        binary.chmod(0o755)
-        wheel.unlink()
-    return binary
 
 
 def saved_tokenizer() -> Path:

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import replayer
-from benchmarks.diagnosis import bottlenecks, client, named, scenario
 from replayer.analysis.summary import analyse
 from replayer.core.slo import parse_slos
 from replayer.results.store import load_run
 from tests.queues import made_run
+from tests.support.bottlenecks import bottlenecks, client, named, scenario
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.calibration import CASES, Case, engine, search, slowed, true_rps
-from benchmarks.queues import equal_servers, exponential_server, straight_line
+from tests.support.queues import equal_servers, exponential_server, straight_line
+from tests.support.searches import CASES, Case, engine, search, slowed, true_rps
 
 
 def holds(found, truth_rps, within):

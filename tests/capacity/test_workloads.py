@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 
-from benchmarks.simulated import SimulatedStepRunner
 from replayer.capacity import conclusion, limit
 from replayer.capacity.budget import effort_within
 from replayer.capacity.loads import Loads
@@ -14,6 +13,7 @@ from replayer.capacity.twin import EngineTwin
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
 from replayer.workload.validate import validate
+from tests.support.simulated import SimulatedStepRunner
 
 pytestmark = pytest.mark.slow
 

@@ -7,11 +7,11 @@ import pytest
 from pytest import approx
 
 import replayer
-from benchmarks.metronome import metronome, seen
 from replayer.compare.comparable import workload_mismatch
 from replayer.replay.restate import flattened
 from replayer.traces.peers.record import failure
 from tests.helpers import command
+from tests.support.metronome import metronome, seen
 
 FILES = Path(__file__).with_name("files")
 CASES = [

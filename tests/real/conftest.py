@@ -1,8 +1,8 @@
 import httpx
 import pytest
 
-from benchmarks.servers import TOKENIZER, llama_server, vllm_render_server
 from tests.scripted import TEMPLATE_TOKENS, Scripted, answer
+from tests.support.servers import TOKENIZER, llama_server, vllm_render_server
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ from pathlib import Path
 from string import Template
 from tempfile import TemporaryDirectory
 
-from benchmarks.tools import CACHE
+from tests.support.environments import CACHE
 
 ROOT = CACHE.parent
 BASE, LAYERS = CACHE / "image/base", CACHE / "image/layers"

@@ -6,7 +6,7 @@ import subprocess
 
 import yaml
 
-from benchmarks.tools import CACHE
+from tests.support.environments import CACHE
 
 DOCKER = CACHE.parent / "docker"
 DASHBOARD = json.loads((DOCKER / "grafana/dashboards/replayer.json").read_text())

@@ -11,9 +11,9 @@ import httpx
 import pytest
 import yaml
 
-from benchmarks.servers import free_port, serving
 from tests.helpers import command
 from tests.real.deployed import DASHBOARD, DOCKER, services
+from tests.support.servers import free_port, serving
 
 pytestmark = pytest.mark.real
 

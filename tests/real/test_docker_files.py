@@ -11,10 +11,10 @@ import pytest
 import typer.main
 import yaml
 
-from benchmarks.tools import environment
 from replayer.cli import app
 from tests.real.checkers import EACH
 from tests.real.deployed import DASHBOARD, DOCKER, MANIFESTS, compose, pods, services
+from tests.support.environments import environment
 
 pytestmark = pytest.mark.real
 

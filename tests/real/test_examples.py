@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.tools import CACHE
+from tests.support.environments import CACHE
 
 pytestmark = pytest.mark.real
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 import replayer
-from benchmarks.tools import CACHE, environment
 from tests.imitation import imitating
+from tests.support.environments import CACHE, environment
 from tests.terminal import check_completion
 
 pytestmark = pytest.mark.real

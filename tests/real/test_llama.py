@@ -6,8 +6,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import replayer
-from benchmarks.servers import TOKENIZER
 from tests.helpers import write_trace
+from tests.support.servers import TOKENIZER
 
 pytestmark = pytest.mark.real
 

@@ -5,10 +5,10 @@ import pytest
 from transformers import AutoTokenizer
 
 import replayer
-from benchmarks.servers import TOKENIZER, transformers_server
 from replayer.client.tokenizer import local_counting
 from replayer.workload.prompts import Prompts
 from tests.helpers import common_start, write_trace
+from tests.support.servers import TOKENIZER, transformers_server
 
 pytestmark = pytest.mark.real
 

@@ -13,11 +13,11 @@ import pytest
 from scipy.stats import lognorm
 
 import replayer
-from benchmarks.prometheus import backfilled
 from replayer.core.errors import InputError
 from replayer.traffic.profile.synthesis import synthesised_scenario
 from tests.helpers import command
 from tests.inputs import load_history
+from tests.support.prometheus import backfilled
 
 pytestmark = pytest.mark.real
 

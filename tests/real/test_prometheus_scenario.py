@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import yaml
 
-from benchmarks.prometheus import backfilled, exported, generated, planned
 from replayer.traffic.profile.synthesis import synthesised_scenario
 from tests.inputs import load_history
 from tests.real.test_prometheus import START
+from tests.support.prometheus import backfilled, exported, generated, planned
 
 pytestmark = pytest.mark.real
 

@@ -6,10 +6,10 @@ import subprocess
 import pytest
 import yaml
 
-from benchmarks.tools import environment
 from replayer.fleet.autoscale.files import policy_files
 from tests.policies import MEASURED, history, office, policy_for
 from tests.real.checkers import EACH
+from tests.support.environments import environment
 
 pytestmark = pytest.mark.real
 

@@ -9,9 +9,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import replayer
-from benchmarks.servers import TIMED_VLLM, timed_vllm_server
-from benchmarks.timed_vllm import CASES
 from tests.helpers import command, write_trace
+from tests.support.servers import TIMED_VLLM, timed_vllm_server
+from tests.support.timed_vllm import CASES
 
 pytestmark = pytest.mark.real
 

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from benchmarks.metronome import metronome, seen
 from tests.helpers import command, write_trace
+from tests.support.metronome import metronome, seen
 
 DISTRIBUTION = {"p50", "p90", "p95", "p99", "mean", "max"}
 

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 import replayer
-from benchmarks.drift import WEEK, traffic
 from replayer.core.history import Series
 from replayer.traffic.drift.changes import find_changes
 from tests.helpers import command
+from tests.support.series import WEEK, traffic
 
 
 def test_the_trade_deficit_changed_in_june_and_november(public_traces):

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.tools import CACHE, TORCH, environment, vllm_rs
+from tests.support.environments import CACHE, TORCH, environment, vllm_rs
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_BESIDE = Path(__file__).parents[2] / "shared"
+_BESIDE = Path(__file__).parents[3] / "shared"
 TIMED_VLLM = Path(os.environ.get("REPLAYER_TIMED_VLLM", _BESIDE / "timed-vllm"))
 TRACES = Path(os.environ.get("REPLAYER_TRACES", _BESIDE / "traces"))
 

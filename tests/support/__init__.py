@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: real servers, servers whose true figures are known, and seeded traffic."""
