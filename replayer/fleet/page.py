@@ -3,18 +3,19 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from replayer.core.units import format_duration, format_number
+from replayer.core.units import format_duration, format_number, four_digits
 from replayer.fleet.assumptions import Assumption
 from replayer.fleet.autoscale.files import policy_files
 from replayer.fleet.autoscale.page import policy_tables
 from replayer.fleet.cost import MONTH_H, Cost
 from replayer.fleet.result import SizeCheckResult, SizeResult
-from replayer.fleet.sizing import POWER, replicas_text
+from replayer.fleet.sizing import REQUEST_RATE, replicas_text
 from replayer.fleet.verify.page import verification_tables
 from replayer.report.document import EXIT_CODES, Block, Bullets, Chart, Document, Figure, Only, Spec, Table
 from replayer.report.wording import money, percent
 
 _CAVEAT = "The capacity behind this plan comes from a model of a server. Measure real hardware before you buy."
+_BURST = "A burst is the busiest 10 s, less any burst that the capacity already allows for. A queue may absorb it."
 
 
 def describe_plan(plan: SizeResult) -> Document:
@@ -81,7 +82,7 @@ def _figures(plan: SizeResult) -> list[Figure]:
             "Replicas", f"{plan.replicas:,}", remark=f"Including {plan.spare:,} spare" if plan.spare else "No spare"
         ),
         Figure("Peak", format_number(sizing.planned.rate_rps), "requests/s", growth),
-        Figure("Load on each replica", format_number(supply.watermark_rps), "requests/s", share),
+        Figure("Target load per replica", format_number(supply.watermark_rps), "requests/s", share),
         Figure("Monthly cost", monthly, remark="" if plan.cost else "Add --price"),
     ]
 
@@ -103,7 +104,7 @@ def _derivation(plan: SizeResult) -> Table:
     measured = f"Measured over {format_duration(supply.window_s)}" if supply.window_s else "As given"
     rows += [
         ["Capacity of a replica", _rps(supply.capacity_rps), measured],
-        ["Load on each replica", _rps(supply.watermark_rps), f"{percent(supply.utilization)} of that capacity"],
+        ["Target load per replica", _rps(supply.watermark_rps), f"{percent(supply.utilization)} of that capacity"],
         ["Replicas", f"{plan.replicas:,}", planned.arithmetic],
     ]
     note = "Replicas = ceil(peak / (capacity x utilization)) + spare."
@@ -122,14 +123,14 @@ def _sensitivity(plan: SizeResult) -> Table:
         rows.append(["The demand does not grow", change(peak.replicas), peak.arithmetic])
     if plan.demand.burst_rps:
         burst = sizing.cases[-1]
-        rows.append(["Even a short burst must not queue", change(burst.replicas), burst.arithmetic])
+        rows.append(["It is sized for a short burst", change(burst.replicas), burst.arithmetic])
     if (counts := sizing.planned.replicas_range) and (interval := supply.capacity_interval_rps):
         ends = f"The capacity may be {format_number(interval[0])} to {_rps(interval[1])}"
         rows.append(["The capacity is at an end of its interval", change(*counts), ends])
     for spare, name in enumerate(("There is no spare (N)", "There is 1 spare (N+1)", "There are 2 spares (N+2)")):
         if spare != plan.spare:
             rows.append([name, change(sizing.planned.working + spare), f"--spare {spare}"])
-    note = "A burst is the busiest 10 s." if plan.demand.burst_rps and plan.demand.duration_s else ""
+    note = _BURST if plan.demand.burst_rps and plan.demand.duration_s else ""
     return Table("What would change it", ["If", "Change in replicas", "From"], rows, (0, 2), note)
 
 
@@ -150,25 +151,20 @@ def _thresholds(plan: SizeResult) -> Table:
     return Table(
         "When one more replica is needed",
         ["Replicas, with the spare", *(f"{n:,} (the plan)" if n == plan.replicas else f"{n:,}" for n in peaks_rps)],
-        [["Highest peak, requests/s", *map(format_number, peaks_rps.values())]],
+        [["Highest peak, requests/s", *(f"{four_digits(rate_rps):,.10g}" for rate_rps in peaks_rps.values())]],
         note=f"At this growth, the demand outgrows the plan on {ends}." if ends else "",
     )
 
 
 def _cross_checks(plan: SizeResult) -> Table:
-    sizing = plan.sizing
-    rows = [
-        [
-            check.name[0].upper() + check.name[1:],
-            "-" if check.replicas is None else f"{check.replicas:,}",
-            check.arithmetic,
-        ]
-        for check in sizing.cross_checks
-    ]
+    sizing, rows = plan.sizing, []
+    for check in sizing.cross_checks:
+        rows.append([check.name[0].upper() + check.name[1:], format_number(check.replicas), check.arithmetic])
     note = (
-        f"Each row counts the replicas in another way, without the spare; {POWER} gives the most that are allowed. "
-        f"The request rate needs {sizing.planned.working:,}, and the tightest constraint is {sizing.binding}."
+        "Each row counts the replicas in another way, without the spare; power gives the most that are allowed. "
+        f"The request rate needs {sizing.planned.working:,}"
     )
+    note += ", and no check disagrees." if sizing.binding == REQUEST_RATE else f", but the limit is {sizing.binding}."
     return Table("Cross-checks", ["Method", "Replicas", "From"], rows, (0, 2), note)
 
 

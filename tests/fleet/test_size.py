@@ -116,6 +116,7 @@ def test_a_trace_and_its_profile_give_one_plan_with_each_region(size, tmp_path, 
     assert "=1+1" in next(tmp_path.glob("plan-*/report.html")).read_text()
 
 
+@pytest.mark.slow
 def test_a_measured_capacity_sets_the_window_and_warns_of_another_mix(size, tmp_path):
     steady = write_trace(tmp_path / "steady.jsonl", [(100 * i, 100, 10) for i in range(600)])
     found = replayer.capacity(steady, virtual=True, simulator={"max_num_seqs": 1}, label="price=2", out=tmp_path / "c")
@@ -172,6 +173,7 @@ def test_a_bad_input_is_named(size, options, cause):
         size(**{"peak_rps": 20, "capacity_rps": 3} | options)
 
 
+@pytest.mark.slow
 def test_a_spike_that_the_capacity_never_met_is_not_averaged_away(size, tmp_path):
     steady = write_trace(tmp_path / "steady.jsonl", [(100 * i, 100, 10) for i in range(9000)])
     replayer.capacity(steady, virtual=True, simulator={"max_num_seqs": 1}, out=tmp_path / "c")
@@ -181,6 +183,7 @@ def test_a_spike_that_the_capacity_never_met_is_not_averaged_away(size, tmp_path
     )
 
 
+@pytest.mark.slow
 def test_a_traces_peaks_count_once_however_the_demand_is_given(size, tmp_path):
     # Half an hour, in which five minutes have four times the rate.
     times_ms = np.cumsum([25 if 6000 <= i < 18_000 else 100 for i in range(27_000)])
