@@ -85,7 +85,7 @@ class Slot(NamedTuple):
     inside: str = ""  # a path within an object
 
 
-class Header(NamedTuple):
+class CsvHeader(NamedTuple):
     names: list[str]
     delimiter: str
     line: int
@@ -98,7 +98,7 @@ def split_line(line: str, delimiter: str) -> list[str]:
     return []
 
 
-def find_header(lines: Iterable[str], count_missing: Callable[[list[str]], int]) -> Header:
+def find_header(lines: Iterable[str], count_missing: Callable[[list[str]], int]) -> CsvHeader:
     """The first line and delimiter that give all the wanted names, or else the nearest miss.
 
     It goes by names, since titles and decimal commas mislead a sniffer that counts delimiters.
@@ -106,11 +106,11 @@ def find_header(lines: Iterable[str], count_missing: Callable[[list[str]], int])
     misses = []
     for number, line in enumerate(lines, 1):
         for delimiter in DELIMITERS if line.strip() else ():
-            header = Header(split_line(line, delimiter), delimiter, number)
+            header = CsvHeader(split_line(line, delimiter), delimiter, number)
             if not (missing := count_missing(header.names)):
                 return header
             misses.append(((missing, len(header.names) <= 1), header))
-    return min(misses, key=itemgetter(0))[1] if misses else Header([], ",", 0)
+    return min(misses, key=itemgetter(0))[1] if misses else CsvHeader([], ",", 0)
 
 
 class Picker(ABC):
@@ -126,7 +126,7 @@ class Picker(ABC):
     def fits(self, names: Iterable[str]) -> bool:
         return not self.count_missing(list(names))
 
-    def header(self, lines: Iterable[str]) -> Header:
+    def header(self, lines: Iterable[str]) -> CsvHeader:
         return find_header(lines, self.count_missing)
 
     def late_keys(self, names: Sequence[str]) -> Mapping[Slot, str]:

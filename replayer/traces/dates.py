@@ -71,8 +71,8 @@ def _from_parts(column: Column, order: str | None, coarse: bool) -> tuple[Ints, 
 
 def _days(column: Column, dates: pa.ChunkedArray, stated: str | None) -> tuple[Ints, str | None]:
     """Days from 1970. Where day and month could be swapped, the order is the stated one or the only one that fits."""
-    codes, distinct = pd.factorize(dates.to_pandas())
-    texts = pd.Series(distinct, dtype=object)
+    coded = dates.dictionary_encode().unify_dictionaries().combine_chunks()
+    codes, texts = np.asarray(coded.indices), pd.Series(coded.dictionary.to_pylist(), dtype=object)
     numeric = texts.str.replace(r"[-.]", "/", regex=True)
     in_words = _parsed(texts.where(texts.str.fullmatch(_IN_WORDS)), "mixed")
     clear = np.fmax(in_words, _parsed(numeric, "%Y/%m/%d"))
@@ -104,7 +104,7 @@ def _days(column: Column, dates: pa.ChunkedArray, stated: str | None) -> tuple[I
 def _parsed(texts: "pd.Series[Any]", form: str) -> Floats:
     """Days from 1970, or NaN. Whatever the format, pandas would take `now` and `today`."""
     moments = pd.to_datetime(texts.mask(texts.isin(("now", "today"))), format=form, errors="coerce")
-    return (moments.to_numpy("datetime64[D]") - np.datetime64(0, "D")) / np.timedelta64(1, "D")
+    return np.asarray((moments.to_numpy("datetime64[D]") - np.datetime64(0, "D")) / np.timedelta64(1, "D"))
 
 
 def _offset_min(zone: str) -> int:

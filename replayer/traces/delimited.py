@@ -17,7 +17,7 @@ import pyarrow.csv
 
 from replayer.core.errors import InputError
 from replayer.core.tables import Ints
-from replayer.traces.cells import HEADER_WITHIN_LINES, Column, Header, Picker, RawTable, RowOrigin, Skipped, shown
+from replayer.traces.cells import HEADER_WITHIN_LINES, Column, CsvHeader, Picker, RawTable, RowOrigin, Skipped, shown
 from replayer.traces.roles import key
 from replayer.traces.sources import Source
 from replayer.traces.text import BLOCK_CHARS, blocks, count_line_ends
@@ -29,7 +29,7 @@ _PADDING = '\ufeff" \t'  # an export that was joined to another keeps its byte-o
 class _Headings:
     """The header and the titles above it, which come again wherever one export was joined to another."""
 
-    def __init__(self, header: Header, wanted: Iterable[str], titles: list[str], source: Source) -> None:
+    def __init__(self, header: CsvHeader, wanted: Iterable[str], titles: list[str], source: Source) -> None:
         self._keys, self._wanted, self._source = list(map(key, header.names)), set(map(key, wanted)), source
         self._titles, self._title_lines = set(map(_letters, titles)) - {""}, len(titles)
         # Columns that go by their number have no header to repeat.
@@ -91,7 +91,7 @@ def read_delimited(file: TextIO, source: Source, picker: Picker, skipped: Skippe
     return RawTable(header.names, {slot: Column(wanted[slot], table[at], origin) for slot, at in places.items()}, notes)
 
 
-def _parse_by_arrow(block: str, header: Header, schema: pa.Schema, headings: _Headings) -> pa.Table | None:
+def _parse_by_arrow(block: str, header: CsvHeader, schema: pa.Schema, headings: _Headings) -> pa.Table | None:
     """The block's rows, if each line is exactly one row."""
     data = block.encode() if block[-1] in "\r\n" else f"{block}\n".encode()
     if b'"' in data and f'{header.delimiter} "'.encode() in data:
@@ -120,7 +120,7 @@ def _parse_by_arrow(block: str, header: Header, schema: pa.Schema, headings: _He
 def _parse_by_row(
     block: str,
     rest: TextIO,
-    header: Header,
+    header: CsvHeader,
     schema: pa.Schema,
     headings: _Headings,
     lines_before: int,

@@ -14,7 +14,7 @@ from replayer.core.tables import Floats
 from replayer.traces.cells import (
     BadRows,
     Column,
-    Header,
+    CsvHeader,
     MissingColumnsError,
     Picker,
     Skipped,
@@ -55,7 +55,7 @@ class _SeriesColumns(Picker):
     def count_missing(self, names: Sequence[str]) -> int:
         return int(key(self.value) not in map(key, names) if self.value else not names)
 
-    def header(self, lines: Iterable[str]) -> Header:
+    def header(self, lines: Iterable[str]) -> CsvHeader:
         """The last line of words before the numbers begin. With none, columns go by their place, from 1."""
         delimiter, rows = _split(list(lines))
         width = _width(rows)
@@ -63,7 +63,7 @@ class _SeriesColumns(Picker):
         named = [n for n in full if self.value and not self.value.isdecimal() and self.fits(rows[n - 1])]
         data = [n for n in full if _has_number(rows[n - 1])]
         if not data and not named:
-            return Header([], delimiter, 0)
+            return CsvHeader([], delimiter, 0)
         worded = [n for n in full if n not in data and not any(re.search(_NOT_A_NAME, cell) for cell in rows[n - 1])]
         # A line that names a time is the header, even below a title with numbers or above a row of units.
         timed = [n for n in worded if all(rows[n - 1][1:]) and any(key(c) in _TIMES for c in rows[n - 1] if key(c))]
@@ -73,8 +73,8 @@ class _SeriesColumns(Picker):
             # Where exports were joined, the first of their headers is the one to start from.
             keys = [set(map(key, row)) for row in rows[: above[-1]]]
             line = next(n for n, each in enumerate(keys, 1) if each == keys[-1] or len(each & keys[-1] - {""}) > 1)
-            return Header(rows[line - 1], delimiter, line)
-        return Header([str(place + 1) for place in range(width)], delimiter, full[0] - 1)
+            return CsvHeader(rows[line - 1], delimiter, line)
+        return CsvHeader([str(place + 1) for place in range(width)], delimiter, full[0] - 1)
 
     def pick(self, names: Sequence[str], source: Source) -> dict[Slot, str]:
         for name, flag in ((self.value, "--value"), (self.time, "--column time=")):

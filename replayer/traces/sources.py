@@ -23,7 +23,7 @@ from replayer.core.errors import InputError
 from replayer.core.tables import Trace
 from replayer.core.text import printable
 
-InMemory: TypeAlias = pd.DataFrame | pd.Series | Trace  # type: ignore[type-arg]  # Series is generic only in the stubs
+InMemory: TypeAlias = pd.DataFrame | pd.Series | Trace
 Sources = str | Path | InMemory | Sequence[str | Path | pd.DataFrame]
 MAX_SPOOL_BYTES = 16 * 2**30
 _TABLES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".pq", ".xlsx", ".log"}

@@ -14,7 +14,6 @@ from typing import Any, TextIO
 
 import numpy as np
 import pyarrow as pa
-from charset_normalizer import from_bytes
 
 from replayer.core.errors import InputError
 from replayer.traces.sources import Source
@@ -174,6 +173,8 @@ def _encoding(file: io.BufferedIOBase, path: Path | Source) -> str:
             raise InputError(f"{path} is {kind}.")
     if not head.startswith((codecs.BOM_LE, codecs.BOM_BE)) and not _is_binary(head):
         return _utf8_or_cp1252(file, path)
+    from charset_normalizer import from_bytes
+
     # It is UTF-16, UTF-32 or binary. The sample ends at a zero byte, so as not to split a character.
     sample = head[: head.rfind(b"\0") // 2 * 2 + 2] or head
     match = from_bytes(sample, cp_isolation=_UNICODE, threshold=math.inf).best()  # tables fail its test for prose

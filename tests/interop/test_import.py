@@ -96,7 +96,7 @@ def test_an_older_vllm_file_has_no_start_times(tmp_path):
     result = replayer.import_result(changed(tmp_path, "vllm.json", **older), out=tmp_path / "open")
     assert result.e2e_ms.p99 == approx(written("vllm.json")["p99_e2el_ms"], abs=0.01)
     assert result.offered_rps == approx(10, rel=0.04)
-    assert any("made up" in note for note in result.manifest.notes)
+    assert any("start times. They are estimated" in note for note in result.manifest.notes)
     closed = replayer.import_result(changed(tmp_path, "vllm-closed.json", **older), out=tmp_path / "closed")
     assert closed.throughput_rps == approx(written("vllm-closed.json")["request_throughput"], rel=0.1)
 
