@@ -72,7 +72,8 @@ def check_assumptions(
         least_rps = (fresh.mean_rps or 0) * fresh.duration_s / planned.window_s
         most_rps = next(each.most for each in assumed if each.name == "peak_rps") or 0
         figures["peak_rps"] = fresh.peak_rps if least_rps > most_rps or fresh.counted_ratio > 1 else None
-    for each in assumed:
+    for stored in assumed:
+        each = replace(stored, title=_TITLES.get(stored.name, stored.title))  # an older plan has other words
         if (measured := figures.get(each.name)) is None:
             found.append(replace(each, verdict="not measured"))
         else:

@@ -62,7 +62,7 @@ def demand_chart(plan: SizeResult, width_px: int) -> alt.VConcatChart:
         remarks.append(f"Rates are divided by {demand.counted_ratio:.2f} for the bursts that the capacity allows for.")
     if steps > 1:
         remarks.append(f"The peak is a mean over {window}, so shorter bursts can pass the dashed lines.")
-        if plan.supply.whole:
+        if plan.supply.whole and demand.counted_ratio == 1:
             remarks.append("The capacity already allows for the bursts of the workload that it was measured on.")
     title = labelled("The demand that the plan is sized for", simulated=plan.simulated)
     return alt.VConcatChart(

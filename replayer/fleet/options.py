@@ -24,6 +24,10 @@ Router = Literal["round-robin", "least-loaded", "prefix-aware", "central-queue"]
 Pools = Literal["tenant", "length", "hybrid-tenant", "hybrid-length"]
 
 
+def _duration(name: str, help_text: str, parse: Parser = parse_duration) -> Meta:
+    return option("DURATION", help_text, name=name, parse=parse)
+
+
 def _duration_up_to(longest_s: float, limit: str) -> Parser:
     def parse(text: str, flag: str) -> float:
         if (seconds := parse_duration(text, flag)) > longest_s:
@@ -103,21 +107,19 @@ class SizeSettings(Settings, frozen=True, kw_only=True):
     output_tokens: Annotated[Amount | None, option("N", "The mean length of an answer.")] = None
     peak_window_s: Annotated[
         float | None,
-        option(
-            "DURATION",
+        _duration(
+            "peak_window",
             "The peak is the highest mean rate over this long. Default: as long as the measured workload, or 5m.",
-            name="peak_window",
-            parse=_peak_window,
+            _peak_window,
         ),
     ] = None
     growth: Annotated[float, option("SHARE", "How much the demand grows in a month, such as 5%.", parse=_growth)] = 0
     lead_time_s: Annotated[
         float,
-        option(
-            "DURATION",
+        _duration(
+            "lead_time",
             "How long it takes to get more hardware; the plan covers that much growth. Default: 90d.",
-            name="lead_time",
-            parse=_duration_up_to(120 * MONTH_S, "it can be ten years at most"),
+            _duration_up_to(120 * MONTH_S, "it can be ten years at most"),
         ),
     ] = 3 * MONTH_S
 
@@ -131,11 +133,8 @@ class SizeSettings(Settings, frozen=True, kw_only=True):
     ] = 1
     mean_e2e_s: Annotated[
         float | None,
-        option(
-            "DURATION",
-            "The mean time that a request takes, for Little's law. Default: as measured.",
-            name="mean_e2e",
-            parse=positive_duration,
+        _duration(
+            "mean_e2e", "The mean time that a request takes, for Little's law. Default: as measured.", positive_duration
         ),
     ] = None
     slots: Annotated[Count | None, option("N", "The most requests that a replica serves at once.")] = None
@@ -189,10 +188,9 @@ class VerifySettings(Settings, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=0.001, le=1e6)],
         option("GBIT/S", "The speed of a KV transfer between those pools. Default: 100."),
     ] = 100
-    transfer_latency_s: Annotated[
-        float,
-        option("DURATION", "Added to each KV transfer. Default: 5ms.", name="transfer_latency", parse=parse_duration),
-    ] = 0.005
+    transfer_latency_s: Annotated[float, _duration("transfer_latency", "Added to each KV transfer. Default: 5ms.")] = (
+        0.005
+    )
     kv_token_bytes: Annotated[
         Annotated[int, Meta(gt=0, le=2**30)] | None,
         option("N", "The bytes of KV cache to transfer for each token. Default: the simulated model's."),
@@ -217,17 +215,11 @@ class VerifySettings(Settings, frozen=True, kw_only=True):
         Literal["fail", "retry"], option("fail|retry", "What happens to a lost replica's open requests. Default: fail.")
     ] = "fail"
     replace_after_s: Annotated[
-        float | None,
-        option(
-            "DURATION", "When the lost replica is back. Default: never.", name="replace_after", parse=parse_duration
-        ),
+        float | None, _duration("replace_after", "When the lost replica is back. Default: never.")
     ] = None
     no_lost_replica: Annotated[bool, option(None, "Do not replay the loss of a replica.")] = False
     timeout_s: Annotated[
-        float,
-        option(
-            "DURATION", "The time for each replayed request. Default: 10m.", name="timeout", parse=positive_duration
-        ),
+        float, _duration("timeout", "The time for each replayed request. Default: 10m.", positive_duration)
     ] = 600.0
     search_limit: Annotated[
         Annotated[int, Meta(gt=0, le=MOST_REPLAYED)] | None,
@@ -240,20 +232,18 @@ class AutoscaleSettings(Settings, frozen=True, kw_only=True):
 
     cold_start_s: Annotated[
         float | None,
-        option(
-            "DURATION",
+        _duration(
+            "cold_start",
             "The time from asking for a replica until it serves. Default: as measured, or 5m.",
-            name="cold_start",
-            parse=_duration_up_to(DAY_S, "no autoscaler can make up for a start of over a day"),
+            _duration_up_to(DAY_S, "no autoscaler can make up for a start of over a day"),
         ),
     ] = None
     cool_down_s: Annotated[
         float | None,
-        option(
-            "DURATION",
+        _duration(
+            "cool_down",
             "How long load must stay low before replicas are removed. Default: 10m to 30m.",
-            name="cool_down",
-            parse=_duration_up_to(HOUR_S, "Kubernetes allows an hour at most, and 10m to 30m is usual"),
+            _duration_up_to(HOUR_S, "Kubernetes allows an hour at most, and 10m to 30m is usual"),
         ),
     ] = None
     warm_pool: Annotated[

@@ -67,7 +67,7 @@ def test_a_share_is_a_percentage_or_below_one(trace, call):
         (lambda trace: replayer.capacity(trace, virtual=True, effort="x"), "--effort: unknown value"),
         (lambda trace: replayer.run(replayer.load_trace(trace)), "not by a Trace"),
         (lambda trace: replayer.compare(["a", "b"]), "not by a list"),
-        (lambda trace: replayer.size(replayer.size(**PLAIN), peak_rps=1), "not by a SizeResult"),
+        (lambda trace: replayer.size(replayer.size(**PLAIN), peak_rps=1), "holds a report, but no rows"),
         (lambda trace: replayer.size(**PLAIN, out=trace / "plan"), "Cannot start a result"),
         (lambda trace: replayer.drift(trace, out=trace / "drift"), "Cannot start a result"),
     ],

@@ -45,6 +45,7 @@ def test_a_step_down_is_followed_after_the_cool_down():
     assert sum(moment.replicas for moment in found.timeline) / len(found.timeline) == pytest.approx(5, abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_step_up_misses_until_new_replicas_have_started(charts):
     step = [1.0] * 20 + [4.0] * 40
     found = replayed(step, 1, cold_start="5m", warm_pool=0)
