@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -20,7 +21,9 @@ def saved(tmp_path_factory):
 
 
 def test_costs_follow_from_capacity_and_price(saved, tmp_path, charts):
-    result = json.loads(command("compare", saved / "two", saved / "one", "--out", tmp_path / "o", "--json").stdout)
+    flags = "--currency", "eur", "--out", tmp_path / "o", "--json"
+    result = json.loads(command("compare", saved / "two", saved / "one", *flags).stdout)
+    assert result["currency"] == "EUR" and "EUR per million tokens" in result["answer"]
     one, two = result["candidates"]
     rate = json.loads((saved / "two" / "result.json").read_text())["capacity_rps"]
     assert (result["winner"], result["basis"], one["name"], two["capacity_rps"]) == ("one", "price", "one", rate)
@@ -85,3 +88,34 @@ def test_a_run_that_turned_work_away_is_not_the_quickest(tmp_path):
     for name, simulator in ("all", {"gpu": "a100"}), ("few", {"max_num_seqs": 1, "max_num_queued_reqs": 1}):
         replayer.run(trace, virtual=True, simulator=simulator, out=tmp_path / name)
     assert replayer.compare(tmp_path / "few", tmp_path / "all", out=tmp_path / "out").winner == "all"
+
+
+def test_results_in_memory_are_ranked_without_their_rows(tmp_path):
+    trace = write_trace(tmp_path / "t.jsonl", [(100 * i, 90, 10) for i in range(100)])
+    found = [
+        replayer.capacity(trace, label={"price": price}, rates=[5, 5000], out=tmp_path / name, **SEARCH)
+        for name, price in (("cheap", 1), ("dear", 5000))
+    ]
+    for result in found:
+        shutil.rmtree(result.folder / "steps")
+    ranking = replayer.compare(*found, out=tmp_path / "out")
+    assert (ranking.winner, ranking.folder) == ("cheap", tmp_path / "out")
+    assert ranking.candidates[0].capacity_rps == found[0].capacity_rps
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"vary": "gpu=a100"}, "two values or more"),
+        ({"vary": {"gpu": "a100"}}, "two values or more"),
+        ({"vary": "gpuu=a100,h100"}, "Did you mean 'gpu"),
+        ({"vary": "gpu=a100,h100", "url": "server.invalid"}, "cannot change a server at a URL"),
+        ({"vary": "gpu=a100,h100", "currency": "euro"}, "--currency"),
+        ({}, "nothing to compare"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_search(tmp_path, options, cause):
+    trace = write_trace(tmp_path / "t.jsonl", [(100 * i, 90, 10) for i in range(10)])
+    with pytest.raises(replayer.InputError, match=cause):
+        replayer.compare(trace, out=tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()

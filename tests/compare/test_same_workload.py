@@ -107,3 +107,12 @@ def test_such_a_search_is_no_rate_to_size_by(by_input, tmp_path):
     replayer.export(search, out=tmp_path / "r.prom")
     text = (tmp_path / "r.prom").read_text()
     assert "capacity_requests_per_second" not in text and 'axis="input"' in text
+
+
+def test_a_search_of_format_1_that_replayed_the_whole_workload_is_not_mixed_with_one_of_stretches(tmp_path):
+    stretches, whole = (shutil.copytree(STORED / "capacity", tmp_path / name) for name in ("stretches", "whole"))
+    manifest = json.loads((whole / "manifest.json").read_text())
+    manifest["scenario"]["search"]["whole"] = True
+    (whole / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(replayer.InputError, match="--whole"):
+        replayer.compare(stretches, whole, out=tmp_path / "out")

@@ -12,6 +12,7 @@ import replayer
 from replayer.analysis.summary import analyse
 from replayer.gate.shifts import Transform, unpaired
 from replayer.gate.statistics import P99_MS, StepRows
+from replayer.replay.reread import open_result
 from tests.helpers import command
 from tests.queues import made_run
 from tests.scripted import Scripted, answer, delta, sse, usage
@@ -175,3 +176,18 @@ def test_searches_with_no_load_in_common_are_not_extrapolated(saved, gate):
     sides = [saved(f"grid-{rates[0]}", replayer.capacity, rates=rates) for rates in ([12, 16], [2, 4])]
     result, verdicts = gate(*sides)
     assert result.verdict == "inconclusive" and {"ttft", "itl"} <= verdicts["inconclusive"]
+
+
+def test_results_in_memory_are_not_analysed_again(saved, gate, monkeypatch):
+    paths = saved("run"), saved("run-slow", simulator={"gpu": "a100"})
+    results, expected = list(map(open_result, paths)), gate(*paths)[0]
+    monkeypatch.setattr("replayer.replay.reread.reread", None)
+    result = gate(*results)[0]
+    assert (result.checks, result.baseline.name) == (expected.checks, str(paths[0]))
+    assert result.answer in repr(result) and (result.folder / "junit.xml").exists()
+
+
+@pytest.mark.parametrize("option", [{"rate": 5}, {"candidate_model": "new"}])
+def test_what_only_live_servers_use_is_refused(saved, gate, option):
+    with pytest.raises(replayer.InputError, match="only for a gate with --workload"):
+        gate(saved("run"), saved("run"), **option)

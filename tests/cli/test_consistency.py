@@ -55,7 +55,7 @@ def test_a_share_is_a_percentage_or_below_one(trace, call):
 
 
 @pytest.mark.parametrize(
-    ("call", "said"),
+    ("call", "cause"),
     [
         (lambda trace: replayer.drift(trace, query="up"), "--query is for --prometheus"),
         (lambda trace: replayer.drift(trace, shift="5%"), "--shift works only with --watch"),
@@ -65,15 +65,15 @@ def test_a_share_is_a_percentage_or_below_one(trace, call):
         (lambda trace: replayer.size(**PLAIN, price=2, spot_share="10%"), "--spot-share is for --price-spot"),
         (lambda trace: replayer.run(trace, virtual=True, api="chatt"), "--api: .* Did you mean 'chat'"),
         (lambda trace: replayer.capacity(trace, virtual=True, effort="x"), "--effort: unknown value"),
-        (lambda trace: replayer.run(replayer.load_trace(trace)), "not by a Trace"),
-        (lambda trace: replayer.compare(["a", "b"]), "not by a list"),
+        (lambda trace: replayer.run({trace}, virtual=True), "not a set"),
+        (lambda trace: replayer.compare(["a", "b"]), "not a list"),
         (lambda trace: replayer.size(replayer.size(**PLAIN), peak_rps=1), "holds a report, but no rows"),
         (lambda trace: replayer.size(**PLAIN, out=trace / "plan"), "Cannot start a result"),
         (lambda trace: replayer.drift(trace, out=trace / "drift"), "Cannot start a result"),
     ],
 )
-def test_what_would_be_ignored_or_lost_is_refused(trace, call, said):
-    with pytest.raises(replayer.InputError, match=said):
+def test_what_would_be_ignored_or_lost_is_refused(trace, call, cause):
+    with pytest.raises(replayer.InputError, match=cause):
         call(trace)
 
 
