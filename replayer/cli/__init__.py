@@ -1,4 +1,4 @@
-"""The command line. Each command parses, calls the API, prints and exits; heavy imports wait until then."""
+"""The command line. Each command is built from its declaration, and heavy imports wait until it is called."""
 
 import os
 import sys
@@ -23,32 +23,12 @@ from replayer.replay.options import REPORT, RUN, STRESS
 from replayer.traffic.options import COMPOSE, DRIFT, FIT, INIT, PROFILE
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-COMMANDS: tuple[Command | str, ...] = (
-    CAPACITY,
-    RUN,
-    STRESS,
-    COMPOSE,
-    PROFILE,
-    DRIFT,
-    # -
-    GATE,
-    COMPARE,
-    # -
-    SIZE,
-    # -
-    INIT,
-    FIT,
-    REPORT,
-    IMPORT,
-    EXPORT,
-    CALIBRATE,
-    SERVE,
+COMMANDS = (
+    *(CAPACITY, RUN, STRESS, COMPOSE, PROFILE, DRIFT, GATE, COMPARE, SIZE),
+    *(INIT, FIT, REPORT, IMPORT, EXPORT, CALIBRATE, SERVE),
 )
-for each in COMMANDS:
-    if isinstance(each, Command):
-        app.command(each.name, cls=HelpLayout, help=each.help)(callback(each))
-    else:
-        app.command(each.removesuffix("_result"), cls=HelpLayout)(getattr(import_module(f"{__name__}.{each}"), each))
+for command in COMMANDS:
+    app.command(command.name, cls=HelpLayout, help=command.help)(callback(command))
 
 
 def _print_version(context: typer.Context, asked: bool) -> None:

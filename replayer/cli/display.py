@@ -3,10 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable, Sequence
 from pathlib import Path
-
-from msgspec import Struct
 
 from replayer.analysis.results import Check, Step
 from replayer.core.records import Progress, Result
@@ -83,28 +80,24 @@ class Display(Listener):
         print(url, flush=True)
         self.note(f"A simulated replica is serving at {url}. Ctrl-C stops it.")
 
-    def conclude(self, result: Struct, show: Callable[[], None], *, as_json: bool, remarks: Sequence[str] = ()) -> None:
-        """`show` prints the result for people. With JSON on stdout, they get only the `remarks`."""
-        self._line("")
-        if as_json:
-            sys.stdout.buffer.write(result_json(result))
-            sys.stdout.flush()
-            for text in remarks:
-                self.note(text)
-        else:
-            show()
-        if self.folder:
-            page = self.folder / "report.html"
-            self.note(f"Saved in {self.folder}.{f' Open {page} for the charts.' * page.exists()}")
-
     def show(self, result: Result, *, as_json: bool, is_new: bool) -> int:
         """Gives the exit code. Reading an interrupted result again is no interruption."""
         from replayer.report.terminal import print_document, standard_output
 
         document = describe(result)
-        labelled = (each for each in document.shown("text") if isinstance(each, Bullets) and each.label)
-        remarks = [*(item for each in labelled for item in each.items), *document.warnings, document.answer]
-        self.conclude(result, lambda: print_document(document, standard_output()), as_json=as_json, remarks=remarks)
+        self._line("")
+        if as_json:
+            sys.stdout.buffer.write(result_json(result))
+            sys.stdout.flush()
+            labelled = (each for each in document.shown("text") if isinstance(each, Bullets) and each.label)
+            for text in (*(item for each in labelled for item in each.items), *document.warnings, document.answer):
+                self.note(text)
+        else:
+            print_document(document, standard_output())
+        if self.folder:
+            page = self.folder / "report.html"
+            advice = f" Open {page} for the charts." if page.exists() else ""
+            self.note(f"Saved in {self.folder}.{advice}")
         if document.closing:
             self.note(document.closing)
         return 3 if document.exit_code == INTERRUPTED and not is_new else document.exit_code

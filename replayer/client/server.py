@@ -124,11 +124,11 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
             counting = _calibrated(
                 counting, lambda text: send(api, text.encode()).prompt_tokens, identity.context_tokens
             )
-            if "history" in plan.rows and api.has_chat_template and "usage" in counting.method:
+            if "history" in plan.rows and api.has_chat_template and counting.from_usage:
                 counting = _with_turns(counting, api, lambda text: send(api, text).prompt_tokens)
         else:
             notes.append(f"A trial request failed ({link.scrub(first.error or '')}). The run goes ahead.")
-    if "usage" not in counting.method:
+    if not counting.from_usage:
         notes.append("The server reports no usable prompt_tokens, so prompt lengths could not be checked in advance.")
     if not profile.length_pins:
         notes.append("This server has no way to force an output length, so answers may be shorter than planned.")
@@ -306,5 +306,5 @@ def _calibrated(
     if 1 < tokens_per_word < 1.1:  # a few odd words: worth finding, to be exact
         even = single_token_words(lambda text: usage(text) or 0, words, most_calls=40)
         if len(even) >= FEWEST_WORDS and (exact := usage(" ".join(even[:_TRIAL_WORDS]))):
-            return TokenCounting(even, exact - _TRIAL_WORDS, 1, method)
-    return TokenCounting(words, short - _TRIAL_WORDS * tokens_per_word, tokens_per_word, method)
+            return TokenCounting(even, exact - _TRIAL_WORDS, 1, method, from_usage=True)
+    return TokenCounting(words, short - _TRIAL_WORDS * tokens_per_word, tokens_per_word, method, from_usage=True)

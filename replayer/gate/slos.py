@@ -13,7 +13,7 @@ from replayer.gate.verdicts import CheckVerdict, GateCheck
 _MOST_TENANTS = 50
 
 
-class _Misses(NamedTuple):
+class _MissCounts(NamedTuple):
     missed: int = 0
     samples: int = 0
     dispersion: float = 1  # their variance, over that of independent misses
@@ -31,10 +31,10 @@ def slo_checks(
         baseline, candidate = (_misses(runs, slo, slos) for runs in servers)
         # A single tenant's check would only repeat that of all requests.
         for tenant in list(candidate)[: 1 + _MOST_TENANTS] if len(candidate) > 2 else [None]:
-            yield _check(slo, tenant, baseline.get(tenant, _Misses()), candidate[tenant], tolerance, searched)
+            yield _check(slo, tenant, baseline.get(tenant, _MissCounts()), candidate[tenant], tolerance, searched)
 
 
-def _misses(runs: Sequence[StepRows], slo: Slo, slos: Sequence[Slo]) -> dict[str | None, _Misses]:
+def _misses(runs: Sequence[StepRows], slo: Slo, slos: Sequence[Slo]) -> dict[str | None, _MissCounts]:
     """For all requests, and then for each tenant from the largest down."""
     tables: dict[str | None, list[np.ndarray]] = {None: []}
     for run in runs:
@@ -52,12 +52,12 @@ def _misses(runs: Sequence[StepRows], slo: Slo, slos: Sequence[Slo]) -> dict[str
         misses, totals = np.hstack(parts) if parts else np.zeros((2, 1))
         share = misses.sum() / max(totals.sum(), 1)
         dispersion = ((misses - share * totals) ** 2).sum() / max(misses.sum() * (1 - share), 1)
-        found[name] = _Misses(int(misses.sum()), int(totals.sum()), max(1.0, float(dispersion)))
+        found[name] = _MissCounts(int(misses.sum()), int(totals.sum()), max(1.0, float(dispersion)))
     return found
 
 
 def _check(
-    slo: Slo, tenant: str | None, baseline: _Misses, candidate: _Misses, tolerance: float, searched: bool
+    slo: Slo, tenant: str | None, baseline: _MissCounts, candidate: _MissCounts, tolerance: float, searched: bool
 ) -> GateCheck:
     (missed, samples, dispersion), more = candidate, None
     verdict: CheckVerdict = "pass"

@@ -17,8 +17,7 @@ from replayer.report.files import result_json, save_result
 from replayer.results.folder import ResultSource, choose_folder, find_result, relabel
 from replayer.results.store import replacing
 from replayer.runners.listener import Listener
-from replayer.runners.options import LABEL
-from replayer.runners.settings import several
+from replayer.runners.options import LABEL, SLO
 
 
 class _Options(TypedDict, total=False):
@@ -51,7 +50,8 @@ def report(
     if definitions and slo:
         raise InputError("--slo cannot go with --definitions, since such a report gives no verdict.")
     folder, manifest = find_result(result)
-    slos, labels = parse_slos(several(slo) or manifest.slo), REPORT.given({"label": label}).value(LABEL)
+    given = REPORT.given({"slo": slo, "label": label})
+    slos, labels = parse_slos(given.value(SLO) or manifest.slo), given.value(LABEL)
     place = folder
     if out is not None:
         place = choose_folder(out, "report", "")

@@ -41,19 +41,15 @@ def prepare_charts() -> None:
 def save_result(result: Result, folder: Path, listener: Listener) -> None:
     """Writes result.json first, and then the page and whatever else the result's Document lists."""
     _write({"result.json": lambda: result_json(result)}, folder, listener)
-    save({**describe(result).files, "report.html": lambda: _page(result)}, folder, listener)
+    _write({**describe(result).files, "report.html": lambda: _page(result)}, folder, listener)
     result.saved_in(folder)
+    listener.saved(folder)
 
 
 def _page(result: Result) -> bytes:
     from replayer.report.html import to_html
 
     return to_html(describe(result)).encode()
-
-
-def save(makers: Makers, folder: Path, listener: Listener) -> None:
-    _write(makers, folder, listener)
-    listener.saved(folder)
 
 
 def _write(makers: Makers, folder: Path, listener: Listener) -> None:

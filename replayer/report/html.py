@@ -1,7 +1,7 @@
 """A Document as one HTML page that needs nothing outside itself."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -15,9 +15,17 @@ _NOTEBOOK_PX = 760
 
 
 def to_html(document: Document, blocks: Sequence[Block] | None = None) -> str:
+    templates = Environment(
+        loader=PackageLoader("replayer.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"printable": printable, "labelled": partial(labelled, simulated=document.simulated)}
     blocks = document.shown("page") if blocks is None else blocks
-    sizes = {"wide_px": WIDE_PX, "narrow_px": NARROW_PX}
-    return render("page.html", simulated=document.simulated, document=document, blocks=blocks, svg=_svg, **sizes)
+    page = templates.get_template("page.html")
+    return page.render(document=document, blocks=blocks, svg=_svg, wide_px=WIDE_PX, narrow_px=NARROW_PX)
 
 
 def notebook_html(result: Result) -> str:
@@ -34,17 +42,3 @@ def _svg(chart: Chart, width_px: int) -> Markup:
     from replayer.report.charts.drawing import svg
 
     return Markup(svg(chart.draw(width_px)))
-
-
-def render(template: str, *, simulated: bool, **values: Any) -> str:
-    """A page that extends `frame.html`."""
-    templates = Environment(
-        loader=PackageLoader("replayer.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters["printable"] = printable
-    templates.filters["labelled"] = lambda title: labelled(title, simulated=simulated)
-    return templates.get_template(template).render(simulated=simulated, **values)

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Iterable
 from itertools import groupby
 
 from rich import box
@@ -45,7 +44,7 @@ def print_document(document: Document, console: Console) -> None:
             console.print()
         for block in blocks:
             if isinstance(block, Table):
-                print_tables([block], console, simulated=document.simulated)
+                _print_table(block, console, simulated=document.simulated)
             for line in as_lines(block):
                 say(line)
     if not ends_in_text:
@@ -55,24 +54,12 @@ def print_document(document: Document, console: Console) -> None:
     say(document.answer, f"bold {_STYLES.get(document.outcome, '')}")
 
 
-def print_answer(
-    shown: Iterable[Table], remarks: Iterable[str], answer: str, *, simulated: bool = False, outcome: str = ""
-) -> None:
-    console = standard_output()
-    print_tables(shown, console, simulated=simulated)
+def _print_table(table: Table, console: Console, *, simulated: bool) -> None:
     console.print()
-    for text, style in (*((remark, "") for remark in remarks), (answer, f"bold {_STYLES.get(outcome, '')}")):
-        console.print(_text(text, console, style), soft_wrap=True)
-
-
-def print_tables(shown: Iterable[Table], console: Console, *, simulated: bool = False) -> None:
-    for table in shown:
-        if table.rows:
-            console.print()
-            console.print(_text(labelled(table.title, simulated=simulated), console, "bold"), soft_wrap=True)
-            console.print(_grid(table, console))
-            if table.note:
-                console.print(_text(table.note, console, "dim"))
+    console.print(_text(labelled(table.title, simulated=simulated), console, "bold"), soft_wrap=True)
+    console.print(_grid(table, console))
+    if table.note:
+        console.print(_text(table.note, console, "dim"))
 
 
 def _text(text: str, console: Console, style: str = "") -> Text:

@@ -19,7 +19,8 @@ class TokenCounting:
     words: tuple[str, ...] = WORDS
     template_tokens: float = 0
     tokens_per_word: float = 1
-    method: str = "assumed"
+    method: str = "assumed"  # for people
+    from_usage: bool = False  # whether the server's own count settled it
     turn_tokens: float = 0  # what the template adds for an earlier exchange in a chat
 
 

@@ -58,7 +58,7 @@ def test_an_option_of_the_same_name_in_another_group_is_not_taken():
     assert Given([Option("N", "Something else.", "seats")], {"seats": 3}).read(Example).seats == 1
 
 
-@pytest.mark.parametrize("command", [each for each in COMMANDS if isinstance(each, Command)], ids=lambda c: c.name)
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda c: c.name)
 def test_every_flag_is_a_keyword_of_its_function(command):
     function = getattr(replayer, "import_result" if command.name == "import" else command.name)
     names = [each.name for each in command.options]
