@@ -2,7 +2,6 @@
 
 import os
 import sys
-from importlib import import_module
 from typing import Annotated
 
 import typer
@@ -13,7 +12,6 @@ from replayer.cli.help import HelpLayout
 from replayer.cli.streams import guard_streams
 from replayer.compare.options import COMPARE
 from replayer.core.errors import ReplayerError
-from replayer.core.options import Command
 from replayer.core.text import printable
 from replayer.core.version import __version__
 from replayer.fleet.options import SIZE
