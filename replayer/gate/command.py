@@ -73,7 +73,7 @@ def _gate_results(sources: Sequence[ResultSource], given: Given) -> GateResult:
         raise InputError("To gate two servers, add --workload. Without it, name two saved results.")
     rules = given.read(Rules)
     baseline, candidate = results = [open_result(source, given.value(SLO) or ()) for source in sources]
-    names = list(map(os.fspath, sources))
+    names = [os.fspath(source) for source in sources]
     for role, name, result in zip(ROLES, names, results, strict=True):
         if flaw := _flaw(result):
             raise NoAnswerError(f"The {role}, {name}, is {flaw} Run it again.")

@@ -1,11 +1,13 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 import replayer
 from tests.helpers import command, write_trace
 
+STORED_SEARCH = Path(__file__).parents[1] / "stored" / "format-2" / "capacity"
 SEARCH = {"virtual": True, "slo": "ttft:p99=200ms"}
 
 
@@ -20,6 +22,7 @@ def saved(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_costs_follow_from_capacity_and_price(saved, tmp_path, charts):
     flags = "--currency", "eur", "--out", tmp_path / "o", "--json"
     result = json.loads(command("compare", saved / "two", saved / "one", *flags).stdout)
@@ -38,6 +41,7 @@ def test_costs_follow_from_capacity_and_price(saved, tmp_path, charts):
     assert (tmp_path / "o" / "report.html").read_text().count("<svg") == 4
 
 
+@pytest.mark.slow
 def test_labels_can_come_afterwards_and_equals_are_too_close_to_call(saved, tmp_path):
     unpriced = replayer.compare(saved / "two", saved / "twin", out=tmp_path / "a")
     assert (unpriced.basis, unpriced.winner) == ("gpu", "two") and "none for twin" in unpriced.warnings[0]
@@ -46,6 +50,7 @@ def test_labels_can_come_afterwards_and_equals_are_too_close_to_call(saved, tmp_
     assert result.winner is None and set(result.too_close_to_call) == {"one", "=1+1"} and "too close" in result.answer
 
 
+@pytest.mark.slow
 def test_other_workloads_and_slos_are_refused(saved, tmp_path):
     replayer.capacity(saved / "t.jsonl", input_scale=2, out=tmp_path / "long", max_rate=12, **SEARCH)
     replayer.capacity(saved / "t.jsonl", virtual=True, slo="ttft:p99=1s", out=tmp_path / "loose", max_rate=12)
@@ -57,11 +62,12 @@ def test_other_workloads_and_slos_are_refused(saved, tmp_path):
 
 
 @pytest.mark.parametrize("label", ["price=free", "price=-1", "watts=nan", "prices=2", "gpus"])
-def test_a_bad_label_is_refused(saved, label):
+def test_a_bad_label_is_refused(tmp_path, label):
     with pytest.raises(replayer.InputError, match="label"):
-        replayer.report(saved / "one", label=label)
+        replayer.report(shutil.copytree(STORED_SEARCH, tmp_path / "search"), label=label)
 
 
+@pytest.mark.slow
 def test_the_cheap_candidate_loses_when_the_slo_tightens(tmp_path):
     write_trace(tmp_path / "t.jsonl", [(100 * i, 2000, 2) for i in range(300)])
     candidates = [
@@ -77,6 +83,7 @@ def test_the_cheap_candidate_loses_when_the_slo_tightens(tmp_path):
     assert max(s.cost for s in best["slow"]) < min(s.cost for s in best["fast"])
 
 
+@pytest.mark.slow
 def test_hit_rates_compare_in_one_command(tmp_path):
     trace = write_trace(tmp_path / "t.jsonl", [(100 * i, 2000, 1) for i in range(600)])
     high, low = replayer.compare(trace, vary="hit_rate=30%,60%", slo="ttft:p99=200ms", out=tmp_path / "out").candidates
@@ -91,16 +98,17 @@ def test_a_run_that_turned_work_away_is_not_the_quickest(tmp_path):
 
 
 def test_results_in_memory_are_ranked_without_their_rows(tmp_path):
-    trace = write_trace(tmp_path / "t.jsonl", [(100 * i, 90, 10) for i in range(100)])
     found = [
-        replayer.capacity(trace, label={"price": price}, rates=[5, 5000], out=tmp_path / name, **SEARCH)
-        for name, price in (("cheap", 1), ("dear", 5000))
+        replayer.report(shutil.copytree(STORED_SEARCH, tmp_path / name), label={"price": price})
+        for name, price in (("costly", 360), ("cheap", 3.6))
     ]
     for result in found:
         shutil.rmtree(result.folder / "steps")
     ranking = replayer.compare(*found, out=tmp_path / "out")
-    assert (ranking.winner, ranking.folder) == ("cheap", tmp_path / "out")
-    assert ranking.candidates[0].capacity_rps == found[0].capacity_rps
+    best, tokens_per_s = ranking.candidates[0], found[1].tokens_per_s["capacity"]
+    assert (ranking.winner, ranking.folder, best.capacity_rps) == ("cheap", tmp_path / "out", found[1].capacity_rps)
+    assert best.cost_per_million_output_tokens == pytest.approx(1000 / tokens_per_s.output, rel=1e-3)
+    assert "USD per million tokens" in ranking.answer
 
 
 @pytest.mark.parametrize(

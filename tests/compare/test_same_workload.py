@@ -89,6 +89,7 @@ def by_input(tmp_path_factory):
     }
 
 
+@pytest.mark.slow
 def test_searches_of_prompt_length_are_ranked_by_it(by_input, tmp_path):
     folder, found = by_input
     ranking = replayer.compare(folder / "l40s", folder / "h100", out=tmp_path / "out")
@@ -100,6 +101,7 @@ def test_searches_of_prompt_length_are_ranked_by_it(by_input, tmp_path):
         replayer.compare(folder / "h100", folder / "faster", out=tmp_path / "refused")
 
 
+@pytest.mark.slow
 def test_such_a_search_is_no_rate_to_size_by(by_input, tmp_path):
     search = by_input[0] / "h100"
     with pytest.raises(replayer.InputError, match="raised input and not the rate"):

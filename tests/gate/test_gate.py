@@ -1,6 +1,7 @@
 import json
 import shutil
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -52,7 +53,11 @@ def gate(tmp_path):
     return gate
 
 
-@pytest.mark.parametrize("kind", [replayer.run, replayer.capacity, replayer.stress], ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize(
+    "kind",
+    [replayer.run, pytest.param(replayer.capacity, marks=pytest.mark.slow), replayer.stress],
+    ids=lambda kind: kind.__name__,
+)
 def test_the_same_server_passes_and_a_slower_one_fails(saved, gate, kind):
     options = {"repeats": 1, "case": ["normal", "peak"]} if kind is replayer.stress else {}
     baseline = saved(kind.__name__, kind, **options)
@@ -130,7 +135,7 @@ def test_measured_against_simulated_and_partial_results_are_refused(saved, gate,
     manifest.write_text(manifest.read_text().replace('"simulated": true', '"simulated": false'))
     with pytest.raises(replayer.InputError, match="one is simulated"):
         gate(saved("run"), copy)
-    cut = shutil.copytree(saved("capacity", replayer.capacity), copy.with_name("cut"))
+    cut = shutil.copytree(Path(__file__).parents[1] / "stored/format-2/capacity", copy.with_name("cut"))
     (cut / "steps" / "finished").unlink()
     with pytest.raises(replayer.NoAnswerError, match="is partial"):
         gate(cut, cut)
@@ -172,6 +177,7 @@ def test_a_case_that_the_baseline_failed_is_still_compared(saved, gate):
     assert "p99 TTFT where the baseline failed" in [c.title for c in gate(*sides)[0].checks if c.verdict == "fail"]
 
 
+@pytest.mark.slow
 def test_searches_with_no_load_in_common_are_not_extrapolated(saved, gate):
     sides = [saved(f"grid-{rates[0]}", replayer.capacity, rates=rates) for rates in ([12, 16], [2, 4])]
     result, verdicts = gate(*sides)
