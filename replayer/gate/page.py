@@ -58,6 +58,8 @@ def checks_table(result: GateResult) -> Table:
         "The ratio is the candidate's figure over the baseline's. For percentages, the interval and the limit are of "
         f"their difference. An SLO's figure is the share of samples that missed it. {_loads_note(made)}"
     )
+    if unit := next((check.unit for check in made if check.name == "capacity"), ""):
+        note = f"Capacity and knee are in {unit}. {note}"
     columns = ["Check", "Verdict", "Baseline", "Candidate", "Ratio", "90% interval", "Limit"]
     return Table("Checks", columns, list(map(_cells, made)), (0, 1), note.strip())
 

@@ -70,6 +70,8 @@ def _check(
         # All requests together are judged as `run` judges them. A tenant is one of many, so it must be beyond chance.
         sure = (tenant is None and not searched) or missed - allowed > 2.5 * math.sqrt(dispersion * max(allowed, 1))
         verdict, more = ("fail", None) if sure else ("inconclusive", 4.0)
+        if not sure:
+            detail += " So small an excess could be chance."
     elif not samples:
         verdict, detail = "skipped" if tenant else "inconclusive", "No request that this SLO covers was measured."
     elif samples < slo.least_samples and tenant is None:

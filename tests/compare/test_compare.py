@@ -2,6 +2,8 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import replayer
@@ -127,3 +129,11 @@ def test_a_mistake_is_refused_before_any_search(tmp_path, options, cause):
     with pytest.raises(replayer.InputError, match=cause):
         replayer.compare(trace, out=tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_a_data_frame_is_a_workload(tmp_path):
+    frame = pd.DataFrame({"timestamp": np.arange(100) / 10, "input_tokens": 90, "output_tokens": 2})
+    options = {"time_unit": "s", "rates": [5, 10], "step_requests": 100, "effort": "quick"}
+    result = replayer.compare(frame, vary={"gpu": ["a100", "h100"]}, out=tmp_path / "out", **options, **SEARCH)
+    assert {each.name for each in result.candidates} == {"gpu=a100", "gpu=h100"}
