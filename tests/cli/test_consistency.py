@@ -65,7 +65,7 @@ def test_a_share_is_a_percentage_or_below_one(trace, call):
         (lambda trace: replayer.size(**PLAIN, price=2, spot_share="10%"), "--spot-share is for --price-spot"),
         (lambda trace: replayer.run(trace, virtual=True, api="chatt"), "--api: .* Did you mean 'chat'"),
         (lambda trace: replayer.capacity(trace, virtual=True, effort="x"), "--effort: unknown value"),
-        (lambda trace: replayer.run({trace}, virtual=True), "not a set"),
+        (lambda trace: replayer.run(1.5, virtual=True), "not a float"),
         (lambda trace: replayer.compare(["a", "b"]), "not a list"),
         (lambda trace: replayer.size(replayer.size(**PLAIN), peak_rps=1), "holds a report, but no rows"),
         (lambda trace: replayer.size(**PLAIN, out=trace / "plan"), "Cannot start a result"),
