@@ -158,7 +158,7 @@ def test_a_load_is_alike_or_the_difference_is_named(tmp_path):
     assert "mean" not in why
     assert "10.3 requests/s in one and 20.7 in the other" in against("faster", time_scale=0.5)
     assert "mean output tokens" in against("longer", output_scale=2)
-    assert "an open loop against a closed loop of 4" in against("closed", concurrency=4)
+    assert "an open loop in one and a closed loop of 4 in the other" in against("closed", concurrency=4)
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
