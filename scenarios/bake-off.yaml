@@ -2,7 +2,7 @@
 name: bake-off
 description: An 8B model on four accelerators, for chat with some long documents.
 assumptions:
-  - The prices are examples, in no currency. Replace them with your own quotes.
+  - The prices are examples. Replace them with your own quotes.
   - Nine requests in ten are chat turns, and one in ten brings a document.
 
 duration: 5m

@@ -74,14 +74,18 @@ def describe_check(check: SizeCheckResult) -> Document:
 
 def _figures(plan: SizeResult) -> list[Figure]:
     sizing, supply = plan.sizing, plan.supply
-    growth = "After growth" if sizing.growth_factor > 1 else ""
+    remarks = ["After growth."] if sizing.growth_factor > 1 else []
+    if plan.demand.counted_ratio > 1:
+        remarks.append(f"It counts as {format_number(sizing.planned.rate_rps)}, as the capacity allows for bursts.")
     share = f"{percent(supply.utilization)} of its capacity of {format_number(supply.capacity_rps)}"
     monthly = money(plan.cost.per_month, plan.currency) if plan.cost else "no price"
     return [
         Figure(
             "Replicas", f"{plan.replicas:,}", remark=f"Including {plan.spare:,} spare" if plan.spare else "No spare"
         ),
-        Figure("Peak", format_number(sizing.planned.rate_rps), "requests/s", growth),
+        Figure(
+            "Peak", format_number(sizing.planned.rate_rps * plan.demand.counted_ratio), "requests/s", " ".join(remarks)
+        ),
         Figure("Target load per replica", format_number(supply.watermark_rps), "requests/s", share),
         Figure("Monthly cost", monthly, remark="" if plan.cost else "Add --price"),
     ]

@@ -56,7 +56,12 @@ class SizeCheckResult(Result, frozen=True, kw_only=True):
 
 
 def plan_answer(
-    sizing: Sizing, cost: Cost | None, currency: str, verification: Verification | None, replay: PolicyReplay | None
+    demand: Demand,
+    sizing: Sizing,
+    cost: Cost | None,
+    currency: str,
+    verification: Verification | None,
+    replay: PolicyReplay | None,
 ) -> str:
     """It names a second number of replicas only to warn that the plan will not do."""
     planned = sizing.planned
@@ -64,7 +69,7 @@ def plan_answer(
     including = f", including {spare:,} spare," if spare else ""
     sentences = [
         f"Plan for {replicas_text(planned.replicas)}{including} to serve a peak of "
-        f"{format_number(planned.rate_rps)} requests/s."
+        f"{format_number(planned.rate_rps * demand.counted_ratio)} requests/s."
     ]
     if cost:
         sentences.append(f"That costs {money(cost.per_month, currency)} a month.")
