@@ -3,7 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from replayer.capacity.budget import EFFORTS
 from tests.scripted import Scripted
+
+FULL_EFFORTS = dict(EFFORTS)
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +18,13 @@ def public_traces():
             pytest.fail(f"the public traces are missing from {folder}")
         pytest.skip("set REPLAYER_TRACES to the folder of public traces")
     return folder
+
+
+def pytest_runtest_setup(item):
+    """Most of a search's time is its twin's. Only the tests of its accuracy need the samples that users get."""
+    full = item.get_closest_marker("real") or item.get_closest_marker("full_samples")
+    for name, effort in FULL_EFFORTS.items():
+        EFFORTS[name] = effort if full else effort._replace(small=1_500, large=6_000)
 
 
 def pytest_configure():

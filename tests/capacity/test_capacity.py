@@ -61,6 +61,7 @@ def test_no_knee_is_invented(one_seat, tmp_path, flags, code, finding):
     assert [result[f"{name}_rps"] for name in ("capacity", "knee", "saturation", "watermark")] == [None] * 4
 
 
+@pytest.mark.slow
 def test_a_traces_capacity_passes_and_the_top_of_its_interval_fails(public_traces, tmp_path):
     trace = public_traces / "azure-2023" / "AzureLLMInferenceTrace_conv.csv"
     options = {"virtual": True, "window": "10m..25m", "slo": ["ttft:p99=800ms", "e2e:p99=12s"]}
@@ -146,13 +147,15 @@ def test_an_slo_that_nothing_measures_gives_no_capacity(tmp_path):
     assert done.returncode == 3 and "cannot be judged" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_live_table_has_every_slo_and_the_binding_one_is_as_it_was_typed(one_seat, tmp_path):
     slos = "--slo", "tpot:p90=1s", "--slo", "e2e:p50=2000ms"
-    done = command("capacity", one_seat, "--virtual", *slos, "--out", tmp_path / "out", "--json")
+    done = command("capacity", one_seat, "--virtual", "--effort", "quick", *slos, "--out", tmp_path / "out", "--json")
     assert "p90 TPOT" in done.stderr and "p50 E2E" in done.stderr
     assert json.loads(done.stdout)["binding_slo"] == "e2e:p50=2000ms"
 
 
+@pytest.mark.slow
 def test_every_virtual_step_plays_all_of_a_long_trace(tmp_path):
     times_ms = np.cumsum(np.random.default_rng(0).exponential(100, 13_000))
     trace = write_trace(tmp_path / "t.jsonl", [(int(ms), 100, 2) for ms in times_ms])

@@ -84,6 +84,7 @@ def test_a_comparison_finds_how_much_slower_the_server_is(tmp_path, slowdown):
     assert math.exp(match.log_slowdown) == pytest.approx(slowdown, rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_sample_of_a_long_trace_has_the_limit_of_the_whole(tmp_path):
     gaps_ms = np.random.default_rng(0).exponential(1000, 24_000)
     gaps_ms[9000:9600] /= 3

@@ -9,18 +9,22 @@ import pytest
 from tests.support.queues import equal_servers, exponential_server, straight_line
 from tests.support.searches import CASES, Case, engine, search, slowed, true_rps
 
+pytestmark = pytest.mark.full_samples
+
 
 def holds(found, truth_rps, within):
     return found.interval[0] <= truth_rps <= found.interval[1] and found.level == pytest.approx(truth_rps, rel=within)
 
 
 @pytest.mark.parametrize(("capacity_rps", "budget"), [(0.05, "100h"), (2000, "1m")])
+@pytest.mark.slow
 def test_slow_and_fast_servers_are_found_alike(capacity_rps, budget):
     # In M/M/1 the time is exponential with the rate μ - λ, so p99 meets this bound when the server is half busy.
     case = Case(exponential_server(2 * capacity_rps), f"e2e:p99={math.log(100) / capacity_rps:f}s")
     assert holds(search(case, "Poisson", 1, budget=budget)[0], capacity_rps, 0.1)
 
 
+@pytest.mark.slow
 def test_a_server_that_sheds_load_has_the_capacity_of_erlangs_formula():
     def shedding(plan, random):
         run, free_s, refused = straight_line(0.05, 0)(plan, random), np.zeros(20), []
@@ -41,6 +45,7 @@ def test_a_grid_plays_only_its_rates():
     assert ({each.level for each in runner.recordings}, found.level) == ({4, 10, 20}, 10)
 
 
+@pytest.mark.slow
 def test_a_budget_is_kept_and_costs_width():
     case = Case(exponential_server(20), "e2e:p99=1s")
     (short, runner), (long, _) = (search(case, "Poisson", 4, budget=budget) for budget in ("45s", "10m"))
@@ -48,6 +53,7 @@ def test_a_budget_is_kept_and_costs_width():
     assert holds(long, 20 - math.log(100), 0.05) and long.evidence.twin == "queue"
 
 
+@pytest.mark.slow
 def test_a_batching_server_is_fitted_and_its_limits_are_found():
     hidden = engine(gpu="a100", max_num_seqs=12, max_num_batched_tokens=1024)
     case = replace(CASES["Batching, limited by KV cache"], runner=hidden, truth_requests=30_000)
@@ -83,6 +89,7 @@ def test_a_limit_that_the_twin_cannot_see_is_found():
     assert 6 < search(Case(breaking, "ttft:p99=800ms"), "Poisson", 6)[0].level < 8.4
 
 
+@pytest.mark.slow
 def test_a_server_that_slows_down_is_answered_for_as_it_ends():
     fast = equal_servers(8, 0.5)
     case = Case(slowed(fast, 1.25), "ttft:p99=800ms", at_first=fast, truth_requests=200_000)

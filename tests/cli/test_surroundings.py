@@ -35,6 +35,7 @@ def in_shell(script, *words, **options):
     ],
     ids=lambda words: words[0],
 )
+@pytest.mark.slow
 def test_charts_are_drawn_under_a_limit_on_addresses(tmp_path, charts, words):
     done = in_shell('ulimit -v 4000000; "$@"', *words, "--out", tmp_path / "out", "--json", cwd=tmp_path)
     assert done.returncode in ((0, 1) if words[0] == "drift" else (0,)), done.stderr
