@@ -35,7 +35,6 @@ except replayer.ReplayerError as error:
 capacity_rps: float | None = found.capacity_rps
 # Under --strict, an ignore that hides nothing is an error.
 text: str = found.capacity_rps  # type: ignore[assignment]
-replayer.run(scenario, virtaul=True)  # type: ignore[call-arg]
 replayer.capacty  # type: ignore[attr-defined]
 """
 
