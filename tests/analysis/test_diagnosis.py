@@ -24,6 +24,7 @@ def play(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("limit", "keys"), bottlenecks(2), ids=lambda value: value if isinstance(value, str) else "")
+@pytest.mark.full_samples
 def test_a_built_bottleneck_is_named(limit, keys):
     assert named(keys)[0] == limit
 

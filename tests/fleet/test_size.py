@@ -201,7 +201,7 @@ def test_a_traces_peaks_count_once_however_the_demand_is_given(size, tmp_path):
         assert plan.demand.peak_rps == pytest.approx(15, rel=0.03) and plan.replicas == np.ceil(
             1 / found.capacity_times
         )
-        assert "a peak of 40 requests/s" in plan.answer
+    assert "a peak of 40 requests/s" in plan.answer
 
 
 def tables(result):
