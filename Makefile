@@ -12,7 +12,8 @@ test: bytecode
 # Needs root on Debian, micromamba, chromium, Prometheus and a way to huggingface.co: see docs/architecture.md.
 test-real: bytecode .venv/installed-ray .cache/llama/bin/llama-server .cache/tiny.gguf .cache/lint/bin/actionlint \
 		.cache/compose/bin/docker-compose .cache/image/base.done
-	$(BIN)/pytest -q -m "real or slow"
+	$(BIN)/pytest -q -m real
+	$(BIN)/pytest -q -n 2 -m "slow and not real"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
