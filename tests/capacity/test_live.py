@@ -71,24 +71,25 @@ def test_a_lasting_outage_is_exit_3_and_the_search_resumes(steady, serve, tmp_pa
 
 @pytest.mark.slow
 def test_a_stalled_client_sets_no_ceiling_and_ctrl_c_gives_the_answer_so_far(steady, serve, tmp_path):
-    words = (
-        "-m",
-        "replayer",
-        "capacity",
-        steady,
-        "--url",
-        (server := serve(Seats())).url,
-        *FLAGS,
-        "--out",
-        tmp_path / "o",
-    )
+    server, out = serve(Seats()), tmp_path / "o"
+    words = "-m", "replayer", "capacity", steady, "--url", server.url, *FLAGS, "--out", out
+
+    def steps():
+        return len(list(out.glob("steps/*")))
+
+    def wait_until(reached):
+        while not reached():
+            assert not (out / "steps/finished").exists() and search.poll() is None
+            time.sleep(0.005)
+
     with subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE) as search:
-        for count, signals in (150, (signal.SIGSTOP, signal.SIGCONT)), (330, (signal.SIGINT,)):
-            while len(server.load) < count and search.poll() is None:
-                time.sleep(0.005)
-            for each in signals:
-                search.send_signal(each)
-                time.sleep(2)
+        wait_until(lambda: len(server.load) >= 150)
+        search.send_signal(signal.SIGSTOP)
+        time.sleep(2)
+        stalled = steps()
+        search.send_signal(signal.SIGCONT)
+        wait_until(lambda: steps() >= stalled + 3)
+        search.send_signal(signal.SIGINT)
         result = json.loads(search.communicate(timeout=120)[0])
     low, high = result["capacity_interval_rps"]
     assert (search.returncode, result["partial"]) == (130, True) and near_the_service_rate(result) and low < high
