@@ -10,8 +10,8 @@ test: bytecode
 	$(BIN)/pytest -q -n 2
 
 # Needs root on Debian, micromamba, chromium, Prometheus and a way to huggingface.co: see docs/architecture.md.
-test-real: bytecode .venv/installed-ray .cache/llama/bin/llama-server .cache/tiny.gguf .cache/lint/bin/actionlint \
-		.cache/compose/bin/docker-compose .cache/image/base.done
+test-real: bytecode .venv/installed-ray .cache/llama/bin/llama-server .cache/tiny.gguf .cache/whole.gguf \
+		.cache/lint/bin/actionlint .cache/compose/bin/docker-compose .cache/image/base.done
 	$(BIN)/pytest -q -m real
 	$(BIN)/pytest -q -n 2 -m "slow and not real"
 
@@ -66,6 +66,11 @@ $(BIN)/python:
 .cache/tiny.gguf: | .venv/installed-dev
 	mkdir -p .cache
 	$(BIN)/python tests/real/make_gguf.py $@.draft
+	mv $@.draft $@
+
+.cache/whole.gguf: | .venv/installed-dev
+	mkdir -p .cache
+	$(BIN)/python tests/real/make_gguf.py $@.draft 30
 	mv $@.draft $@
 
 benchmark: bytecode

@@ -103,6 +103,13 @@ class PrefixHits(Record, frozen=True, kw_only=True):
     observed: float | None
 
 
+class Speculation(Record, frozen=True, kw_only=True):
+    """Of speculative decoding, by the server's own counts."""
+
+    acceptance_rate: float | None = None  # the share of the drafted tokens that were kept
+    tokens_per_step: float | None = None  # for one request
+
+
 class Recovery(Record, frozen=True, kw_only=True):
     peak_s: tuple[float, float]
     metric: str
@@ -225,6 +232,7 @@ class Summary(Record, frozen=True, kw_only=True):
     occupancy: Occupancy | None
     slowest: list[SlowRequest]
     diagnosis: Diagnosis | None  # if it failed, or was invalid
+    speculation: Speculation | None = None
     workers: tuple[Worker, ...] = ()  # none in virtual time
 
 

@@ -230,6 +230,8 @@ class Scheduler:
             completion_tokens=reply.completion_tokens,
             tokens_at_first=reply.tokens_at_first if stamps else None,
             cached_tokens=reply.cached_tokens,
+            draft_tokens=reply.draft_tokens,
+            accepted_tokens=reply.accepted_tokens,
             chunks=len(reply.stamps),
             status=reply.status,
             outcome=reply.outcome.value,

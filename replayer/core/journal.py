@@ -46,6 +46,8 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     decode_s: float | None = None
     worker: int = 0
     tokens_at_first: int | None = None
+    draft_tokens: int | None = None
+    accepted_tokens: int | None = None
 
 
 def packed(row: Row) -> bytes:

@@ -189,8 +189,8 @@ class Target(Settings, frozen=True, kw_only=True):
     ] = None
     tokenizer: str | None = None
     api: Annotated[
-        Literal["chat", "completions", "generate"],
-        option("chat|completions|generate", "Default: chat. generate is TGI's own route."),
+        Literal["chat", "completions", "responses", "messages", "generate"],
+        option("NAME", "chat (the default), completions, responses, messages, or generate, which is TGI's own."),
     ] = "chat"
     dialect: Annotated[
         Literal["auto", "vllm", "tgi", "sglang", "llamacpp", "ollama", "openai"],

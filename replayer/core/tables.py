@@ -80,6 +80,7 @@ class Plan:
     concurrency: int | None = None  # a closed loop of this many users, for whom `due_s` only gives the order
     prefixes: Prefixes | None = None
     texts: Sequence[str | list[dict[str, Any]]] = ()  # users' own prompts: text, or messages
+    text: str = "prose"  # what generated prompts are made of: prose, code, random, or a path
     retries: Mapping[str, Retry] = field(default_factory=dict)  # by client, as are the headers
     headers: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
     models: Mapping[str, str] = field(default_factory=dict)  # the server's name for a `model` label
@@ -169,6 +170,8 @@ OBSERVED = {
     "completion_tokens": "Int32",
     "tokens_at_first": "Int32",  # those of `completion_tokens` that were made by `first_token_s`; null counts as 1
     "cached_tokens": "Int32",
+    "draft_tokens": "Int32",  # under speculative decoding, where the server counts them for each request
+    "accepted_tokens": "Int32",  # of those
     "chunks": "Int32",
     "status": "Int16",
     "outcome": "category",

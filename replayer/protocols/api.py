@@ -26,6 +26,15 @@ class RequestTemplate(NamedTuple):
         return b"".join((self.before, prompt, (b"%d" % max(output_tokens, self.least_tokens)).join(self.after)))
 
 
+class AnswerFormat(NamedTuple):
+    """What a body demands of its answer."""
+
+    json_schema: Any = None  # {} for any JSON, and None for free text
+    tools: Mapping[str, Any] = {}  # the schema of each one's arguments, by its name
+    needs_tool: bool = False
+    has_grammar: bool = False  # whether the server constrains the tokens, so that the length cannot be forced
+
+
 @dataclass(frozen=True)
 class Api(ABC):
     """A subclass is an API. An instance is that API in the form that one server accepts."""
@@ -52,6 +61,34 @@ class Api(ABC):
     def encode_own_prompt(self, prompt: str | list[dict[str, Any]]) -> bytes:
         """A user's text or messages, as a whole JSON value."""
         return msgspec.json.encode(plain_text(prompt))
+
+    def encode_body(
+        self,
+        body: Mapping[str, Any],
+        *,
+        stream: bool,
+        output_tokens: int | None,
+        pin: bool,
+        model: str | None = None,
+        priority: int = 1,
+    ) -> tuple[str, bytes]:
+        """The route and the bytes of a user's own request, which is a body for chat or for text completions.
+
+        Without `output_tokens` it keeps its own limit, or has none. `pin` forces the length, unless it has a grammar.
+        """
+        ours = self.fields(stream=stream, model=model or self.model, priority=priority, own_prompt=True)
+        prompt = body.get("messages") or body["prompt"]
+        dropped = {"ignore_eos", "min_tokens"} if not pin or self.answer_format(body).has_grammar else set()
+        dropped |= {self.length_field} if output_tokens is None else set()
+        replaced = ("messages", "prompt", "stream_options", *(self.length_fields if output_tokens else ()))
+        values = {PROMPT: msgspec.Raw(self.encode_own_prompt(prompt)), LENGTH: output_tokens}
+        fields = {name: value for name, value in body.items() if name not in replaced}
+        fields |= {k: values.get(v, v) if isinstance(v, str) else v for k, v in ours.items() if k not in dropped}
+        return self.stream_route if stream else self.route, msgspec.json.encode(fields)
+
+    def answer_format(self, body: Mapping[str, Any]) -> AnswerFormat:
+        """Of a body as this API sends it."""
+        return AnswerFormat()
 
     def history(self, prompt: bytes, answer: bytes) -> bytes:
         """What goes before the next turn's words. All three are the insides of JSON strings."""

@@ -54,6 +54,8 @@ def _read(reply: Reply, event: _CompletionEvent, payload: bytes, at: float) -> N
         reasoning = message and (message.reasoning or message.reasoning_content)
         if reasoning:
             reply.showed_reasoning = True
+        if message and message.tool_calls:
+            _read_tool_calls(reply, message.tool_calls)
         if text or (message and message.refusal):
             reply.token(at, text)
         elif reasoning or (message and message.tool_calls):
@@ -62,13 +64,19 @@ def _read(reply: Reply, event: _CompletionEvent, payload: bytes, at: float) -> N
             reply.silent_at = at
         if choice.finish_reason:
             reply.finish(choice.finish_reason, at)
-        elif isinstance(token := text or reasoning, str):
+        elif isinstance(token := text or reasoning, str) and not (message and message.tool_calls):
             reply.lone_text = token
     if event.usage or event.metrics or event.timings:
         _read_usage(reply, event)
         reply.lone_text = None
         if is_first and reply.stamps:
             reply.counted_at_first = reply.completion_tokens or 0
+
+
+def _read_tool_calls(reply: Reply, calls: list[Any]) -> None:
+    for place, call in enumerate(calls):
+        if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
+            reply.tool_call(call.get("index", place), function.get("name"), function.get("arguments"))
 
 
 def _read_usage(reply: Reply, event: _CompletionEvent) -> None:
@@ -78,6 +86,8 @@ def _read_usage(reply: Reply, event: _CompletionEvent) -> None:
     reply.reasoning_tokens = count_at(reasoning, event.usage, "completion_tokens_details", "reasoning_tokens") or 0
     cached = count_at(reply.cached_tokens, event.timings, "cache_n")
     reply.cached_tokens = count_at(cached, event.usage, "prompt_tokens_details", "cached_tokens")
+    reply.draft_tokens = count_at(reply.draft_tokens, event.timings, "draft_n")
+    reply.accepted_tokens = count_at(reply.accepted_tokens, event.timings, "draft_n_accepted")
     for name, vllm, llamacpp in _TIMINGS:
         for ms in number_at(event.metrics, vllm), number_at(event.timings, llamacpp):
             if ms is not None:

@@ -32,6 +32,13 @@ class Decoder(NamedTuple):
     read: Callable[["Reply", Any, bytes, float], None]  # tells the reply what that event, with these bytes, means
 
 
+class ToolCall(NamedTuple):
+    """In the pieces that were streamed."""
+
+    name: list[str]
+    arguments: list[str]
+
+
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
@@ -99,7 +106,8 @@ class Reply:
     ) -> None:
         """`overruns` is for a server that sends an event for each token, and would go on past `output_tokens`."""
         self._parse, self._read = decoder
-        self.text: list[str] | None = [] if keep_text else None  # the answer's, for a later turn to carry
+        self.text: list[str] | None = [] if keep_text else None  # the answer's, to check or for a later turn to carry
+        self.tool_calls: dict[object, ToolCall] = {}  # kept along with the text
         self.status: int | None = None
         self.outcome: Outcome | None = None
         self.error: str | None = None
@@ -109,13 +117,15 @@ class Reply:
         self.prompt_tokens: int | None = None
         self.completion_tokens: int | None = None
         self.cached_tokens: int | None = None
+        self.draft_tokens: int | None = None
+        self.accepted_tokens: int | None = None
         self.queue_s: float | None = None
         self.prefill_s: float | None = None
         self.decode_s: float | None = None
         self.retry_after_s = 0.0
         self.encoding: str | None = None  # if the body is compressed
         self.text_bytes = 0
-        self.done = False  # the server error [DONE]
+        self.done = False  # the server has said that the stream is over
         self.streaming = False
         self.most_chunks = cancel_chunks - 1 if cancel_chunks else output_tokens + _MAX_EXTRA_CHUNKS
         self._overruns = overruns and not cancel_chunks
@@ -129,7 +139,7 @@ class Reply:
         self.lone_text: str | None = None  # of the last event, if it held a token and nothing else
         self._first_bytes = 0
         self._output_tokens = output_tokens
-        self._finish_reason: str | None = None
+        self.finish_reason: str | None = None
         self._buffer = bytearray()  # an unfinished line, or all of a body that is not a stream
         self._whole = False
         self._data = bytearray()  # the lines so far of an event that has several
@@ -244,9 +254,18 @@ class Reply:
         else:
             self.fail(Outcome.TOO_LARGE, f"the stream ran {_MAX_EXTRA_CHUNKS:,} chunks past the tokens asked for", at)
 
+    def tool_call(self, key: object, name: object = None, arguments: object = None) -> None:
+        """For decoders, beside `token`: a piece of the call that `key` names. Whole arguments may be an object."""
+        if self.text is not None:
+            call = self.tool_calls.setdefault(str(key), ToolCall([], []))
+            if isinstance(name, str):
+                call.name.append(name)
+            if arguments is not None:
+                call.arguments.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
+
     def finish(self, reason: str, at: float) -> None:
         """For decoders: generation has ended, for a reason as OpenAI's API names them."""
-        self._finish_reason, self.silent_at = reason, at
+        self.finish_reason, self.silent_at = reason, at
         if reason in ("abort", "error"):
             self.fail(Outcome.ABORTED if reason == "abort" else Outcome.STREAM_ERROR, f"finish_reason: {reason}", at)
 
@@ -259,10 +278,10 @@ class Reply:
         if self.outcome is not None:
             return
         counted = self.completion_tokens or 0
-        if not self._finish_reason and counted < self._output_tokens:
+        if not self.finish_reason and counted < self._output_tokens:
             self.fail(Outcome.CUT, "the reply ended with no finish_reason", at)
-        elif not self.stamps and not counted and self._finish_reason != "length":
-            self.fail(Outcome.EMPTY, f"finished ({self._finish_reason}) without a token", at)
+        elif not self.stamps and not counted and self.finish_reason != "length":
+            self.fail(Outcome.EMPTY, f"finished ({self.finish_reason}) without a token", at)
         else:
             self.outcome = Outcome.OK
             # Some gateways fill in zeros where they did not count.
@@ -330,7 +349,7 @@ class Reply:
                 return False
         chunks = len(self.stamps)
         self._read(self, event, payload, at)
-        if self._overruns and self.outcome is None and not self._finish_reason:
+        if self._overruns and self.outcome is None and not self.finish_reason:
             self.most_chunks -= len(self.stamps) == chunks  # a token with no text
             if len(self.stamps) > self.most_chunks:
                 self.completion_tokens = self._output_tokens

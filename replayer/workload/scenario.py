@@ -266,6 +266,10 @@ class Scenario(Shaping, frozen=True, kw_only=True):
             parse=_peak,
         ),
     ] = None
+    text: Annotated[
+        Text,
+        option("prose|code|random|PATH", "What generated prompts are made of. Default: prose.", parse=verbatim),
+    ] = "prose"
     concurrency: Annotated[
         Annotated[int, Meta(ge=1, le=100_000)] | None,
         option("N", "A closed loop of N users, in place of the arrival times."),

@@ -22,6 +22,7 @@ def sending_fields(scenario: Scenario, rows: pd.DataFrame) -> tuple[dict[str, An
     unknown = ", ".join(repr(label) for label, rank in list(ranks.items())[:20] if rank is None)
     fields = {
         "concurrency": scenario.concurrency,
+        "text": scenario.text,
         "retries": {
             client.name: Retry(
                 retry.attempts,

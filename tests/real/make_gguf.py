@@ -1,6 +1,6 @@
-"""make_gguf.py OUT: the first two layers of SmolLM2-135M-Instruct, for llama-server.
+"""make_gguf.py OUT [LAYERS]: the first layers of SmolLM2-135M-Instruct, or all 30, for llama-server.
 
-Its text is nonsense, but the server is real, and fast enough on one core to have a knee within reach.
+With two, its text is nonsense, but the server is real, and fast enough on one core to have a knee within reach.
 """
 
 import json
@@ -14,7 +14,6 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LAYERS = 2
 
 
 def document(name):
@@ -36,8 +35,8 @@ def add_tokenizer(out, config):
     out.add_chat_template(document("tokenizer_config.json")["chat_template"])
 
 
-def add_weights(out, config):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, LAYERS)
+def add_weights(out, config, layers):
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     rotary_heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     q8 = gguf.GGMLQuantizationType.Q8_0
     for source, tensor in load_file(hf_hub_download(MODEL, "model.safetensors")).items():
@@ -52,9 +51,9 @@ def add_weights(out, config):
             out.add_tensor(name, gguf.quantize(weight, q8), raw_dtype=q8)
 
 
-def main(path):
+def main(path, layers=2):
     config, out = document("config.json"), gguf.GGUFWriter(path, "llama")
-    out.add_block_count(LAYERS)
+    out.add_block_count(layers)
     out.add_context_length(config["max_position_embeddings"])
     out.add_embedding_length(config["hidden_size"])
     out.add_feed_forward_length(config["intermediate_size"])
@@ -63,7 +62,7 @@ def main(path):
     out.add_rope_freq_base(config["rope_theta"])
     out.add_layer_norm_rms_eps(config["rms_norm_eps"])
     add_tokenizer(out, config)
-    add_weights(out, config)
+    add_weights(out, config, layers)
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
@@ -71,4 +70,4 @@ def main(path):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], *map(int, sys.argv[2:]))
