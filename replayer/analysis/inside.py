@@ -20,6 +20,15 @@ def gauge(run: Run, name: str) -> tuple[Floats, Floats]:
     return times_s[~np.isnan(values)], values[~np.isnan(values)]
 
 
+def counter_rise(run: Run, name: str, start_s: float, end_s: float) -> float | None:
+    """Between the samples that enclose the window."""
+    times_s, values = gauge(run, name)
+    if len(values) < 2:
+        return None
+    first = max(int(np.searchsorted(times_s, start_s, "right")) - 1, 0)
+    return float(values[min(int(np.searchsorted(times_s, end_s)), len(values) - 1)] - values[first])
+
+
 def server_load(run: Run, start_s: float, end_s: float) -> ServerLoad | None:
     if run.metrics is None:
         return None
@@ -30,12 +39,7 @@ def server_load(run: Run, start_s: float, end_s: float) -> ServerLoad | None:
         return (tidy(inside.mean()), tidy(inside.max())) if len(inside) else (None, None)
 
     def rise(name: str) -> float | None:
-        """Between the samples that enclose the window."""
-        times_s, values = gauge(run, name)
-        if len(values) < 2:
-            return None
-        first = max(int(np.searchsorted(times_s, start_s, "right")) - 1, 0)
-        return float(values[min(int(np.searchsorted(times_s, end_s)), len(values) - 1)] - values[first])
+        return counter_rise(run, name, start_s, end_s)
 
     def ratio(above: str, below: str, unit: float = 1) -> float | None:
         top, bottom = rise(above), rise(below)

@@ -19,7 +19,7 @@ _DCGM = {
     "gpu_tensor_active": "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE",
     "gpu_memory_active": "DCGM_FI_PROF_DRAM_ACTIVE",
 }
-_LEVELS = ("waiting", "running", "kv_usage", *_DCGM)  # the other quantities are counters
+_LEVELS = ("waiting", "running", "kv_usage", "accept_length", "accept_rate", *_DCGM)  # the others are counters
 # A page is read by every server's names, since --metrics-url may be that of a server behind a gateway.
 _TABLES = (*(profile.metrics for profile in SERVERS.values()), _DCGM)
 _NAMES = {
@@ -34,6 +34,8 @@ _JOIN: dict[str, Callable[[list[float]], float]] = {
     "running": math.fsum,
     "gpu_power_w": math.fsum,
     "kv_usage": max,
+    # A rank that has not decoded yet gives 0.
+    **dict.fromkeys(("accept_length", "accept_rate"), lambda values: fmean([each for each in values if each] or [0])),
 }
 
 

@@ -93,6 +93,10 @@ _PROFILES = (
             "prefill_s": "vllm_request_prefill_time_seconds_sum",
             "prefilled": "vllm_request_prefill_time_seconds_count",
             "output_tokens": "vllm_generation_tokens_total",
+            "first_tokens": "vllm_time_to_first_token_seconds_count",
+            "drafts": "vllm_spec_decode_num_drafts_total",
+            "draft_tokens": "vllm_spec_decode_num_draft_tokens_total",
+            "accepted_tokens": "vllm_spec_decode_num_accepted_tokens_total",
         },
     ),
     ServerProfile(
@@ -113,6 +117,8 @@ _PROFILES = (
             "queue_s": "sglang_queue_time_seconds_sum",
             "queued": "sglang_queue_time_seconds_count",
             "output_tokens": "sglang_generation_tokens_total",
+            "accept_length": "sglang_spec_accept_length",
+            "accept_rate": "sglang_spec_accept_rate",
         },
     ),
     ServerProfile(
@@ -126,6 +132,9 @@ _PROFILES = (
             "running": "llamacpp_requests_processing",
             "kv_usage": "llamacpp_kv_cache_usage_ratio",
             "output_tokens": "llamacpp_tokens_predicted_total",
+            "drafts": "llamacpp_spec_decode_num_drafts_total",
+            "draft_tokens": "llamacpp_spec_decode_num_draft_tokens_total",
+            "accepted_tokens": "llamacpp_spec_decode_num_accepted_tokens_total",
         },
     ),
     ServerProfile(
