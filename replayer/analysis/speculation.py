@@ -19,10 +19,14 @@ class DraftCounts(NamedTuple):
     drafts: float = 0  # the steps that had one; zero if the server does not say
 
     @property
+    def speculates(self) -> bool:
+        return bool(self.drafted or self.accepted)
+
+    @property
     def figures(self) -> Speculation:
         return Speculation(
             acceptance_rate=tidy(self.accepted / self.drafted) if self.drafted else None,
-            tokens_per_step=tidy(1 + self.accepted / self.steps) if self.steps else None,
+            tokens_per_step=tidy(1 + self.accepted / self.steps) if self.steps and self.speculates else None,
         )
 
 
@@ -32,7 +36,8 @@ def total(counts: Iterable[DraftCounts]) -> DraftCounts:
 
 def draft_counts(columns: Columns, start_s: float, end_s: float) -> DraftCounts:
     """Counts for each request are best, since a server's metrics also hold other clients' requests."""
-    return _of_rows(columns) or _of_counters(columns, start_s, end_s) or _of_gauges(columns, start_s, end_s)
+    found = _of_rows(columns) or _of_counters(columns, start_s, end_s) or _of_gauges(columns, start_s, end_s)
+    return found or DraftCounts(_later_tokens(columns))
 
 
 def _later_tokens(columns: Columns) -> float:
@@ -58,9 +63,11 @@ def _of_counters(columns: Columns, start_s: float, end_s: float) -> DraftCounts 
     return DraftCounts(max(drafts, later - accepted), drafted, accepted, drafts)
 
 
-def _of_gauges(columns: Columns, start_s: float, end_s: float) -> DraftCounts:
+def _of_gauges(columns: Columns, start_s: float, end_s: float) -> DraftCounts | None:
     """SGLang gives means over its last few steps, keeps them while it is idle, and gives 0 if it does not draft."""
     times_s, lengths = gauge(columns.run, "accept_length")
+    if not len(lengths):
+        return None
     # The sample after the end may be the only one that a short run has.
     last_s = times_s[times_s >= end_s].min(initial=np.inf)
     kept = (times_s > start_s) & (times_s <= last_s) & (lengths >= 1)
@@ -76,4 +83,6 @@ def _of_gauges(columns: Columns, start_s: float, end_s: float) -> DraftCounts:
     )
     length, rate = (float(np.average(each, weights=running + 1e-6)) for each in (lengths[kept], rates))
     steps = max(_later_tokens(columns), 1) / length
-    return DraftCounts(steps, steps * (length - 1) / rate if rate else 0, steps * (length - 1))
+    accepted = steps * (length - 1)
+    # Where nothing was accepted, the size of a draft cannot be told, and one token stands for it.
+    return DraftCounts(steps, accepted / rate if rate else 0 if accepted else steps, accepted)
