@@ -80,6 +80,18 @@ class Replica(Settings, frozen=True, kw_only=True):
     max_num_queued_reqs: Annotated[
         Annotated[int, msgspec.Meta(ge=0)] | None, option("N", "Answer 503 while this many are waiting or running.")
     ] = None
+    num_speculative_tokens: Annotated[
+        Annotated[int, msgspec.Meta(ge=1, le=256)] | None, option("N", "Speculative decoding: the tokens in a draft.")
+    ] = None
+    synthetic_acceptance_length: Annotated[
+        Annotated[float, msgspec.Meta(ge=1)] | None,
+        option("TOKENS", "The mean tokens of a step that has a draft, from 1 to one more than the draft's."),
+    ] = None
+    draft_share: Annotated[
+        Annotated[float, msgspec.Meta(gt=0, le=1)],
+        option("SHARE", "The share of steps that have a draft, which is below 1 for n-gram drafts. Default: 1."),
+    ] = 1.0
+    draft_seed: Annotated[Annotated[int, msgspec.Meta(ge=0)], option("N", "Seeds which drafts are accepted.")] = 0
     timing: Timing | None = None
 
 

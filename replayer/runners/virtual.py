@@ -7,13 +7,16 @@ import numpy as np
 
 from replayer.core.tables import Plan, Run
 from replayer.runners.clients import GAUGE_SAMPLES, Clients
-from replayer.simulator.engine import Engine, StepSpan
+from replayer.simulator.engine import StepSpan
 from replayer.simulator.hardware import EngineConfig
+from replayer.simulator.speculative import SpeculativeEngine, new_engine
 
 
 def play_virtual(plan: Plan, config: EngineConfig, timeout_s: float) -> Run:
     """The clients and the engine take turns, in the order of time."""
-    engine, spans = Engine(config), array("d")
+    engine, spans = new_engine(config), array("d")
+    totals = engine.totals if isinstance(engine, SpeculativeEngine) else {}
+    counted: list[tuple[int, ...]] = []
     clients = Clients(plan, config, timeout_s, engine.add, engine.abort)
     agenda, gauge_s, gauge_at = clients.agenda, max(plan.duration_s / GAUGE_SAMPLES, 0.05), 0.0
     while clients.open or agenda.next_s < math.inf:
@@ -29,8 +32,15 @@ def play_virtual(plan: Plan, config: EngineConfig, timeout_s: float) -> Run:
                 clients.gauges.append(
                     (engine.now_s, *load, engine.preemptions, engine.cache_hits, engine.cache_queries)
                 )
+                counted.append(tuple(totals.values()))
         elif arrival_s <= alarm_s:
             clients.send()
         else:
             clients.alarm()
-    return clients.run(np.array(spans).reshape(-1, len(StepSpan._fields)))
+    if totals and clients.gauges:  # so that the counters also hold the last requests
+        clients.gauges.append((engine.now_s, 0, 0, 0, engine.preemptions, engine.cache_hits, engine.cache_queries))
+        counted.append(tuple(totals.values()))
+    run = clients.run(np.array(spans).reshape(-1, len(StepSpan._fields)))
+    if totals and run.metrics is not None:
+        run.metrics[list(totals)] = np.array(counted).reshape(-1, len(totals))
+    return run

@@ -42,6 +42,7 @@ class Request:
     stints: list[int] = field(default_factory=list)
     ticket: int = -1  # its key among the decoding requests
     offset: int = 0  # while it decodes, it has `offset + s` tokens stored at the start of step s
+    draw: int = 0  # under speculative decoding, step s takes the draw at `draw + s`
 
 
 class StepSpan(NamedTuple):
@@ -73,6 +74,7 @@ class Engine:
         self._prefilled = 0  # tokens stored for `prefilling`
         self._offsets = 0  # summed over `decoding`
         self._tickets = 0
+        self._drafted = 0.0  # the tokens that a step verifies for each decoding request, beside its own
         self._endings: list[tuple[int, int]] = []  # a heap of (steps when done, ticket); some tickets have left
         # How many decoding requests open a new block in step s, at s % BLOCK_TOKENS. Held twice, so slices can wrap.
         self._openings = [0] * (2 * BLOCK_TOKENS)
@@ -95,7 +97,8 @@ class Engine:
             return self.next_step_s
         roofline = self.config.roofline
         growth_s = roofline.kv_read_s * decodes
-        first_s = roofline.batch_s(decodes, decodes) + roofline.kv_read_s * (self._offsets + decodes * (self.steps + 1))
+        tokens = decodes + round(decodes * self._drafted) if self._drafted else decodes
+        first_s = roofline.batch_s(tokens, tokens) + roofline.kv_read_s * (self._offsets + decodes * (self.steps + 1))
         steps = self._endings[0][0] - self.steps
         if (steps // BLOCK_TOKENS + 1) * decodes > self.free_blocks:
             steps = self._steps_alike(self.now_s, math.inf, first_s, growth_s, self.free_blocks)
@@ -131,7 +134,8 @@ class Engine:
         spare_blocks = self.free_blocks
         self.free_blocks -= self._openings[self.steps % BLOCK_TOKENS]
 
-        tokens = requests = decodes
+        drafted = round(decodes * self._drafted) if self._drafted else 0
+        tokens, requests = decodes + drafted, decodes
         # One token's attention is bound by memory on any GPU, so it is linear in the context and can be summed.
         attention_s = roofline.kv_read_s * (self._offsets + decodes * (self.steps + 1))
         caught_up = []
@@ -154,7 +158,7 @@ class Engine:
             else:
                 self.prefilling, self._prefilled = request, stored + chunk
 
-        first_s = roofline.batch_s(tokens, requests) + attention_s
+        first_s = roofline.batch_s(tokens, requests + drafted) + attention_s
         growth_s = roofline.kv_read_s * decodes
         steps = 1
         self._blocked = requests == decodes and not preempted
@@ -198,16 +202,21 @@ class Engine:
             needed = self._openings[self.steps % BLOCK_TOKENS]
             if newest := self.prefilling:
                 budget = self.config.max_num_batched_tokens - len(self.decoding)
+                if self._drafted:
+                    budget -= round(len(self.decoding) * self._drafted)
                 stored = min(newest.prompt_tokens + newest.generated, self._prefilled + budget)
                 needed += _blocks(stored) - _blocks(self._prefilled)
             if needed <= self.free_blocks:
                 return self.preemptions > before
-            victim = newest or next(reversed(self.decoding.values()))
-            if self.config.by_priority:
-                victim = max([victim, *self.decoding.values()], key=lambda each: (each.priority, each.order))
-            self.abort(victim)
-            self._enqueue(victim)
-            self.preemptions += 1
+            self._preempt()
+
+    def _preempt(self) -> None:
+        victim = self.prefilling or next(reversed(self.decoding.values()))
+        if self.config.by_priority:
+            victim = max([victim, *self.decoding.values()], key=lambda each: (each.priority, each.order))
+        self.abort(victim)
+        self._enqueue(victim)
+        self.preemptions += 1
 
     def _admit(self, now_s: float, running: int) -> Request | None:
         """The head of the queue, if it has a seat and room for all it knows. Nothing is set aside for its output."""
@@ -266,11 +275,15 @@ class Engine:
         request.offset = request.prompt_tokens + request.generated - self.steps
         request.ticket = self._tickets = self._tickets + 1
         self.decoding[request.ticket] = request
-        heappush(self._endings, (self.steps + request.output_tokens - request.generated - 1, request.ticket))
+        heappush(self._endings, (self._last_step(request), request.ticket))
         self._offsets += request.offset
         phase = -request.offset % BLOCK_TOKENS
         self._openings[phase] += 1
         self._openings[phase + BLOCK_TOKENS] += 1
+
+    def _last_step(self, request: Request) -> int:
+        """The count of steps when a request that starts to decode now will be done."""
+        return self.steps + request.output_tokens - request.generated - 1
 
     def _stop_decoding(self, request: Request) -> None:
         request.generated += self.steps - request.stints[-1]

@@ -6,6 +6,7 @@ from typing import Any
 
 from replayer.core.errors import InputError, suggest
 from replayer.core.settings import Replica, Timing
+from replayer.simulator.drafts import Drafting
 from replayer.simulator.models import WEIGHT_BYTES, ModelShape, find_model
 
 BLOCK_TOKENS = 16
@@ -90,6 +91,7 @@ class EngineConfig:
     by_priority: bool
     front_end_s: float  # from a request's arrival until the scheduler sees it
     roofline: Roofline
+    drafting: Drafting | None
 
     def describe(self) -> dict[str, str | int | float]:
         limit = {"max_num_queued_reqs": self.max_num_queued_reqs} if self.max_num_queued_reqs < math.inf else {}
@@ -105,6 +107,7 @@ class EngineConfig:
             "block_tokens": BLOCK_TOKENS,
             "front_end_ms": self.front_end_s * 1000,
             **limit,
+            **(self.drafting.describe() if self.drafting else {}),
         }
 
     def refusal(self, prompt_tokens: int, output_tokens: int) -> str | None:
@@ -176,6 +179,7 @@ def _policies(replica: Replica) -> dict[str, Any]:
         "max_num_queued_reqs": math.inf if replica.max_num_queued_reqs is None else replica.max_num_queued_reqs,
         "prefix_caching": replica.enable_prefix_caching,
         "by_priority": replica.scheduling_policy == "priority",
+        "drafting": Drafting.of(replica),
     }
 
 

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from itertools import chain
 from time import perf_counter
 
-from replayer.simulator.engine import Engine, Request
+from replayer.simulator.engine import Request
 from replayer.simulator.hardware import EngineConfig
 from replayer.simulator.metrics import ReplicaMetrics
+from replayer.simulator.speculative import SpeculativeEngine, new_engine
 from replayer.simulator.wire import ParsedRequest
 
 _TIMER_S = 0.001  # the loop rounds a shorter wait down to none, and would spin
@@ -33,7 +34,7 @@ class Generation:
 
 class LiveEngine:
     def __init__(self, config: EngineConfig) -> None:
-        self._engine = Engine(config)
+        self._engine = new_engine(config)
         self._open: dict[Request, Generation] = {}
         self._awake = False
         self._step_under_way = False
@@ -76,6 +77,7 @@ class LiveEngine:
 
     def _deliver(self) -> None:
         engine, metrics = self._engine, self._metrics
+        last_draft = engine.last_draft if isinstance(engine, SpeculativeEngine) else None
         for request in chain(engine.decoding.values(), engine.finished):
             if (generation := self._open.get(request)) is None:
                 continue  # its client left during its last step
@@ -87,8 +89,13 @@ class LiveEngine:
             else:
                 metrics.ttft.observe(engine.now_s - request.arrival_s + engine.config.front_end_s)
                 metrics.prompt_tokens += request.prompt_tokens
-            metrics.generation_tokens += 1
-            generation.tokens += 1
+            tokens = 1
+            if last_draft:
+                drafted, accepted = last_draft(request)
+                metrics.count_draft(drafted, accepted)
+                tokens = min(1 + accepted, request.output_tokens - generation.tokens)
+            metrics.generation_tokens += tokens
+            generation.tokens += tokens
             generation.last_token_s = engine.now_s
             if generation.tokens == request.output_tokens:
                 metrics.finish(request, generation.finish_reason)

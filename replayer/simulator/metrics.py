@@ -45,6 +45,7 @@ class ReplicaMetrics(Collector):
         self._successes = {"length": 0, "stop": 0}
         self.prompt_tokens = 0
         self.generation_tokens = 0
+        self._drafts = self._draft_tokens = self._accepted_tokens = 0
         self.lag = _FastHistogram(LAG_METRIC, "How long after a step's end its tokens had been written.", _SECONDS)
         self.ttft = _FastHistogram("vllm:time_to_first_token_seconds", "From receipt to the first token.", _SECONDS)
         self.itl = _FastHistogram("vllm:inter_token_latency_seconds", "Between a request's tokens.", _SECONDS)
@@ -59,6 +60,11 @@ class ReplicaMetrics(Collector):
         self._output = _FastHistogram("vllm:request_generation_tokens", "A request's output length.", _TOKENS)
         self._registry = CollectorRegistry()
         self._registry.register(self)
+
+    def count_draft(self, drafted: int, accepted: int) -> None:
+        self._drafts += drafted > 0
+        self._draft_tokens += drafted
+        self._accepted_tokens += accepted
 
     def finish(self, request: Request, reason: str) -> None:
         decode_s = request.end_s - request.first_token_s
@@ -78,6 +84,11 @@ class ReplicaMetrics(Collector):
         engine, config = self._engine, self._engine.config
         labels = {"model_name": config.name, "engine": "0"}
         running, waiting = engine.running, engine.waiting
+        speculation = (
+            ("spec_decode_num_drafts_total", "Drafts verified.", self._drafts),
+            ("spec_decode_num_draft_tokens_total", "Tokens drafted.", self._draft_tokens),
+            ("spec_decode_num_accepted_tokens_total", "Drafted tokens accepted.", self._accepted_tokens),
+        )
         for name, meaning, value in (
             ("num_requests_running", "Requests in the batch.", running),
             ("num_requests_waiting", "Requests in the queue.", waiting),
@@ -87,6 +98,7 @@ class ReplicaMetrics(Collector):
             ("prefix_cache_hits_total", "Prompt tokens found cached.", engine.cache_hits),
             ("prompt_tokens_total", "Prompt tokens prefilled.", self.prompt_tokens),
             ("generation_tokens_total", "Tokens generated.", self.generation_tokens),
+            *(speculation if config.drafting else ()),
         ):
             yield _metric(name, meaning, [(labels, value)])
         successes = [({**labels, "finished_reason": reason}, count) for reason, count in self._successes.items()]
