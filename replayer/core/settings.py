@@ -241,6 +241,11 @@ class Target(Settings, frozen=True, kw_only=True):
     extra_body: Annotated[
         dict[str, Any], option("JSON", "Fields to add to every request; null leaves one out.", parse=_json_object)
     ] = msgspec.field(default_factory=dict)
+    check_answers: Annotated[
+        Annotated[int, msgspec.Meta(ge=0, le=100_000)],
+        option("N", "How many answers of each run to check for broken text; 0 for none. Default: 256."),
+    ] = 256
+    keep_answers: Annotated[bool, option(None, "Store the text of the checked answers, in answers.parquet.")] = False
     ca_file: Annotated[str | None, option("FILE", "A private certificate authority to trust.", parse=verbatim)] = None
     traceparent: Annotated[bool, option(None, "Send a W3C traceparent, whose trace id is the request's id.")] = False
     metrics_interval_s: Annotated[
