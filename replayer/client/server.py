@@ -2,10 +2,13 @@
 
 import random
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated
 
 import httpx
 import msgspec
@@ -14,7 +17,8 @@ from replayer.client.address import Address
 from replayer.client.discover import Identity, check_access, identify, least_count, unreachable
 from replayer.client.echo import without_echo
 from replayer.client.link import FETCH_TIMEOUT_S, Link, fetch
-from replayer.client.tokenizer import FEWEST_WORDS, local_counting
+from replayer.client.passages import with_text
+from replayer.client.tokenizer import FEWEST_WORDS, local_counting, local_ids
 from replayer.core.errors import InputError
 from replayer.core.settings import Target
 from replayer.core.tables import Outcome, Plan
@@ -22,11 +26,13 @@ from replayer.protocols import APIS
 from replayer.protocols.api import Api
 from replayer.protocols.reply import QUOTING_OUTCOMES, Reply
 from replayer.protocols.servers import SERVERS
+from replayer.workload.corpus import read_corpus
 from replayer.workload.prompts import TokenCounting, single_token_words
 from replayer.workload.words import WORDS
 
 _TRIAL_WORDS = 8
 _TRIAL_TIMEOUT_S = 120.0
+_PASSAGES_SHARE = 0.05  # of a trial's time limit, for all the trials that count passages
 _LEAST_LENGTHS = (16, 256)  # to try where a server refuses to give one token, and does not say what it wants
 _LOST_WITHOUT = {
     "stream_options": "streams may carry no token counts",
@@ -36,6 +42,15 @@ _LOST_WITHOUT = {
 }
 
 SendTrial = Callable[[Api, bytes], Reply]
+_Id = Annotated[int, msgspec.Meta(ge=0, le=sys.maxunicode)]
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[_Id]
+
+
+class _Token(msgspec.Struct):  # TGI gives a list of these
+    id: _Id
 
 
 @dataclass(frozen=True)
@@ -81,6 +96,8 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
     if target.api == "chat" and link.addresses[0].api:
         target = msgspec.structs.replace(target, api=link.addresses[0].api)
     trial_s = timeout_s or _TRIAL_TIMEOUT_S
+    longest_tokens = int(plan.rows["input_tokens"].to_numpy()[plan.column("text") < 0].max(initial=0))
+    corpus = read_corpus(plan.text, longest_tokens) if longest_tokens and plan.text != "random" else None
     with link.client(FETCH_TIMEOUT_S) as client:
         labels = plan.rows["model"].dropna().unique().tolist()
         wanted = [plan.models.get(label, label) for label in labels]
@@ -128,6 +145,18 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
                 counting = _with_turns(counting, api, lambda text: send(api, text).prompt_tokens)
         else:
             notes.append(f"A trial request failed ({link.scrub(first.error or '')}). The run goes ahead.")
+        if corpus:
+            tokenizers = [partial(local_ids, target.tokenizer)] if target.tokenizer else []
+            counting, text_notes = with_text(
+                counting,
+                corpus,
+                [*tokenizers, partial(_route_ids, client, link.addresses[0], identity)],
+                lambda text: send(api, text).prompt_tokens,
+                longest_tokens,
+                identity.max_input_tokens or identity.context_tokens,
+                _PASSAGES_SHARE * min(trial_s, _TRIAL_TIMEOUT_S),
+            )
+            notes += text_notes
     if not counting.from_usage:
         notes.append("The server reports no usable prompt_tokens, so prompt lengths could not be checked in advance.")
     if not profile.length_pins:
@@ -284,6 +313,15 @@ def _route_counting(client: httpx.Client, address: Address, identity: Identity) 
         if len(words) >= FEWEST_WORDS:
             return TokenCounting(words, method="tokenize route")
     return None
+
+
+def _route_ids(client: httpx.Client, address: Address, identity: Identity, text: str) -> list[int]:
+    if tokenize := SERVERS[identity.dialect].tokenize:
+        with suppress(httpx.HTTPError, msgspec.DecodeError):
+            _, answer = fetch(client, address.url(tokenize.route), tokenize.body(identity.model, text))
+            found = msgspec.json.decode(answer, type=_Tokens | list[_Token])
+            return list(found.tokens if isinstance(found, _Tokens) else (token.id for token in found))
+    raise LookupError("The server has no tokenize route that gives ids.")
 
 
 def _calibrated(

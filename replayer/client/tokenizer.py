@@ -7,6 +7,10 @@ from replayer.workload.words import WORDS
 FEWEST_WORDS = 24
 
 
+def local_ids(name: str, text: str) -> list[int]:
+    return list(load_tokenizer(name)(text, add_special_tokens=False, return_attention_mask=False)["input_ids"])
+
+
 def local_counting(name: str, *, chat: bool) -> TokenCounting:
     tokenizer = load_tokenizer(name)
 

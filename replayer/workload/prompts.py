@@ -1,15 +1,77 @@
 """Prompt text of a given token count, cheap enough to cut at the moment of sending."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
+import msgspec
 import numpy as np
 
 from replayer.workload.words import WORDS
 
+# It ends in a word, as every prompt does: a template's line break could merge with a full stop.
+CLOSING = " ...\n\nWrite a long and detailed explanation of the text above"
+
 _HEAD_WORDS = 7
 _SPARE_WORDS = 1 << 15
 _FIRST_PREFIX = 1 << 32  # beyond any request
+_CLOSED_FROM = 4  # times its length, a stretch has room for the closing
+
+
+@dataclass(frozen=True)
+class Passages:
+    """Counted text, escaped for JSON. Its lengths are in the tokens of one random word, which is nearly always one."""
+
+    data: bytes = field(repr=False)
+    offsets: Sequence[int] = field(repr=False)  # where it may be cut, from 0 to its end
+    counts: Sequence[int] = field(repr=False)  # the tokens before each of those
+    closing: tuple[bytes, int]
+    # Where cuts are far apart, shorter passages to fill up with, the longest first. None if each word is a cut.
+    short: tuple[tuple[bytes, int], ...] | None = field(repr=False)
+
+    @property
+    def tokens(self) -> int:
+        return self.counts[-1]
+
+    @classmethod
+    def of(
+        cls,
+        texts: Sequence[str],
+        tokens: Mapping[str, float],
+        tokens_per_word: float,
+        *,
+        closing: bool,
+        short: Sequence[str] | None = None,
+    ) -> "Passages":
+        def running(values: Sequence[float], unit: float = 1) -> Sequence[int]:
+            return array("i", np.rint(np.cumsum([0, *values]) / unit).astype(np.intc).tobytes())
+
+        def counted(text: str) -> tuple[bytes, int]:
+            return escaped[text], round(tokens[text] / tokens_per_word)
+
+        escaped = {text: msgspec.json.encode(text)[1:-1] for text in tokens}
+        pieces = [escaped[text] for text in texts]
+        return cls(
+            b"".join(pieces),
+            running(list(map(len, pieces))),
+            running([tokens[text] for text in texts], tokens_per_word),
+            counted(CLOSING) if closing else (b"", 0),
+            None if short is None else tuple(map(counted, short)),
+        )
+
+    def cut(self, start: int, tokens: int) -> tuple[bytes, int]:
+        """As much as fits in `tokens`, from about token `start` on and round again, and the tokens left to fill."""
+        counts, offsets, data = self.counts, self.offsets, self.data
+        first = bisect_right(counts, start % counts[-1]) - 1
+        laps, end = divmod(counts[first] + tokens, counts[-1])
+        last = bisect_right(counts, end) - 1
+        low, high, left = offsets[first], offsets[last], end - counts[last]
+        text = data[low:] + data * (laps - 1) + data[:high] if laps else data[low:high]
+        for passage, count in self.short or ():
+            if count <= left:
+                text, left = text + passage, left - count
+        return text, left
 
 
 @dataclass(frozen=True)
@@ -22,6 +84,8 @@ class TokenCounting:
     method: str = "assumed"  # for people
     from_usage: bool = False  # whether the server's own count settled it
     turn_tokens: float = 0  # what the template adds for an earlier exchange in a chat
+    text: str = "random"  # or the name of the corpus that `passages` are from
+    passages: Passages | None = None
 
 
 def single_token_words(count: Callable[[str], int], words: Sequence[str], most_calls: int) -> tuple[str, ...]:
@@ -42,14 +106,14 @@ def single_token_words(count: Callable[[str], int], words: Sequence[str], most_c
 
 
 class Prompts:
-    """A stretch of text is its serial number spelled in words, then a random slice of a pool of words.
+    """A stretch of text is its serial number spelled in words, then a slice of the corpus, then random words to fill.
 
     The serial's fastest digit comes first, so prompts part ways as early as the vocabulary allows. Serials start from
     `salt`, which is not the seed: a repeated run must not find its prompts in the prefix cache.
     """
 
     def __init__(self, counting: TokenCounting, longest_tokens: int, salt: int) -> None:
-        self._counting, self._salt = counting, salt
+        self._counting, self._passages, self._salt = counting, counting.passages, salt
         rng = np.random.default_rng(salt)
         self._words = [b" " + counting.words[i].encode() for i in rng.permutation(len(counting.words))]
         picks = rng.integers(len(self._words), size=self._word_count(longest_tokens) + 1 + _SPARE_WORDS)
@@ -62,22 +126,43 @@ class Prompts:
 
     def text(self, number: int, tokens: int, path: Sequence[tuple[int, int]] = ()) -> bytes:
         """The prompt of request `number`, which opens with the prefixes of `path`. It goes into JSON as it is."""
-        pieces, done = [], 0
+        pieces, done, passages = [], 0, self._passages
+        # Each stretch lies further on in the corpus than the last, and all within one round, so none repeats another.
+        size = passages.tokens if passages else 1
+        first = skipped = 0
         for key, end in path:
-            count = self._word_count(end) - done
-            pieces.append(self._stretch(_FIRST_PREFIX + key, count))
+            count, serial = self._word_count(end) - done, self._salt + _FIRST_PREFIX + key
+            if done:
+                skipped += serial * 7919 % ((size // 2 - skipped) // 4 + 1)
+            else:
+                first = serial * 7919
+            # Requests take a prefix to different lengths, and those would share too little of a long passage.
+            start = first + skipped + done if passages and passages.short is None else None
+            pieces.append(self._stretch(serial, count, start))
             done += count
-        pieces.append(self._stretch(number, max(self._word_count(tokens) - done, not done)))
+        count, serial = max(self._word_count(tokens) - done, not done), self._salt + number
+        room = max(1, size - skipped - done - count) if done else size
+        pieces.append(self._stretch(serial, count, first + skipped + done + serial * 7919 % room, last=True))
         return b"".join(pieces)[1:]
 
     def addition(self, number: int, tokens: float) -> bytes:
-        """Words for about `tokens` tokens, with no template to pay for."""
-        return self._stretch(number, max(1, self._word_count(tokens + self._counting.template_tokens)))[1:]
+        """Text of about `tokens` tokens, with no template to pay for."""
+        count, serial = max(1, self._word_count(tokens + self._counting.template_tokens)), self._salt + number
+        return self._stretch(serial, count, serial * 7919, last=True)[1:]
 
-    def _stretch(self, number: int, count: int) -> bytes:
-        serial = self._salt + number
-        first, head = serial * 7919 % _SPARE_WORDS, []
+    def _stretch(self, serial: int, count: int, start: int | None, *, last: bool = False) -> bytes:
+        """`start` is its place in the corpus, or None for random words."""
+        first, pieces, closing = serial * 7919 % _SPARE_WORDS, [], b""
         for _ in range(min(count, _HEAD_WORDS)):
             serial, digit = divmod(serial, len(self._words))
-            head.append(self._words[digit])
-        return b"".join(head) + self._pool[self._starts[first] : self._starts[first + count - len(head)]]
+            pieces.append(self._words[digit])
+        count -= len(pieces)
+        if self._passages and start is not None and count > 1:
+            if last and 0 < _CLOSED_FROM * self._passages.closing[1] <= count:
+                closing, closing_tokens = self._passages.closing
+                text, count = self._passages.cut(start, count - closing_tokens)
+            else:
+                text, count = self._passages.cut(start, count - 1)
+                count += 1
+            pieces.append(text)
+        return b"".join([*pieces, self._pool[self._starts[first] : self._starts[first + count]], closing])
