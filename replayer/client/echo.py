@@ -11,7 +11,7 @@ import msgspec
 from replayer.workload.words import WORDS
 
 _MASK = "[prompt]"
-_PHRASE_CHARS = 12
+_PHRASE_CHARS, _PUBLIC_PHRASE_CHARS = 12, 24
 _WORD_CHARS = 4
 _NOT_TEXT = ("model", "role", "type")
 # A letter of a script without spaces is a word by itself.
@@ -27,16 +27,20 @@ unavailable upstream with your
 _COMMON = frozenset((*WORDS, *_OF_ERRORS.split()))
 
 
-def without_echo(message: str, request_body: bytes) -> str:
-    """Masks each phrase of the message that the request has, and each such word that is not a common one."""
+def without_echo(message: str, request_body: bytes, *, public: bool = False) -> str:
+    """Masks each phrase of the message that the request has, and each such word that is not a common one.
+
+    A `public` request is of Python's own text, which has most words that an error has. Only long phrases of it count.
+    """
+    least = _PUBLIC_PHRASE_CHARS if public else _PHRASE_CHARS
     texts = [text.lower() for text in _texts(msgspec.json.decode(request_body))]
     sent = "\n".join(texts)
     plain = _ESCAPE.sub(_unescaped, html.unescape(unquote(message)))
     words = list(_WORD.finditer(plain))
-    hidden = [_is_telling(word[0].lower()) and word[0].lower() in sent for word in words]
-    for first, last in _phrases(words):
+    hidden = [not public and _is_telling(word[0].lower()) and word[0].lower() in sent for word in words]
+    for first, last in _phrases(words, least):
         phrase = plain[words[first].start() : words[last].end()].lower()
-        if phrase in sent if len(phrase) >= _PHRASE_CHARS else any(phrase == text.strip(" .!?") for text in texts):
+        if phrase in sent if len(phrase) >= least else any(phrase == text.strip(" .!?") for text in texts):
             hidden[first : last + 1] = [True] * (last + 1 - first)
     if not any(hidden):
         return message
@@ -52,7 +56,7 @@ def _is_telling(word: str) -> bool:
     return not word.isascii() or (len(word) >= _WORD_CHARS and word not in _COMMON)
 
 
-def _phrases(words: list[re.Match[str]]) -> set[tuple[int, int]]:
+def _phrases(words: list[re.Match[str]], least_chars: int) -> set[tuple[int, int]]:
     """From each word, forwards and backwards, the runs of words up to the first that is long enough to tell."""
     phrases = set()
     for start in range(len(words)):
@@ -60,7 +64,7 @@ def _phrases(words: list[re.Match[str]]) -> set[tuple[int, int]]:
             for other in others:
                 first, last = sorted((start, other))
                 phrases.add((first, last))
-                if words[last].end() - words[first].start() >= _PHRASE_CHARS:
+                if words[last].end() - words[first].start() >= least_chars:
                     break
     return phrases
 

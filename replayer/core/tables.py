@@ -247,6 +247,7 @@ class Run:
     gaps: Callable[[], Iterable[Gaps]]
     info: RunInfo
     metrics: pd.DataFrame | None = None  # what the server said of itself: `time_s`, and a column a quantity
+    answers: pd.DataFrame | None = None  # a sample: `request_id`, `idle`, a flag for each fault, and perhaps `text`
 
 
 def planned_rows(plan: Plan) -> pd.DataFrame:

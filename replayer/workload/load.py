@@ -14,6 +14,7 @@ from replayer.core.errors import InputError, flag_name, suggest
 from replayer.traces import read_text
 from replayer.traces.sources import Sources, is_stream, listed, stem, without_key
 from replayer.workload import servegen
+from replayer.workload.corpus import KINDS, require_text
 from replayer.workload.document import parse_document
 from replayer.workload.scenario import READING_KEYS, Client, Scenario, Shaping
 from replayer.workload.validate import check_version, validate
@@ -120,6 +121,8 @@ def _read_scenario(path: Path) -> Scenario:
         }
         return replace(client, **found)
 
+    if scenario.text not in KINDS:
+        scenario = replace(scenario, text=placed(scenario.text))
     if os.path.exists(config := path.parent / scenario.simulator.model):  # noqa: PTH110
         scenario = replace(scenario, simulator=replace(scenario.simulator, model=str(config)))
     return replace(scenario, name=scenario.name or path.stem, clients=tuple(map(beside, scenario.clients)))
@@ -130,6 +133,8 @@ def _override(scenario: Scenario, overrides: dict[str, Any]) -> Scenario:
         if key not in _OVERRIDES:
             raise InputError(f"unknown setting {key!r}. {suggest(key, _OVERRIDES)}")
     flags = _given(overrides)
+    if isinstance(flags.get("text"), os.PathLike):
+        flags["text"] = str(Path(flags["text"]).absolute())
     data = msgspec.to_builtins(scenario)
     if "rate" in flags or "time_scale" in flags:
         data |= {"rate": None, "time_scale": None}
@@ -150,7 +155,9 @@ def _override(scenario: Scenario, overrides: dict[str, Any]) -> Scenario:
         for client in recorded:
             client[key] = (client.get(key) or {}) | value if key == "columns" else value
     # The file has passed by itself, so whatever fails now is a flag.
-    return validate(data | flags, _flag_name)
+    scenario = validate(data | flags, _flag_name)
+    require_text(scenario.text)
+    return scenario
 
 
 def _given(settings: dict[str, Any]) -> dict[str, Any]:
