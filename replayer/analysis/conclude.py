@@ -44,6 +44,8 @@ def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> Run
             parts.append(f"p99 {name} {format_duration(p99 / 1000)}")
     verdict = {"pass": "passed", "fail": "failed"}.get(summary.verdict, f"is {summary.verdict}")
     answer = f"The {'partial ' if summary.partial else ''}run {verdict}: {', '.join(parts)}."
+    if summary.answers and summary.answers.breakage:
+        answer += f" {summary.reasons[0]}"
     return RunResult(
         **asdict(summary),
         format=manifest.format,

@@ -54,6 +54,11 @@ _FINDINGS: dict[Limit, tuple[str, str]] = {
         "Decode, the generation of tokens, is the limit.",
         "Add memory bandwidth (a faster GPU, tensor parallelism), quantise, try speculation, or cap the batch.",
     ),
+    "answers": (
+        "The server's answers break under load.",
+        "Read them with --keep-answers. Suspect what changes with the batch: kernels, a quantised KV cache, "
+        "prefix caching or speculation.",
+    ),
     "unknown": (
         "The cause is unknown.",
         "Let replayer read the server's /metrics, and turn on its timings (--enable-per-request-metrics in vLLM).",

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import field
 
+from replayer.core.answers import Fault
 from replayer.core.records import Record, Result
 from replayer.core.tables import Ending, Worker
 from replayer.results.manifest import Axis, Manifest, Role
@@ -110,6 +111,27 @@ class Speculation(Record, frozen=True, kw_only=True):
     tokens_per_step: float | None = None  # for one request
 
 
+class FaultCounts(Record, frozen=True, kw_only=True):
+    checked: int
+    faults: dict[Fault, int]  # an answer may have several
+
+
+class Breakage(Record, frozen=True, kw_only=True):
+    """A fault that answers have under load, and not on the idle server."""
+
+    fault: Fault
+    rate_rps: float | None
+    in_flight: int  # the requests in flight from which it appears
+    share: float
+    idle_share: float
+
+
+class AnswerCheck(Record, frozen=True, kw_only=True):
+    loaded: FaultCounts  # of a sample of the run's answers
+    idle: FaultCounts  # of those requests, sent again one at a time if many had a fault
+    breakage: Breakage | None
+
+
 class Recovery(Record, frozen=True, kw_only=True):
     peak_s: tuple[float, float]
     metric: str
@@ -179,6 +201,7 @@ Limit = Literal[
     "cold_cache",
     "slow_start",
     "generator",
+    "answers",
     "unknown",
 ]
 
@@ -233,6 +256,7 @@ class Summary(Record, frozen=True, kw_only=True):
     slowest: list[SlowRequest]
     diagnosis: Diagnosis | None  # if it failed, or was invalid
     speculation: Speculation | None = None
+    answers: AnswerCheck | None = None
     workers: tuple[Worker, ...] = ()  # none in virtual time
 
 

@@ -1,10 +1,11 @@
 """A Run, to its Summary."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from replayer.analysis.answers import check_answers, describe_breakage
 from replayer.analysis.diagnosis import diagnose, named
 from replayer.analysis.flow import backlog_growing, offered_rps, recovery, throughput_rps, timeline, window_s
 from replayer.analysis.groups import breakdown
@@ -61,8 +62,15 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
     lengths = _lengths(columns)
     # A whole run is followed to its last answer; a step's window ends while the load is still on.
     server = server_load(run, start_s, end_s if info.measured_s else np.nanmax(columns["end_s"], initial=end_s))
+    answers, answer_warnings = check_answers(run, tidy(due_rps))
     diagnosis = None
-    if judgement.verdict == "invalid":
+    if answers and answers.breakage:  # no lag of the generator can have caused this
+        why = describe_breakage(answers.breakage)
+        judgement, diagnosis = (
+            replace(judgement, verdict="fail", reasons=[why, *judgement.reasons]),
+            named("answers", [why]),
+        )
+    elif judgement.verdict == "invalid":
         diagnosis = None if info.ending == "worker_lost" else named("generator", judgement.reasons[:1], remedy(run))
     elif judgement.verdict == "fail" or growing:
         missed = counted & ~judgement.good
@@ -74,7 +82,7 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
     summary = Summary(
         verdict=judgement.verdict,
         reasons=judgement.reasons,
-        warnings=list(_warnings(columns, lengths, gaps.distribution.p50, server)),
+        warnings=[*_warnings(columns, lengths, gaps.distribution.p50, server), *answer_warnings],
         checks=judgement.checks,
         partial=info.ending != "complete",
         ending=info.ending,
@@ -118,6 +126,7 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
         occupancy=occupancy(columns, everything, start_s, end_s),
         slowest=slowest(columns),
         diagnosis=diagnosis,
+        answers=answers,
         workers=info.workers,
     )
     # Taken last, so that they are not held while the summary's memory peaks.

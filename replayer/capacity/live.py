@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
+from replayer.capacity.answer_limit import AnswerLimit, answer_limit
 from replayer.capacity.loads import Loads
 from replayer.capacity.measurer import Spoiler, StoppedError
 from replayer.capacity.recording import Recording
@@ -13,7 +14,7 @@ from replayer.core.units import format_duration
 from replayer.results.folder import step_folder
 from replayer.results.manifest import Role
 from replayer.results.store import load_run
-from replayer.runners.session import Session
+from replayer.runners.session import IDLE_CHECK_S, Session
 from replayer.runners.steps import Probe
 
 _MOST_OUTAGE_S = 120.0  # time enough for a server to load its weights again
@@ -39,7 +40,14 @@ class LiveStepRunner:
         self._first = self._first or time.monotonic()
         stop = GiveUp(until_s=max(min(limit_s, self.left_s()), 0))
         probe, is_rate = Probe(role, level, case=case), self._loads.axis.is_rate
-        step = self._session.play_step(probe, plan, self._slos, stop, is_rate=is_rate, drain=False).step
+
+        def idle_check_s() -> float:
+            """A gate's cases need none: their answers are judged against the baseline's."""
+            return 0.0 if case else min(IDLE_CHECK_S, self.left_s() / 4)
+
+        step = self._session.play_step(
+            probe, plan, self._slos, stop, is_rate=is_rate, drain=False, idle_check_s=idle_check_s
+        ).step
         self.server_time_s = time.monotonic() - self._first
         if step.ending == "interrupted":
             raise KeyboardInterrupt
@@ -66,6 +74,9 @@ class LiveStepRunner:
                 )
             told = True
             time.sleep(0.25)
+
+    def answer_limit(self) -> AnswerLimit | None:
+        return answer_limit([trial.step for trial in self.trials])
 
     def progressed(self) -> None:
         self.on_progress()

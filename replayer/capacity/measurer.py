@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
+from replayer.capacity.answer_limit import AnswerLimit
 from replayer.capacity.recording import Recording
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
@@ -27,6 +28,8 @@ class StepRunner(Protocol):
 
     def wait_for_server(self) -> None:
         """Raises StoppedError unless the server answers again in good time."""
+
+    def answer_limit(self) -> AnswerLimit | None: ...
 
     def progressed(self) -> None:
         """The search has a new estimate."""

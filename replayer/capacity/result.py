@@ -5,14 +5,17 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from replayer.analysis.answers import describe_breakage
 from replayer.analysis.conclude import as_observed, marked, step_warnings
 from replayer.analysis.curve import limit_on, step_points, value_at
+from replayer.analysis.diagnosis import named
 from replayer.analysis.inside import against_budget
 from replayer.analysis.judge import reason
 from replayer.analysis.results import CapacityResult, Point, Step, Tokens, Zones
 from replayer.analysis.samples import tidy
 from replayer.analysis.trial import Trial
 from replayer.analysis.validity import REMEDY
+from replayer.capacity.answer_limit import AnswerLimit, answer_limit
 from replayer.capacity.conclusion import POOR_FIT, Conclusion
 from replayer.core.records import SEARCH_FORMAT
 from replayer.core.slo import Slo, parse_slo
@@ -31,6 +34,9 @@ def capacity_result(
     confirmed = {str(slo) for slo in slos} == set(manifest.slo)
     if not confirmed or manifest.format < SEARCH_FORMAT:
         found, points = _rejudged(found, slos, trials, points, axis)
+    if answers := answer_limit(steps):
+        found = _with_sound_answers(found, answers)
+        points = [replace(each, verdict="fail") if each.level >= answers.broken else each for each in points]
     line = found.curve or points
 
     def rps(level: float | None) -> float | None:
@@ -112,6 +118,24 @@ def _as_judged(trial: Trial, found: Conclusion) -> Trial:
     return Trial(step, trial.samples)
 
 
+def _with_sound_answers(found: Conclusion, answers: AnswerLimit) -> Conclusion:
+    """A load at which answers break is no capacity, however fast they come."""
+    if found.finding == "everything_failed":
+        return found
+    if found.level and found.interval and found.level <= answers.middle:
+        return replace(found, interval=(found.interval[0], min(found.interval[1], answers.broken)))
+    return replace(
+        found,
+        finding="found" if answers.sound else "everything_failed",
+        level=answers.sound,
+        interval=(answers.sound, answers.broken) if answers.sound else None,
+        binding_slo=None,
+        sustained_rps=answers.sound if found.sustained_rps else None,
+        causes=[],
+        diagnosis=named("answers", [describe_breakage(answers.breakage)]),
+    )
+
+
 def _rejudged(
     found: Conclusion, slos: Sequence[Slo], trials: Sequence[Trial], points: list[Point], axis: Axis
 ) -> tuple[Conclusion, list[Point]]:
@@ -162,6 +186,8 @@ def _worst_step(steps: Sequence[Step], capacity: float | None) -> Step | None:
 def _warnings(steps: Sequence[Step], found: Conclusion, *, finished: bool) -> list[str]:
     counted = [step for step in steps if step.role != "probe" and step.verdict != "invalid"]
     warnings = step_warnings(counted, "search", finished=True)
+    if (answers := answer_limit(steps)) and not (found.diagnosis and found.diagnosis.limit == "answers"):
+        warnings.insert(0, describe_breakage(answers.breakage))
     if found.outage:
         warnings.insert(0, "This search is partial: the server stopped answering. Once it is back, add --resume.")
     elif not finished:
@@ -199,6 +225,9 @@ def _answer(result: CapacityResult) -> str:
         return f"{format_number(level)} {axis.unit}"
 
     highest = max((point.level for point in result.curve if point.verdict == "pass"), default=None)
+    answers = answer_limit(result.steps) if result.diagnosis and result.diagnosis.limit == "answers" else None
+    if answers and not result.levels["capacity"]:
+        return f"No capacity was found, because answers broke at every load, down to {shown(answers.broken)}."
     if level := result.levels["capacity"]:
         answer = f"{f'These {replicas} replicas take' if replicas > 1 else 'One replica takes'} {shown(level)}"
         if not axis.is_rate:
@@ -206,6 +235,7 @@ def _answer(result: CapacityResult) -> str:
         elif result.capacity_times:
             answer += f", {format_number(float(f'{result.capacity_times:.2g}'))} times this traffic"
         limit = f" {describe_slo(result.binding_slo)} is the limit." if result.binding_slo else ""
+        limit = f" Its answers break at {shown(answers.broken)}, and that is the limit." if answers else limit
         return f"{answer}.{limit}{'' if result.confirmed else ' This is unconfirmed: the search was for other SLOs.'}"
     if result.finding == "nothing_failed":
         return f"Nothing failed up to {shown(highest)}, the highest load tried, so no capacity and no knee were found."

@@ -205,7 +205,7 @@ class CapacitySearch:
 
     def _settled(self) -> bool:
         """Whether the limit lies beyond an end of the axis, so that more steps would tell nothing."""
-        if self.settings.rates or not (replays := self.replays):
+        if self.settings.rates or not (replays := self.replays) or self.runner.answer_limit():
             return False
         if len(self.distances()) >= 2 and self.nothing_passes():
             return self.twin_limit == 0 or replays[-1].in_flight.max() == 0 or not self.prediction
@@ -216,6 +216,12 @@ class CapacitySearch:
         rates, found = sorted(set(self.settings.rates)), self.belief()
         if number < len(rates):
             return "busy", rates[number]
+        if (
+            not rates
+            and (answers := self.runner.answer_limit())
+            and (not found or answers.middle < found[0].quantile(0.5))
+        ):
+            return "busy", answers.middle
         tried = [each.level for each in self.replays]
         if not found:
             probed = [

@@ -29,7 +29,7 @@ class Owner(Protocol):
 
 class Connection(asyncio.Protocol):
     # With hundreds of streams, fetching each one's objects from memory is most of a token's cost. These lie together.
-    __slots__ = ("__dict__", "_after", "_at", "_before", "_room", "_stamps", "_text_bytes")
+    __slots__ = ("__dict__", "_after", "_at", "_before", "_kept_in", "_room", "_stamps", "_text_bytes")
 
     def __init__(self, owner: Owner, sock: socket.socket) -> None:
         self.idle_since = clock()
@@ -46,6 +46,7 @@ class Connection(asyncio.Protocol):
         self._before = self._after = b""
         self._room = 0  # how many more chunks may take the fast path
         self._stamps = array("d")
+        self._kept_in: list[str] | None = None
         self._text_bytes = 0  # of the chunks that took it, which the reply has yet to count
         self._headers: list[tuple[bytes, bytes]] = []
         self._lone_token: tuple[bytes, str] | None = None
@@ -102,6 +103,8 @@ class Connection(asyncio.Protocol):
                 self._room -= 1
                 self._text_bytes += end - start
                 self._stamps.append(self._at)
+                if self._kept_in is not None:
+                    self._kept_in.append(data[start:end].decode(errors="replace"))
                 return
         self._parse(data)
 
@@ -122,6 +125,7 @@ class Connection(asyncio.Protocol):
         reply = exchange.reply
         if self._lone_token and self.exchange is exchange and (template := chunk_template(data, *self._lone_token)):
             self._before, self._after = template
+            self._kept_in = reply.kept_in
             self._stamps, self._room = reply.stamps, reply.most_chunks - len(reply.stamps)
         if self._owner.reader and reply.stamps:
             self._owner.reader.hurry(self._fd, wanted=False)

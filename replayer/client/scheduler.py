@@ -8,12 +8,14 @@ from typing import Protocol
 
 import numpy as np
 
+from replayer.client.answers import AnswerSample
 from replayer.client.bodies import Bodies
 from replayer.client.echo import without_echo
 from replayer.client.server import Server
 from replayer.client.stalls import Stalls
 from replayer.client.tally import GiveUp, RunStats, Tally
 from replayer.client.transport import Exchange, Transport, clock
+from replayer.core.answers import Sampling
 from replayer.core.journal import Row
 from replayer.core.tables import Ending, Outcome, Plan
 from replayer.core.units import format_duration
@@ -33,6 +35,7 @@ class RunControl(Protocol):
 
     run_id: str
     give_up: GiveUp | None
+    sampling: Sampling
 
     def start_at(self) -> float:
         """By `clock`, and infinite until it is known. It is first asked once the scheduler is ready."""
@@ -47,7 +50,7 @@ class RunControl(Protocol):
 
 class Scheduler:
     def __init__(self, plan: Plan, server: Server, transport: Transport, control: RunControl) -> None:
-        self.stalls = Stalls()
+        self.stalls, self.answers = Stalls(), AnswerSample(plan, server, control.sampling)
         self._decoder, self._overruns = server.api.decoder, server.overruns
         self._plan, self._link, self._transport, self._control = plan, server.link, transport, control
         self._planned_s, self._output_tokens, self._stream, self._cancel_tokens = (
@@ -118,15 +121,17 @@ class Scheduler:
         agenda, sends = self._agenda, 0
         while clock() >= (due_at := self._start + agenda.next_s) and sends < _SENDS_A_TURN:
             i, sends = agenda.pop(), sends + 1
-            tokens, keep_text = self._output_tokens[i], self._bodies.is_carried(i)
+            tokens, sampled = self._output_tokens[i], i in self.answers.chosen
             reply = Reply(
                 self._decoder,
                 tokens,
                 cancel_chunks=self._cancel_tokens[i],
-                keep_text=keep_text,
+                keep_text=sampled or self._bodies.is_carried(i),
                 overruns=self._overruns(tokens),
             )
             self._open[i] = exchange = self._bodies.exchange(i, due_at, reply)
+            if sampled:
+                self.answers.add(exchange, tokens)
             self._transport.send(exchange)
             self._tally.now.sent += 1
             if retry := agenda.retry_of(i):

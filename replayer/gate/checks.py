@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from replayer.analysis.results import CapacityResult, Range
 from replayer.core.slo import Slo
 from replayer.gate import statistics
+from replayer.gate.answers import answers_check
 from replayer.gate.curves import USUAL_LOAD, SearchCurves, central_capacity, highest_pass
 from replayer.gate.options import Rules
 from replayer.gate.shifts import RunPairs, Shift, Transform, as_load, pair_up, paired, slope, unpaired
@@ -89,6 +90,7 @@ class Checks:
             *self._slo_checks(),
             self._squeeze(),
             self._tokens(),
+            self._answers(),
             self._share("cache", statistics.hit_rate),
             self._cold_start(),
             self._overload(),
@@ -270,6 +272,15 @@ class Checks:
         planned = float(np.mean(np.concatenate([run.columns["output_tokens"] for run in self._usual[0]])))
         shift = shift._replace(baseline=shift.baseline * planned, candidate=shift.candidate * planned)
         return self._decide("tokens", "a request", shift)
+
+    def _answers(self) -> GateCheck:
+        baseline, candidate = ([run.step for run in server.runs] for server in self._servers)
+        check = answers_check(baseline, candidate, self._rules.tolerance("answers"))
+        return (
+            replace(check, verdict="inconclusive")
+            if check.verdict == "skipped" and self._rules.requires("answers")
+            else check
+        )
 
     def _squeeze(self) -> GateCheck:
         ttfts_s = [np.concatenate([[], *map(statistics.long_prompts_ttft_s, runs)]) for runs in self._usual]

@@ -8,7 +8,7 @@ from replayer.core.options import Argument, Command, Option, Settings, option, o
 from replayer.core.units import parse_share
 from replayer.runners.options import LOAD, OUT, SEARCH, SLO, TARGET
 
-# Shares of the baseline's figure; for errors, slo and cache, percentage points.
+# Shares of the baseline's figure; for errors, slo, cache and answers, percentage points.
 _TOLERANCES = {
     "capacity": 0.06,
     "knee": 0.2,
@@ -21,6 +21,7 @@ _TOLERANCES = {
     "slo": 0.0,
     "squeeze": 0.2,
     "tokens": 0.02,
+    "answers": 0.05,
     "cache": 0.05,
     "cold_start": 0.25,
     "overload": 0.25,

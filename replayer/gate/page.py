@@ -56,7 +56,8 @@ def checks_table(result: GateResult) -> Table:
     made = [check for check in result.checks if check.verdict != "skipped"]
     note = (
         "The ratio is the candidate's figure over the baseline's. For percentages, the interval and the limit are of "
-        f"their difference. An SLO's figure is the share of samples that missed it. {_loads_note(made)}"
+        "their difference. An SLO's figure is the share of samples that missed it, and that of Answers the share "
+        f"with the worst fault. {_loads_note(made)}"
     )
     if unit := next((check.unit for check in made if check.name == "capacity"), ""):
         note = f"Capacity and knee are in {unit}. {note}"

@@ -102,7 +102,8 @@ def _answer(checks: Sequence[GateCheck], candidate: ServerRuns) -> tuple[str, in
         for verdict in ("pass", "fail", "inconclusive", "skipped")
     )
     if failed:
-        return f"The candidate fails on {_listed(failed)}.", None
+        why = "".join(f" {check.detail}" for check in failed if check.name == "answers")
+        return f"The candidate fails on {_listed(failed)}.{why}", None
     if passed and not unsure:
         made = f"all {len(passed)} checks that were" if len(passed) > 1 else "the one check that was"
         return f"The candidate passes {made} made{f' ({len(skipped)} skipped)' if skipped else ''}.", None

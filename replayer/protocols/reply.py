@@ -107,7 +107,9 @@ class Reply:
         """`overruns` is for a server that sends an event for each token, and would go on past `output_tokens`."""
         self._parse, self._read = decoder
         self.text: list[str] | None = [] if keep_text else None  # the answer's, to check or for a later turn to carry
-        self.tool_calls: dict[object, ToolCall] = {}  # kept along with the text
+        self.reasoning: list[str] = []  # kept along with the text, as are the calls
+        self.tool_calls: dict[object, ToolCall] = {}
+        self.kept_in: list[str] | None = None  # which of the two lists has the last token
         self.status: int | None = None
         self.outcome: Outcome | None = None
         self.error: str | None = None
@@ -205,7 +207,7 @@ class Reply:
         self.lone_text = None
         self.feed(data, at)
         alone = between_events and data.count(b"\n") == 2 and data.endswith(b"\n\n") and b"\r" not in data
-        return self.lone_text if alone and self.outcome is None and self.text is None else None
+        return self.lone_text if alone and self.outcome is None else None
 
     def end(self, at: float, *, broken: bool = False) -> None:
         """No more will come. `broken` says that the connection ended where HTTP expected more."""
@@ -239,8 +241,9 @@ class Reply:
         """For decoders: a chunk of generated content came. Reasoning and tool calls are not the `answer`."""
         if isinstance(text, str):
             self.text_bytes += len(text.encode())
-            if answer and self.text is not None:
-                self.text.append(text)
+            if self.text is not None:
+                self.kept_in = self.text if answer else self.reasoning
+                self.kept_in.append(text)
         if not self.stamps:
             self._first_bytes = self.text_bytes
         self.stamps.append(at)

@@ -13,6 +13,7 @@ from replayer.analysis.results import (
     Summary,
     Tokens,
 )
+from replayer.core.answers import FAULTS
 from replayer.core.units import format_duration, format_number
 from replayer.report.document import Table
 from replayer.report.wording import METRICS, latency, percent
@@ -144,6 +145,10 @@ def behaviour(summary: Summary, where: str = "") -> Table:
     rows = []
     if hits := summary.prefix_hits:
         rows.append(["Prefix hit rate", f"{percent(hits.planned)} planned, {percent(hits.observed)} observed"])
+    if answers := summary.answers:
+        for name, counts in ("Answers checked", answers.loaded), ("The same requests when idle", answers.idle):
+            faults = ", ".join(f"{count:,} {FAULTS[fault]}" for fault, count in counts.faults.items())
+            rows += [[name, f"{counts.checked:,}, of which {faults or 'none is broken'}"]] if counts.checked else []
     if (summary.attempts_per_success or 1) > 1:
         rows.append(["Attempts for each success", format_number(summary.attempts_per_success)])
     if back := summary.recovery:
@@ -162,6 +167,8 @@ def step_outcome(step: Step) -> str:
     """A period is not the whole workload, so it has no verdict; nor is a short step the server's fault."""
     if step.role in ("warm-up", "probe"):
         return "not counted" if step.role == "warm-up" else "fits the twin"
+    if step.answers and step.answers.breakage:
+        return "answers broke"
     if step.role in ("busy", "random") or (step.role == "curve" and step.timestamps != "virtual"):
         unfinished = f", {step.requests.unfinished:,} unfinished" if step.requests.unfinished else ""
         return "left out" if step.verdict == "invalid" else f"{percent(step.attainment)} within the bounds{unfinished}"

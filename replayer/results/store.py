@@ -24,7 +24,7 @@ from replayer.core.records import FORMAT, SEARCH_FORMAT
 from replayer.core.tables import OBSERVED, Floats, Gaps, Outcome, Plan, Run, RunInfo, planned_rows, run_info, run_rows
 
 _REQUESTS, _GAPS, _PLAN, _JOURNAL = "requests.parquet", "gaps.parquet", "plan.parquet", "rows.journal"
-_METRICS = "metrics.parquet"
+_BESIDE = ("metrics", "answers")  # the tables of a Run that it may lack
 _GAP_SCHEMA = pa.schema({"request_id": pa.int64(), "gaps_us": pa.list_(pa.uint32())})
 _ROW_GROUP = 1 << 16
 _LATENCY_COLUMNS = {f"{metric}_ms": metric for metric in LATENCIES}
@@ -96,15 +96,15 @@ def save_run(folder: Path, run: Run) -> Run:
     _write_rows(folder / _REQUESTS, _with_latencies(run.rows), run.info)
     for name in (_PLAN, _JOURNAL):
         (folder / name).unlink(missing_ok=True)
-    return with_metrics(folder, Run(run.rows, _saved_gaps(folder / _GAPS), run.info), run.metrics)
+    return with_table(folder, Run(run.rows, _saved_gaps(folder / _GAPS), run.info), "metrics", run.metrics)
 
 
-def with_metrics(folder: Path, run: Run, metrics: pd.DataFrame | None) -> Run:
-    """The run, with these metrics if they can be saved beside it."""
-    if metrics is not None and len(metrics):
-        with suppress(OSError), replacing(folder / _METRICS) as draft:
-            pq.write_table(pa.Table.from_pandas(metrics, preserve_index=False, nthreads=1), draft)
-            return replace(run, metrics=metrics)
+def with_table(folder: Path, run: Run, name: str, table: pd.DataFrame | None) -> Run:
+    """The run, with this table if it can be saved beside it."""
+    if table is not None and len(table):
+        with suppress(OSError), replacing(folder / f"{name}.parquet") as draft:
+            pq.write_table(pa.Table.from_pandas(table, preserve_index=False, nthreads=1), draft)
+            return replace(run, **{name: table})  # type: ignore[arg-type]
     return run
 
 
@@ -114,10 +114,11 @@ def holds_run(folder: Path) -> bool:
 
 def load_run(folder: Path) -> Run:
     run = _load_requests(folder)
-    if not (folder / _METRICS).exists():
-        return run
-    with _reading(folder / _METRICS) as file:
-        return replace(run, metrics=file.read(use_threads=False).to_pandas(use_threads=False))
+    for name in _BESIDE:
+        if (path := folder / f"{name}.parquet").exists():
+            with _reading(path) as file:
+                run = replace(run, **{name: file.read(use_threads=False).to_pandas(use_threads=False)})
+    return run
 
 
 def _load_requests(folder: Path) -> Run:

@@ -77,6 +77,7 @@ class _Driver:
             elif self._ending in PLANNED_ENDINGS:
                 self._measure_drift(worker)
         results = [worker.result for worker in workers if worker.result]
+        self._recorder.answers += [answer for each in results for answer in each.answers]
         return self._recorder.conclude(
             "worker_lost" if any(worker.lost for worker in workers) else self._ending or "complete",
             combined([worker.stats for worker in workers]),
@@ -93,8 +94,9 @@ class _Driver:
 
     def _get_ready(self) -> bool:
         recorder, workers = self._recorder, self._workers
+        sampling = recorder.sampling._replace(answers=math.ceil(recorder.sampling.answers / len(workers)))
         loads = [
-            worker.handle.call("load", worker.shard, worker.number, recorder.run_id, recorder.give_up)
+            worker.handle.call("load", worker.shard, worker.number, recorder.run_id, recorder.give_up, sampling)
             for worker in workers
         ]
         deadline = clock() + _LOAD_S

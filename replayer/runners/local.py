@@ -12,6 +12,7 @@ from typing import Literal
 
 import anyio
 
+from replayer.client.answers import Answer
 from replayer.client.fast_transport import FastTransport
 from replayer.client.httpx_transport import HttpxTransport
 from replayer.client.scheduler import RunControl, Scheduler
@@ -31,10 +32,12 @@ class ShardResult:
     timestamps: Literal["kernel", "user"]
     packed_lags: bytes
     busy: float  # the share of a core
+    answers: list[Answer]
 
 
 def play_local(plan: Plan, server: Server, recorder: Recorder) -> RunInfo:
     result = play_shard(plan, server, recorder)
+    recorder.answers += result.answers
     return recorder.conclude(
         result.ending,
         result.stats,
@@ -53,7 +56,8 @@ def play_shard(plan: Plan, server: Server, control: RunControl) -> ShardResult:
         began, spent_s = clock(), time.thread_time()
         ending = await scheduler.play()
         busy = round((time.thread_time() - spent_s) / (clock() - began), 3)
-        return ShardResult(ending, scheduler.stats(), transport.timestamps, scheduler.stalls.packed_lags(), busy)
+        stats, lags = scheduler.stats(), scheduler.stalls.packed_lags()
+        return ShardResult(ending, stats, transport.timestamps, lags, busy, scheduler.answers.checked())
 
     raise_file_limit()
     with _quiet_collector(off=link.transport == "fast"):

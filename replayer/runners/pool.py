@@ -8,9 +8,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+from replayer.client.answers import Answer
 from replayer.client.server import Server
 from replayer.client.tally import GiveUp, RunStats
 from replayer.client.transport import clock
+from replayer.core.answers import Sampling
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.settings import Target
 from replayer.core.tables import Plan, Run
@@ -64,18 +66,24 @@ class WorkerPool:
         _check_reach(self._remote, server)
 
     def play(
-        self, plan: Plan, server: Server, folder: Path, give_up: GiveUp | None, on_stats: Callable[[RunStats], None]
-    ) -> Run:
+        self,
+        plan: Plan,
+        server: Server,
+        folder: Path,
+        give_up: GiveUp | None,
+        sampling: Sampling,
+        on_stats: Callable[[RunStats], None],
+    ) -> tuple[Run, list[Answer]]:
         needed = 0.0 if self._size else workers_needed(plan) * _CPU_COSTS[server.link.transport]
         wanted = self._size or math.ceil(needed * self._cost_factor - 1e-9)
         alone = self._in_process and min(wanted, self._size or self._cores) <= 1
         if not alone and not self._size:
             self._grow(wanted)
         play = play_local if alone or not self._workers else partial(drive, self._workers)
-        run = record_run(plan, server, folder, give_up, on_stats, play)
+        run, answers = record_run(plan, server, folder, give_up, sampling, on_stats, play)
         if needed and any((each.busy or 0) > _TOO_BUSY for each in run.info.workers):
             self._cost_factor = max(self._cost_factor, 2 * len(run.info.workers) / needed)
-        return run
+        return run, answers
 
     def close(self) -> None:
         for worker in (*self._workers, *(worker for worker, _ in self._starting)):

@@ -9,10 +9,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from replayer.client.answers import Answer
 from replayer.client.link import Link
 from replayer.client.server import Server
 from replayer.client.tally import GiveUp, RunStats
 from replayer.client.transport import clock
+from replayer.core.answers import Sampling
 from replayer.core.journal import Journal, Row, packed
 from replayer.core.tables import Ending, Plan, Run, RunInfo, run_info
 from replayer.results.store import begin_run, end_run
@@ -27,10 +29,12 @@ class Recorder:
         link: Link,
         journal: Journal,
         give_up: GiveUp | None,
+        sampling: Sampling,
         on_stats: Callable[[RunStats], None],
         signals: list[int],
     ) -> None:
         self.run_id, self.give_up, self.journal = secrets.token_hex(8), give_up, journal
+        self.sampling, self.answers = sampling, list[Answer]()
         self._plan, self._link, self._on_stats, self._signals = plan, link, on_stats, signals
         self._ending: Ending | None = None
         self._started_unix_s = time.time()
@@ -76,17 +80,19 @@ def record_run(
     server: Server,
     folder: Path,
     give_up: GiveUp | None,
+    sampling: Sampling,
     on_stats: Callable[[RunStats], None],
     play: Callable[[Plan, Server, Recorder], RunInfo],
-) -> Run:
+) -> tuple[Run, list[Answer]]:
     """Rows go to `folder` as they finish. Ctrl-C ends the run, which is saved and says so."""
     received: list[int] = []
     with _deferring_signals(received), closing(begin_run(folder, plan)) as journal:
-        info = play(plan, server, Recorder(plan, server.link, journal, give_up, on_stats, received))
+        recorder = Recorder(plan, server.link, journal, give_up, sampling, on_stats, received)
+        info = play(plan, server, recorder)
         run = end_run(folder, journal, info)
     if received and info.ending != "interrupted":  # it came while saving, and must still stop a search
         raise KeyboardInterrupt
-    return run
+    return run, recorder.answers
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from pathlib import Path
 from typing import Any, Self
@@ -13,20 +13,23 @@ import pandas as pd
 from msgspec.structs import replace
 
 from replayer.analysis.trial import Trial
+from replayer.client.answers import Answer
 from replayer.client.link import Link, make_link
 from replayer.client.live import LiveMetrics, serve_metrics
 from replayer.client.scraper import Sample, scraping
 from replayer.client.server import Server, connect
 from replayer.client.tally import GiveUp, RunStats
+from replayer.core.answers import Sampling
 from replayer.core.errors import InputError, flag_name
 from replayer.core.options import options_of
 from replayer.core.records import FORMAT
 from replayer.core.settings import Replica, Target
 from replayer.core.slo import Slo
-from replayer.core.tables import Plan, Run
+from replayer.core.tables import PLANNED_ENDINGS, Plan, Run
 from replayer.results.folder import StepFacts, begin_step, next_step_number
 from replayer.results.manifest import ClientFacts, ColdStart, ServerFacts
-from replayer.results.store import save_run, with_metrics
+from replayer.results.store import save_run, with_table
+from replayer.runners.idle_answers import IdleAnswers, answers_table
 from replayer.runners.listener import Listener
 from replayer.runners.pool import WorkerPool, open_pool
 from replayer.runners.steps import Probe, as_trial
@@ -39,6 +42,7 @@ from replayer.workload.scenario import Scenario
 _ALSO_VIRTUAL = ("url", "virtual", "model", "context_tokens", "timeout", "label")
 _FOR_SOCKETS = {each.field: flag_name(each.name) for each in options_of(Target) if each.name not in _ALSO_VIRTUAL}
 _DRAIN_S = 120.0
+IDLE_CHECK_S = 60.0
 _SECRET_NAME = re.compile(r"key$|secret|password|auth|credential|(^|_)token$", re.IGNORECASE)
 
 
@@ -61,7 +65,10 @@ class Session(ABC):
 
     def play(self, plan: Plan, give_up: GiveUp | None = None) -> Run:
         """As the folder's one run."""
-        return self._play(plan, self.folder, give_up)
+        run = self._play(plan, self.folder, give_up)
+        with suppress(KeyboardInterrupt):  # the run itself is whole
+            run = self._settle_answers(run, self.folder, min(max(plan.duration_s, 20), IDLE_CHECK_S))
+        return run
 
     def play_step(
         self,
@@ -72,13 +79,17 @@ class Session(ABC):
         *,
         is_rate: bool = True,
         drain: bool = True,
+        idle_check_s: Callable[[], float] = lambda: IDLE_CHECK_S,
     ) -> Trial:
-        """As the folder's next step."""
+        """As the folder's next step. `idle_check_s` gives the time that may then go to explaining broken answers."""
         facts = StepFacts(FORMAT, next_step_number(self.folder), probe.role, probe.level, probe.case)
         self.listener.step_begins(facts.number, probe.case or probe.role, probe.level)
         if self.trials and drain:
             self.drain(_DRAIN_S)
-        trial = as_trial(self._play(plan, begin_step(self.folder, facts), give_up), facts, slos, is_rate=is_rate)
+        run = self._play(plan, place := begin_step(self.folder, facts), give_up)
+        if probe.role not in ("warm-up", "probe"):
+            run = self._settle_answers(run, place, idle_check_s())
+        trial = as_trial(run, facts, slos, is_rate=is_rate)
         self.trials.append(trial)
         self.listener.step_ends(trial.step)
         return trial
@@ -99,6 +110,10 @@ class Session(ABC):
 
     @abstractmethod
     def _play(self, plan: Plan, folder: Path, give_up: GiveUp | None) -> Run: ...
+
+    def _settle_answers(self, run: Run, folder: Path, most_s: float) -> Run:
+        """Of the run that was last played."""
+        return run
 
 
 @contextmanager
@@ -166,6 +181,8 @@ class _HttpSession(Session):
         """`replica` is given if the server is the embedded one."""
         super().__init__(folder, listener)
         self._server, self._pool, self._scrape, self._live = server, pool, scrape, live
+        self._sampling = Sampling(target.check_answers, target.keep_answers)
+        self._idle_answers, self._answers = IdleAnswers(server, listener.note), list[Answer]()
         identity = server.identity
         self.server = ServerFacts(
             mode="embedded" if replica else "remote",
@@ -200,13 +217,20 @@ class _HttpSession(Session):
 
         self._live.begin(None if plan.concurrency else plan.rate_rps, simulated=self.simulated)
         before = self._scrape()[-1:]
-        run = self._pool.play(plan, self._server, folder, give_up, report)
+        run, self._answers = self._pool.play(plan, self._server, folder, give_up, self._sampling, report)
         self._live.end()
+        run = with_table(folder, run, "answers", answers_table(self._answers))
         if not (samples := before + self._scrape()):
             return run
         metrics = pd.DataFrame(samples)
         metrics.insert(0, "time_s", metrics.pop("unix_s") - (run.info.started_unix_s or 0))
-        return with_metrics(folder, run, metrics)
+        return with_table(folder, run, "metrics", metrics)
+
+    def _settle_answers(self, run: Run, folder: Path, most_s: float) -> Run:
+        if run.info.ending not in PLANNED_ENDINGS:
+            return run
+        settled = self._idle_answers.settle(run, self._answers, most_s, self.drain)
+        return run if settled is run else with_table(folder, run, "answers", settled.answers)
 
 
 class _VirtualSession(Session):

@@ -19,6 +19,7 @@ from typing import NoReturn
 from replayer.client.server import Server
 from replayer.client.tally import GiveUp, RunStats
 from replayer.client.transport import clock
+from replayer.core.answers import Sampling
 from replayer.core.journal import Row, packed
 from replayer.core.tables import Ending, Plan
 from replayer.core.version import __version__
@@ -50,8 +51,8 @@ def network_id() -> str:
 class _ShardRun:
     """The RunControl of one shard. The load's thread writes here, and the driver's polls read."""
 
-    def __init__(self, shard: Plan, number: int, run_id: str, give_up: GiveUp | None) -> None:
-        self.run_id, self.give_up = run_id, give_up
+    def __init__(self, shard: Plan, number: int, run_id: str, give_up: GiveUp | None, sampling: Sampling) -> None:
+        self.run_id, self.give_up, self.sampling = run_id, give_up, sampling
         self._shard, self._number, self._ids = shard, number, shard.column("request_id").data
         self._rows: deque[tuple[int, bytes]] = deque()
         self._ready, self._start, self._polled_at = False, math.inf, math.inf
@@ -107,8 +108,8 @@ class WorkerService:
     def clocks(self) -> tuple[float, float]:
         return clock(), time.time()
 
-    def load(self, shard: Plan, number: int, run_id: str, give_up: GiveUp | None) -> None:
-        self._run = _ShardRun(shard, number, run_id, give_up)
+    def load(self, shard: Plan, number: int, run_id: str, give_up: GiveUp | None, sampling: Sampling) -> None:
+        self._run = _ShardRun(shard, number, run_id, give_up, sampling)
 
     def begin(self, server: Server) -> None:
         self._run.poll(math.inf, None)

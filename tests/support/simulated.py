@@ -49,6 +49,9 @@ class SimulatedStepRunner:
     def wait_for_server(self) -> None:
         pass
 
+    def answer_limit(self) -> None:
+        """It makes no text."""
+
     def progressed(self) -> None:
         pass
 
