@@ -344,7 +344,7 @@ def _prefill(misses: _Misses) -> str | None:
     unexplained = misses.waited and misses.worst("kv_usage") is not None
     if share is not None and (share >= 0.45 or (unexplained and share >= 0.2)):
         return f"Prompts took about {share:.0%} of the server's time, and the requests that missed arrived among many."
-    paces_ms = 1000 * misses.columns.measured("tpot")[misses.missed & misses.columns.ok]
+    paces_ms = 1000 * misses.columns.mean_gap_s[misses.missed & misses.columns.ok]
     if not misses.waited and misses.usual_gap_ms and np.sum(paces_ms > 2.5 * misses.usual_gap_ms) > len(paces_ms) / 2:
         stalled = 1 - misses.usual_gap_ms / np.nanmedian(paces_ms)
         return f"Prompts stall other requests' decoding: {stalled:.0%} of the slow requests' time went to such stalls."

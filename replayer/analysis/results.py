@@ -108,7 +108,7 @@ class Speculation(Record, frozen=True, kw_only=True):
     """Of speculative decoding, by the server's own counts."""
 
     acceptance_rate: float | None = None  # the share of the drafted tokens that were kept
-    tokens_per_step: float | None = None  # for one request
+    tokens_per_step: float | None = None  # for one request, over all its steps after the first token
 
 
 class FaultCounts(Record, frozen=True, kw_only=True):
@@ -255,8 +255,8 @@ class Summary(Record, frozen=True, kw_only=True):
     occupancy: Occupancy | None
     slowest: list[SlowRequest]
     diagnosis: Diagnosis | None  # if it failed, or was invalid
-    speculation: Speculation | None = None
     answers: AnswerCheck | None = None
+    speculation: Speculation = Speculation()
     workers: tuple[Worker, ...] = ()  # none in virtual time
 
 
@@ -313,6 +313,7 @@ class Point(Record, frozen=True, kw_only=True):
     failed_share: float
     input_tokens_per_s: float | None
     output_tokens_per_s: float | None
+    speculation: Speculation = Speculation()
 
 
 class CurvePoint(Record, frozen=True, kw_only=True):

@@ -112,6 +112,11 @@ class Columns:
     def tokens_after_first(self) -> Floats:
         return tokens_after_first(self.__getitem__)
 
+    @property
+    def mean_gap_s(self) -> Floats:
+        """Between chunks. It is above TPOT where a chunk holds several tokens, as under speculative decoding."""
+        return (self["end_s"] - self["first_token_s"]) / np.where(self["chunks"] > 1, self["chunks"] - 1, np.nan)
+
     def would_give(self, metric: str) -> Flags:
         """The requests that have this figure if they succeed. Only their failures are among its samples."""
         kept = self.stream if metric in ("ttft", "tpot", "itl") else np.ones(self.size, bool)

@@ -14,6 +14,7 @@ from replayer.analysis.judge import judge
 from replayer.analysis.priorities import priorities_ignored
 from replayer.analysis.results import Distribution, Failure, Lengths, PrefixHits, Requests, ServerLoad, Summary, Tokens
 from replayer.analysis.samples import Columns, Samples, count_gaps, distribution, tidy
+from replayer.analysis.speculation import draft_counts
 from replayer.analysis.validity import MATERIAL_LAG_S, remedy
 from replayer.core.slo import Slo
 from replayer.core.tables import PLANNED_ENDINGS, Floats, Run
@@ -61,15 +62,14 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
         goodput_rps = done_rps and done_rps * good / max(1, ok.sum())
     lengths = _lengths(columns)
     # A whole run is followed to its last answer; a step's window ends while the load is still on.
-    server = server_load(run, start_s, end_s if info.measured_s else np.nanmax(columns["end_s"], initial=end_s))
+    followed_s = start_s, end_s if info.measured_s else np.nanmax(columns["end_s"], initial=end_s)
+    server = server_load(run, *followed_s)
     answers, answer_warnings = check_answers(run, tidy(due_rps))
     diagnosis = None
     if answers and answers.breakage:  # no lag of the generator can have caused this
         why = describe_breakage(answers.breakage)
-        judgement, diagnosis = (
-            replace(judgement, verdict="fail", reasons=[why, *judgement.reasons]),
-            named("answers", [why]),
-        )
+        judgement = replace(judgement, verdict="fail", reasons=[why, *judgement.reasons])
+        diagnosis = named("answers", [why])
     elif judgement.verdict == "invalid":
         diagnosis = None if info.ending == "worker_lost" else named("generator", judgement.reasons[:1], remedy(run))
     elif judgement.verdict == "fail" or growing:
@@ -127,6 +127,7 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
         slowest=slowest(columns),
         diagnosis=diagnosis,
         answers=answers,
+        speculation=draft_counts(columns, *followed_s).figures,
         workers=info.workers,
     )
     # Taken last, so that they are not held while the summary's memory peaks.

@@ -149,6 +149,10 @@ def behaviour(summary: Summary, where: str = "") -> Table:
         for name, counts in ("Answers checked", answers.loaded), ("The same requests when idle", answers.idle):
             faults = ", ".join(f"{count:,} {FAULTS[fault]}" for fault, count in counts.faults.items())
             rows += [[name, f"{counts.checked:,}, of which {faults or 'none is broken'}"]] if counts.checked else []
+    if (drafts := summary.speculation).tokens_per_step:
+        kept = f", {percent(drafts.acceptance_rate)} of drafted tokens accepted"
+        text = f"{drafts.tokens_per_step:.2f} tokens a step{'' if drafts.acceptance_rate is None else kept}"
+        rows.append(["Speculative decoding", text])
     if (summary.attempts_per_success or 1) > 1:
         rows.append(["Attempts for each success", format_number(summary.attempts_per_success)])
     if back := summary.recovery:
