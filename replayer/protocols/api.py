@@ -7,11 +7,17 @@ from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
+from replayer.core.errors import InputError
+from replayer.protocols.answer_format import AnswerFormat, read_format
+from replayer.protocols.forms import Body
 from replayer.protocols.reply import Decoder
 from replayer.workload.messages import plain_text
 
-# Placeholders in `Api.fields`, which each request fills in.
-PROMPT, LENGTH = "\0prompt", "\0length"
+__all__ = ["AnswerFormat", "Api", "RequestTemplate"]
+
+# Placeholders in a template, which each request fills in.
+_PROMPT, _LENGTH = "\0prompt", "\0length"
+_PINS = ("ignore_eos", "min_tokens")
 
 
 class RequestTemplate(NamedTuple):
@@ -26,15 +32,6 @@ class RequestTemplate(NamedTuple):
         return b"".join((self.before, prompt, (b"%d" % max(output_tokens, self.least_tokens)).join(self.after)))
 
 
-class AnswerFormat(NamedTuple):
-    """What a body demands of its answer."""
-
-    json_schema: Any = None  # {} for any JSON, and None for free text
-    tools: Mapping[str, Any] = {}  # the schema of each one's arguments, by its name
-    needs_tool: bool = False
-    has_grammar: bool = False  # whether the server constrains the tokens, so that the length cannot be forced
-
-
 @dataclass(frozen=True)
 class Api(ABC):
     """A subclass is an API. An instance is that API in the form that one server accepts."""
@@ -46,6 +43,7 @@ class Api(ABC):
     length_fields: ClassVar[tuple[str, ...]]  # the names that servers give the output length, the usual one first
     optional_fields: ClassVar[tuple[str, ...]] = ()  # that some servers take, and `fields` can fill in
     planned_fields: ClassVar[tuple[str, ...]]  # setting these by --extra-body would make the run differ from its plan
+    pin_field: ClassVar[str] = "ignore_eos"  # the one without which an answer may stop early
     has_chat_template: ClassVar[bool] = False
 
     model: str
@@ -55,12 +53,35 @@ class Api(ABC):
     least_tokens: int = 1  # the shortest answer that the server lets one ask for
 
     @abstractmethod
-    def fields(self, *, stream: bool, model: str, priority: int, own_prompt: bool) -> dict[str, Any]:
-        """The body, with PROMPT once and LENGTH after it. If `own_prompt`, `encode_own_prompt` gives PROMPT's value."""
+    def native(self, body: Mapping[str, Any]) -> Body:
+        """A copy of the body in this API's form, or InputError. A generated prompt comes as `{"prompt": text}`."""
+
+    def fields(self, body: Body, *, stream: bool, length: object, pin: bool, model: str, priority: int) -> Body:
+        """A native body, with what measuring needs."""
+        limits = [name for name in self.length_fields if body.get(name) is not None]
+        ours: Body = {"model": model, "stream": stream}
+        if length is not None:
+            ours |= dict.fromkeys(limits or [self.length_field], length)
+        elif limits:
+            length = body[limits[-1]]
+        options = body["stream_options"] if isinstance(body.get("stream_options"), dict) else {}
+        optional = {"stream_options": options | {"include_usage": True}, "priority": priority}
+        if pin and length is not None:
+            optional |= {"ignore_eos": True, "min_tokens": length}
+        ours |= {name: optional[name] for name in self.optional if name in optional}
+        fields = self.with_extra_body(body | ours)
+        if read_format(fields).has_grammar:  # a finished grammar allows only the end token, which the pins forbid
+            fields = {name: value for name, value in fields.items() if name not in _PINS}
+            fields |= {name: body[name] for name in _PINS if name in body and name not in self.extra_body}
+        if not stream:
+            fields.pop("stream_options", None)
+        return fields
 
     def encode_own_prompt(self, prompt: str | list[dict[str, Any]]) -> bytes:
         """A user's text or messages, as a whole JSON value."""
-        return msgspec.json.encode(plain_text(prompt))
+        if not self.has_chat_template:
+            return msgspec.json.encode(plain_text(prompt))
+        return msgspec.json.encode([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
 
     def encode_body(
         self,
@@ -72,41 +93,58 @@ class Api(ABC):
         model: str | None = None,
         priority: int = 1,
     ) -> tuple[str, bytes]:
-        """The route and the bytes of a user's own request, which is a body for chat or for text completions.
+        """The route and the bytes of a user's own request. InputError if it cannot be sent or measured in this API.
 
         Without `output_tokens` it keeps its own limit, or has none. `pin` forces the length, unless it has a grammar.
         """
-        ours = self.fields(stream=stream, model=model or self.model, priority=priority, own_prompt=True)
-        prompt = body.get("messages") or body["prompt"]
-        dropped = {"ignore_eos", "min_tokens"} if not pin or self.answer_format(body).has_grammar else set()
-        dropped |= {self.length_field} if output_tokens is None else set()
-        replaced = ("messages", "prompt", "stream_options", *(self.length_fields if output_tokens else ()))
-        values = {PROMPT: msgspec.Raw(self.encode_own_prompt(prompt)), LENGTH: output_tokens}
-        fields = {name: value for name, value in body.items() if name not in replaced}
-        fields |= {k: values.get(v, v) if isinstance(v, str) else v for k, v in ours.items() if k not in dropped}
+        _check_one_answer(body)
+        length = None if output_tokens is None else max(output_tokens, self.least_tokens)
+        fields = self.fields(
+            self.native(body), stream=stream, length=length, pin=pin, model=model or self.model, priority=priority
+        )
         return self.stream_route if stream else self.route, msgspec.json.encode(fields)
 
     def answer_format(self, body: Mapping[str, Any]) -> AnswerFormat:
-        """Of a body as this API sends it."""
-        return AnswerFormat()
+        """Of a body in any API's form, before or after `encode_body`, with what --extra-body adds."""
+        return read_format(self.with_extra_body(body))
 
     def history(self, prompt: bytes, answer: bytes) -> bytes:
         """What goes before the next turn's words. All three are the insides of JSON strings."""
+        if self.has_chat_template:
+            return b'%b"},{"role":"assistant","content":"%b"},{"role":"user","content":"' % (prompt, answer)
         return prompt + answer + b" "
 
     @property
     def pins_length(self) -> bool:
-        return "ignore_eos" in self.optional or self.extra_body.get("ignore_eos") is True
+        asked = self.pin_field in self.optional or self.extra_body.get(self.pin_field) is True
+        return asked and not self.answer_format({}).has_grammar
 
     def template(
         self, *, stream: bool, model: str | None = None, priority: int = 1, own_prompt: bool = False
     ) -> RequestTemplate:
-        fields = self.fields(stream=stream, model=model or self.model, priority=priority, own_prompt=own_prompt)
-        placeholder = msgspec.json.encode(PROMPT)
+        body = self.native({"prompt": _PROMPT})
+        if own_prompt and self.has_chat_template:
+            body["input" if "input" in body else "messages"] = _PROMPT
+        fields = self.fields(
+            body, stream=stream, length=_LENGTH, pin=True, model=model or self.model, priority=priority
+        )
+        placeholder = msgspec.json.encode(_PROMPT)
         before, _, after = msgspec.json.encode(fields).partition(placeholder if own_prompt else placeholder[1:-1])
         route = self.stream_route if stream else self.route
-        return RequestTemplate(route, before, after.split(msgspec.json.encode(LENGTH)), self.least_tokens)
+        return RequestTemplate(route, before, after.split(msgspec.json.encode(_LENGTH)), self.least_tokens)
 
-    def with_extra_body(self, fields: dict[str, Any]) -> dict[str, Any]:
+    def with_extra_body(self, fields: Mapping[str, Any]) -> Body:
         """A null in --extra-body takes a field out."""
-        return {name: value for name, value in {**fields, **self.extra_body}.items() if value is not None}
+        merged = {**fields, **self.extra_body}
+        return {name: value for name, value in merged.items() if value is not None or name not in self.extra_body}
+
+
+def _check_one_answer(body: Mapping[str, Any]) -> None:
+    """Several answers share one stream, and vLLM counts the tokens of all of them where llama.cpp counts one's."""
+    prompt = body.get("prompt")
+    is_batch = isinstance(prompt, list) and len(prompt) > 1 and isinstance(prompt[0], str | list)
+    if is_batch or body.get("n") not in (None, 1):
+        raise InputError(
+            f"The request's {'prompt' if is_batch else 'n'!r} asks for several answers, whose tokens cannot be timed "
+            "apart. Write one request for each."
+        )

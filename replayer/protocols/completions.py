@@ -1,10 +1,12 @@
 """OpenAI's text completions, whose options and events the chat API shares."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from replayer.protocols.api import LENGTH, PROMPT, Api
+from replayer.protocols.api import Api
+from replayer.protocols.forms import Body, as_text, written_for
 from replayer.protocols.reply import Decoder, Reply, count_at, number_at
 
 # Each of the reply's timings, and its names in vLLM's `metrics` and llama.cpp's `timings`.
@@ -84,12 +86,19 @@ def _read_usage(reply: Reply, event: _CompletionEvent) -> None:
     reply.completion_tokens = count_at(reply.completion_tokens, event.usage, "completion_tokens")
     reasoning = count_at(reply.reasoning_tokens, event.usage, "reasoning_tokens")  # SGLang
     reply.reasoning_tokens = count_at(reasoning, event.usage, "completion_tokens_details", "reasoning_tokens") or 0
-    cached = count_at(reply.cached_tokens, event.timings, "cache_n")
-    reply.cached_tokens = count_at(cached, event.usage, "prompt_tokens_details", "cached_tokens")
-    reply.draft_tokens = count_at(reply.draft_tokens, event.timings, "draft_n")
-    reply.accepted_tokens = count_at(reply.accepted_tokens, event.timings, "draft_n_accepted")
+    read_timings(reply, event.metrics, event.timings)
+    reply.cached_tokens = count_at(reply.cached_tokens, event.usage, "prompt_tokens_details", "cached_tokens")
+
+
+def read_timings(reply: Reply, metrics: object, timings: object) -> None:
+    """vLLM's `metrics` and llama.cpp's `timings`, which they also add to other APIs."""
+    reply.cached_tokens = count_at(reply.cached_tokens, timings, "cache_n")
+    drafted = count_at(reply.draft_tokens, metrics, "speculative_decoding", "num_draft_tokens")
+    accepted = count_at(reply.accepted_tokens, metrics, "speculative_decoding", "num_accepted_draft_tokens")
+    reply.draft_tokens = count_at(drafted, timings, "draft_n")
+    reply.accepted_tokens = count_at(accepted, timings, "draft_n_accepted")
     for name, vllm, llamacpp in _TIMINGS:
-        for ms in number_at(event.metrics, vllm), number_at(event.timings, llamacpp):
+        for ms in number_at(metrics, vllm), number_at(timings, llamacpp):
             if ms is not None:
                 setattr(reply, name, ms / 1000)
 
@@ -102,19 +111,5 @@ class Completions(Api):
     optional_fields = ("stream_options", "ignore_eos", "min_tokens", "priority")
     planned_fields = ("model", "prompt", "messages", "stream", "n", *length_fields)
 
-    def prompt_field(self, *, own_prompt: bool) -> dict[str, Any]:
-        return {"prompt": PROMPT}
-
-    def fields(self, *, stream: bool, model: str, priority: int, own_prompt: bool) -> dict[str, Any]:
-        optional = {
-            "stream_options": {"include_usage": True},
-            "ignore_eos": True,
-            "min_tokens": LENGTH,
-            "priority": priority,
-        }
-        fields = self.prompt_field(own_prompt=own_prompt)
-        fields |= {"model": model, self.length_field: LENGTH, "stream": stream}
-        fields = self.with_extra_body(fields | {name: optional[name] for name in self.optional})
-        if not stream:
-            fields.pop("stream_options", None)
-        return fields
+    def native(self, body: Mapping[str, Any]) -> Body:
+        return dict(body) if written_for(body)[0] == self.name else as_text(body, self.name)

@@ -1,11 +1,36 @@
 """TGI's own API."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 
-from replayer.protocols.api import LENGTH, PROMPT, Api
+from replayer.protocols.answer_format import AnswerFormat, read_format
+from replayer.protocols.api import Api
+from replayer.protocols.forms import Body, as_text, translate, written_for
 from replayer.protocols.reply import Decoder, Reply, count_at
+
+_UNUSED = ("model", "stream", "stream_options", "n")
+_STOP_REASONS = {"eos_token": "stop", "stop_sequence": "stop"}
+
+
+def _grammar(response_format: Body) -> Body:
+    if response_format["type"] == "text":
+        return {}
+    if (schema := read_format({"response_format": response_format}).json_schema) is None:
+        raise ValueError
+    return {"grammar": {"type": "json", "value": schema or {"type": "object"}}}
+
+
+_FROM_CHAT: dict[str, Callable[[Any], Body]] = {
+    "max_tokens": lambda tokens: {"max_new_tokens": tokens},
+    "max_completion_tokens": lambda tokens: {"max_new_tokens": tokens},
+    "stop": lambda stop: {"stop": [stop] if isinstance(stop, str) else stop},
+    # TGI refuses the values that mean no sampling and no cut, which are its defaults.
+    "temperature": lambda value: {"temperature": value} if value else {},
+    "top_p": lambda value: {"top_p": value} if value != 1 else {},
+    "response_format": _grammar,
+}
 
 
 class _GenerateEvent(msgspec.Struct, gc=False):
@@ -28,7 +53,8 @@ def _read(reply: Reply, event: _GenerateEvent, payload: bytes, at: float) -> Non
         reply.prompt_tokens = count_at(reply.prompt_tokens, event.details, "input_length")
         reply.completion_tokens = count_at(reply.completion_tokens, event.details, "generated_tokens")
         if event.generated_text is not None:
-            reply.finish(str(event.details.get("finish_reason")) if isinstance(event.details, dict) else "stop", at)
+            reason = str(event.details.get("finish_reason")) if isinstance(event.details, dict) else "stop"
+            reply.finish(_STOP_REASONS.get(reason, reason), at)
 
 
 class Generate(Api):
@@ -38,5 +64,20 @@ class Generate(Api):
     length_fields = ("max_new_tokens",)
     planned_fields = ("inputs", *length_fields)
 
-    def fields(self, *, stream: bool, model: str, priority: int, own_prompt: bool) -> dict[str, Any]:
-        return {"inputs": PROMPT, "parameters": self.with_extra_body({self.length_field: LENGTH, "details": True})}
+    def native(self, body: Mapping[str, Any]) -> Body:
+        if written_for(body)[0] == self.name:
+            return dict(body)
+        parameters = {name: value for name, value in as_text(body, self.name).items() if name not in _UNUSED}
+        translate(parameters, self.name, **_FROM_CHAT)
+        return {"inputs": parameters.pop("prompt"), "parameters": parameters}
+
+    def fields(self, body: Body, *, stream: bool, length: object, pin: bool, model: str, priority: int) -> Body:
+        ours = {"details": True} if length is None else {self.length_field: length, "details": True}
+        return body | {"parameters": self.with_extra_body(_parameters(body) | ours)}
+
+    def answer_format(self, body: Mapping[str, Any]) -> AnswerFormat:
+        return super().answer_format({**body, **_parameters(body)})
+
+
+def _parameters(body: Mapping[str, Any]) -> Body:
+    return parameters if isinstance(parameters := body.get("parameters"), dict) else {}

@@ -6,7 +6,7 @@ import msgspec
 
 from replayer.core.settings import Target
 from replayer.protocols import APIS
-from replayer.protocols.api import LENGTH, PROMPT, Api
+from replayer.protocols.api import Api
 from replayer.protocols.reply import Decoder
 from replayer.protocols.servers import SERVERS
 from replayer.runners.listener import Listener
@@ -47,8 +47,8 @@ class Deltas(Api):
 
     decoder = Decoder(msgspec.json.decode, read)
 
-    def fields(self, *, stream, model, priority, own_prompt):
-        return self.with_extra_body({"input": PROMPT, self.length_field: LENGTH})
+    def native(self, body):
+        return {"input": body["prompt"]}
 
 
 def test_a_new_api_needs_only_its_class_and_a_line_in_the_registry(serve, tmp_path, monkeypatch):
