@@ -63,6 +63,7 @@ class Server:
     trials: int  # one-token requests sent before the run
     trial_latencies_s: tuple[float, ...]  # of those that succeeded
     notes: tuple[str, ...]
+    public_prompts: bool = False  # all are Python's own text, and none is the user's
 
     @property
     def idle_latency_s(self) -> float:
@@ -167,7 +168,8 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
         notes.append(identity.priority_note)
     every_note = *link.notes, *identity.notes, *notes, *model_notes
     latencies_s = tuple(reply.end_at for reply in trials if reply.outcome is Outcome.OK and reply.end_at)
-    return Server(link, identity, api, counting, models, len(trials), latencies_s, every_note)
+    public = counting.text in ("prose", "code") and not len(plan.texts)
+    return Server(link, identity, api, counting, models, len(trials), latencies_s, every_note, public)
 
 
 def _find_layout(

@@ -1,11 +1,12 @@
 """Whether two results can be compared, and what else differs between them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from replayer.analysis.results import CapacityResult, Measurement, RunResult
 from replayer.core.units import format_number
 from replayer.results.manifest import NOT_TRAFFIC, OUTLINE, Manifest
+from replayer.workload.corpus import KINDS
 
 SAME_SHARE = 0.002  # of the requests: fewer than this do not make another workload
 _MEAN_RATIO, _TAIL_RATIO = 1.05, 1.1
@@ -36,10 +37,38 @@ def _either(values: Sequence[str]) -> str:
 
 def mismatch(one: Measurement, other: Measurement, varied: Collection[str] = ()) -> str | None:
     """Why they cannot be compared, if they cannot. `varied` are the flags of the load that were meant to differ."""
-    if (why := workload_mismatch(one, other, varied)) or set(one.slo) == set(other.slo):
+    why = workload_mismatch(one, other, varied) or _text_mismatch(one, other, varied)
+    if why or set(one.slo) == set(other.slo):
         return why
     slos = [", ".join(each.slo) or "none" for each in (one, other)]
     return f"their SLOs differ, with {_either(slos)}. To judge both by the same SLOs, add --slo"
+
+
+def _texts(manifests: Iterable[Manifest]) -> list[str]:
+    """The different texts that reached a real server. A simulated one only counts tokens."""
+    return list(dict.fromkeys(each.client.text for each in manifests if each.client and not each.simulated))
+
+
+def _text_mismatch(one: Measurement, other: Measurement, varied: Collection[str]) -> str | None:
+    texts = _texts([one.manifest, other.manifest])
+    runs = [run for each in (one, other) for run in ([each] if each.kind == "run" else each.steps)]
+    if len(texts) < 2 or "text" in varied or not any(run.speculation for run in runs):
+        return None
+    flag = f"--text {texts[0]}" if texts[0] in KINDS else "the first one's --text"
+    return (
+        f"their prompts' text is {_either(texts)}, and the speed of speculative decoding depends on the text. "
+        f"Make the second again with {flag}"
+    )
+
+
+def text_warnings(manifests: Iterable[Manifest]) -> list[str]:
+    """Where no speculation was reported, different texts are only a doubt."""
+    if len(texts := _texts(manifests)) < 2:
+        return []
+    return [
+        f"The prompts were made of different text ({', '.join(texts)}), which can change the speed of a "
+        "mixture-of-experts model. To rule that out, use one --text for all."
+    ]
 
 
 def workload_mismatch(one: Measurement, other: Measurement, varied: Collection[str] = ()) -> str | None:
@@ -170,7 +199,7 @@ def _facts(manifest: Manifest) -> dict[str, Any]:
     server, client = manifest.server, manifest.client
     # Searches that share a budget each get what is left of it.
     search = {key: value for key, value in manifest.scenario.get("search", {}).items() if key != "budget"}
-    kept = ("api", "transport", "timeout_s", "tokenizer", "pins_output_length") if client else ()
+    kept = ("api", "transport", "timeout_s", "tokenizer", "text", "pins_output_length") if client else ()
     return {
         "simulated": "yes" if manifest.simulated else "no",
         "model": server.model,
