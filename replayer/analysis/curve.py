@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from replayer.analysis.results import CurvePoint, Point, Verdict
+from replayer.analysis.results import CurvePoint, Point, Speculation, Verdict
 from replayer.analysis.samples import pooled, tidy
 from replayer.analysis.trial import Trial
 from replayer.core.slo import LATENCIES, Slo
@@ -93,6 +93,10 @@ def _point(level: float, trials: list[Trial]) -> Point:
         failed_share=mean([trial.failed_share for trial in trials]) or 0.0,
         input_tokens_per_s=mean([step.tokens_per_s.input for step in steps]),
         output_tokens_per_s=mean([step.tokens_per_s.output for step in steps]),
+        speculation=Speculation(
+            acceptance_rate=mean([step.speculation.acceptance_rate for step in steps]),
+            tokens_per_step=mean([step.speculation.tokens_per_step for step in steps]),
+        ),
     )
 
 

@@ -13,6 +13,7 @@ from replayer.analysis.flow import throughput_rps
 from replayer.analysis.groups import INPUT_BUCKETS, input_buckets
 from replayer.analysis.results import CurvePoint, Point, Tier
 from replayer.analysis.samples import tidy
+from replayer.analysis.speculation import total
 from replayer.capacity.comparison import Comparison
 from replayer.capacity.knee import find_knee
 from replayer.capacity.loads import Sample, at_rate
@@ -193,6 +194,7 @@ def _measured_point(raw: Sequence[CurvePoint], group: Sequence[Comparison], limi
         failed_share=failed_share,
         input_tokens_per_s=_digits(done_rps * (value_at(raw, level, lambda point: point.input_tokens) or 0)),
         output_tokens_per_s=_digits(done_rps * (value_at(raw, level, lambda point: point.output_tokens) or 0)),
+        speculation=total(each.recording.drafts for each in group).figures,
     )
 
 

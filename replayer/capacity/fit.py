@@ -11,6 +11,7 @@ from msgspec import structs
 
 from replayer.analysis.inside import gauge
 from replayer.analysis.samples import Columns
+from replayer.analysis.speculation import DraftCounts, total
 from replayer.capacity.queue_twin import fit_queue, room_of
 from replayer.capacity.recording import Recording
 from replayer.capacity.twin import UNLIMITED, EngineTwin, Twin
@@ -18,8 +19,10 @@ from replayer.core.settings import Replica, Timing
 from replayer.core.tables import Floats
 from replayer.runners.clients import request_maker
 from replayer.runners.virtual import play_virtual
-from replayer.simulator.engine import Engine, Request
+from replayer.simulator.drafts import Drafting
+from replayer.simulator.engine import Request
 from replayer.simulator.hardware import BLOCK_TOKENS, EngineConfig, configure
+from replayer.simulator.speculative import new_engine
 
 FEWEST_TO_FIT = 5
 _GROUPS = 24
@@ -30,12 +33,14 @@ _UNITS = np.array([1e3, 1e3, 1e3, 1e3, 1e6, 1e6, 1e9, 1e9])  # of Timing's field
 # In the units of `_scales`. Batching is nearly free on a GPU, and not on a CPU.
 _GUESSES = ([0.3, 0.2, 0.75, 0.02, 0.9, 0.02, 0.03, 0.2], [0.2, 0.6, 0.02, 0.1, 0.8, 0.5, 0.03, 0.05])
 _NUDGE = 0.025
+_DRAFTING = ("num_speculative_tokens", "synthetic_acceptance_length", "draft_share")
 
 
 class _Data:
     """The first requests of one recording, with the lengths that the server counted."""
 
-    def __init__(self, recording: Recording, most: int, weight: float) -> None:
+    def __init__(self, recording: Recording, most: int, weight: float, drafting: Drafting | None = None) -> None:
+        self.drafting = drafting  # its own, since the short answers of a probe may accept less than the workload's
         recording = recording.as_counted()
         columns, plan = recording.columns, recording.plan
         chosen = ~columns.failed & (np.arange(columns.size) < most)
@@ -60,7 +65,8 @@ class _Data:
 
     def errors(self, config: EngineConfig) -> Floats:
         """Two rows: the log of simulated over measured, up to the first token and after it."""
-        delay_s, engines = config.front_end_s, [Engine(config) for _ in range(max(self._urls) + 1)]
+        config = replace(config, drafting=self.drafting)
+        delay_s, engines = config.front_end_s, [new_engine(config) for _ in range(max(self._urls) + 1)]
         requests = [Request(due_s + delay_s, *rest) for due_s, *rest in self._requests]  # type: ignore[arg-type]
         for request, url in zip(requests, self._urls, strict=True):
             engines[url].add(request)
@@ -128,14 +134,21 @@ def fit_engine(
 ) -> EngineTwin:
     """`known` has what need not be guessed. About `requests` are simulated for each try."""
     probes = [each for each in recordings if each.role == "probe"]
-    others = [each for each in recordings if each.role != "probe"][-4:]
-    data = [_Data(each, requests // (8 if others else 4), 0.4 if others else 1) for each in probes]
-    data += [_Data(each, max(requests * 2 // 3 // len(others), 300), 1) for each in others]
+    replays = [each for each in recordings if each.role != "probe"]
+    others = replays[-4:]
+    stated, known = known, speculating(known, total(each.drafts for each in replays or probes))
+
+    def drafting(recording: Recording) -> Drafting | None:
+        return Drafting.of(speculating(stated, recording.drafts) if recording.drafts.steps else known)
+
+    data = [_Data(each, requests // (8 if others else 4), 0.4 if others else 1, drafting(each)) for each in probes]
+    data += [_Data(each, max(requests * 2 // 3 // len(others), 300), 1, drafting(each)) for each in others]
     data = [each for each in data if each.size]
     fit = _EngineFit(data, _choices(recordings, data, known, replicas), scanned=start is not None)
     if start is None:
         limits = fit.chosen(fit.timed(fit.usual(known), np.array(_GUESSES[0])))
         start = min((fit.refined(fit.timed(limits, np.array(each)), 3) for each in _GUESSES), key=fit.loss)
+    start = structs.replace(start, **{name: getattr(known, name) for name in _DRAFTING})
     replica = start = fit.refined(fit.chosen(start), 4)
     if (replica := fit.chosen(replica)) != start:
         replica = fit.refined(replica, 4)
@@ -146,6 +159,20 @@ def fit_engine(
     misfit = np.mean([np.nanmedian(each) for each in errors if not np.isnan(each).all()] or [1])
     twin = EngineTwin.of(replica, timeout_s, replicas)
     return replace(twin, length_ratios=_length_ratios(others or probes), misfit=float(misfit))
+
+
+def speculating(known: Replica, counts: DraftCounts) -> Replica:
+    """With the drafts that give the server's own acceptance rate and tokens a step, unless they are stated."""
+    if known.synthetic_acceptance_length or not (counts.speculates and counts.steps):
+        return known
+    # Without a count of the drafts, the shortest that can explain the figures. A few are cut short, hence the margin.
+    drafted = max(counts.drafted, counts.accepted) / counts.steps
+    usual = round(counts.drafted / counts.drafts) if counts.drafts else 1
+    tokens = known.num_speculative_tokens or min(max(usual, math.ceil(drafted - 0.05)), 256)
+    share = min(drafted / tokens, 1)
+    length = min(1 + counts.accepted / counts.steps / share, tokens + 1)
+    figures = tokens, float(f"{length:.4g}"), float(f"{share:.3g}")
+    return structs.replace(known, **dict(zip(_DRAFTING, figures, strict=True)))
 
 
 def _length_ratios(recordings: Sequence[Recording]) -> tuple[float, float]:
@@ -218,7 +245,8 @@ class _EngineFit:
         """A stream's longest gap is a step that prompts have filled, so it shows the token budget."""
         errors = []
         for each in sorted(self._data, key=lambda each: -np.nanmax(each.max_gap_s, initial=0))[:2]:
-            gaps_s = play_virtual(each.plan, configure(replica), 1e9).rows["max_gap_s"].to_numpy(float)
+            config = replace(configure(replica), drafting=each.drafting)
+            gaps_s = play_virtual(each.plan, config, 1e9).rows["max_gap_s"].to_numpy(float)
             errors.append(np.abs(np.log((gaps_s + 1e-3) / (each.max_gap_s + 1e-3))))
         known = (joined := np.concatenate(errors))[~np.isnan(joined)]
         return self.loss(replica) + 0.2 * float(np.median(known) if len(known) else 0)
@@ -265,7 +293,8 @@ def _scales(data: Sequence[_Data]) -> Floats:
         np.concatenate([each.plan.column(name) for each in data]) for name in ("input_tokens", "output_tokens")
     )
     ttft_s = np.where(np.isnan(first_s), (end_s - due_s) / outputs, first_s - due_s)
-    paces_s = (end_s - due_s - ttft_s) / np.where(outputs > 1, outputs - 1, np.nan)
+    per_step = np.concatenate([np.full(d.size, d.drafting.tokens_per_step if d.drafting else 1) for d in data])
+    paces_s = (end_s - due_s - ttft_s) * per_step / np.where(outputs > 1, outputs - 1, np.nan)
     least_s = max(float(np.nanmin(ttft_s, initial=10)), 1e-4)
     step_s = least_s / 2 if np.isnan(paces_s).all() else max(float(np.nanpercentile(paces_s, 2)), 1e-4)
     longer = (prompts >= np.median(prompts)) & ~np.isnan(ttft_s)
@@ -273,6 +302,7 @@ def _scales(data: Sequence[_Data]) -> Floats:
     streams = max(each.held(np.nan_to_num(each.first_s)[:: 1 + each.size // 50])[0].mean() for each in data) + 1
     context = streams * (prompts.mean() + outputs.mean() / 2)
     pair_s = 2 * token_s * prompts.sum() / (prompts.astype(float) ** 2).sum()
+    sampled = streams * (1 + max(d.drafting.tokens * d.drafting.share if d.drafting else 0 for d in data))
     return np.array(
-        [least_s, step_s, step_s, token_s * prompts.mean(), token_s, step_s / streams, pair_s, step_s / context]
+        [least_s, step_s, step_s, token_s * prompts.mean(), token_s, step_s / sampled, pair_s, step_s / context]
     )

@@ -8,9 +8,9 @@ from functools import partial
 import msgspec
 
 from replayer.analysis.conclude import FORMAT_1
-from replayer.analysis.results import CapacityResult, Point
+from replayer.analysis.results import CapacityResult, Point, Speculation
 from replayer.capacity.calibrate import CalibrateResult
-from replayer.capacity.tables import at_capacity, causes, curve, findings, tiers
+from replayer.capacity.tables import at_capacity, causes, curve, findings, speculation, tiers
 from replayer.core.units import format_duration, format_number
 from replayer.report import reasons, tables
 from replayer.report.document import Block, Bullets, Chart, Document, Figure, Only, Spec, Table, Text
@@ -63,7 +63,7 @@ def describe_search(result: CapacityResult) -> Document:
         result,
         [
             Only("text", [replace(table, rows=marks, note="")]),
-            Text(evidence(result) or ""),
+            Text(f"{evidence(result) or ''} {speculation(result)}".strip()),
             Only("text", [brief]),
             Only("page", detail),
         ],
@@ -152,10 +152,11 @@ def curve_csv(result: CapacityResult) -> bytes:
 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*Point.__struct_fields__, "zone", "simulated"])
+    names = [name for name in Point.__struct_fields__ if name != "speculation"]
+    writer.writerow([*names, "zone", "simulated", *Speculation.__struct_fields__])
     for point in result.curve:
-        values = *msgspec.structs.astuple(point), zone_of(result.zones, point.level), result.simulated
-        writer.writerow(map(cell, values))
+        values = *(getattr(point, name) for name in names), zone_of(result.zones, point.level), result.simulated
+        writer.writerow(map(cell, (*values, *msgspec.structs.astuple(point.speculation))))
     return text.getvalue().encode()
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from replayer.analysis.samples import Columns
+from replayer.analysis.speculation import DraftCounts, draft_counts
 from replayer.analysis.validity import MATERIAL_LAG_S, Lag
 from replayer.core.slo import Slo
 from replayer.core.tables import EXTRAS, LABELS, Flags, Floats, Outcome, Plan, Run
@@ -62,6 +63,10 @@ class Recording:
         return replace(self, run=replace(self.run, rows=rows.assign(**lengths)))
 
     @cached_property
+    def drafts(self) -> DraftCounts:
+        return draft_counts(self.columns, 0, self.length_s)
+
+    @cached_property
     def refused(self) -> Flags:
         return self.columns.refused()
 
@@ -104,7 +109,7 @@ class Recording:
 
 def _hung(columns: Columns) -> Flags:
     """Streams that had stopped when the step ended. Left open, they would have failed."""
-    paces_s = columns.measured("tpot")[columns.ok]
+    paces_s = columns.mean_gap_s[columns.ok]
     if np.isnan(paces_s).all():
         return np.zeros(columns.size, bool)
     stopped_s = columns["first_token_s"] + 10 * np.nanmax(paces_s) * np.fmax(columns["chunks"], 1) + 0.5

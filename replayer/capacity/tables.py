@@ -1,6 +1,6 @@
 """The tables of a search."""
 
-from replayer.analysis.results import CapacityResult, Step, Tokens
+from replayer.analysis.results import CapacityResult, Point, Step, Tokens
 from replayer.core.units import format_number
 from replayer.report.document import Table
 from replayer.report.tables import behaviour, breakdowns, level_name, workers
@@ -30,7 +30,7 @@ def curve_metrics(result: CapacityResult) -> list[str]:
 
 
 def curve(result: CapacityResult) -> Table:
-    metrics = curve_metrics(result)
+    metrics, speculates = curve_metrics(result), any(point.speculation.tokens_per_step for point in result.curve)
     rows = [
         [
             format_number(point.level),
@@ -38,6 +38,7 @@ def curve(result: CapacityResult) -> Table:
             format_number(point.throughput_rps),
             format_number(point.goodput_rps),
             percent(point.failed_share),
+            *(_speculation(point) if speculates else ()),
             point.verdict,
             zone_of(result.zones, point.level) or "-",
         ]
@@ -49,6 +50,7 @@ def curve(result: CapacityResult) -> Table:
         "Done/s",
         "Good/s",
         "Failed",
+        *(("Drafts accepted", "Tokens a step") if speculates else ()),
         "Verdict",
         "Zone",
     ]
@@ -58,6 +60,20 @@ def curve(result: CapacityResult) -> Table:
     if any(point.at_least for point in result.curve):
         note += " >= marks a lower bound, from a step that was stopped early."
     return Table("Measured points", columns, rows, words=(len(columns) - 2, len(columns) - 1), note=note)
+
+
+def _speculation(point: Point) -> tuple[str, str]:
+    return percent(point.speculation.acceptance_rate), format_number(point.speculation.tokens_per_step)
+
+
+def speculation(result: CapacityResult) -> str:
+    """At the measured load that is nearest the capacity."""
+    points, level = [p for p in result.curve if p.speculation.tokens_per_step], result.levels["capacity"] or 0
+    if not (point := min(points, key=lambda point: abs(point.level - level), default=None)):
+        return ""
+    accepted, tokens = _speculation(point)
+    kept = "" if point.speculation.acceptance_rate is None else f", with {accepted} of drafted tokens accepted"
+    return f"Speculative decoding gave {tokens} tokens a step at {format_number(point.level)} {result.axis.unit}{kept}."
 
 
 def findings(result: CapacityResult) -> Table:

@@ -51,7 +51,7 @@ class RunControl(Protocol):
 class Scheduler:
     def __init__(self, plan: Plan, server: Server, transport: Transport, control: RunControl) -> None:
         self.stalls, self.answers = Stalls(), AnswerSample(plan, server, control.sampling)
-        self._decoder, self._overruns = server.api.decoder, server.overruns
+        self._decoder, self._overruns, self._public_prompts = server.api.decoder, server.overruns, server.public_prompts
         self._plan, self._link, self._transport, self._control = plan, server.link, transport, control
         self._planned_s, self._output_tokens, self._stream, self._cancel_tokens = (
             plan.column(name).data for name in ("due_s", "output_tokens", "stream", "cancel_tokens")
@@ -197,7 +197,8 @@ class Scheduler:
         if not message or reply.outcome not in QUOTING_OUTCOMES:
             return message
         # Made anew, since keeping the body of every open request would cost far more.
-        return without_echo(message, self._bodies.exchange(exchange.request_id, exchange.due_at, reply).body)
+        body = self._bodies.exchange(exchange.request_id, exchange.due_at, reply).body
+        return without_echo(message, body, public=self._public_prompts)
 
     def _record(self, exchange: Exchange) -> None:
         row = self._row(exchange, self._first_attempts.pop(exchange.request_id, exchange))

@@ -13,7 +13,7 @@ from replayer.analysis.curve import by_level, limit_on, value_at
 from replayer.analysis.results import CapacityResult, Range, RunResult, Summary
 from replayer.analysis.samples import Columns, pooled, tidy
 from replayer.analysis.trial import Trial
-from replayer.compare.comparable import SAME_SHARE, adjusted_share, differences
+from replayer.compare.comparable import SAME_SHARE, adjusted_share, differences, text_warnings
 from replayer.compare.result import Basis, CompareResult, LoadPoint, RankedCandidate, Tightening
 from replayer.core.labels import figure
 from replayer.core.slo import Slo, parse_slos
@@ -317,6 +317,7 @@ def _warnings(entries: Sequence[Entry]) -> Iterator[str]:
             yield f"Prices play no part in the ranking, since there is none for {', '.join(unpriced)}."
     if len({entry.result.simulated for entry in entries}) > 1:
         yield "Some candidates are simulated and others measured. The simulator can be off by a third or more."
+    yield from text_warnings(entry.result.manifest for entry in entries)
     least_share = min(adjusted_share(entry.result.manifest) for entry in entries)
     for entry in entries:
         if (share := adjusted_share(entry.result.manifest)) > least_share + SAME_SHARE:

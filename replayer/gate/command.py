@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from replayer.analysis.results import Measurement
-from replayer.compare.comparable import SAME_SHARE, adjusted_share, mismatch
+from replayer.compare.comparable import SAME_SHARE, adjusted_share, mismatch, text_warnings
 from replayer.core.errors import InputError, NoAnswerError, refuse_unused
 from replayer.core.options import Given, pick
 from replayer.core.settings import Target
@@ -82,7 +82,8 @@ def _gate_results(sources: Sequence[ResultSource], given: Given) -> GateResult:
     if "noise" not in given and all(result.manifest.server.mode == "virtual" for result in results):
         rules = replace(rules, noise=0)
     servers = list(map(_sound_runs, results))
-    checks, warnings = Checks(servers, parse_slos(candidate.slo), rules).all(), []
+    checks = Checks(servers, parse_slos(candidate.slo), rules).all()
+    warnings = text_warnings(result.manifest for result in results)
     if baseline.manifest.seed != candidate.manifest.seed and any(check.more for check in checks):
         warnings.append(
             "The two results have different seeds. Make both with one --seed: then they play the same requests, "

@@ -75,7 +75,8 @@ def rejoin(folder: Path, manifest: Manifest) -> Manifest:
     def identity(of: Manifest) -> dict[str, object]:
         server = of.server.model, of.server.dialect, of.server.version, of.server.simulator, of.server.mode
         search = of.kind, of.scenario["search"] | {"budget": None}
-        return {"workload": of.workload.fingerprint, "SLO": of.slo, "search settings": search, "server": server}
+        facts = {"workload": of.workload.fingerprint, "SLO": of.slo, "search settings": search, "server": server}
+        return facts | {"--text": of.client and of.client.text}
 
     saved = find_result(folder)[1]
     if saved.format != manifest.format:

@@ -282,6 +282,7 @@ def _client_facts(server: Server, target: Target) -> ClientFacts:
         transport=target.transport,
         timeout_s=server.link.timeout_s,
         tokenizer=target.tokenizer,
+        text=server.counting.text,
         prompt_method=server.counting.method,
         template_tokens=round(server.counting.template_tokens, 2),
         pins_output_length=server.api.pins_length,
