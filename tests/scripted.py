@@ -5,9 +5,11 @@ Times are `time.time()`, which a run's `started_unix_s` ties to its rows.
 """
 
 import json
+import random
 import select
 import socket
 import ssl
+import string
 import struct
 import threading
 import time
@@ -49,11 +51,12 @@ def answer(call, count=count_words, gap_s=0.0):
     """What a sound OpenAI server does."""
     chat = "messages" in call.json
     counts = usage(count(call.prompt) + TEMPLATE_TOKENS * chat, call.tokens)
+    letters = random.Random(0).choices(string.ascii_lowercase, k=call.tokens)  # one repeated would be a broken answer
     if not call.json.get("stream"):
-        said = {"message": {"content": "a" * call.tokens}} if chat else {"text": "a" * call.tokens}
+        said = {"message": {"content": "".join(letters)}} if chat else {"text": "".join(letters)}
         return call.respond(200, counts | {"choices": [said | {"finish_reason": "length"}]})
     finishes = [None] * (call.tokens - 1) + ["length"]
-    tokens = [delta(finish, content="a") if chat else text("a", finish) for finish in finishes]
+    tokens = [delta(end, content=a) if chat else text(a, end) for a, end in zip(letters, finishes, strict=True)]
     steps = [step for token in tokens for step in (gap_s, token)] if gap_s else [sse(*tokens)]
     return call.stream(*steps, *[counts] * ("stream_options" in call.json), DONE)
 

@@ -24,7 +24,7 @@ def answers_table(loaded: Sequence[Answer], idle: Sequence[Answer] = ()) -> pd.D
     for fault in FAULTS:
         table[fault] = [fault in each.faults for each in every]
     texts = [each.text for each in every]
-    return table if texts[0] is None else table.assign(text=texts)
+    return table if texts[0] is None else table.assign(text=pd.Series(texts))
 
 
 class IdleAnswers:

@@ -59,9 +59,9 @@ def transformers_server(folder: Path) -> AbstractContextManager[str]:
     return serving([program, "serve", TOKENIZER, "--device", "cpu"], folder)
 
 
-def llama_server(folder: Path, *flags: object) -> AbstractContextManager[str]:
-    model = ["-m", CACHE / "tiny.gguf", "--alias", "tiny", "--threads", 1, "--metrics"]
-    return serving([CACHE / "llama/bin/llama-server", *model, "--parallel", 4, "-c", 8192, *flags], folder)
+def llama_server(folder: Path, *flags: object, model: Path = CACHE / "tiny.gguf") -> AbstractContextManager[str]:
+    usual = ["-m", model, "--alias", "tiny", "--threads", 1, "--metrics", "--parallel", 4, "-c", 8192]
+    return serving([CACHE / "llama/bin/llama-server", *usual, *flags], folder)
 
 
 def timed_vllm_environment() -> Path:
