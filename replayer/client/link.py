@@ -23,6 +23,8 @@ from replayer.core.errors import InputError
 from replayer.core.settings import Target
 from replayer.core.text import printable
 from replayer.core.version import __version__
+from replayer.protocols import APIS
+from replayer.protocols.api import Api
 from replayer.workload.sending import expanded
 
 FETCH_TIMEOUT_S = 10.0
@@ -122,9 +124,11 @@ def make_link(target: Target, client_headers: Mapping[str, Mapping[str, str]], *
         for client, headers in client_headers.items()
     }
     addresses = tuple(parse_address(url) for url in target.urls)
-    given = dict(parse_header(text) for text in target.headers)
+    given, api = dict(parse_header(text) for text in target.headers), chosen_api(target, addresses)
     if not embedded and (key := _api_key(target.api_key_env, addresses)):
         given.setdefault("authorization", f"Bearer {key}")
+        if api.key_header:
+            given.setdefault(api.key_header, key)
         # Azure reads a key from a header of its own, and only a token of Entra ID, which is a JWT, as a bearer.
         if not key.startswith("eyJ") and all(a.deployment or a.host.endswith(_AZURE_HOSTS) for a in addresses):
             given.setdefault("api-key", key)
@@ -143,10 +147,16 @@ def make_link(target: Target, client_headers: Mapping[str, Mapping[str, str]], *
         notes=notes,
         authorities=read_authorities(target.ca_file),
         client_headers=own,
-        headers=usual | {"accept-encoding": "identity"} | given,
+        headers=usual | {"accept-encoding": "identity"} | dict(api.headers) | given,
         secrets=tuple(sorted((text for text in hidden if len(text) >= _SHORTEST_SECRET), key=len, reverse=True)),
         proxy=proxy,
     )
+
+
+def chosen_api(target: Target, addresses: tuple[Address, ...]) -> type[Api]:
+    """A URL that ends in an API's route replaces the default."""
+    named = addresses[0].api if addresses and target.api == "chat" else None
+    return APIS[named or target.api]
 
 
 def _echoes(secret: str) -> set[str]:

@@ -53,6 +53,15 @@ def read_format(body: Mapping[str, Any]) -> AnswerFormat:
     return AnswerFormat(schema, tools, needs_tool, bool(formats or grammars or offered))
 
 
+def schema_of(response_format: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Of chat's `response_format`. None for free text, and ValueError for a kind that no schema expresses."""
+    if response_format["type"] == "text":
+        return None
+    if (schema := _as_object(_schema_in(response_format))) is None:
+        raise ValueError
+    return schema or {"type": "object"}
+
+
 def _schema_in(form: object) -> object:
     if _at(form, "type") not in ("json", "json_object", "json_schema"):
         return None

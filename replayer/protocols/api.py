@@ -45,6 +45,8 @@ class Api(ABC):
     planned_fields: ClassVar[tuple[str, ...]]  # setting these by --extra-body would make the run differ from its plan
     pin_field: ClassVar[str] = "ignore_eos"  # the one without which an answer may stop early
     has_chat_template: ClassVar[bool] = False
+    headers: ClassVar[tuple[tuple[str, str], ...]] = ()
+    key_header: ClassVar[str | None] = None  # that takes the key, beside Authorization
 
     model: str
     extra_body: Mapping[str, Any]
@@ -72,7 +74,6 @@ class Api(ABC):
         fields = self.with_extra_body(body | ours)
         if read_format(fields).has_grammar:  # a finished grammar allows only the end token, which the pins forbid
             fields = {name: value for name, value in fields.items() if name not in _PINS}
-            fields |= {name: body[name] for name in _PINS if name in body and name not in self.extra_body}
         if not stream:
             fields.pop("stream_options", None)
         return fields
@@ -95,7 +96,8 @@ class Api(ABC):
     ) -> tuple[str, bytes]:
         """The route and the bytes of a user's own request. InputError if it cannot be sent or measured in this API.
 
-        Without `output_tokens` it keeps its own limit, or has none. `pin` forces the length, unless it has a grammar.
+        Without `output_tokens` it keeps its own limit, or has none. `pin` forces the length. A request with a
+        grammar or callable tools is never forced, even if it says so itself.
         """
         _check_one_answer(body)
         length = None if output_tokens is None else max(output_tokens, self.least_tokens)

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from replayer.protocols.answer_format import AnswerFormat, read_format
+from replayer.protocols.answer_format import AnswerFormat, schema_of
 from replayer.protocols.api import Api
 from replayer.protocols.forms import Body, as_text, translate, written_for
 from replayer.protocols.reply import Decoder, Reply, count_at
@@ -15,11 +15,7 @@ _STOP_REASONS = {"eos_token": "stop", "stop_sequence": "stop"}
 
 
 def _grammar(response_format: Body) -> Body:
-    if response_format["type"] == "text":
-        return {}
-    if (schema := read_format({"response_format": response_format}).json_schema) is None:
-        raise ValueError
-    return {"grammar": {"type": "json", "value": schema or {"type": "object"}}}
+    return {"grammar": {"type": "json", "value": schema}} if (schema := schema_of(response_format)) else {}
 
 
 _FROM_CHAT: dict[str, Callable[[Any], Body]] = {

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from replayer.protocols.answer_format import GRAMMAR_FIELDS, read_format
+from replayer.protocols.answer_format import GRAMMAR_FIELDS, schema_of
 from replayer.protocols.api import Api
 from replayer.protocols.forms import CHAT_ONLY, Body, as_chat, objects, refuse, text_of, translate, written_for
 from replayer.protocols.reply import Decoder, Reply, count_at
@@ -51,7 +51,7 @@ def _read(reply: Reply, event: _MessageEvent, payload: bytes, at: float) -> None
             reply.lone_text = token
         elif delta.partial_json:
             reply.tool_call(event.index, arguments=delta.partial_json)
-            reply.token(at, delta.partial_json, answer=False)
+            reply.token(at, None, answer=False)
     elif kind == "message_start":
         # Its output count is a stand-in.
         _read_usage(reply, event.message.get("usage") if isinstance(event.message, dict) else None)
@@ -65,6 +65,7 @@ def _read(reply: Reply, event: _MessageEvent, payload: bytes, at: float) -> None
         _read_blocks(reply, objects(event.content), at)
         _read_usage(reply, event.usage)
         reply.completion_tokens = count_at(reply.completion_tokens, event.usage, "output_tokens")
+        reply.reasoning_tokens = count_at(0, event.usage, "output_tokens_details", "thinking_tokens") or 0
         if reason := delta.stop_reason if delta else event.stop_reason:
             reply.finish(_STOP_REASONS.get(reason, reason), at)
 
@@ -85,9 +86,9 @@ def _read_usage(reply: Reply, usage: object) -> None:
     """The prompt is the sum of three counts, and a later event may correct any of them."""
     given = {name: count for name in _PROMPT_COUNTS if (count := count_at(None, usage, name)) is not None}
     if any(given.values()):  # some gateways fill the last event with zeros
-        reply.usage |= given
-        reply.prompt_tokens = sum(reply.usage.values())
-        reply.cached_tokens = reply.usage.get("cache_read_input_tokens")
+        reply.prompt_parts |= given
+        reply.prompt_tokens = sum(reply.prompt_parts.values())
+        reply.cached_tokens = reply.prompt_parts.get("cache_read_input_tokens")
 
 
 def _conversation(messages: list[Body]) -> Body:
@@ -153,11 +154,8 @@ def _tool_choice(choice: Any) -> Body:
 
 
 def _output_format(response_format: Body) -> Body:
-    if response_format["type"] == "text":
-        return {}
-    if (schema := read_format({"response_format": response_format}).json_schema) is None:
-        raise ValueError
-    return {"output_config": {"format": {"type": "json_schema", "schema": schema or {"type": "object"}}}}
+    schema = schema_of(response_format)
+    return {"output_config": {"format": {"type": "json_schema", "schema": schema}}} if schema else {}
 
 
 _FROM_CHAT: dict[str, Callable[[Any], Body]] = {
@@ -185,6 +183,8 @@ class Messages(Api):
     planned_fields = ("model", "messages", "stream", *length_fields)
     pin_field = "min_tokens"
     has_chat_template = True
+    headers = (("anthropic-version", "2023-06-01"),)
+    key_header = "x-api-key"
 
     def native(self, body: Mapping[str, Any]) -> Body:
         if written_for(body)[0] == self.name:

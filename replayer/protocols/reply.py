@@ -20,7 +20,9 @@ _MAX_COUNT = 2**31 - 1
 _BOM = b"\xef\xbb\xbf"
 _BYTES_A_TOKEN = 3  # few tokens are shorter
 # TGI gives every error in a stream the code 422, so its words must tell.
-_REFUSAL = re.compile(rb'"(?:code|status|status_code)": ?"?(?:429|503|529)\b|overloaded|queue is full', re.IGNORECASE)
+_REFUSAL = re.compile(
+    rb'"(?:code|status|status_code)": ?"?(?:429|503|529)\b|overloaded|queue is full|"rate_limit_e', re.IGNORECASE
+)
 # Those whose message is in the server's words.
 QUOTING_OUTCOMES = (Outcome.REJECTED, Outcome.HTTP_ERROR, Outcome.STREAM_ERROR, Outcome.MALFORMED)
 
@@ -138,9 +140,10 @@ class Reply:
         self.counted_at_first = 0  # by a server that gives its count so far with each chunk
         self.reasoning_tokens = 0
         self.showed_reasoning = False
+        self.prompt_parts: dict[str, int] = {}  # for an API that gives the prompt's count as a sum
         self.lone_text: str | None = None  # of the last event, if it held a token and nothing else
         self._first_bytes = 0
-        self._output_tokens = output_tokens
+        self.output_tokens = output_tokens
         self.finish_reason: str | None = None
         self._buffer = bytearray()  # an unfinished line, or all of a body that is not a stream
         self._whole = False
@@ -206,7 +209,8 @@ class Reply:
         between_events = not (self._buffer or self._data or self._after_cr)
         self.lone_text = None
         self.feed(data, at)
-        alone = between_events and data.count(b"\n") == 2 and data.endswith(b"\n\n") and b"\r" not in data
+        lines = 3 if data.startswith(b"event:") else 2
+        alone = between_events and data.count(b"\n") == lines and data.endswith(b"\n\n") and b"\r" not in data
         return self.lone_text if alone and self.outcome is None else None
 
     def end(self, at: float, *, broken: bool = False) -> None:
@@ -251,7 +255,7 @@ class Reply:
             self.first_answer_at = at
         if len(self.stamps) <= self.most_chunks or self._overruns:
             return
-        if self.most_chunks < self._output_tokens:
+        if self.most_chunks < self.output_tokens:
             if self.streaming:
                 self.fail(Outcome.CANCELLED, "the client hung up, as planned", at)
         else:
@@ -281,7 +285,7 @@ class Reply:
         if self.outcome is not None:
             return
         counted = self.completion_tokens or 0
-        if not self.finish_reason and counted < self._output_tokens:
+        if not self.finish_reason and counted < self.output_tokens:
             self.fail(Outcome.CUT, "the reply ended with no finish_reason", at)
         elif not self.stamps and not counted and self.finish_reason != "length":
             self.fail(Outcome.EMPTY, f"finished ({self.finish_reason}) without a token", at)
@@ -355,6 +359,6 @@ class Reply:
         if self._overruns and self.outcome is None and not self.finish_reason:
             self.most_chunks -= len(self.stamps) == chunks  # a token with no text
             if len(self.stamps) > self.most_chunks:
-                self.completion_tokens = self._output_tokens
+                self.completion_tokens = self.output_tokens
                 self._conclude(at)
         return True

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from replayer.protocols.answer_format import read_format
 from replayer.protocols.api import Api
 from replayer.protocols.completions import read_timings
 from replayer.protocols.forms import CHAT_ONLY, Body, as_chat, objects, refuse, text_of, translate, written_for
@@ -48,12 +49,12 @@ def _read(reply: Reply, event: _ResponseEvent, payload: bytes, at: float) -> Non
         if delta:
             known = str(event.item_id) in reply.tool_calls
             reply.tool_call(event.item_id if known else next(reversed(reply.tool_calls), ""), arguments=delta)
-            reply.token(at, delta, answer=False)
+            reply.token(at, None, answer=False)
     elif kind in ("response.output_item.added", "response.output_item.done"):
         if isinstance(item := event.item, dict) and item.get("type") == "function_call":
             _read_call(reply, item)
             if kind == "response.output_item.added" and item.get("name"):
-                reply.token(at, item["name"], answer=False)
+                reply.token(at, None, answer=False)
     elif kind in _ENDS:
         reply.done = True
         _read_end(reply, {"status": kind.removeprefix("response.")} | _object(event.response), at)
@@ -172,7 +173,7 @@ class Responses(Api):
     route = stream_route = "/v1/responses"
     decoder = Decoder(msgspec.json.Decoder(_ResponseEvent).decode, _read)
     length_fields = ("max_output_tokens",)
-    optional_fields = ("ignore_eos", "min_tokens", "priority")
+    optional_fields = ("ignore_eos", "min_tokens", "priority", "response_format")
     planned_fields = ("model", "input", "stream", *length_fields)
     has_chat_template = True
 
@@ -184,8 +185,14 @@ class Responses(Api):
         translate(fields, self.name, **_FROM_CHAT)
         return {"store": False} | fields  # as chat's default is
 
+    def fields(self, body: Body, *, stream: bool, length: object, pin: bool, model: str, priority: int) -> Body:
+        fields = super().fields(body, stream=stream, length=length, pin=pin, model=model, priority=priority)
+        schema = read_format({"text": fields.get("text")}).json_schema if "response_format" in self.optional else None
+        if schema is not None:
+            chats = {"type": "json_schema", "json_schema": {"schema": schema or {"type": "object"}}}
+            fields.setdefault("response_format", chats)
+        return fields
+
     def history(self, prompt: bytes, answer: bytes) -> bytes:
-        return b'%b"},{"type":"message","role":"assistant","content":"%b"},{"role":"user","content":"' % (
-            prompt,
-            answer,
-        )
+        turn = b'%b"},{"type":"message","role":"assistant","content":"%b"},{"role":"user","content":"'
+        return turn % (prompt, answer)

@@ -25,6 +25,13 @@ class TokenizeRoute(NamedTuple):
     count: Callable[[Any], int]
 
 
+class ApiDifference(NamedTuple):
+    """How a server treats an API otherwise than chat."""
+
+    fields: tuple[str, ...]  # to add in place of `length_pins`
+    note: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerProfile:
     name: str
@@ -36,11 +43,15 @@ class ServerProfile:
     unlisted_model: Callable[[GetJson], object] = lambda _: None  # where /v1/models gives none
     lists_every_model: bool = True
     length_pins: tuple[str, ...] = ()  # the request fields that hold an answer to its planned length
+    apis: Mapping[str, ApiDifference] = field(default_factory=dict)
     round_tokens: int = 0  # if it generates in rounds of this many tokens, and only ever stops at the end of one
     tokenize: TokenizeRoute | None = None
     # For each quantity, its Prometheus names, with `_` for `:`. Only the first that a page has is used, since some
     # versions export an old name beside its successor.
     metrics: Mapping[str, str] = field(default_factory=dict)
+
+    def in_api(self, api: str) -> ApiDifference:
+        return self.apis.get(api, ApiDifference(self.length_pins))
 
 
 def _describe_vllm(get: GetJson) -> ServerDescription:
@@ -80,6 +91,13 @@ _PROFILES = (
         describe=_describe_vllm,
         # Without min_tokens, ignore_eos lets a model fill its answer with end tokens, which stream as nothing.
         length_pins=("ignore_eos", "min_tokens"),
+        apis={
+            "messages": ApiDifference(
+                ("min_tokens",),
+                "The Messages API cannot force an output length. vLLM's own min_tokens is sent, which older versions "
+                "ignore, so their answers may be shorter than planned.",
+            )
+        },
         tokenize=TokenizeRoute("/tokenize", lambda model, text: {"prompt": text, "model": model}, lambda r: r["count"]),
         metrics={
             "waiting": "vllm_num_requests_waiting",
@@ -104,6 +122,10 @@ _PROFILES = (
         owner="sglang",
         describe=_describe_sglang,
         length_pins=("ignore_eos", "min_tokens"),
+        apis={
+            "responses": ApiDifference((), "SGLang's Responses API allows 2 tokens fewer than each request asks for."),
+            "messages": ApiDifference(()),
+        },
         tokenize=TokenizeRoute(
             "/v1/tokenize", lambda model, text: {"prompt": text, "model": model}, lambda r: r["count"]
         ),
@@ -126,6 +148,10 @@ _PROFILES = (
         owner="llamacpp",
         describe=_describe_llamacpp,
         length_pins=("ignore_eos",),
+        apis={
+            "responses": ApiDifference(("ignore_eos", "response_format")),  # it reads a schema only where chat has it
+            "messages": ApiDifference((), "llama.cpp's Messages API ignores JSON schemas. They need --api chat."),
+        },
         tokenize=TokenizeRoute("/tokenize", lambda _, text: {"content": text}, lambda r: len(r["tokens"])),
         metrics={
             "waiting": "llamacpp_requests_deferred",

@@ -16,6 +16,7 @@ from replayer.core.settings import Replica
 from replayer.simulator import wire
 from replayer.simulator.hardware import QUEUE_FULL, EngineConfig, configure
 from replayer.simulator.live import Generation, LiveEngine
+from replayer.simulator.other_apis import MessagesBody, MessagesEncoder, ResponsesBody, ResponsesEncoder
 
 BODY_LIMIT_BYTES = 16 * 2**20
 
@@ -24,9 +25,15 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 _BACKLOG = 4096
+_Encoder = wire.ReplyEncoder | ResponsesEncoder | MessagesEncoder
+_APIS: dict[str, tuple[type[wire.CompletionBody], type[_Encoder]]] = {
+    "/v1/chat/completions": (wire.CompletionBody, wire.ReplyEncoder),
+    "/v1/completions": (wire.CompletionBody, wire.ReplyEncoder),
+    "/v1/responses": (ResponsesBody, ResponsesEncoder),
+    "/v1/messages": (MessagesBody, MessagesEncoder),
+}
 _METHODS = {
-    "/v1/chat/completions": "POST",
-    "/v1/completions": "POST",
+    **dict.fromkeys(_APIS, "POST"),
     "/tokenize": "POST",
     "/v1/models": "GET",
     "/health": "GET",
@@ -78,15 +85,15 @@ class App:
                 case "/tokenize":
                     await _respond(send, wire.tokenize(body, self._config))
                 case _:
-                    parsed = wire.parse_request(body, path == "/v1/chat/completions", self._config)
+                    shape, encoder = _APIS[path]
+                    parsed = wire.parse_request(body, path != "/v1/completions", self._config, shape)
                     del body  # a long queue would otherwise hold every prompt
-                    await self._generate(parsed, receive, send)
+                    await self._generate(parsed, encoder(parsed, self._config.name), receive, send)
         except wire.HttpError as error:
             await _respond(send, error.body, error.status)
 
-    async def _generate(self, parsed: wire.ParsedRequest, receive: Receive, send: Send) -> None:
+    async def _generate(self, parsed: wire.ParsedRequest, reply: _Encoder, receive: Receive, send: Send) -> None:
         generation = self._engine.submit(parsed)
-        reply = wire.ReplyEncoder(parsed, self._config.name)
         # The body has been read, so all that can still be received is the client's leaving.
         left = asyncio.ensure_future(receive())
         left.add_done_callback(lambda _: self._engine.close(generation))
@@ -104,7 +111,7 @@ class App:
             left.cancel()
 
 
-async def _stream(generation: Generation, reply: wire.ReplyEncoder, send: Send) -> None:
+async def _stream(generation: Generation, reply: _Encoder, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     request, sent = generation.request, 0
     while sent < request.output_tokens:

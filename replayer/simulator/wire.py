@@ -5,7 +5,7 @@ import uuid
 import zlib
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.json import encode
@@ -15,10 +15,10 @@ from replayer.simulator.engine import Request
 from replayer.simulator.hardware import BLOCK_TOKENS, EngineConfig
 
 CHAT_TEMPLATE_TOKENS = 8
+WORD = " word"
 
 _COMPLETION_TOKENS = 16  # vLLM's limit when a completion names none
 _ANSWER_TOKENS = 128  # where a chat without a limit comes to its natural end
-_WORD = " word"
 _ERROR_TYPES = {
     400: "BadRequestError",
     404: "NotFoundError",
@@ -37,11 +37,15 @@ class HttpError(Exception):
 
 class _ContentPart(msgspec.Struct):
     text: str = ""
+    content: Any = None  # of a tool's result, in the Messages API
 
 
-class _ChatMessage(msgspec.Struct):
+Content = str | list[_ContentPart] | None
+
+
+class ChatMessage(msgspec.Struct):
     role: str
-    content: str | list[_ContentPart] | None = None
+    content: Content = None
 
 
 class _StreamOptions(msgspec.Struct):
@@ -51,11 +55,11 @@ class _StreamOptions(msgspec.Struct):
 
 class _PromptBody(msgspec.Struct):
     model: str | None = None
-    messages: list[_ChatMessage] | None = None
+    messages: list[ChatMessage] | None = None
     prompt: str | list[int | str | list[int]] | None = None
 
 
-class _CompletionBody(_PromptBody):
+class CompletionBody(_PromptBody):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     ignore_eos: bool = False
@@ -83,8 +87,10 @@ class ParsedRequest:
     path: Path
 
 
-def parse_request(raw: bytes, chat: bool, config: EngineConfig) -> ParsedRequest:
-    body = _decode(raw, _CompletionBody, config)
+def parse_request(
+    raw: bytes, chat: bool, config: EngineConfig, shape: type[CompletionBody] = CompletionBody
+) -> ParsedRequest:
+    body = _decode(raw, shape, config)
     if body.n not in (None, 1):
         raise HttpError(400, "The simulator gives one choice a request: n must be 1.")
     if body.stream_options and not body.stream:
@@ -104,7 +110,7 @@ def parse_request(raw: bytes, chat: bool, config: EngineConfig) -> ParsedRequest
     options = body.stream_options or _StreamOptions()
     usage = bool(options.include_usage)
     running_usage = usage and bool(options.continuous_usage_stats)
-    path = _path([*tokens, *[_WORD.strip()] * limit]) if config.prefix_caching else ()
+    path = _path([*tokens, *[WORD.strip()] * limit]) if config.prefix_caching else ()
     return ParsedRequest(
         chat, prompt_tokens, limit, finish_reason, bool(body.stream), usage, running_usage, body.priority, path
     )
@@ -146,7 +152,7 @@ def _tokens(body: _PromptBody, chat: bool) -> list[str] | list[int]:
         words = ["<template>"] * CHAT_TEMPLATE_TOKENS
         for message in body.messages:
             content = message.content or ""
-            words += (content if isinstance(content, str) else " ".join(part.text for part in content)).split()
+            words += (content if isinstance(content, str) else " ".join(map(_part_text, content))).split()
         return words
     match body.prompt:
         case str(text) | [str(text)]:
@@ -158,6 +164,10 @@ def _tokens(body: _PromptBody, chat: bool) -> list[str] | list[int]:
     raise HttpError(400, "prompt must be one text or one list of token ids.")
 
 
+def _part_text(part: _ContentPart) -> str:
+    return part.content if isinstance(part.content, str) else part.text
+
+
 class ReplyEncoder:
     """The bytes of one answer."""
 
@@ -167,7 +177,7 @@ class ReplyEncoder:
         reply_id = f"{'chatcmpl' if parsed.chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._envelope = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
         # Nearly every chunk is this one, so it is encoded once.
-        self._one_token = None if parsed.running_usage else self._chunk({"content": _WORD}, None, 0)
+        self._one_token = None if parsed.running_usage else self._chunk({"content": WORD}, None, 0)
 
     def events(self, sent: int, tokens: int, request: Request) -> bytes:
         """What takes a stream from `sent` tokens to `tokens`. However many they are, they share one chunk."""
@@ -176,18 +186,18 @@ class ReplyEncoder:
         if self._one_token and sent and tokens == sent + 1 and not last:
             return self._one_token
         events = self._chunk({"role": "assistant", "content": ""}, None, 0) if parsed.chat and not sent else b""
-        events += self._chunk({"content": _WORD * (tokens - sent)}, parsed.finish_reason if last else None, tokens)
+        events += self._chunk({"content": WORD * (tokens - sent)}, parsed.finish_reason if last else None, tokens)
         if last and parsed.final_usage:
-            events += self._event({"choices": [], "usage": self._usage(tokens, request), "metrics": _timings(request)})
+            events += self._event({"choices": [], "usage": self._usage(tokens, request), "metrics": timings(request)})
         return events + b"data: [DONE]\n\n" if last else events
 
     def whole(self, request: Request) -> bytes:
         parsed = self._parsed
         choice = self._choice(
-            "message", {"role": "assistant", "content": _WORD * parsed.output_tokens}, parsed.finish_reason
+            "message", {"role": "assistant", "content": WORD * parsed.output_tokens}, parsed.finish_reason
         )
         usage = self._usage(parsed.output_tokens, request)
-        return encode({**self._envelope, "choices": [choice], "usage": usage, "metrics": _timings(request)})
+        return encode({**self._envelope, "choices": [choice], "usage": usage, "metrics": timings(request)})
 
     def _chunk(self, delta: dict[str, str], finish_reason: str | None, tokens: int) -> bytes:
         usage = {"usage": self._usage(tokens)} if self._parsed.running_usage else {}
@@ -211,7 +221,7 @@ class ReplyEncoder:
         }
 
 
-def _timings(request: Request) -> dict[str, float]:
+def timings(request: Request) -> dict[str, float]:
     """vLLM's per-request metrics, whose first-token time leaves out the queue."""
     return {
         "queue_time_ms": (request.scheduled_s - request.arrival_s) * 1000,
