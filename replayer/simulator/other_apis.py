@@ -18,7 +18,7 @@ class _Item(msgspec.Struct):
 
 
 class ResponsesBody(CompletionBody):
-    input: str | list[_Item] = []
+    input: str | list[_Item] = ""
     instructions: str | None = None
     max_output_tokens: int | None = None
 
