@@ -2,13 +2,15 @@
 
 import os
 import random
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 
 import msgspec
 
+from replayer.core.errors import InputError
 from replayer.workload.corpus import Corpus
 from replayer.workload.prompts import CLOSING, Passages, Prompts, TokenCounting
 
@@ -25,40 +27,58 @@ _ADVICE = "Name the model's --tokenizer"
 def with_text(
     counting: TokenCounting,
     corpus: Corpus,
-    tokenizers: Iterable[Tokenize],
+    route: Tokenize,
+    local: Tokenize | None,
     usage: Usage,
+    *,
     longest_tokens: int,
-    context_tokens: int | None,
-    trials_s: float,
+    is_slow: bool,
 ) -> tuple[TokenCounting, list[str]]:
-    """By the first way of counting that the server's own count bears out, with notes for the user."""
-    check_tokens = min(_CHECK_TOKENS, (context_tokens or 1 << 20) // 2)
+    """By the best way of counting that there is, with notes for the user. `longest_tokens` fit in the context."""
 
-    def is_exact(counted: TokenCounting, checks: int) -> bool:
-        prompts = Prompts(counted, check_tokens, random.getrandbits(64))
-        allowed = 0 if counting.tokens_per_word == 1 else 0.1 * check_tokens  # then random words are not exact either
-        counts = (usage(prompts.text(number, check_tokens)) for number in range(checks if counting.from_usage else 0))
-        return all(count is None or abs(count - check_tokens) <= allowed for count in counts)
+    def is_exact(counted: TokenCounting) -> bool:
+        """The user may have named another model's tokenizer."""
+        tokens = min(_CHECK_TOKENS, longest_tokens)
+        if not counting.from_usage or tokens <= counting.template_tokens:
+            return True
+        prompts = Prompts(counted, tokens, random.getrandbits(64))
+        allowed = 0 if counting.tokens_per_word == 1 else 0.1 * tokens  # then random words are not exact either
+        counts = _at_once(usage, [prompts.text(number, tokens) for number in range(3)])
+        return all(abs(count - tokens) <= allowed for count in counts)
 
-    for tokenize in tokenizers:
-        try:
+    for tokenize in filter(None, (route, local)):
+        with suppress(LookupError):
             passages = _by_tokenizer(corpus, counting, tokenize)
-        except LookupError:
-            continue
-        if is_exact(counted := replace(counting, text=corpus.name, passages=passages), checks=2):
-            notes = list(corpus.notes)
+            counted, notes = replace(counting, text=corpus.name, passages=passages), list(corpus.notes)
             if longest_tokens > passages.tokens:
                 notes.append(f"The text has only {passages.tokens:,} tokens, so longer prompts repeat it.")
-            return counted, notes
-    most_bytes = min(_PASSAGE_BYTES, 2 * longest_tokens, context_tokens or _PASSAGE_BYTES)
-    if counting.from_usage and (few := _by_usage(corpus, counting, usage, most_bytes, trials_s)):
-        note = (
-            f"Only trial requests could count this server's tokens, so all prompts are cut from {few.tokens:,} tokens "
-            f"of text, and shared prefixes are random words. {_ADVICE} if the server uses speculative decoding."
-        )
-        if is_exact(counted := replace(counting, text=corpus.name, passages=few), checks=1):
-            return counted, [note]
-    return counting, [f"Prompts are random words, since this server's count of other text is not known. {_ADVICE}."]
+            if tokenize is route or is_exact(counted):
+                return counted, notes
+    advice = "Check that --tokenizer is this model's" if local else _ADVICE
+    is_default = corpus.name == "prose"
+    if counting.from_usage and not (is_slow and is_default):
+        with suppress(LookupError):
+            few = _by_usage(corpus, counting, usage, min(_PASSAGE_BYTES, 2 * longest_tokens))
+            return replace(counting, text=f"{corpus.name} (a few passages)", passages=few), [
+                f"Only trial requests could count this server's tokens, so all prompts are cut from {few.tokens:,} "
+                f"tokens of text, and shared prefixes are random words. {advice} if the server uses speculative "
+                "decoding or a mixture of experts."
+            ]
+    if not is_default:
+        raise InputError(f"--text cannot be cut to length, since this server's count of it is not known. {advice}.")
+    return counting, [f"Prompts are random words, since this server's count of prose is not known. {advice}."]
+
+
+def _at_once(usage: Usage, prompts: Sequence[bytes]) -> list[int]:
+    """Together they delay the run by one round trip. A server that takes one request at a time gets them again."""
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        answers = list(pool.map(usage, prompts))
+    counts = []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        if not (count := answer or usage(prompt)):
+            raise LookupError("A trial request failed.")
+        counts.append(count)
+    return counts
 
 
 def _by_tokenizer(corpus: Corpus, counting: TokenCounting, tokenize: Tokenize) -> Passages:
@@ -72,7 +92,7 @@ def _by_tokenizer(corpus: Corpus, counting: TokenCounting, tokenize: Tokenize) -
     words = [word for run in runs if together["".join(run)] == sum(map(tokens.__getitem__, run)) for word in run]
     if len(words) < len(corpus.words) / 2 or sum(map(tokens.__getitem__, words)) < counting.tokens_per_word:
         raise LookupError("The tokenizer joins words.")
-    return Passages.of(words, tokens, counting.tokens_per_word, closing=True)
+    return Passages.of(words, tokens, counting.tokens_per_word)
 
 
 def _counter(tokenize: Tokenize, mark: str) -> Callable[[list[str]], dict[str, int]]:
@@ -107,27 +127,24 @@ def _batches(texts: list[str]) -> Iterator[list[str]]:
             first, size = i, 0
 
 
-def _by_usage(
-    corpus: Corpus, counting: TokenCounting, usage: Usage, most_bytes: int, trials_s: float
-) -> Passages | None:
+def _by_usage(corpus: Corpus, counting: TokenCounting, usage: Usage, most_bytes: int) -> Passages:
     """A trial request for each of a few passages. Their sizes double, so that some of them make up any length."""
-    sizes = [size for halvings in range(5, 0, -1) if (size := most_bytes >> halvings) >= _LEAST_PASSAGE_BYTES]
-    sizes += [most_bytes] * _LONG_PASSAGES
+    sizes = [size for halvings in range(1, 6) if (size := most_bytes >> halvings) >= _LEAST_PASSAGE_BYTES]
+    sizes = [most_bytes] * _LONG_PASSAGES + sizes
     texts = [_passage(corpus.words, i * len(corpus.words) // len(sizes), size) for i, size in enumerate(sizes)]
-    tokens, deadline = dict[str, float](), time.monotonic() + trials_s
-    for text in dict.fromkeys([CLOSING, *texts] if len(sizes) > _LONG_PASSAGES else texts):
+
+    def framed(text: str) -> bytes:
         first, second, last = (word.encode() for word in random.sample(counting.words, 3))
-        count = usage(b"%b %b%b %b" % (first, second, msgspec.json.encode(text)[1:-1], last)) or 0
-        if (cost := count - counting.template_tokens - 3 * counting.tokens_per_word) < counting.tokens_per_word:
-            break
-        tokens[text] = cost
-        if time.monotonic() > deadline:
-            break
-    if not (counted := [text for text in tokens if text != CLOSING]):
-        return None
-    long = [text for text in counted if text in texts[-_LONG_PASSAGES:]] or counted[-1:]
-    short = [text for text in reversed(counted) if text not in long]
-    return Passages.of(long, tokens, counting.tokens_per_word, closing=CLOSING in tokens, short=short)
+        return b"%b %b%b %b" % (first, second, msgspec.json.encode(text)[1:-1], last)
+
+    asked = list(dict.fromkeys([*texts, CLOSING, texts[-1] + CLOSING]))
+    frame_tokens = counting.template_tokens + 3 * counting.tokens_per_word
+    counts = _at_once(usage, list(map(framed, asked)))
+    tokens = {text: count - frame_tokens for text, count in zip(asked, counts, strict=True)}
+    adds_up = tokens[texts[-1] + CLOSING] == tokens[texts[-1]] + tokens[CLOSING]
+    if min(tokens.values()) < counting.tokens_per_word / 2 or (counting.tokens_per_word == 1 and not adds_up):
+        raise LookupError("These are not counts of tokens.")
+    return Passages.of(texts[:_LONG_PASSAGES], tokens, counting.tokens_per_word, short=texts[_LONG_PASSAGES:])
 
 
 def _passage(words: Sequence[str], first: int, most_bytes: int) -> str:

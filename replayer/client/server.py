@@ -32,7 +32,7 @@ from replayer.workload.words import WORDS
 
 _TRIAL_WORDS = 8
 _TRIAL_TIMEOUT_S = 120.0
-_PASSAGES_SHARE = 0.05  # of a trial's time limit, for all the trials that count passages
+_SLOW_PREFILL_S = 1.0  # for the longest trial. Counting passages by trial requests would take ten times that.
 _LEAST_LENGTHS = (16, 256)  # to try where a server refuses to give one token, and does not say what it wants
 _LOST_WITHOUT = {
     "stream_options": "streams may carry no token counts",
@@ -83,10 +83,10 @@ class Server:
         return None
 
 
-def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = None) -> Server:
+def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = None, seed: int = 0) -> Server:
     """`plan` says what will be needed: which models, and whether priorities and chat histories.
 
-    No trial request is given longer than `timeout_s`.
+    No trial request is given longer than `timeout_s`. The `seed` chooses the text of generated prompts.
     """
     if own := [name for name in target.extra_body if any(name in api.planned_fields for api in APIS.values())]:
         raise InputError(f"--extra-body cannot set {own[0]!r}: the workload and the other flags decide it.")
@@ -138,6 +138,7 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
         for name in set(models.values()) - set(identity.models):
             send(replace(api, model=name), _trial_text())
         counting = counting or _route_counting(client, link.addresses[0], identity) or TokenCounting()
+        cold = len(trials)
         if first.outcome is Outcome.OK:
             counting = _calibrated(
                 counting, lambda text: send(api, text.encode()).prompt_tokens, identity.context_tokens
@@ -146,16 +147,18 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
                 counting = _with_turns(counting, api, lambda text: send(api, text).prompt_tokens)
         else:
             notes.append(f"A trial request failed ({link.scrub(first.error or '')}). The run goes ahead.")
+        counting = replace(counting, seed=seed)
         if corpus:
-            tokenizers = [partial(local_ids, target.tokenizer)] if target.tokenizer else []
+            most_tokens = identity.max_input_tokens or identity.context_tokens
+            warm_s = [reply.end_at or 0.0 for reply in trials[cold:]] or [0.0]
             counting, text_notes = with_text(
                 counting,
                 corpus,
-                [*tokenizers, partial(_route_ids, client, link.addresses[0], identity)],
+                partial(_route_ids, client, link.addresses[0], identity),
+                partial(local_ids, target.tokenizer) if target.tokenizer else None,
                 lambda text: send(api, text).prompt_tokens,
-                longest_tokens,
-                identity.max_input_tokens or identity.context_tokens,
-                _PASSAGES_SHARE * min(trial_s, _TRIAL_TIMEOUT_S),
+                longest_tokens=min(longest_tokens, (most_tokens or longest_tokens + 1) - 1),
+                is_slow=max(warm_s) - min(warm_s) > _SLOW_PREFILL_S,
             )
             notes += text_notes
     if not counting.from_usage:
@@ -168,7 +171,7 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
         notes.append(identity.priority_note)
     every_note = *link.notes, *identity.notes, *notes, *model_notes
     latencies_s = tuple(reply.end_at for reply in trials if reply.outcome is Outcome.OK and reply.end_at)
-    public = counting.text in ("prose", "code") and not len(plan.texts)
+    public = plan.text in ("prose", "code") and counting.passages is not None and not len(plan.texts)
     return Server(link, identity, api, counting, models, len(trials), latencies_s, every_note, public)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 from replayer.analysis.results import CapacityResult, Measurement, RunResult
 from replayer.core.units import format_number
 from replayer.results.manifest import NOT_TRAFFIC, OUTLINE, Manifest
-from replayer.workload.corpus import KINDS
 
 SAME_SHARE = 0.002  # of the requests: fewer than this do not make another workload
 _MEAN_RATIO, _TAIL_RATIO = 1.05, 1.1
@@ -54,10 +53,10 @@ def _text_mismatch(one: Measurement, other: Measurement, varied: Collection[str]
     runs = [run for each in (one, other) for run in ([each] if each.kind == "run" else each.steps)]
     if len(texts) < 2 or "text" in varied or not any(run.speculation for run in runs):
         return None
-    flag = f"--text {texts[0]}" if texts[0] in KINDS else "the first one's --text"
+    advice = "the second again with --text random" if texts[0] == "random" else "both with one --text and --tokenizer"
     return (
         f"their prompts' text is {_either(texts)}, and the speed of speculative decoding depends on the text. "
-        f"Make the second again with {flag}"
+        f"Make {advice}"
     )
 
 
@@ -67,7 +66,7 @@ def text_warnings(manifests: Iterable[Manifest]) -> list[str]:
         return []
     return [
         f"The prompts were made of different text ({', '.join(texts)}), which can change the speed of a "
-        "mixture-of-experts model. To rule that out, use one --text for all."
+        "mixture-of-experts model. To rule that out, use one --text and --tokenizer for all."
     ]
 
 

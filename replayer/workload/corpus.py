@@ -11,11 +11,12 @@ from functools import lru_cache
 from pathlib import Path
 
 from replayer.core.errors import InputError
+from replayer.core.text import printable
 from replayer.traces.text import as_text, open_bytes
 
 KINDS = ("prose", "code", "random")
 
-_LEAST_BYTES, _LEAST_OWN_BYTES, _MOST_BYTES = 2**18, 2**20, 2**22
+_LEAST_BYTES, _LEAST_OWN_BYTES, _MOST_BYTES = 2**17, 2**20, 2**22
 _BYTES_A_TOKEN = 12  # over twice the usual, which leaves a prompt room to start anywhere
 _MODULE_CHARS = 2**14
 _WORD_CHARS = 48
@@ -49,11 +50,15 @@ def read_corpus(text: str, longest_tokens: int) -> Corpus:
     if text in KINDS:
         return _of_python(text, max(wanted, _LEAST_BYTES))
     most = max(wanted, _LEAST_OWN_BYTES)
-    content, clipped = _joined(_own(Path(text), most), most)
+    skipped: list[Path] = []
+    content, clipped = _joined(_own(Path(text), most, skipped), most)
     if not content:
         raise InputError(f"--text {text} holds no text.")
-    notes = (f"Prompts are cut from the first {most / 2**20:.2g} MiB of --text.",) if clipped else ()
-    return Corpus(f"own {hashlib.sha256(content.encode()).hexdigest()[:12]}", _words(content), notes)
+    notes = [f"Prompts are cut from the first {most / 2**20:.2g} MiB of --text."] if clipped else []
+    if skipped:
+        names = ", ".join(printable(file.name, 60) for file in skipped[:3]) + (" and others" if skipped[3:] else "")
+        notes.append(f"--text leaves out what it cannot read as UTF-8, UTF-16 or Windows-1252 text: {names}.")
+    return Corpus(f"own {hashlib.sha256(content.encode()).hexdigest()[:12]}", _words(content), tuple(notes))
 
 
 @lru_cache(2)
@@ -118,7 +123,7 @@ def _pages() -> Iterator[str]:
         yield from re.findall(r'(?sm)^ *r?"""(.*?)"""', source)
 
 
-def _own(path: Path, most_chars: int) -> Iterator[str]:
+def _own(path: Path, most_chars: int, skipped: list[Path]) -> Iterator[str]:
     def read(file: Path) -> str:
         with open_bytes(file) as content:
             return as_text(content, file, newline=None).read(most_chars + 1)
@@ -129,5 +134,7 @@ def _own(path: Path, most_chars: int) -> Iterator[str]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(names):
             if not name.startswith(".") and (file := Path(folder, name)).is_file():
-                with suppress(InputError):  # folders hold images and the like
+                try:
                     yield read(file)
+                except InputError:  # folders hold images and the like
+                    skipped.append(file)

@@ -16,6 +16,7 @@ CLOSING = " ...\n\nWrite a long and detailed explanation of the text above"
 _HEAD_WORDS = 7
 _SPARE_WORDS = 1 << 15
 _FIRST_PREFIX = 1 << 32  # beyond any request
+_MASK = (1 << 64) - 1
 _CLOSED_FROM = 4  # times its length, a stretch has room for the closing
 
 
@@ -40,8 +41,6 @@ class Passages:
         texts: Sequence[str],
         tokens: Mapping[str, float],
         tokens_per_word: float,
-        *,
-        closing: bool,
         short: Sequence[str] | None = None,
     ) -> "Passages":
         def running(values: Sequence[float], unit: float = 1) -> Sequence[int]:
@@ -56,7 +55,7 @@ class Passages:
             b"".join(pieces),
             running(list(map(len, pieces))),
             running([tokens[text] for text in texts], tokens_per_word),
-            counted(CLOSING) if closing else (b"", 0),
+            counted(CLOSING),
             None if short is None else tuple(map(counted, short)),
         )
 
@@ -86,6 +85,7 @@ class TokenCounting:
     turn_tokens: float = 0  # what the template adds for an earlier exchange in a chat
     text: str = "random"  # or the name of the corpus that `passages` are from
     passages: Passages | None = None
+    seed: int = 0  # of each prompt's place in the text
 
 
 def single_token_words(count: Callable[[str], int], words: Sequence[str], most_calls: int) -> tuple[str, ...]:
@@ -105,20 +105,27 @@ def single_token_words(count: Callable[[str], int], words: Sequence[str], most_c
     return tuple(found)
 
 
+def _spread(number: int, size: int) -> int:
+    """A place below `size`. Steps of the golden share keep successive numbers' places far apart, whatever the size."""
+    return (number * 0x9E3779B97F4A7C15 & _MASK) * size >> 64
+
+
 class Prompts:
     """A stretch of text is its serial number spelled in words, then a slice of the corpus, then random words to fill.
 
     The serial's fastest digit comes first, so prompts part ways as early as the vocabulary allows. Serials start from
-    `salt`, which is not the seed: a repeated run must not find its prompts in the prefix cache.
+    `salt`, which is not the seed: a repeated run must not find its prompts in the prefix cache. All else is the seed's.
     """
 
     def __init__(self, counting: TokenCounting, longest_tokens: int, salt: int) -> None:
         self._counting, self._passages, self._salt = counting, counting.passages, salt
-        rng = np.random.default_rng(salt)
-        self._words = [b" " + counting.words[i].encode() for i in rng.permutation(len(counting.words))]
-        picks = rng.integers(len(self._words), size=self._word_count(longest_tokens) + 1 + _SPARE_WORDS)
-        self._pool = b"".join(np.array(self._words, dtype=object)[picks])
-        sizes = np.array([len(word) for word in self._words])[picks]
+        words = np.array([b" " + word.encode() for word in sorted(counting.words)], dtype=object)
+        self._digits = np.random.default_rng(salt).permutation(words).tolist()
+        rng = np.random.default_rng(counting.seed)
+        self._origin = int(rng.integers(1 << 62))
+        picks = rng.integers(len(words), size=self._word_count(longest_tokens) + 1 + _SPARE_WORDS)
+        self._pool = b"".join(words[picks])
+        sizes = np.array([len(word) for word in words])[picks]
         self._starts = np.concatenate([[0], np.cumsum(sizes)]).data
 
     def _word_count(self, tokens: float) -> int:
@@ -131,38 +138,38 @@ class Prompts:
         size = passages.tokens if passages else 1
         first = skipped = 0
         for key, end in path:
-            count, serial = self._word_count(end) - done, self._salt + _FIRST_PREFIX + key
+            count, prefix = self._word_count(end) - done, _FIRST_PREFIX + key
             if done:
-                skipped += serial * 7919 % ((size // 2 - skipped) // 4 + 1)
+                skipped += _spread(self._origin + prefix, (size // 2 - skipped) // 4)
             else:
-                first = serial * 7919
+                first = _spread(self._origin + prefix, size)
             # Requests take a prefix to different lengths, and those would share too little of a long passage.
             start = first + skipped + done if passages and passages.short is None else None
-            pieces.append(self._stretch(serial, count, start))
+            pieces.append(self._stretch(prefix, count, start))
             done += count
-        count, serial = max(self._word_count(tokens) - done, not done), self._salt + number
-        room = max(1, size - skipped - done - count) if done else size
-        pieces.append(self._stretch(serial, count, first + skipped + done + serial * 7919 % room, last=True))
+        count = max(self._word_count(tokens) - done, not done)
+        skipped += _spread(self._origin + number, max(0, size - skipped - done - count) if done else size)
+        pieces.append(self._stretch(number, count, first + skipped + done, last=True))
         return b"".join(pieces)[1:]
 
     def addition(self, number: int, tokens: float) -> bytes:
         """Text of about `tokens` tokens, with no template to pay for."""
-        count, serial = max(1, self._word_count(tokens + self._counting.template_tokens)), self._salt + number
-        return self._stretch(serial, count, serial * 7919, last=True)[1:]
+        return self.text(number, round(tokens + self._counting.template_tokens))
 
-    def _stretch(self, serial: int, count: int, start: int | None, *, last: bool = False) -> bytes:
+    def _stretch(self, number: int, count: int, start: int | None, *, last: bool = False) -> bytes:
         """`start` is its place in the corpus, or None for random words."""
-        first, pieces, closing = serial * 7919 % _SPARE_WORDS, [], b""
+        serial, digits, pieces, closing = self._salt + number, self._digits, [], b""
         for _ in range(min(count, _HEAD_WORDS)):
-            serial, digit = divmod(serial, len(self._words))
-            pieces.append(self._words[digit])
+            serial, digit = divmod(serial, len(digits))
+            pieces.append(digits[digit])
         count -= len(pieces)
         if self._passages and start is not None and count > 1:
-            if last and 0 < _CLOSED_FROM * self._passages.closing[1] <= count:
-                closing, closing_tokens = self._passages.closing
-                text, count = self._passages.cut(start, count - closing_tokens)
-            else:
-                text, count = self._passages.cut(start, count - 1)
-                count += 1
+            # A stretch ends in a plain word, as the closing does.
+            closing, kept = self._passages.closing
+            if not last or _CLOSED_FROM * kept > count:
+                closing, kept = b"", 1
+            text, count = self._passages.cut(start, count - kept)
+            count += not closing
             pieces.append(text)
+        first = _spread(self._origin + number, _SPARE_WORDS)
         return b"".join([*pieces, self._pool[self._starts[first] : self._starts[first + count]], closing])
