@@ -51,7 +51,7 @@ def _texts(manifests: Iterable[Manifest]) -> list[str]:
 def _text_mismatch(one: Measurement, other: Measurement, varied: Collection[str]) -> str | None:
     texts = _texts([one.manifest, other.manifest])
     runs = [run for each in (one, other) for run in ([each] if each.kind == "run" else each.steps)]
-    if len(texts) < 2 or "text" in varied or not any(run.speculation for run in runs):
+    if len(texts) < 2 or "text" in varied or not any(run.speculation.tokens_per_step for run in runs):
         return None
     advice = "the second again with --text random" if texts[0] == "random" else "both with one --text and --tokenizer"
     return (

@@ -9,7 +9,7 @@ import sysconfig
 import textwrap
 import threading
 import zlib
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -44,6 +44,12 @@ def routes(split=pieces):
         call.respond(200, {"tokens": [zlib.crc32(piece.encode()) % 10**6 for piece in split(call.json["content"])]})
 
     return {"/v1/models": {"data": [{"id": "m", "owned_by": "llamacpp"}]}, "/tokenize": tokenize}
+
+
+@pytest.fixture
+def play(play):
+    """The answers check would send some prompts twice."""
+    return partial(play, check_answers=0)
 
 
 def prompts(server):
@@ -144,7 +150,7 @@ def test_a_repeated_run_has_the_same_text_after_a_new_opening(serve, play, text)
 def test_the_steps_of_a_search_share_no_prefix(serve, tmp_path):
     server, trace = serve(counted, routes()), write_trace(tmp_path / "t.jsonl", [(50 * i, 60, 2) for i in range(20)])
     search = {"max_rate": 50, "step_duration": "300ms", "step_requests": 10, "budget": "4s"}
-    result = replayer.capacity(trace, url=server.url, out=tmp_path / "out", **search)
+    result = replayer.capacity(trace, url=server.url, out=tmp_path / "out", check_answers=0, **search)
     openings = [tuple(prompt.split()[:4]) for prompt in prompts(server)]
     assert len(result.steps) > 1 and len(set(openings)) == len(openings) > 20
 
@@ -220,7 +226,7 @@ def test_an_error_stays_readable_though_prose_has_its_words(serve, play):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "takes prose, code, random"), (b" \n", "holds no text"), (bytes(range(256)), "binary data")],
+    [(None, "takes prose, code, random"), (b" \n", "holds no text"), (b"\x89PNG" + bytes(300), "binary data")],
 )
 def test_bad_text_is_refused_before_any_request(serve, play, tmp_path, content, message):
     if content:
