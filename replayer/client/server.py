@@ -16,7 +16,7 @@ import msgspec
 from replayer.client.address import Address
 from replayer.client.discover import Identity, check_access, identify, least_count, unreachable
 from replayer.client.echo import without_echo
-from replayer.client.link import FETCH_TIMEOUT_S, Link, fetch
+from replayer.client.link import FETCH_TIMEOUT_S, Link, chosen_api, fetch
 from replayer.client.passages import with_text
 from replayer.client.tokenizer import FEWEST_WORDS, local_counting, local_ids
 from replayer.core.errors import InputError
@@ -39,6 +39,7 @@ _LOST_WITHOUT = {
     "ignore_eos": "answers may be shorter than planned",
     "priority": "it will treat every request alike",
     "min_tokens": "some tokens may stream as no text",
+    "response_format": "it may ignore JSON schemas",
 }
 
 SendTrial = Callable[[Api, bytes], Reply]
@@ -94,8 +95,7 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
         msgspec.json.encode(target.extra_body)
     except (TypeError, ValueError) as error:
         raise InputError(f"--extra-body cannot be sent as JSON: {error}.") from None
-    if target.api == "chat" and link.addresses[0].api:
-        target = msgspec.structs.replace(target, api=link.addresses[0].api)
+    target = msgspec.structs.replace(target, api=chosen_api(target, link.addresses).name)
     trial_s = timeout_s or _TRIAL_TIMEOUT_S
     longest_tokens = int(plan.rows["input_tokens"].to_numpy()[plan.column("text") < 0].max(initial=0))
     corpus = read_corpus(plan.text, longest_tokens) if longest_tokens and plan.text != "random" else None
@@ -108,7 +108,7 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
         located = [_find_layout(client, link, each.address, plainest, trial_s) for each in identities]
         link = replace(link, addresses=tuple(address for address, _ in located))
         trials = [reply for _, replies in located for reply in replies]
-        profile = SERVERS[identity.dialect]
+        in_api = SERVERS[identity.dialect].in_api(target.api)
         counting = local_counting(target.tokenizer, chat=plainest.has_chat_template) if target.tokenizer else None
 
         def send(api: Api, prompt: bytes, address: Address = link.addresses[0]) -> Reply:
@@ -127,7 +127,7 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
                 )
             return reply
 
-        extras = ["stream_options", *profile.length_pins]
+        extras = ["stream_options", *in_api.fields]
         if plan.ranks and identity.priority_sign:
             extras.append("priority")
         optional = tuple(name for name in extras if name in plainest.optional_fields and name not in target.extra_body)
@@ -163,8 +163,13 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
             notes += text_notes
     if not counting.from_usage:
         notes.append("The server reports no usable prompt_tokens, so prompt lengths could not be checked in advance.")
-    if not profile.length_pins:
-        notes.append("This server has no way to force an output length, so answers may be shorter than planned.")
+    if api.pin_field not in in_api.fields:
+        cause = "This server has no way to force an output length in this API"
+        notes.append(f"{cause}, so answers may be shorter than planned.")
+    elif api.answer_format({}).has_grammar:
+        notes.append("--extra-body has a grammar or tools, so lengths are not forced and answers may be shorter.")
+    if in_api.note and not identity.simulated:
+        notes.append(in_api.note)
     if plan.rows["output_tokens"].min() < api.least_tokens:
         notes.append(f"The server refuses outputs under {api.least_tokens} tokens, so shorter ones are raised to that.")
     if plan.ranks and identity.priority_note:
@@ -279,7 +284,8 @@ def _accepted_fields(send: SendTrial, link: Link, wanted: Api) -> tuple[Api, Rep
     for name in wanted.optional:
         fuller = replace(api, optional=(*api.optional, name))
         if refused(reply := send(fuller, _trial_text())):
-            notes.append(f"The server rejects {name}, so it is left out: {_LOST_WITHOUT[name]}.")
+            lost = _LOST_WITHOUT["ignore_eos" if name == api.pin_field else name]
+            notes.append(f"The server rejects {name}, so it is left out: {lost}.")
         else:
             api, answer = fuller, reply
     return api, answer, notes

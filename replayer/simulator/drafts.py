@@ -3,8 +3,7 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 from functools import lru_cache
-
-import numpy as np
+from itertools import accumulate
 
 from replayer.core.errors import InputError
 from replayer.core.settings import Replica
@@ -51,8 +50,8 @@ class Drafting:
 class RunningTotal:
     """Of values that repeat without end."""
 
-    def __init__(self, values: np.ndarray) -> None:
-        self._sums: list[int] = [0, *np.cumsum(values).tolist()]
+    def __init__(self, values: list[int]) -> None:
+        self._sums = [0, *accumulate(values)]
 
     def before(self, place: int) -> int:
         return place // _CYCLE * self._sums[-1] + self._sums[place % _CYCLE]
@@ -70,6 +69,8 @@ class Draws:
     """A seeded cycle of steps, which each request enters at a place of its own. A lookup then skips any number."""
 
     def __init__(self, drafting: Drafting) -> None:
+        import numpy as np  # a server that does not draft starts sooner without it
+
         # Each drafted token is kept with one chance, if those before it were. Their sum rises with that chance.
         positions, low, high = np.arange(1, drafting.tokens + 1), 0.0, 1.0
         for _ in range(40):
@@ -78,8 +79,8 @@ class Draws:
         # Even quantiles in a random order, so that the cycle's mean is the distribution's.
         quantiles = (np.random.default_rng(drafting.seed).permutation(_CYCLE) + 0.5) / _CYCLE
         accepted = np.searchsorted(-drafting.share * chance**positions, -quantiles)
-        self.drafts = RunningTotal(quantiles < drafting.share)
-        self.accepted, self.tokens = RunningTotal(accepted), RunningTotal(accepted + 1)
+        self.drafts = RunningTotal((quantiles < drafting.share).tolist())
+        self.accepted, self.tokens = RunningTotal(accepted.tolist()), RunningTotal((accepted + 1).tolist())
 
 
 draws_of = lru_cache(maxsize=16)(Draws)

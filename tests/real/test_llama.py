@@ -1,4 +1,5 @@
 import json
+import re
 
 import httpx
 import pandas as pd
@@ -7,14 +8,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import replayer
 from tests.helpers import write_trace
-from tests.support.servers import TOKENIZER
+from tests.support.servers import TOKENIZER, llama_server
 
 pytestmark = pytest.mark.real
 
 
-def generated_tokens(url):
+def counter(url, name="tokens_predicted_total"):
     families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False).text)
-    return next(s.value for f in families for s in f.samples if s.name == "llamacpp:tokens_predicted_total")
+    return next(s.value for f in families for s in f.samples if s.name == f"llamacpp:{name}")
 
 
 @pytest.mark.parametrize("api", ["chat", "completions"])
@@ -35,11 +36,11 @@ def test_a_replay_has_the_planned_lengths_by_the_servers_count(llama, tmp_path, 
 
 
 def test_the_servers_own_counter_agrees(llama, tmp_path):
-    before = generated_tokens(llama)
+    before = counter(llama)
     result = replayer.run(
         write_trace(tmp_path / "t.jsonl", [(100 * i, 50, 10) for i in range(10)]), url=llama, out=tmp_path / "o"
     )
-    assert 100 <= generated_tokens(llama) - before <= 100 + result.manifest.client.trial_requests
+    assert 100 <= counter(llama) - before <= 100 + result.manifest.client.trial_requests
 
 
 def test_rows_past_a_slots_context_follow_the_policy(llama, tmp_path):
@@ -70,3 +71,18 @@ def test_its_metrics_and_timings_show_that_the_slots_are_the_limit(llama, tmp_pa
     assert [part.name for part in result.split] == ["prefill", "decode", "queue+network"]
     assert result.diagnosis.limit == "admission"
     assert (tmp_path / "out" / "metrics.parquet").exists()
+
+
+def test_speculation_is_that_of_the_servers_log_and_its_count_of_steps(tmp_path):
+    drafts = "--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 2, "--spec-ngram-simple-size-m", 8
+    trace = write_trace(tmp_path / "t.jsonl", [(i, 200, 60) for i in range(8)])
+    options = {"concurrency": 1, "check_answers": 0, "extra_body": {"temperature": 0}, "text": "code"}
+    with llama_server(tmp_path, *drafts) as url:
+        result = replayer.run(trace, url=url, out=tmp_path / "out", **options)
+        # Each request's prompt takes one step, which also gives its first token.
+        steps = counter(url, "n_decode_total") - result.manifest.client.trial_requests - 8
+    logged = re.findall(r"(\d+) accepted / +(\d+) generated", (tmp_path / "server.log").read_text())
+    accepted, drafted = (sum(map(int, side)) for side in zip(*logged, strict=True))
+    assert accepted and result.speculation.acceptance_rate == pytest.approx(accepted / drafted)
+    assert result.speculation.tokens_per_step == pytest.approx(8 * 59 / steps)
+    assert result.lengths.exact_share.input == result.lengths.exact_share.output == 1

@@ -1,11 +1,16 @@
 """vLLM's front end, a server that rejects extra fields, and tokenizers of other families."""
 
+import json
+from functools import partial
+
 import pandas as pd
 import pytest
 from transformers import AutoTokenizer
 
 import replayer
-from replayer.client.tokenizer import local_counting
+from replayer.client.passages import with_text
+from replayer.client.tokenizer import local_counting, local_ids
+from replayer.workload.corpus import read_corpus
 from replayer.workload.prompts import Prompts
 from tests.helpers import common_start, write_trace
 from tests.support.servers import TOKENIZER, transformers_server
@@ -40,10 +45,21 @@ def test_transformers_serve_is_served_without_the_field_that_it_rejects(tmp_path
     "name",
     ["google-t5/t5-small", "FacebookAI/xlm-roberta-base", "google-bert/bert-base-uncased", "openai-community/gpt2"],
 )
-def test_prompts_are_exact_in_sentencepiece_wordpiece_and_bpe(name):
-    prompts, tokenizer = Prompts(local_counting(name, chat=False), 5000, 1), AutoTokenizer.from_pretrained(name)
-    lengths = range(5, 5000, 97)
-    assert [len(tokenizer(prompts.text(n, n).decode())["input_ids"]) for n in lengths] == list(lengths)
+@pytest.mark.parametrize("text", ["random", "prose", "code"])
+def test_prompts_are_exact_in_sentencepiece_wordpiece_and_bpe(name, text):
+    counting, tokenizer = local_counting(name, chat=False), AutoTokenizer.from_pretrained(name)
+    if text != "random":
+        counters = partial(local_ids, name), None, lambda _: None
+        counting, _ = with_text(counting, read_corpus(text, 5000), *counters, longest_tokens=5000, is_slow=False)
+    prompts, lengths = Prompts(counting, 5000, 1), range(5, 5000, 97)
+    sent = [json.loads(b'"%b"' % prompts.text(n, n)) for n in lengths]
+    assert counting.text == text and [len(ids) for ids in tokenizer(sent)["input_ids"]] == list(lengths)
+
+
+def test_another_models_tokenizer_is_noticed_and_lengths_stay_exact(rendering, tmp_path):
+    trace, wrong = write_trace(tmp_path / "t.jsonl", [(i, 300 + 37 * i, 2) for i in range(20)]), "google-t5/t5-small"
+    result = replayer.run(trace, url=rendering[0].url, tokenizer=wrong, out=tmp_path / "o")
+    assert "Check that --tokenizer" in " ".join(result.manifest.notes) and result.lengths.exact_share.input == 1
 
 
 def test_vllm_sees_the_sharing_of_a_public_trace(rendering, public_traces, tmp_path):
