@@ -32,8 +32,7 @@ class Model(NamedTuple):
 
 
 MODELS = {
-    "baseline": Model(""),
-    "whole": Model("The whole model again"),
+    "whole": Model("The whole model"),
     "two": Model("Only its first 2 layers", 2),
     "most": Model("Its last 6 layers of 30 missing", 24),
     "rope": Model("A RoPE base of 100 for 100,000", flags=("--rope-freq-base", 100)),
@@ -47,7 +46,7 @@ def measure(name: str) -> None:
     if not (weights := _KEPT / f"{model.layers}.gguf").exists():
         subprocess.run([sys.executable, "tests/real/make_gguf.py", weights, str(model.layers)], check=True)
     with llama_server(_KEPT / name, "--cache-ram", 0, *model.flags, model=weights) as url:
-        for seed, out in enumerate(folders(name), 0 if name == "baseline" else RUNS):
+        for seed, out in enumerate(folders(name)):
             if not (out / "result.json").exists():
                 shutil.rmtree(out, ignore_errors=True)
                 result = replayer.run(scenario, url=url, concurrency=4, seed=seed, keep_answers=True, out=out)
@@ -60,8 +59,8 @@ def folders(name: str) -> list[Path]:
 
 def row(name: str) -> list[str]:
     verdicts, blamed = Counter[str](), 0
-    for folder, baseline in zip(folders(name), folders("baseline"), strict=True):
-        before, after = (steps_of(replayer.report(each)) for each in (baseline, folder))
+    for seed, folder in enumerate(folders(name)):
+        before, after = (steps_of(replayer.report(each)) for each in (folders("whole")[seed - 1], folder))
         verdicts[answers_check(before, after, Rules().tolerance("answers")).verdict] += 1
         blamed += any(step.answers and step.answers.breakage for step in after)
     return [MODELS[name].title, *(str(verdicts[each]) for each in ("pass", "inconclusive", "fail")), str(blamed)]
@@ -72,4 +71,4 @@ if __name__ == "__main__":
         measure(each)
     if all((folders(each)[-1] / "result.json").exists() for each in MODELS):
         head = ["Candidate", "Passes", "Inconclusive", "Fails", "Runs that blame the load"]
-        publish("answers", table(head, [row(each) for each in MODELS if each != "baseline"]))
+        publish("answers", table(head, [row(each) for each in MODELS]))

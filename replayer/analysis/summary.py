@@ -145,23 +145,32 @@ def _failures(columns: Columns) -> list[Failure]:
     return sorted(failures, key=lambda failure: -failure.count)
 
 
+def _planned(columns: Columns, side: str) -> Floats:
+    """The server's count takes the place of an estimate: of a user's own prompt, or of an answer that is not pinned."""
+    planned, counted = columns[f"{side}_tokens"], columns[_COUNTS[side]]
+    if (name := "text" if side == "input" else "natural_end") not in columns.rows:
+        return planned
+    estimated = columns[name] >= 0 if side == "input" else columns[name] > 0
+    if not (known := estimated & columns.ok & ~np.isnan(counted)).any():
+        return planned
+    return np.where(known, counted, np.where(estimated, planned * counted[known].sum() / planned[known].sum(), planned))
+
+
 def _counted(columns: Columns, side: str) -> tuple[Floats, Floats]:
     """The server's counts and the plan's, where there are both."""
     counted = columns[_COUNTS[side]]
     known = columns.ok & ~np.isnan(counted)
-    return counted[known], columns[f"{side}_tokens"][known]
+    return counted[known], _planned(columns, side)[known]
 
 
 def _lengths(columns: Columns) -> Lengths:
     exact, ratio, mean = {}, {}, {}
     for side in _COUNTS:
         counted, planned = _counted(columns, side)
-        if side == "input" and "text" in columns.rows:  # the lengths of users' own prompts were only estimates
-            planned = np.where(columns["text"][columns.ok & ~np.isnan(columns["prompt_tokens"])] >= 0, counted, planned)
         exact[side] = tidy((counted == planned).mean()) if len(counted) else None
         ratio[side] = tidy(counted.sum() / planned.sum()) if planned.sum() else None
-        mean[side] = tidy(columns[f"{side}_tokens"].mean() * (ratio[side] or 1))
-    tail = {side: tidy(np.percentile(columns[f"{side}_tokens"], 95)) if columns.size else None for side in _COUNTS}
+        mean[side] = tidy(_planned(columns, side).mean() * (ratio[side] or 1))
+    tail = {side: tidy(np.percentile(_planned(columns, side), 95)) if columns.size else None for side in _COUNTS}
     return Lengths(exact_share=Tokens(**exact), ratio=Tokens(**ratio), mean=Tokens(**mean), p95=Tokens(**tail))
 
 

@@ -51,6 +51,7 @@ EXTRAS: dict[str, Any] = {
     "copy": np.int64(0),  # requests share text only within a copy
     "text": np.int64(-1),  # its place in `texts`
     "opening_chars": np.int64(0),  # of that text, which all copies share
+    "natural_end": np.False_,  # the model ends its answer, so `output_tokens` is only a ceiling or a guess
     "cancel_tokens": np.int64(0),  # its client hangs up after this many
 }
 
@@ -79,7 +80,7 @@ class Plan:
     peak_s: tuple[float, float] | None = None  # where a peak was amplified
     concurrency: int | None = None  # a closed loop of this many users, for whom `due_s` only gives the order
     prefixes: Prefixes | None = None
-    texts: Sequence[str | list[dict[str, Any]]] = ()  # users' own prompts: text, or messages
+    texts: Sequence[Any] = ()  # users' own requests, each a `workload.messages.OwnRequest`
     text: str = "prose"  # what generated prompts are made of: prose, code, random, or a path
     retries: Mapping[str, Retry] = field(default_factory=dict)  # by client, as are the headers
     headers: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
