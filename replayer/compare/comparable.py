@@ -65,8 +65,8 @@ def text_warnings(manifests: Iterable[Manifest]) -> list[str]:
     if len(texts := _texts(manifests)) < 2:
         return []
     return [
-        f"The prompts were made of different text ({', '.join(texts)}), which can change the speed of a "
-        "mixture-of-experts model. To rule that out, use one --text and --tokenizer for all."
+        f"The prompts were made of different text ({', '.join(texts)}), which can change the speed of "
+        "speculative decoding or a mixture of experts. To rule that out, use one --text and --tokenizer for all."
     ]
 
 
