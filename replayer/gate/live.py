@@ -18,6 +18,7 @@ from replayer.capacity.probes import warm_up
 from replayer.capacity.result import capacity_result
 from replayer.capacity.search import CapacitySearch
 from replayer.client.discover import least_count
+from replayer.compare.comparable import text_warnings
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.records import Progress
 from replayer.core.settings import Target
@@ -85,7 +86,7 @@ def gate_servers(
         checks = runs.run()
         for name in ROLES:
             mark_finished(folder / name)
-    warnings = []
+    warnings = text_warnings(manifests)
     if runs.discarded:
         warnings.append(f"The load generator fell behind in {runs.discarded} of the pairs of runs, which are left out.")
     names = [", ".join(session.server.urls) for session in sessions]

@@ -148,7 +148,7 @@ def _facts(manifest: Manifest) -> dict[str, dict[str, str]]:
             "Transport": client.transport,
             "Timeout": format_duration(client.timeout_s),
             "Tokenizer": client.tokenizer,
-            "Text": "random words" if client.text == "random" else client.text,
+            "Text of generated prompts": client.text,
             "Prompts": client.prompt_method,
             "Output length": "pinned" if client.pins_output_length else "only capped",
             "Extra body": client.extra_body and json.dumps(client.extra_body, ensure_ascii=False),

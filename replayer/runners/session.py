@@ -158,7 +158,7 @@ def open_sessions(
             if replica:
                 target = replace(target, urls=(stack.enter_context(embedded(replica)),))
             link = make_link(target, plan.headers, embedded=replica is not None)
-            server = connect(link, target, plan, trial_timeout_s)
+            server = connect(link, target, plan, trial_timeout_s, scenario.seed)
             scrape = stack.enter_context(scraping(server.link, target))
             pool.add_server(server)
             sessions.append(_HttpSession(target, replica, folder, listener, server, pool, scrape, live))

@@ -145,6 +145,8 @@ def test_a_repeated_run_has_the_same_text_after_a_new_opening(serve, play, text)
     first, again = ([words[7] for words in run] for run in runs)
     assert first == again and len({rest[:60] for rest in first}) == len(first)
     assert len({tuple(words[:4]) for run in runs for words in run}) == 2 * len(first)
+    play(server.url, ROWS[5:], text=text, seed=1)
+    assert not {prompt.split(" ", 7)[7] for prompt in prompts(server)} & set(first)
 
 
 def test_the_steps_of_a_search_share_no_prefix(serve, tmp_path):

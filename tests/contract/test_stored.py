@@ -91,7 +91,7 @@ def test_what_was_made_from_stored_results_comes_out_the_same(stored, monkeypatc
     for name in "gate", "compare", "drift", "restated":
         new, old = saved(stored / "new" / name), saved(stored / name)
         if name == "gate":
-            new["checks"] = [check for check in new["checks"] if check["name"] != "tpot"]  # added since
+            new["checks"] = [check for check in new["checks"] if check["name"] not in ("tpot", "answers")]  # new
         for candidate in old.get("candidates", ()):  # the release took its lengths from one step, not from the search
             stated = sum(saved(stored / "capacity")["tokens_per_s"]["capacity"].values())
             candidate["tokens_per_joule"] *= stated / candidate["total_tokens_per_s"]

@@ -30,7 +30,13 @@ def busy_plan(seed, size=400):
 
 @pytest.mark.parametrize(
     "replica",
-    [{}, {"kv_blocks": 300}, {"kv_blocks": 600, "scheduling_policy": "priority"}, {"max_num_seqs": 4}],
+    [
+        {},
+        {"kv_blocks": 300},
+        {"kv_blocks": 600, "scheduling_policy": "priority"},
+        {"max_num_seqs": 4},
+        {"kv_blocks": 600, "num_speculative_tokens": 5, "synthetic_acceptance_length": 4},
+    ],
     ids=str,
 )
 def test_a_fleet_of_one_is_the_single_replica(replica):
@@ -177,11 +183,14 @@ def test_any_mix_of_features_accounts_for_every_request_and_token(seed):
         maybe(Loss(4, bool(seed % 3), maybe(1))),
         timeout_s=2,
     )
-    config = configure(Replica(kv_blocks=300, max_num_seqs=6, max_num_queued_reqs=maybe(8)))
+    drafts = {"num_speculative_tokens": 1, "synthetic_acceptance_length": 2} if seed % 5 == 0 else {}
+    config = configure(Replica(kv_blocks=300, max_num_seqs=6, max_num_queued_reqs=maybe(8), **drafts))
     controller = maybe(Controller(0.7, lambda _: ScaleTarget(int(rng.integers(0, 4)), (0, 0.9))))
     run = simulate(plan, config, fleet, controller).run
     ok = run.rows[run.rows.outcome == "ok"]
-    assert len(ok) and (ok.chunks == ok.output_tokens).all() and (run.rows.end_s >= run.rows.due_s).all()
+    # A step gives two tokens there, but only one if it ends a prefill, which a preemption repeats.
+    assert len(ok) and ok.chunks.between(ok.output_tokens / (2 if drafts else 1), ok.output_tokens).all()
+    assert (run.rows.end_s >= run.rows.due_s).all()
     (gaps,) = run.gaps()
     spent_s = np.diff(np.append(0, np.cumsum(gaps.gaps_us / 1e6))[gaps.offsets])
     np.testing.assert_allclose(spent_s, ok.end_s - ok.first_token_s, atol=1e-3)

@@ -64,6 +64,7 @@ def test_the_plain_image_is_not_root_has_no_ray_and_owns_the_folder_that_compose
 def test_the_job_leaves_its_result_and_charts_on_the_volume(images, tmp_path):
     words = shlex.join([*images[0].entrypoint, *pods()["job"]["containers"][0]["args"]])
     result = in_pod(images[0], tmp_path, "job", f"{words} {SHORT_SEARCH} {OR_LATE}")
+    assert json.loads((result / "manifest.json").read_text())["client"]["text"] == "prose"
     assert (result / "curve.png").stat().st_size and (result / "report.html").stat().st_size
 
 

@@ -20,8 +20,9 @@ from replayer.core.tables import Outcome, Plan, Run
 from replayer.fleet.simulation.layout import Admission, Controller, Fleet, FleetLoad, Loss
 from replayer.fleet.simulation.routing import AdmissionControl, FleetReplica, Pool
 from replayer.runners.clients import GAUGE_SAMPLES, Clients
-from replayer.simulator.engine import Engine, Request, StepSpan
+from replayer.simulator.engine import Request, StepSpan
 from replayer.simulator.hardware import QUEUE_FULL, EngineConfig
+from replayer.simulator.speculative import new_engine
 
 LOST = "The replica was lost."
 _STEP_BITS = 36  # each engine numbers its steps in a range of its own, so a request can move between them
@@ -222,7 +223,7 @@ class _FleetSimulator:
 
         number = len(self.replicas)
         replica = FleetReplica(
-            number, pool, Engine(self._config, number << _STEP_BITS), self._now_s, self._now_s + delay_s
+            number, pool, new_engine(self._config, number << _STEP_BITS), self._now_s, self._now_s + delay_s
         )
         self.replicas.append(replica)
         self._paid[replica] = None

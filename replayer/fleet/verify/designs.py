@@ -69,7 +69,10 @@ def _work_s(plan: Plan, config: EngineConfig) -> tuple[Floats, Floats]:
     roofline, inputs, outputs = config.roofline, plan.column("input_tokens"), plan.column("output_tokens")
     prefill_s = roofline.chunk_s + inputs * (roofline.token_s + roofline.pair_s * inputs / 2)
     batch = min(config.max_num_seqs, 128)
-    return prefill_s, outputs * (roofline.batch_s(batch, batch) / batch + roofline.kv_read_s * (inputs + outputs / 2))
+    steps, tokens = outputs.astype(float), batch
+    if drafting := config.drafting:
+        steps, tokens = steps / drafting.tokens_per_step, round(batch * (1 + drafting.tokens * drafting.share))
+    return prefill_s, steps * (roofline.batch_s(tokens, tokens) / batch + roofline.kv_read_s * (inputs + outputs / 2))
 
 
 def _by_length(plan: Plan, settings: VerifySettings) -> tuple[Ints, list[str]]:
