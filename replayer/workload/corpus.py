@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import sysconfig
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -126,7 +127,9 @@ def _pages() -> Iterator[str]:
 def _own(path: Path, most_chars: int, skipped: list[Path]) -> Iterator[str]:
     def read(file: Path) -> str:
         with open_bytes(file) as content:
-            return as_text(content, file, newline=None).read(most_chars + 1)
+            text = as_text(content, file, newline=None).read(2 * most_chars)
+        # What differs only by how it was saved is the same text.
+        return "\n".join(map(str.rstrip, unicodedata.normalize("NFC", text).replace("\xa0", " ").split("\n")))
 
     if not path.is_dir():
         yield read(path)

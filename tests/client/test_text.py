@@ -189,7 +189,8 @@ def test_any_text_of_the_users_is_cut_exactly(serve, play, tmp_path, seed):
 def test_a_folder_is_read_however_its_files_were_saved(serve, play, tmp_path):
     forms = {
         "plain": STORY.encode(),
-        "notepad": STORY.replace("\n", "\r\n").encode("utf-16"),
+        "notepad": STORY.replace("\n", " \r\n").encode("utf-16"),
+        "mac": STORY.replace("é ", "e\u0301\xa0").encode(),
         "western": STORY.encode("cp1252"),
         "packed": gzip.compress(STORY.encode("utf-8-sig")),
     }
