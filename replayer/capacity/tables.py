@@ -73,7 +73,9 @@ def speculation(result: CapacityResult) -> str:
         return ""
     accepted, tokens = _speculation(point)
     kept = "" if point.speculation.acceptance_rate is None else f", with {accepted} of drafted tokens accepted"
-    return f"Speculative decoding gave {tokens} tokens a step at {format_number(point.level)} {result.axis.unit}{kept}."
+    said = f"Speculative decoding gave {tokens} tokens a step at {format_number(point.level)} {result.axis.unit}{kept}."
+    low, high = (format_number(end(p.speculation.tokens_per_step or 0 for p in points)) for end in (min, max))
+    return said if low == high else f"{said} Over all measured loads it gave {low} to {high}."
 
 
 def findings(result: CapacityResult) -> Table:
