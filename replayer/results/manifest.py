@@ -11,7 +11,7 @@ Role = Literal["warm-up", "probe", "busy", "random", "scout", "search", "refine"
 # A scenario's keys that do not change what is asked of the server, and those that only set the pace.
 NOT_TRAFFIC = (
     *("format", "name", "description", "assumptions", "seed", "slo", "latency_budget", "too_long", "models"),
-    *("simulator", "search", "stress", "candidates", "rate", "time_scale", "text"),
+    *("simulator", "search", "stress", "candidates", "rate", "time_scale", "text", "prompts"),
 )
 OUTLINE = "outline"  # the trait that is all of an older result's `traffic`
 
@@ -48,6 +48,7 @@ class ClientFacts(Record, frozen=True, kw_only=True):
     trial_requests: int
     header_names: list[str]
     extra_body: dict[str, Any]
+    added_fields: list[str] = field(default_factory=list)  # what was added to users' own requests, or changed in them
     text: str = "random"  # of generated prompts, as sent: random, prose, code, or `own` and a hash of the user's text
 
 

@@ -2,7 +2,9 @@
 
 import io
 import json
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -16,31 +18,39 @@ from replayer.traces.sources import Source
 from replayer.traces.text import require_likely_ratio
 
 
-def read_parquet(file: io.BufferedIOBase, source: Source, picker: Picker, skipped: Skipped) -> RawTable:
+@contextmanager
+def open_parquet(file: io.BufferedIOBase, source: Source) -> Iterator[Callable[..., pq.ParquetFile]]:
+    """Gives what opens it, with any of ParquetFile's options. A failure to read it becomes an InputError."""
     file.seek(0)
     # Parquet is read from its end, and a compressed stream cannot jump there.
     is_plain = isinstance(getattr(file, "raw", None), io.FileIO)
     with pa.OSFile(bytes(source.path)) if is_plain else pa.BufferReader(file.read()) as data:
         try:
-            schema, stated = pq.ParquetFile(data).schema_arrow, pq.ParquetFile(data).metadata
+            stated = pq.ParquetFile(data).metadata
             encoded = sum(stated.row_group(group).total_byte_size for group in range(stated.num_row_groups))
             # A run of equal values is stored once, but each of a row's three numbers takes eight bytes when read.
             require_likely_ratio(source, max(encoded, 24 * stated.num_rows), source.path.stat().st_size, "Parquet")
-            names = schema.names
-            if not picker.fits(names) and not {"requests", "turns", "spans", "attributes"}.isdisjoint(names):
-                records = pq.ParquetFile(data).read().to_pylist()
-                return read_values(records, source, picker, skipped)
-            wanted = picker.pick(names, source)
-            labels = [name for slot, name in wanted.items() if slot.form == "label"]
-            coded = [name for name in labels if not pa.types.is_nested(schema.field(name).type)]
-            table = pq.ParquetFile(data, read_dictionary=coded).read(list(dict.fromkeys(wanted.values())))
-            table.validate(full=True)
+            yield partial(pq.ParquetFile, data)
         except MemoryError:  # Arrow's is also an ArrowException
             raise
         except (pa.ArrowException, OSError, UnicodeDecodeError, KeyError) as error:
             raise InputError(
                 f"{source} is a Parquet file that is damaged or cut short ({shown(str(error))}). Copy it again."
             ) from None
+
+
+def read_parquet(file: io.BufferedIOBase, source: Source, picker: Picker, skipped: Skipped) -> RawTable:
+    with open_parquet(file, source) as parquet:
+        schema = parquet().schema_arrow
+        names = schema.names
+        if not picker.fits(names) and not {"requests", "turns", "spans", "attributes"}.isdisjoint(names):
+            records = parquet().read().to_pylist()
+            return read_values(records, source, picker, skipped)
+        wanted = picker.pick(names, source)
+        labels = [name for slot, name in wanted.items() if slot.form == "label"]
+        coded = [name for name in labels if not pa.types.is_nested(schema.field(name).type)]
+        table = parquet(read_dictionary=coded).read(list(dict.fromkeys(wanted.values())))
+        table.validate(full=True)
     origin = RowOrigin(source, np.arange(1, len(table) + 1), counted_in="row")
     return RawTable(names, {slot: typed_column(name, table[name], slot, origin) for slot, name in wanted.items()})
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from replayer.core.errors import InputError
 from replayer.core.tables import LABELS
-from replayer.traces.cells import BadRows, Skipped, blank
+from replayer.traces.cells import BadRows, RawTable, Skipped, blank
 from replayer.traces.containers import read_table
 from replayer.traces.labels import lookalike_notes, read_flags, read_labels
 from replayer.traces.layouts import COUNTS, Layout
@@ -38,8 +38,14 @@ class TraceFile:
 
 
 def read_part(source: Source, reading: Reading) -> TraceFile:
-    picker, skipped = TraceColumns.of(reading), Skipped(reading.skip_bad_rows)
-    table = read_table(source, picker, skipped, reading.sheet)
+    skipped = Skipped(reading.skip_bad_rows)
+    return converted_part(
+        read_table(source, TraceColumns.of(reading), skipped, reading.sheet), source, reading, skipped
+    )
+
+
+def converted_part(table: RawTable, source: Source, reading: Reading, skipped: Skipped) -> TraceFile:
+    picker = TraceColumns.of(reading)
     layout = picker.layout(table.names)
     columns, notes = settle(table, layout)
     notes += picker.unused_notes(table.names, {role: column.name for role, column in columns.items()})
@@ -68,6 +74,8 @@ def _convert(columns: Columns, source: Source, layout: Layout, reading: Reading)
     else:
         times = read_times(columns.pop("time"), layout, reading, has_blocks="blocks" in columns)
     values |= {role: read_counts(columns.pop(role)) for role in COUNTS}
+    if "text" in columns:
+        values["text"] = columns.pop("text").cells.to_numpy()
     if "stream" in columns:
         values["stream"] = read_flags(columns.pop("stream"))
     if "think_s" in columns:

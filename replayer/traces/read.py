@@ -57,7 +57,14 @@ def _checked(trace: Trace, reading: Reading) -> Trace:
 
 
 def _read_files(sources: list[str | Path], reading: Reading) -> Trace:
-    parts, identities, notes = _read_parts(sources, reading)
+    return joined_parts(*_read_parts(sources, reading), sources, reading)
+
+
+def joined_parts(
+    parts: list[TraceFile], identities: list[Source], notes: list[str], sources: Sources, reading: Reading
+) -> Trace:
+    """It uses up `parts`."""
+    _require_one_clock(parts)
     first, consecutive = parts[0], _are_consecutive(parts)
     notes = list(dict.fromkeys([*notes, *(note for part in parts for note in part.notes)]))
     if len(notes) > _MAX_NOTES:
@@ -101,7 +108,7 @@ def _read_files(sources: list[str | Path], reading: Reading) -> Trace:
 
     layout = "+".join(dict.fromkeys(part.layout.name for part in parts))
     start_unix_s = float(start_us) / 1e6 if first.times.dated else None
-    del parts, first, times_us
+    del parts[:], first, times_us
     if (values["arrival_s"][1:] < values["arrival_s"][:-1]).any():
         order = np.argsort(values["arrival_s"], kind="stable")
         for role in values:
@@ -155,9 +162,7 @@ def _read_parts(sources: Sources, reading: Reading) -> tuple[list[TraceFile], li
         if part.times.unit:
             part = replace(part, times=part.times._replace(evidence="as in the other files"))
         parts[source] = part
-    ordered = [parts[source] for source in files if source in parts]
-    _require_one_clock(ordered)
-    return ordered, identities, notes
+    return [parts[source] for source in files if source in parts], identities, notes
 
 
 def _require_one_clock(parts: list[TraceFile]) -> None:

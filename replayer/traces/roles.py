@@ -4,7 +4,7 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from replayer.core.errors import InputError, suggest
@@ -18,6 +18,7 @@ _CODED = ("stream", *LABELS, "region", "session", "turn_id", "parent_id", "think
 _ROLES = (*REQUIRED, *TEXT_OF.values(), "stream", *LABELS, "region", "session", "think_s", "blocks")
 _VALUES = (*REQUIRED, "date", "first_token", "end")
 _ALSO = {"input": "input_tokens", "output": "output_tokens", "prompt": "input_text", "completion": "output_text"}
+_ALSO |= dict.fromkeys(("conversations", "turns", "body"), "input_text")
 _NONE = "-"
 _LATE_FLAGS = 6  # each name that is looked for slows the reading of JSON Lines
 _LOOKS_LIKE = {
@@ -122,6 +123,13 @@ class TraceColumns(Picker):
         stated = {_role(role): name for role, name in reading.columns.items()}
         return TraceColumns(stated, reading.tokenizer is not None)
 
+    @staticmethod
+    def parted(reading: Reading) -> tuple[Reading, Reading]:
+        """For a trace, and for the file that gives it its prompts."""
+        texts = {role: name for role, name in reading.columns.items() if _role(role) in TEXT_OF.values()}
+        others = {role: name for role, name in reading.columns.items() if role not in texts}
+        return replace(reading, columns=others), replace(reading, columns=texts)
+
     def late_keys(self, names: Sequence[str]) -> dict[Slot, str]:
         late = {Slot(role, form="label"): USUAL[role].split()[0] for role in _CODED}
         # Many logs write the flag only where it is true.
@@ -164,8 +172,11 @@ class TraceColumns(Picker):
             guesses = {role: _lookalike(role, names) for role in lacking}
             flags = " ".join(f"--column {role}=NAME" for role in lacking)
             hints = "".join(f" Is {shown(name)} the {role}?" for role, name in guesses.items() if name)
+            other = " To send a column of prompts, name it with --column prompt=NAME." if len(lacking) == 3 else ""
             raise MissingColumnsError(
-                f"{source} {lack}. It has {listing(names)}.{hints} Say which is which with {flags}.", lacking, names
+                f"{source} {lack}. It has {listing(names)}.{hints} Say which is which with {flags}.{other}",
+                lacking,
+                names,
             )
         found = self._found(layout, keys)
         for count, text in TEXT_OF.items():
@@ -187,6 +198,18 @@ class TraceColumns(Picker):
                     slots[Slot(role, rank, form)] = name
         return slots
 
+    def places(self, names: Sequence[str], roles: Sequence[str]) -> dict[Slot, str]:
+        """The columns of these roles, in their order. None is required."""
+        spellings = {key(name): name for name in names}
+        found = self._found(self.layout(names), set(spellings))
+        if found.get("time") == [("time", "")] and "date" in spellings:
+            found["date"] = [("date", "")]
+        return {
+            Slot(role, rank, inside=inside): spellings[column]
+            for role in roles
+            for rank, (column, inside) in enumerate(found.get(role, ()))
+        }
+
     def _lacking(self, names: Sequence[str]) -> list[str]:
         found = self._found(self.layout(names), set(map(key, names)), (*REQUIRED, *TEXT_OF.values()))
         return [
@@ -200,7 +223,7 @@ class TraceColumns(Picker):
         if layout.name == "aiperf":
             choices |= {"input_tokens": "input_length", "delay_ms": "delay"}
         for count in COUNTS:
-            if TEXT_OF[count] in self.stated:
+            if self.stated.get(TEXT_OF[count], _NONE) != _NONE:
                 choices[count] = ""
         if "stream" in self.stated:
             choices.pop("first_token", None)

@@ -33,7 +33,7 @@ def settle(table: RawTable, layout: Layout) -> tuple[Columns, list[str]]:
         if slot.inside or slot.role == "usage":
             if column.name not in objects:
                 objects[column.name] = [parsed(text) for text in column.cells.to_pylist()]
-            cells = _text_cells(_dig(each, slot.inside) for each in objects[column.name])
+            cells = _text_cells(dig(each, slot.inside) for each in objects[column.name])
             column = Column(f"{column.name}.{slot.inside}".rstrip("."), cells, column.origin)
         elif slot.form == "value" and pa.types.is_dictionary(column.cells.type):
             column = replace(column, cells=as_text(column.cells))
@@ -46,7 +46,7 @@ def settle(table: RawTable, layout: Layout) -> tuple[Columns, list[str]]:
     if (date := columns.pop("date", None)) is not None:
         columns["time"] = with_date(columns["time"], date)
     notes = []
-    if layout.name == "table":
+    if layout.name == "table" and "text" not in columns:
         counts = (columns.get(role) or columns[TEXT_OF[role]] for role in COUNTS)
         notes.append(
             "Input tokens are from column {}, and output tokens from column {}.".format(
@@ -101,7 +101,7 @@ def with_date(time: Column, date: Column) -> Column:
     return replace(time, cells=pc.binary_join_element_wise(days, clock, " "))
 
 
-def parsed(text: str | None) -> Any:
+def parsed(text: Any) -> Any:
     """The object or list in a cell, or else its text. Exports may encode it twice."""
     value: Any = text
     for _ in range(2):
@@ -111,14 +111,14 @@ def parsed(text: str | None) -> Any:
     return value
 
 
-def _dig(value: Any, path: str) -> Any:
+def dig(value: Any, path: str) -> Any:
     if not path or not isinstance(value, dict):
         return None
     if path in value:
         return value[path]
     head, _, rest = path.partition(".")
     inner = value.get(head)
-    return _dig(parsed(inner) if isinstance(inner, str) else inner, rest)
+    return dig(parsed(inner) if isinstance(inner, str) else inner, rest)
 
 
 def _all_kinds(usage: Any, side: str) -> Any:

@@ -22,6 +22,7 @@ import pandas as pd
 from replayer.core.errors import InputError
 from replayer.core.tables import Trace
 from replayer.core.text import printable
+from replayer.traces.hub import hub_files, is_on_hub
 
 InMemory: TypeAlias = pd.DataFrame | pd.Series | Trace
 Sources = str | Path | InMemory | Sequence[str | Path | pd.DataFrame]
@@ -33,6 +34,7 @@ _ADDRESSES: dict[str, str] = {}
 _IN_MEMORY: "WeakValueDictionary[str, InMemory]" = WeakValueDictionary()
 _IN_MEMORY_NAME = re.compile(r"<(\w+) in memory #[0-9a-f]{8}>")
 _STANDARD_INPUT: "WeakKeyDictionary[object, Path]" = WeakKeyDictionary()
+_AHEAD: dict[str, Path] = {}
 _DOWNLOADS: ContextVar[dict[str, Path]] = ContextVar("downloads")
 
 
@@ -50,7 +52,7 @@ def is_address(source: str | Path) -> bool:
 
 def is_stream(source: str | Path) -> bool:
     """Whether it is fetched or in memory, and so has no path on this machine."""
-    return str(source) == "-" or is_address(source) or bool(_IN_MEMORY_NAME.fullmatch(str(source)))
+    return str(source) == "-" or is_address(source) or is_on_hub(source) or bool(_IN_MEMORY_NAME.fullmatch(str(source)))
 
 
 def in_memory(source: str | Path) -> InMemory | None:
@@ -117,18 +119,26 @@ def _name(source: object) -> str | Path:
 
 
 @contextmanager
-def one_download() -> Iterator[None]:
-    """Reads within it share one download of each address, which is removed at its end. It may be nested."""
+def one_download(*, ahead: bool = False) -> Iterator[None]:
+    """Reads within it share one download of each address, which is removed at its end. It may be nested.
+
+    What is downloaded `ahead` is left for the next read of that address.
+    """
     if _DOWNLOADS.get(None) is not None:
         yield
         return
+    while ahead and _AHEAD:  # never read, and perhaps out of date by now
+        shutil.rmtree(_AHEAD.popitem()[1].parent, ignore_errors=True)
     token = _DOWNLOADS.set(downloads := dict[str, Path]())
     try:
         yield
     finally:
         _DOWNLOADS.reset(token)
-        for path in downloads.values():
-            shutil.rmtree(path.parent, ignore_errors=True)
+        for address, path in downloads.items():
+            if ahead:
+                _AHEAD[address] = path
+            else:
+                shutil.rmtree(path.parent, ignore_errors=True)
 
 
 def find_sources(sources: Sources) -> tuple[list[Source], list[str]]:
@@ -136,7 +146,11 @@ def find_sources(sources: Sources) -> tuple[list[Source], list[str]]:
     found: dict[str, Source] = {}
     notes: list[str] = []
     for given in listed(sources):
-        for source in _in_folder(Path(given), notes) if os.path.isdir(given) else [local(given)]:  # noqa: PTH112
+        if is_on_hub(given):
+            files = [Source(path, name) for name, path in hub_files(str(given), _TABLES).items()]
+        else:
+            files = _in_folder(Path(given), notes) if os.path.isdir(given) else [local(given)]  # noqa: PTH112
+        for source in files:
             if found.setdefault(os.path.realpath(source.path), source) is not source:
                 raise InputError(f"{source} is named twice, which would double its requests. Name it once.")
     return list(found.values()), notes
@@ -148,7 +162,7 @@ def local(given: str | Path) -> Source:
     if is_address(given):
         address, downloads = _ADDRESSES.get(str(given), str(given)), _DOWNLOADS.get()
         if address not in downloads:
-            downloads[address] = _download(address)
+            downloads[address] = _AHEAD.pop(address) if address in _AHEAD else _download(address)
         return Source(downloads[address], name)
     if str(given) == "-":
         if sys.stdin is None or sys.stdin.isatty():

@@ -87,7 +87,7 @@ def read_text(path: str | Path) -> str:
 
 
 @contextmanager
-def open_bytes(source: Path | Source) -> Iterator[io.BufferedIOBase]:
+def open_bytes(source: Path | Source, *, head_only: bool = False) -> Iterator[io.BufferedIOBase]:
     """The file's content, unpacked if it is gzip or zstd. A failure to read or decode it becomes an InputError."""
     path, packing = str(source), "gzip"
     place = source.path if isinstance(source, Source) else source
@@ -102,7 +102,7 @@ def open_bytes(source: Path | Source) -> Iterator[io.BufferedIOBase]:
                 content, packed_bytes = io.BufferedReader(zstd, 2**16), zstd.packed.tell
             elif magic.startswith(b"\x1f\x8b"):
                 content = gzip.GzipFile(fileobj=file)
-            if place.is_file() and not magic.startswith((b"PAR1", b"PK\x03\x04")):
+            if place.is_file() and not head_only and not magic.startswith((b"PAR1", b"PK\x03\x04")):
                 _require_bounded(content, packed_bytes, packing, path)
             yield content
     except MemoryError:

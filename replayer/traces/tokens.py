@@ -76,6 +76,18 @@ def count_texts(columns: Columns, tokenizer: str | None) -> list[str]:
     return notes
 
 
+def prompt_tokens(tokenizer: Any, text: str, body: dict[str, Any] | None = None) -> int:
+    """Of a request's body in the chat template, or else of its plain text."""
+    if body and tokenizer.chat_template:
+        with suppress(Exception):  # a template may raise anything over the order of roles
+            turns = body.get("messages") or [{"role": "user", "content": body["prompt"]}]
+            messages = [{"role": turn["role"], "content": _content(turn)} for turn in turns]
+            text = tokenizer.apply_chat_template(
+                messages, body.get("tools"), add_generation_prompt=True, tokenize=False
+            )
+    return max(len(tokenizer(text, add_special_tokens=False)["input_ids"]), 1)
+
+
 def _holds_numbers(column: Column) -> bool:
     numeric = as_flags(pc.match_substring_regex(column.cells, r"^\s*-?\d[\d.,' ]*$"))
     return bool(numeric.mean() > 0.9) if len(numeric) else True

@@ -1,6 +1,7 @@
 """What a scenario's types cannot say: which keys go together, and whether its texts can be read."""
 
 from collections import Counter
+from itertools import product
 
 from replayer.core.convert import Naming
 from replayer.core.errors import InputError
@@ -11,13 +12,16 @@ from replayer.workload.scenario import Client, LogNormal, Scenario
 from replayer.workload.window import parse_window
 
 _LENGTHS = ("input_tokens", "output_tokens")
-_GENERATED = ("rate", "arrivals", "cv", "burst_limit", "curve", "lengths_from", "prompts", "session")
-_OF_TRACES = ("time_unit", "date_order", "skip_bad_rows", "only", "wait_for_answers", "max_gap", "spread", "loop")
+_GENERATED = ("rate", "arrivals", "cv", "burst_limit", "curve", "lengths_from", "session")
+_OF_TRACES = ("time_unit", "date_order", "only", "wait_for_answers", "max_gap", "spread", "loop")
+_OF_FILES = ("skip_bad_rows", "columns", "tokenizer")
 _EXCLUSIVE = (
     ("trace", "servegen"),
+    ("prompts", "servegen"),
+    *(("requests", key) for key in ("trace", "servegen", "lengths_from", "prompts")),
     ("hit_rate", "system_prompt_tokens"),
     *(("lengths_from", key) for key in (*_LENGTHS, "prompts")),
-    *(("prompts", key) for key in ("input_tokens", "session", "hit_rate", "system_prompt_tokens", "input_scale")),
+    *product(("prompts", "requests"), ("input_tokens", "session", "hit_rate", "system_prompt_tokens", "input_scale")),
 )
 _POSITIVE_DURATIONS = (
     "duration",
@@ -58,13 +62,15 @@ def check_scenario(scenario: Scenario, naming: Naming) -> None:
     if len({candidate.name for candidate in scenario.candidates}) < len(scenario.candidates):
         raise InputError("candidates: two have the same name. Give each its own.")
     recorded = [client.recorded for client in scenario.clients]
-    if scenario.duration is None and not any(recorded):
+    if scenario.duration is None and not any(client.recorded or client.requests for client in scenario.clients):
         raise InputError("Generated clients need a duration. Add one, such as 'duration: 10m'.")
     if scenario.duration is not None and all(recorded):
         raise InputError(
             f"{naming('duration')}: only generated clients use it. Cut a trace with 'window: ..{scenario.duration}', "
             f"or repeat it with 'loop: {scenario.duration}'."
         )
+    if scenario.prompts and not any(client.trace for client in scenario.clients):
+        raise InputError(f"{naming('prompts')} is for traces, and this scenario has none. Leave it out.")
     for key in ("max_gap", "spread", "loop") if not any(recorded) else ():
         if getattr(scenario, key):
             raise InputError(f"{naming(key)} is for traces, and this scenario has none. Leave it out.")
@@ -103,13 +109,15 @@ def _check_client(client: Client, path: str) -> None:
         if given(one) and given(other):
             raise InputError(f"{path}: {one!r} and {other!r} cannot go together. Remove one of them.")
     if client.recorded:
-        for key in filter(given, (*_GENERATED, *(_LENGTHS if client.trace else ()))):
+        for key in filter(given, (*_GENERATED, *(() if client.servegen else _LENGTHS))):
             raise InputError(f"{path}.{key}: a client with a trace takes this from the trace. Remove one of them.")
         return
-    needed = ("rate", *(() if client.lengths_from or client.prompts else _LENGTHS))
+    own = client.prompts or client.requests
+    needed = ("rate", *(() if client.lengths_from or own else _LENGTHS))
     if missing := [key for key in needed if not given(key)]:
         raise InputError(f"{path}: {client.name!r} needs either a trace, or {' and '.join(missing)} to be generated.")
-    for key in filter(given, (*_OF_TRACES, *(() if client.lengths_from else ("columns", "sheet", "tokenizer")))):
+    allowed = ("columns", "sheet", "tokenizer") if client.lengths_from else _OF_FILES if own else ()
+    for key in (key for key in (*_OF_TRACES, "sheet", *_OF_FILES) if given(key) and key not in allowed):
         raise InputError(f"{path}.{key}: this key is only for a client with a trace. Remove it.")
     if (client.arrivals in ("gamma", "weibull")) != (client.cv is not None):
         raise InputError(

@@ -14,13 +14,15 @@ from replayer.core.prefixes import ENDLESS, Prefixes
 from replayer.core.tables import Flags, Trace
 from replayer.core.units import format_duration, parse_duration
 from replayer.traces import Reading, read_lengths, read_trace
+from replayer.traces.roles import TraceColumns
 from replayer.traces.sources import one_download
 from replayer.workload import retime, servegen
 from replayer.workload.columns import ClientRequests, from_trace, random_stream, scaled
 from replayer.workload.generate import generate
-from replayer.workload.messages import Prompt
+from replayer.workload.messages import OwnRequest
+from replayer.workload.request_files import read_texts
 from replayer.workload.scenario import READING_KEYS, Client, LabelFilter, Scenario
-from replayer.workload.texts import Texts, read_texts
+from replayer.workload.texts import UNKNOWN_OUTPUT_TOKENS, Texts, matched
 from replayer.workload.window import cut, parse_window, placed
 
 # By client, what its one file holds.
@@ -31,10 +33,11 @@ Files = Mapping[str, Trace | Texts | list[servegen.Chunk]]
 class ClientSource:
     client: Client
     requests: ClientRequests
-    trace: Trace | None = None  # the labels are its
+    trace: Trace | None = None
     prefixes: Prefixes | None = None
-    texts: Sequence[Prompt] = ()
+    texts: Sequence[OwnRequest] = ()
     notes: tuple[str, ...] = ()
+    labels: pd.DataFrame | None = None  # by `source_row`
 
 
 @one_download()
@@ -45,7 +48,10 @@ def read_files(scenario: Scenario) -> Files:
     for client in scenario.clients:
         stated = {key: value for key in READING_KEYS if (value := getattr(client, key))}
         reading = Reading(**stated, allow_strays=any(each.max_gap or each.window for each in (client, scenario)))
-        if client.trace:
+        if client.trace and (prompts := client.prompts or scenario.prompts):
+            of_trace, of_prompts = TraceColumns.parted(reading)
+            files[client.name] = matched(read_texts(prompts, of_prompts), read_trace(client.trace, of_trace))
+        elif client.trace:
             if (same := repr((client.trace, reading))) not in traces:
                 traces[same] = read_trace(client.trace, reading)
             files[client.name] = traces[same]
@@ -53,19 +59,23 @@ def read_files(scenario: Scenario) -> Files:
             files[client.name] = servegen.read_chunks(Path(client.servegen))
         elif client.lengths_from:
             files[client.name] = read_lengths(client.lengths_from, reading)
-        elif client.prompts:
-            files[client.name] = read_texts(Path(client.prompts))
+        elif own := client.prompts or client.requests:
+            files[client.name] = read_texts(own, reading, timed=client.recorded)
     return files
 
 
 def draws_at_random(client: Client) -> bool:
     fixed_lengths = isinstance(client.input_tokens, int) and isinstance(client.output_tokens, int)
-    steady = client.trace or (client.arrivals == "constant" and fixed_lengths and not client.session)
+    traced = client.recorded and not client.servegen
+    steady = traced or (client.arrivals == "constant" and fixed_lengths and not client.session)
     by_chance = client.stream not in (None, 0, 1) or client.cancel or client.prefix_groups > 1
-    return bool(not steady or by_chance or client.amplify != 1 or (client.trace and client.spread))
+    return bool(not steady or by_chance or client.amplify != 1 or (traced and client.spread))
 
 
-def recorded_source(client: Client, file: Trace | list[servegen.Chunk], seed: int, lap: int) -> ClientSource:
+def recorded_source(client: Client, file: Trace | Texts | list[servegen.Chunk], seed: int, lap: int) -> ClientSource:
+    if isinstance(file, Texts):
+        assert file.trace, "it was read with its times"
+        return _with_texts(recorded_source(client, file.trace, seed, lap), file)
     trace = file if isinstance(file, Trace) else servegen.draw(client, file, seed, lap)
     requests, notes = from_trace(trace), []
     tick_s = retime.clock_tick_s(requests.due_s)
@@ -94,7 +104,7 @@ def recorded_source(client: Client, file: Trace | list[servegen.Chunk], seed: in
     if prefixes := trace.prefixes:
         ends = np.where(prefixes.end == ENDLESS, ENDLESS, scaled(prefixes.end, client.input_scale))
         prefixes = replace(prefixes, end=ends)
-    return ClientSource(client, _timed(requests, client), trace, prefixes, notes=tuple(notes))
+    return ClientSource(client, _timed(requests, client), trace, prefixes, notes=tuple(notes), labels=trace.rows)
 
 
 def generated_source(
@@ -105,13 +115,33 @@ def generated_source(
     requests = _timed(generate(client, duration_s if client.window else left_s, seed, lap, file), client)
     if not isinstance(file, Texts):
         return ClientSource(client, requests)
-    notes = [f"The prompt lengths of {client.name} are estimates, at about four characters a token."]
-    if len(requests) > len(file.prompts):
+    return _with_texts(ClientSource(client, requests, labels=file.labels), file)
+
+
+def _with_texts(source: ClientSource, texts: Texts) -> ClientSource:
+    client, requests = source.client, texts.sharing(source.requests)
+    if client.input_scale not in (None, 1) or (client.hit_rate is not None and (client.requests or client.trace)):
+        raise InputError(
+            f"The client {client.name!r} sends your own prompts, whose lengths and sharing cannot be changed. "
+            "Give input_scale or hit_rate only to other clients. To replay a log by its counts, add --column prompt=-."
+        )
+    notes, rows, natural = [*source.notes, *texts.notes], requests.extras["text"], requests.extras["natural_end"]
+    if requests.extras["copy"].any():
         notes.append(
-            f"Its {len(file.prompts):,} prompts are reused. Each reuse gets a few new words after any common prefix, "
+            f"The prompts of {client.name} are reused. Each reuse gets a few new words after any common prefix, "
             "so that the server has not cached it."
         )
-    return ClientSource(client, requests, None, file.prefixes or None, file.prompts, tuple(notes))
+    if natural.any():
+        note = (
+            f"{natural.mean():.0%} of the answers to {client.name} end where the model ends them, since the request "
+            "has a grammar, tools or no recorded length."
+        )
+        unknown = natural & (texts.recorded_tokens[rows] + texts.limit_tokens[rows] == 0)
+        guess = f", or {UNKNOWN_OUTPUT_TOKENS} tokens where it has none" if unknown.any() and not client.trace else ""
+        notes.append(f"{note} The plan and --virtual count its limit{guess}.")
+    else:
+        requests = replace(requests, extras={k: v for k, v in requests.extras.items() if k != "natural_end"})
+    return replace(source, requests=requests, prefixes=texts.prefixes or None, texts=texts.requests, notes=tuple(notes))
 
 
 def finish(source: ClientSource, requests: ClientRequests, seed: int, lap: int) -> tuple[ClientSource, ClientRequests]:

@@ -60,9 +60,8 @@ def random_stream(seed: int, lap: int, client: str, purpose: str) -> np.random.G
 
 def from_trace(trace: Trace) -> ClientRequests:
     rows = trace.rows
-    extras = {
-        name: rows[name].to_numpy(np.int64) for name in ("prefix", "prefix_tokens", "cancel_tokens") if name in rows
-    }
+    names = "prefix", "prefix_tokens", "cancel_tokens", "text", "copy", "natural_end"
+    extras = {name: rows[name].to_numpy(EXTRAS[name].dtype) for name in names if name in rows}
     if "session" in rows:
         extras["session"] = rows["session"].cat.codes.to_numpy(np.int64)
     return ClientRequests(

@@ -1,9 +1,11 @@
 """Scenario to Plan: clients, row policy, window, amplify, then speed."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+from msgspec import structs
 
 from replayer.core.errors import InputError, suggest
 from replayer.core.tables import Flags, Floats, Plan
@@ -19,6 +21,7 @@ from replayer.workload.sending import sending_fields
 from replayer.workload.texts import Texts
 from replayer.workload.window import Span, busiest, cut, parse_window, trim
 
+_LEAST_REQUESTS = 1000
 _MAX_DURATION_S = 100 * 365 * 86400
 
 Clients = dict[str, ClientRequests]
@@ -74,14 +77,28 @@ def compose(
     )
 
 
+def long_enough(scenario: Scenario, files: Files) -> Scenario:
+    """For a command that varies the load. Arrivals that repeat with each pass of a short file would be too even."""
+    if scenario.duration or any(client.recorded for client in scenario.clients):
+        return scenario
+    pass_s, rate_rps = _pass_s(scenario, files), sum(client.rate or 0 for client in scenario.clients)
+    return structs.replace(scenario, duration=f"{pass_s * math.ceil(_LEAST_REQUESTS / (pass_s * rate_rps)):.9f}s")
+
+
+def _pass_s(scenario: Scenario, files: Files) -> float:
+    """Until each file of requests has been sent once."""
+    own = ((client, files[client.name]) for client in scenario.clients if client.requests)
+    return max(len(file.requests) / client.rate for client, file in own if isinstance(file, Texts) and client.rate)
+
+
 def _sources(scenario: Scenario, files: Files, lap: int) -> dict[str, ClientSource]:
     clients, seed = [scenario.shaped(client) for client in scenario.clients], scenario.seed
     sources = {}
     for client in clients:
-        if client.recorded and not isinstance(recording := files[client.name], Texts):
-            sources[client.name] = recorded_source(client, recording, seed, lap)
+        if client.recorded:
+            sources[client.name] = recorded_source(client, files[client.name], seed, lap)
     if scenario.duration is None:
-        duration_s = max(source.requests.duration_s for source in sources.values())
+        duration_s = max([source.requests.duration_s for source in sources.values()] or [_pass_s(scenario, files)])
     else:
         duration_s = parse_duration(scenario.duration)
     generated = [client for client in clients if not client.recorded]
@@ -108,7 +125,8 @@ def _select(scenario: Scenario, sources: Clients, limits: TokenLimits) -> tuple[
     if scenario.window is None:
         # A client that has a place in time keeps it.
         placed = {c.name for c in scenario.clients if c.only or c.window or c.offset or scenario.shaped(c).loop}
-        kept |= {c.name: trim(kept[c.name]) for c in scenario.clients if c.trace and c.name not in placed}
+        traced = (c.name for c in scenario.clients if c.recorded and not c.servegen)
+        kept |= {name: trim(kept[name]) for name in traced if name not in placed}
         return kept, *account(sources.values(), scenario.too_long, limits)
 
     length_s = max(requests.duration_s for requests in sources.values())

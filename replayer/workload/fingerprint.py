@@ -13,7 +13,7 @@ import pandas as pd
 from replayer.core.tables import EXTRAS, Plan, Trace
 from replayer.workload.clients import Files
 from replayer.workload.scenario import Client, Scenario
-from replayer.workload.texts import Texts
+from replayer.workload.texts import Texts, digest_of
 
 _LENGTHS = "arrivals or lengths"
 
@@ -38,7 +38,8 @@ def fingerprint(plan: Plan) -> str:
     if plan.ranks:
         digest.update(plan.by_label("priority", plan.ranks).astype("<i8").data)
     if plan.concurrency or plan.retries or plan.texts:
-        digest.update(json.dumps([plan.concurrency, sorted(plan.retries.values()), plan.texts]).encode())
+        own = digest_of(plan.texts) if plan.texts else []
+        digest.update(json.dumps([plan.concurrency, sorted(plan.retries.values()), own]).encode())
     return digest.hexdigest()[:16]
 
 
@@ -55,9 +56,10 @@ def file_traits(scenario: Scenario, files: Files) -> dict[str, str]:
 def _traits(scenario: Scenario, client: Client, files: Files) -> Iterator[tuple[str, object]]:
     file = files.get(client.name)
     if isinstance(file, Texts):
-        yield "prompts", file.prompts
-        yield _LENGTHS, file.output_tokens if client.output_tokens is None else np.zeros_like(file.output_tokens)
-    elif isinstance(file, list):
+        yield "prompts", file.digest
+        yield _LENGTHS, file.outputs(np.arange(len(file.requests)))[0]
+        file = file.trace
+    if isinstance(file, list):
         for chunk in file:
             yield _LENGTHS, [chunk.windows, chunk.dataset.is_file() and chunk.dataset.stat().st_size]
     elif file is not None:

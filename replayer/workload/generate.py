@@ -1,10 +1,11 @@
 """The requests of a generated client."""
 
+import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from replayer.core.errors import InputError
 from replayer.core.tables import Floats, Ints, Trace
 from replayer.core.units import parse_duration
 from replayer.workload import draws
@@ -22,37 +23,34 @@ def expected_arrivals(client: Client, duration_s: float) -> float:
 def generate(
     client: Client, duration_s: float, seed: int, lap: int, given: Trace | Texts | None = None
 ) -> ClientRequests:
-    """`given` is what the client's `lengths_from` or `prompts` names."""
+    """`given` is what the client's `lengths_from`, `prompts` or `requests` names."""
     assert client.rate, "validation requires it"
     random = partial(random_stream, seed, lap, client.name)
     moments_s, plain_s = draws.curve_clock(client.curve, duration_s)
-    due_s = draws.arrivals(client.arrivals or "poisson", client.rate, client.cv or 1, plain_s[-1], random("arrivals"))
+    rate_rps = client.rate
+    if isinstance(given, Texts) and client.requests:  # its rate counts turns
+        rate_rps *= (len(given.firsts) - 1) / len(given.requests)
+    if client.requests and not client.arrivals:
+        # Poisson arrivals, given their count: so a file is played exactly once in its own duration.
+        due_s = np.sort(random("arrivals").uniform(0, plain_s[-1], math.ceil(round(rate_rps * plain_s[-1], 3))))
+    else:
+        due_s = draws.arrivals(client.arrivals or "poisson", rate_rps, client.cv or 1, plain_s[-1], random("arrivals"))
     if client.curve:
         due_s = np.interp(due_s, plain_s, moments_s)
     if client.burst_limit:
         due_s = draws.spaced(due_s, 1 / (client.burst_limit * client.rate), duration_s)
+    if isinstance(given, Texts):
+        # Later laps start elsewhere, so that short steps do not all play the top of a long file.
+        first = int(random("first").integers(len(given.firsts) - 1)) if lap and client.requests else 0
+        return _own(client, given, due_s, first, duration_s, random("output_tokens"))
     turns = np.ones(len(due_s), np.int64)
     if client.session:
         turns = draws.lengths(client.session.turns, len(due_s), random("turns"))
         check_size(turns.sum(), "Lower the turns, the clients' rates or the duration.")
     count = int(turns.sum())
-    rows, extras = np.arange(count), {}
     if isinstance(given, Trace):
         pairs = given.rows[["input_tokens", "output_tokens"]].to_numpy()
         inputs, outputs = pairs[random("pairs").integers(len(pairs), size=count)].T
-    elif isinstance(given, Texts):
-        extras = dict(zip(("copy", "text"), np.divmod(rows, len(given.prompts)), strict=True))
-        inputs, outputs = given.input_tokens[extras["text"]], given.output_tokens[extras["text"]]
-        extras["opening_chars"] = given.opening_chars[extras["text"]]
-        if given.prefixes:
-            extras["prefix"] = given.nodes[extras["text"]]
-        if client.input_scale not in (None, 1):
-            raise InputError(
-                f"The client {client.name!r} sends your own prompts, whose lengths cannot be scaled. "
-                "Give input_scale to the other clients alone, or give this one input_tokens in place of prompts."
-            )
-        if not client.output_tokens and not given.output_tokens.all():
-            raise InputError(f"{client.prompts}: some prompts have no max_tokens. Give the client output_tokens.")
     if client.input_tokens:
         inputs = draws.lengths(client.input_tokens, count, random("input_tokens"))
     if client.output_tokens:
@@ -62,7 +60,23 @@ def generate(
     inputs, outputs = scaled(inputs, client.input_scale), scaled(outputs, client.output_scale)
     if client.session:
         return _conversations(client.session, due_s, turns, inputs, outputs, duration_s, random("think"))
-    return ClientRequests(due_s, inputs, outputs, np.ones(count, bool), rows, duration_s, extras)
+    return ClientRequests(due_s, inputs, outputs, np.ones(count, bool), np.arange(count), duration_s)
+
+
+def _own(
+    client: Client, texts: Texts, starts_s: Floats, first: int, duration_s: float, random: draws.Random
+) -> ClientRequests:
+    """Each arrival opens the file's next conversation."""
+    copies, conversations = np.divmod(np.arange(len(starts_s)), len(texts.firsts) - 1)
+    rows, owners = texts.turns((conversations + first) % (len(texts.firsts) - 1))
+    others = draws.lengths(client.output_tokens, len(rows), random) if client.output_tokens else None
+    outputs, natural = texts.outputs(rows, others, pin_limits=bool(client.prompts))
+    outputs, (think_s, waited_s) = scaled(outputs, client.output_scale), texts.waited_s(rows, owners)
+    extras: dict[str, Any] = {"copy": copies[owners], "text": rows, "natural_end": natural}
+    if len(texts.requests) >= len(texts.firsts):
+        extras |= {"session": owners, "think_s": think_s, "history": texts.carries[rows]}
+    inputs, streams = texts.inputs(rows, outputs), texts.stream[rows] != 0
+    return ClientRequests(starts_s[owners] + waited_s, inputs, outputs, streams, rows, duration_s, extras).in_order()
 
 
 def _conversations(

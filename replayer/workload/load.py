@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from replayer.core.convert import FILE_KEYS
 from replayer.core.errors import InputError, flag_name, suggest
-from replayer.traces import read_text
+from replayer.traces import Reading, read_text
 from replayer.traces.sources import Sources, is_stream, listed, stem, without_key
 from replayer.workload import servegen
 from replayer.workload.corpus import KINDS, require_text
 from replayer.workload.document import parse_document
+from replayer.workload.request_files import kind_of
 from replayer.workload.scenario import READING_KEYS, Client, Scenario, Shaping
 from replayer.workload.validate import check_version, validate
 
@@ -24,13 +25,13 @@ _OVERRIDES = (*Scenario.__struct_fields__, *READING_KEYS)
 
 
 def load_scenario(sources: Sources, **overrides: Any) -> Scenario:
-    """The scenario for the files of a trace, a scenario file or a built-in name. An override of None is not given."""
+    """The scenario for files of traffic, a scenario file or a built-in name. An override of None is not given."""
     workload, *others = names = listed(sources)
     if others or is_stream(workload):
         for file in names:
             if not is_stream(file) and _is_scenario(_locate(file)):
                 raise InputError(f"{file} is a scenario, which cannot be joined with other files. Name it alone.")
-        return _override(_of_trace([without_key(str(file)) for file in names]), overrides)
+        return _of_files([without_key(str(file)) for file in names], overrides)
     if servegen.holds_clients(Path(workload)):
         # Its files span weeks, so the window has to be chosen before any request is drawn.
         client = Client(name="servegen", servegen=str(workload), window=overrides.pop("window", None))
@@ -38,12 +39,19 @@ def load_scenario(sources: Sources, **overrides: Any) -> Scenario:
     path = _locate(workload)
     if _is_scenario(path):
         return _override(_read_scenario(path), overrides)
-    return _override(_of_trace([str(path)]), overrides)
+    return _of_files([str(path)], overrides)
 
 
-def _of_trace(files: list[str]) -> Scenario:
-    name = stem(files[0])
-    return Scenario(name=name, clients=(Client(name=name, trace=tuple(files) if files[1:] else files[0]),))
+def _of_files(files: list[str], overrides: dict[str, Any]) -> Scenario:
+    name, given = stem(files[0]), tuple(files) if files[1:] else files[0]
+    kind = "trace" if overrides.get("prompts") else kind_of(files, Reading(columns=overrides.get("columns") or {}))
+    if kind == "trace":
+        return _override(Scenario(name=name, clients=(Client(name=name, trace=given),)), overrides)
+    client = Client(name=name, requests=given, rate=None if kind == "log" else 1.0)
+    scenario = _override(Scenario(name=name, clients=(client,)), overrides)
+    if client.rate and scenario.rate:  # so that --duration is how long that rate lasts
+        return replace(scenario, clients=(replace(scenario.clients[0], rate=scenario.rate),))
+    return scenario
 
 
 def read_settings(path: str | Path, section: str) -> dict[str, Any]:
@@ -113,7 +121,7 @@ def _read_scenario(path: Path) -> Scenario:
         return without_key(file) if is_stream(file) else str(path.parent / os.path.expanduser(file))  # noqa: PTH111
 
     def beside(client: Client) -> Client:
-        files = {key: file for key in FILE_KEYS if (file := getattr(client, key))}
+        files = {key: file for key in (*FILE_KEYS, "requests") if (file := getattr(client, key))}
         if client.tokenizer and os.path.isdir(placed(client.tokenizer)):  # noqa: PTH112
             files["tokenizer"] = client.tokenizer
         found: dict[str, Any] = {
@@ -123,6 +131,8 @@ def _read_scenario(path: Path) -> Scenario:
 
     if scenario.text not in KINDS:
         scenario = replace(scenario, text=placed(scenario.text))
+    if scenario.prompts:
+        scenario = replace(scenario, prompts=placed(scenario.prompts))
     if os.path.exists(config := path.parent / scenario.simulator.model):  # noqa: PTH110
         scenario = replace(scenario, simulator=replace(scenario.simulator, model=str(config)))
     return replace(scenario, name=scenario.name or path.stem, clients=tuple(map(beside, scenario.clients)))
@@ -135,6 +145,8 @@ def _override(scenario: Scenario, overrides: dict[str, Any]) -> Scenario:
     flags = _given(overrides)
     if isinstance(flags.get("text"), os.PathLike):
         flags["text"] = str(Path(flags["text"]).absolute())
+    if "prompts" in flags:
+        flags["prompts"] = without_key(str(flags["prompts"]))
     data = msgspec.to_builtins(scenario)
     if "rate" in flags or "time_scale" in flags:
         data |= {"rate": None, "time_scale": None}
@@ -148,7 +160,9 @@ def _override(scenario: Scenario, overrides: dict[str, Any]) -> Scenario:
             client.pop(key, None)
     for key in filter(flags.__contains__, READING_KEYS):
         value = flags.pop(key)
-        recorded = [client for client in data["clients"] if "trace" in client]
+        recorded = [client for client in data["clients"] if client.keys() & {"trace", "requests", "prompts"}]
+        if key in ("time_unit", "date_order", "sheet"):
+            recorded = [client for client in recorded if "rate" not in client]
         if not recorded and value and key != "tokenizer":  # which is the target's too
             flag = "--column" if key == "columns" else _flag_name(key)
             raise InputError(f"{flag} is for traces, and this scenario has none. Leave it out.")

@@ -35,7 +35,8 @@ def merge(clients: Mapping[str, ClientRequests], sources: Mapping[str, ClientSou
         if any(name in requests.extras for requests in parts):
             values = [requests.extra(name) for requests in parts]
             columns[name] = np.concatenate(_renumbered(values, firsts[name]) if name in firsts else values)[order]
-    texts = [text for source in origins for text in source.texts]
+    own = [source.texts for source in origins if source.texts]
+    texts = own[0] if len(own) == 1 else [text for each in own for text in each]
     return {"rows": pd.DataFrame(columns, copy=False), "prefixes": tree if len(tree) else None, "texts": texts}
 
 
@@ -49,7 +50,7 @@ def _label(label: str, parts: Sequence[ClientRequests], sources: Sequence[Client
     codes = []
     for requests, source in zip(parts, sources, strict=True):
         stated = source.client.name if label == "client" else getattr(source.client, label, None)
-        recorded = source.trace.rows.get(label) if source.trace and stated is None else None
+        recorded = source.labels.get(label) if source.labels is not None and stated is None else None
         if label == "tenant" and (recorded is None or recorded.hasnans):
             stated = source.client.name
         fallback = -1 if stated is None else known.setdefault(stated, len(known))

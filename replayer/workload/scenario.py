@@ -159,7 +159,7 @@ class Shaping(Settings, frozen=True, kw_only=True):
 
 # One struct for every kind, so that nobody has to write a tag and a key can come to apply to several.
 class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
-    """A source of requests: recorded if it has `trace` or `servegen`, and otherwise generated at `rate`."""
+    """A source of requests: generated if it has a `rate`, and otherwise recorded."""
 
     name: Annotated[Text, Meta(description="Its tenant, unless the trace names one. Also seeds its random draws.")]
     trace: Annotated[
@@ -178,7 +178,7 @@ class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
         dict[str, Text] | None,
         option(
             "ROLE=NAME",
-            "The column for a role, such as time, input_tokens or tenant.",
+            "The column for a role, such as time, input_tokens, prompt or tenant.",
             name="column",
             repeatable=True,
             parse=pairs,
@@ -190,7 +190,7 @@ class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
         Text | None,
         option(
             "NAME",
-            "A hub name or a folder. It counts a trace's text, and prompts in the server's place.",
+            "A hub name or a folder. It counts a file's text, and prompts in the server's place.",
             parse=verbatim,
         ),
     ] = None
@@ -213,7 +213,14 @@ class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
     input_tokens: Lengths | None = None
     output_tokens: Lengths | None = None
     lengths_from: Annotated[Text | None, Meta(description="A trace to draw pairs of lengths from.")] = None
-    prompts: Annotated[Text | None, Meta(description="JSON Lines of `text` or `messages`, sent in turn.")] = None
+    requests: Annotated[
+        Text | Annotated[tuple[Text, ...], Meta(min_length=1)] | None,
+        Meta(description="Files of requests, sent as they are: `rate` of them a second, or else at their own times."),
+    ] = None
+    prompts: Annotated[
+        Text | None,
+        Meta(description="A file of requests whose `max_tokens` are pinned, or that give a `trace` its prompts."),
+    ] = None
     session: Conversation | None = None
     system_prompt_tokens: Annotated[Tokens | None, Meta(description="Prompts open with this many shared ones.")] = None
     prefix_groups: Annotated[int, Meta(ge=1, le=1_000_000, description="How many shared prefixes there are.")] = 1
@@ -235,7 +242,7 @@ class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def recorded(self) -> bool:
-        return bool(self.trace or self.servegen)
+        return bool(self.trace or self.servegen or (self.requests and not self.rate))
 
 
 class Scenario(Shaping, frozen=True, kw_only=True):
@@ -270,6 +277,10 @@ class Scenario(Shaping, frozen=True, kw_only=True):
         Text,
         option("prose|code|random|PATH", "What generated prompts are made of. Default: prose.", parse=verbatim),
     ] = "prose"
+    prompts: Annotated[
+        Text | None,
+        option("FILE", "Send a trace with the prompts of this file of requests, matched by length.", parse=verbatim),
+    ] = None
     concurrency: Annotated[
         Annotated[int, Meta(ge=1, le=100_000)] | None,
         option("N", "A closed loop of N users, in place of the arrival times."),

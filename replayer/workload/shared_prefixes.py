@@ -4,94 +4,113 @@ A prompt that is sent again gets a few new words after its common opening. The w
 of the file, so a copy shares with itself all that the file does, and with other copies only the common openings.
 """
 
-import re
-from bisect import bisect_left
-from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise, takewhile
 
 import numpy as np
 import pandas as pd
 
 from replayer.core.prefixes import Prefixes
 from replayer.core.tables import Ints
-from replayer.workload.messages import Prompt, estimated_tokens, pieces, plain_text
+from replayer.workload.messages import BREAK, estimated_tokens, plain_text
 
 # An opening that this many prompts have is a hit 19 times in 20, so in production it is as good as always cached.
 _MANY = 20
-_BLOCK_CHARS = 64  # about the least that a server caches
+_BLOCK_BYTES = 64  # about the least that a server caches
+_STEP_BYTES = 16  # a finer tree would have a node for nearly every prompt
+_BATCH_ROWS = 8192
 
 
-def find_sharing(prompts: Sequence[Prompt]) -> tuple[Ints, Prefixes, Ints]:
-    """The characters of each prompt's common opening, the tree of all that is shared, and each prompt's node."""
-    texts = [plain_text(prompt) for prompt in prompts]
-    openings = np.maximum(_widely_shared(texts, prompts), _system_prompts(prompts))
-    common = {text[:chars] for text, chars in zip(texts, openings.tolist(), strict=True) if chars >= _BLOCK_CHARS}
-    return openings, *_tree(texts, openings.tolist(), common)
+def find_sharing(prompts: Sequence[bytes], *heads: Ints) -> tuple[Ints, Prefixes, Ints]:
+    """The bytes of each packed prompt's common opening, the tree of all that is shared, and each prompt's node.
+
+    `heads` say where each one's system prompt ends, and where its tools do.
+    """
+    order = np.array(sorted(range(len(prompts)), key=prompts.__getitem__))
+    ordered = [prompts[i] for i in order.data]
+    shared = _shared_with_last(ordered)
+    openings = np.max([_widely_shared(ordered, shared), *(_usual(ordered, ends[order]) for ends in heads)], axis=0)
+    tree, nodes = _tree(ordered, shared, openings)
+    back = np.argsort(order)
+    return openings[back], tree, nodes[back]
 
 
-def _common_chars(one: str, other: str) -> int:
-    return bisect_left(range(min(len(one), len(other))), True, key=lambda last: not one.startswith(other[: last + 1]))
+def _shared_with_last(prompts: Sequence[bytes]) -> Ints:
+    """The bytes at the start of each that the one before it has too."""
+    sizes, shared = np.fromiter(map(len, prompts), np.int64), np.zeros(len(prompts), np.int64)
+    most = np.minimum(sizes, np.roll(sizes, 1))
+    for first in range(1, len(prompts), _BATCH_ROWS):
+        rows, start = np.arange(first, min(first + _BATCH_ROWS, len(prompts))), 0
+        while len(rows):
+            width = min(2 * start + 128, 2**24 // len(rows))
+            needed = np.union1d(rows - 1, rows)
+            parts = np.array([prompts[i][start : start + width] for i in needed.tolist()], f"S{width}")
+            codes = parts.view(np.uint8).reshape(-1, width)
+            differs = (codes[1:] != codes[:-1])[np.searchsorted(needed, rows) - 1]
+            parted = differs.any(axis=1)
+            shared[rows] = start + np.where(parted, differs.argmax(axis=1), width)
+            start += width
+            rows = rows[~parted & (most[rows] > start)]
+    return np.minimum(shared, most)
 
 
-def _widely_shared(texts: Sequence[str], prompts: Sequence[Prompt]) -> Ints:
+def _widely_shared(ordered: Sequence[bytes], shared: Ints) -> Ints:
     """The opening that each has in common with many prompts, or with most."""
-    chars, others = np.zeros(len(texts), np.int64), min(_MANY - 1, len(texts) // 2)
-    if not others:
-        return chars
-    order = sorted(range(len(texts)), key=texts.__getitem__)
-    neighbours = pd.Series([0, *(_common_chars(texts[a], texts[b]) for a, b in pairwise(order))])
-    # In sorted order, what a run of texts shares is the least that two neighbours in it do.
-    runs = neighbours.rolling(others).min().fillna(0)
-    chars[order] = runs[::-1].rolling(others + 1, min_periods=1).max()[::-1]
-    return np.array([_at_a_break(*each) for each in zip(prompts, texts, chars.tolist(), strict=True)])
+    if not (others := min(_MANY - 1, len(ordered) // 2)):
+        return np.zeros(len(ordered), np.int64)
+    # In sorted order, what a run of prompts shares is the least that two neighbours in it do.
+    runs = pd.Series(shared).rolling(others).min().fillna(0)
+    sizes = runs[::-1].rolling(others + 1, min_periods=1).max()[::-1].to_numpy(np.int64)
+    return np.fromiter(map(_at_a_break, ordered, np.ascontiguousarray(sizes).data), np.int64)
 
 
-def _at_a_break(prompt: Prompt, text: str, chars: int) -> int:
+def _at_a_break(prompt: bytes, size: int) -> int:
     """Back to the start of a message that has barely begun, or else of the word."""
-    starts = np.cumsum([0, *(len(piece.text) + 1 for piece in pieces(prompt))])
-    if chars - (start := int(starts[starts <= chars][-1])) < _BLOCK_CHARS:
+    if size - (start := prompt.rfind(BREAK, 0, size) + 1) < _BLOCK_BYTES:
         return start
-    word = re.search(r"(?<=\s)\S*\Z", text[chars - _BLOCK_CHARS // 2 : chars])
-    return chars - len(word[0]) if word and chars < len(text) else chars
+    near = size - _BLOCK_BYTES // 2
+    return (size < len(prompt) and max(prompt.rfind(b" ", near, size), prompt.rfind(b"\n", near, size)) + 1) or size
 
 
-def _system_prompts(prompts: Sequence[Prompt]) -> Ints:
-    """The system messages of each, unless they are one request's own, as with retrieved documents."""
-    systems = [
-        "".join(f"{piece.text}\n" for piece in takewhile(lambda piece: piece.is_system, pieces(prompt)))
-        for prompt in prompts
-    ]
-    counts = Counter(filter(None, systems))
-    fewest = min(counts.total(), max(2, counts.total() / _MANY))
-    return np.array([len(each) if counts[each] >= fewest or len(each) < _BLOCK_CHARS else 0 for each in systems])
+def _usual(prompts: Sequence[bytes], ends: Ints) -> Ints:
+    """These openings, unless they are one request's own, as a system prompt with retrieved documents is."""
+    if not len(rows := np.flatnonzero(ends)):
+        return ends
+    hashes = np.fromiter((hash(prompts[i][:end]) for i, end in zip(rows.data, ends[rows].data, strict=True)), np.int64)
+    kinds, usual = pd.factorize(hashes)[0], ends < _BLOCK_BYTES
+    usual[rows] |= np.bincount(kinds)[kinds] >= min(len(rows), max(2, len(rows) / _MANY))
+    return np.where(usual, ends, 0)
 
 
-def _tree(texts: Sequence[str], openings: Sequence[int], common: set[str]) -> tuple[Prefixes, Ints]:
-    """A node ends wherever texts part ways. Each common opening is entered twice, so that one ends there too."""
-    entries = sorted([*zip(texts, range(len(texts)), strict=True), *((text, -1) for text in [*common, *common])])
-    shared = [0, *(_common_chars(one[0], other[0]) for one, other in pairwise(entries)), 0]
-    shared = [chars if chars >= _BLOCK_CHARS else 0 for chars in shared]
-    parents, ends, tokens = list[int](), list[int](), list[int]()
-    nodes, stack = np.full(len(texts), -1), list[int]()
-    for place, (text, row) in enumerate(entries):
-        deepest, closed, chars = stack[-1] if stack else -1, None, shared[place + 1]
-        while stack and ends[stack[-1]] > chars:
-            closed = stack.pop()
-        if chars > (ends[stack[-1]] if stack else 0):
-            parents.append(stack[-1] if stack else -1)
-            ends.append(chars)
-            tokens.append(estimated_tokens(text[:chars]))
-            stack.append(len(ends) - 1)
-            if closed is None:
-                deepest = stack[-1]
-            else:
-                parents[closed] = stack[-1]
-        if row >= 0:
-            nodes[row] = deepest
-    is_common = np.zeros(len(ends), bool)
-    for node, opening in set(zip(nodes.tolist(), openings, strict=True)):
-        while node >= 0:
-            is_common[node] |= ends[node] <= opening
-            node = parents[node]
-    return Prefixes(np.array(parents, np.int64), np.array(tokens, np.int64), is_common), nodes
+def _tree(ordered: Sequence[bytes], shared: Ints, openings: Ints) -> tuple[Prefixes, Ints]:
+    """A node ends wherever prompts part ways, and where a common opening does."""
+    parents, ends, tokens, is_common = list[int](), list[int](), list[int](), list[bool]()
+    nodes, stack = np.full(len(ordered), -1), list[int]()
+
+    def add_node(prompt: bytes, size: int) -> int:
+        parents.append(-1)
+        ends.append(size)
+        tokens.append(estimated_tokens(plain_text(prompt[:size])))
+        is_common.append(False)
+        return len(ends) - 1
+
+    steps = (
+        np.where(each < _BLOCK_BYTES, 0, each - each % _STEP_BYTES).data for each in (np.roll(shared, -1), openings)
+    )
+    # The stack holds the nodes on the way to this prompt. Each learns its parent when it leaves.
+    for row, (prompt, with_next, opening) in enumerate(zip(ordered, *steps, strict=True)):
+        for size in with_next, opening:
+            place = len(stack)
+            while place and ends[stack[place - 1]] > size:
+                place -= 1
+            if size > (ends[stack[place - 1]] if place else 0):
+                stack.insert(place, add_node(prompt, size))
+        if stack:
+            nodes[row] = stack[-1]
+        for node in stack if opening else ():
+            if ends[node] > opening:
+                break
+            is_common[node] = True
+        while stack and ends[stack[-1]] > with_next:
+            node = stack.pop()
+            parents[node] = stack[-1] if stack else -1
+    return Prefixes(np.array(parents, np.int64), np.array(tokens, np.int64), np.array(is_common, bool)), nodes

@@ -51,6 +51,14 @@ clients:
     # max_gap: 30s             # shortens longer silences
     # hit_rate: 40%            # this share of each prompt is a shared prefix
 """
+_OWN = """\
+format: 1
+
+# Each client is a source of requests.
+clients:
+  - name: {name}
+    requests: {requests}   # relative to this file
+"""
 _SLO = """
 # What counts as good enough. The metrics are ttft, itl, tpot, e2e and queue; errors=1% bounds the failures.
 slo:
@@ -82,11 +90,18 @@ def _starting_from(workload: str | Path, folder: Path) -> str:
     if not os.path.exists(workload):  # noqa: PTH110 (Path's method raises for a name too long)
         advice = suggest(str(workload), builtin)
         raise InputError(f"{public_name(workload)}: no such file or folder, nor a built-in scenario. {advice}")
-    if [client.trace for client in load_scenario(workload).clients] != [str(Path(workload))]:
+    client, *others = load_scenario(workload).clients
+    if others or (client.trace or client.requests) != str(Path(workload)):
         raise InputError(f"{workload} is not a trace: it describes its clients already. Use it as it is.")
     trace = Path(workload)
     if not trace.is_absolute():
         trace = Path(os.path.relpath(trace.parent.resolve() / trace.name, folder.resolve()))
     # A JSON string is also a YAML one, whatever the name holds.
     name, path = (json.dumps(text, ensure_ascii=False) for text in (stem(workload), trace.as_posix()))
+    if client.requests:
+        return (
+            _OWN.format(name=name, requests=path)
+            + ("    rate: 1   # requests a second\n" if client.rate else "")
+            + _SLO
+        )
     return _RECORDED.format(name=name, trace=path) + _SLO

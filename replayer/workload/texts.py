@@ -1,60 +1,147 @@
-"""Users' own prompts."""
+"""Users' own requests, as a table with a row for each turn, and their place in a client's requests."""
 
-import json
-from dataclasses import dataclass
-from pathlib import Path
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
-from replayer.core.errors import InputError
 from replayer.core.prefixes import Prefixes
-from replayer.core.tables import Ints
-from replayer.traces.text import as_text, open_bytes
-from replayer.workload.messages import Prompt, estimated_tokens, plain_text
-from replayer.workload.scenario import MAX_TOKENS
-from replayer.workload.shared_prefixes import find_sharing
+from replayer.core.tables import Flags, Floats, Ints, Trace
+from replayer.workload.columns import ClientRequests
+from replayer.workload.messages import Body, OwnRequest, unpacked
 
-MAX_CHARS = 1 << 30
+UNKNOWN_OUTPUT_TOKENS = 256  # planned for a request that has no length and no limit
+_NEAR = 0.03  # prompts this close to a wanted length are all as good
 
 
 @dataclass(frozen=True)
 class Texts:
-    prompts: list[Prompt]
-    input_tokens: Ints  # estimates, since only the server can count them
-    output_tokens: Ints  # 0 where the line gives none
-    opening_chars: Ints
+    """A conversation's turns follow one another. A request by itself is a conversation of one turn."""
+
+    requests: list[OwnRequest]
+    firsts: Ints  # of each conversation, and then the end
+    input_tokens: Ints  # without the earlier turns
+    recorded_tokens: Ints  # of the answer, or 0; as is the next
+    limit_tokens: Ints
+    has_grammar: Flags
+    carries: Flags  # the earlier turns, with the server's answers
+    think_s: Floats
+    stream: Ints  # -1 where the body does not say
+    labels: pd.DataFrame
+    opening_bytes: Ints
     prefixes: Prefixes
     nodes: Ints
+    notes: tuple[str, ...] = ()
+    trace: Trace | None = None  # says when each is sent, by its column `text`
+
+    @cached_property
+    def digest(self) -> str:
+        numbers = self.firsts, self.recorded_tokens, self.carries, np.rint(self.think_s * 1e6)
+        return digest_of(self.requests) + hashlib.sha256(np.concatenate(numbers).astype("<i8").data).hexdigest()
+
+    @property
+    def prompts(self) -> list[object]:
+        """Only the text or the messages, by which older results know a file."""
+        bodies: Iterator[Body] = map(unpacked, self.requests)
+        return [body.get("messages") or body.get("prompt") for body in bodies]
+
+    def turns(self, conversations: Ints) -> tuple[Ints, Ints]:
+        """The row of each of their turns, and which of them it belongs to."""
+        counts = np.diff(self.firsts)[conversations]
+        owners = np.repeat(np.arange(len(counts)), counts)
+        return np.arange(len(owners)) + (self.firsts[conversations] - np.cumsum(counts) + counts)[owners], owners
+
+    def outputs(self, rows: Ints, others: Ints | None = None, *, pin_limits: bool = False) -> tuple[Ints, Flags]:
+        """The planned lengths, and which answers end by themselves. `others` are for rows that give no length."""
+        recorded, limits = self.recorded_tokens[rows], self.limit_tokens[rows]
+        own, pinned = np.where(recorded > 0, recorded, limits), (recorded > 0) | (pin_limits & (limits > 0))
+        if others is not None:
+            pinned |= own == 0
+        tokens = np.where(own > 0, own, UNKNOWN_OUTPUT_TOKENS if others is None else others)
+        return tokens, ~pinned | self.has_grammar[rows]
+
+    def inputs(self, rows: Ints, outputs: Ints) -> Ints:
+        """With the history. `rows` are whole conversations."""
+        added = self.input_tokens[rows]
+        before = np.cumsum(added + outputs) - added - outputs
+        return added + before - np.maximum.accumulate(np.where(self.carries[rows], 0, before))
+
+    def waited_s(self, rows: Ints, owners: Ints) -> tuple[Floats, Floats]:
+        """For each turn, its think time, which is NaN for a first, and their sum since the first."""
+        later = np.diff(owners, prepend=-1) == 0
+        total_s = np.cumsum(self.think_s[rows] * later)
+        return np.where(later, self.think_s[rows], np.nan), total_s - np.maximum.accumulate(total_s * ~later)
+
+    def sharing(self, requests: ClientRequests) -> ClientRequests:
+        """With what their prompts share. A request whose `text` is -1 gets a generated prompt, and shares nothing."""
+        rows = requests.extras["text"]
+        extras = {"copy": requests.extra("copy"), "opening_chars": np.append(self.opening_bytes, 0)[rows]}
+        return requests.having(**extras, **({"prefix": np.append(self.nodes, -1)[rows]} if self.prefixes else {}))
 
 
-def read_texts(path: Path) -> Texts:
-    prompts, outputs, chars = [], [], 0
-    with open_bytes(path) as file, as_text(file, path, newline=None) as lines:
-        for number, line in enumerate(lines, 1):
-            if (chars := chars + len(line)) > MAX_CHARS:
-                raise InputError(f"{path} is over 1 GiB, the limit for prompts. Use a sample of them.")
-            if line.strip():
-                prompt, output_tokens = _parse(line, f"{path}, line {number}")
-                prompts.append(prompt)
-                outputs.append(output_tokens)
-    if not prompts:
-        raise InputError(f"{path} holds no prompt.")
-    inputs = [estimated_tokens(plain_text(prompt)) for prompt in prompts]
-    return Texts(prompts, np.array(inputs), np.array(outputs), *find_sharing(prompts))
+def digest_of(requests: Sequence[OwnRequest]) -> str:
+    digest = hashlib.sha256()
+    for request in requests:
+        digest.update(request.prompt + request.frame)
+    return digest.hexdigest()
 
 
-def _parse(line: str, place: str) -> tuple[Prompt, int]:
-    try:
-        record = json.loads(line)
-        json.dumps(record, ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place}: not valid JSON ({error}). Write one JSON object on each line.") from None
-    record = record if isinstance(record, dict) else {"text": record}
-    prompt = record.get("messages") or record.get("text") or record.get("prompt")
-    is_chat = isinstance(prompt, list) and all(isinstance(each, dict) and "role" in each for each in prompt)
-    if not prompt or not (isinstance(prompt, str) or is_chat):
-        raise InputError(f"{place}: it needs 'text', or 'messages' that each have a role.")
-    output_tokens = record.get("max_tokens") or record.get("output_tokens") or 0
-    if type(output_tokens) is not int or not 0 <= output_tokens <= MAX_TOKENS:
-        raise InputError(f"{place}: max_tokens must be a whole number from 1 to {MAX_TOKENS:,}.")
-    return prompt, output_tokens
+def at_logged_times(texts: Texts, log: Trace) -> Texts:
+    """`log` has a row for each conversation, with its number in `text`, and one with -1 for each call with no body."""
+    talks, bodiless = log.rows[log.rows["text"] >= 0], log.rows[log.rows["text"] < 0]
+    rows, owners = texts.turns(talks["text"].to_numpy())
+    (outputs, natural), (think_s, waited_s) = texts.outputs(rows), texts.waited_s(rows, owners)
+    table = talks.iloc[owners].reset_index(drop=True)
+    table = table.assign(
+        text=rows,
+        arrival_s=table["arrival_s"] + waited_s,
+        input_tokens=texts.inputs(rows, outputs),
+        output_tokens=outputs,
+        natural_end=natural,
+        stream=np.where(texts.stream[rows] < 0, table.get("stream", True), texts.stream[rows] > 0),
+    )
+    if len(bodiless):
+        table = pd.concat([table, bodiless.assign(natural_end=False, stream=bodiless.get("stream", True))])
+    padding = 0, len(bodiless)
+    if "model" not in table and "model" in texts.labels:
+        table["model"] = texts.labels["model"].array.take(table["text"].to_numpy(), allow_fill=True)
+    if len(rows) > len(talks):
+        codes = table["session"].cat.codes.to_numpy(np.int64) if "session" in table else np.full(len(table), -1)
+        several = np.pad(np.bincount(owners)[owners] > 1, padding)
+        codes = np.where(several, codes.max() + 1 + np.pad(owners, padding), codes)
+        table["session"] = pd.Categorical.from_codes(codes, pd.RangeIndex(codes.max() + 1))
+        table["think_s"] = np.pad(think_s, padding, constant_values=np.nan)
+        table["waits_for_answer"] = table["think_s"].notna()
+        table["carries_history"] = np.pad(texts.carries[rows], padding)
+    elif "session" in table:
+        table["carries_history"] = False
+    return replace(texts, trace=replace(log, rows=table.sort_values("arrival_s", kind="stable", ignore_index=True)))
+
+
+def matched(texts: Texts, trace: Trace) -> Texts:
+    """Each of the trace's requests gets a prompt of about its length, and keeps its time and its answer's length."""
+    alone = np.flatnonzero(~texts.carries)
+    alone = alone[np.argsort(texts.input_tokens[alone], kind="stable")]
+    sizes, wanted = texts.input_tokens[alone], trace.rows["input_tokens"].to_numpy(np.int64)
+    above = np.searchsorted(sizes, wanted)
+    longer, shorter = sizes[above.clip(max=len(sizes) - 1)], sizes[(above - 1).clip(min=0)]
+    nearest = np.where(longer - wanted < wanted - shorter, longer, shorter)
+    low = np.searchsorted(sizes, np.minimum(nearest, wanted * (1 - _NEAR)))
+    high = np.searchsorted(sizes, np.maximum(nearest, wanted * (1 + _NEAR)), "right")
+    turn = pd.Series(low).groupby(low).cumcount().to_numpy()
+    rows = alone[low + (low * 7919 + turn) % (high - low)]
+    copies, inputs = pd.Series(rows).groupby(rows).cumcount().to_numpy(), texts.input_tokens[rows]
+    table = trace.rows.drop(columns=["prefix", "prefix_tokens"], errors="ignore").assign(
+        text=rows, copy=copies, input_tokens=inputs, natural_end=texts.has_grammar[rows], carries_history=False
+    )
+    share, ratio = np.mean(np.abs(inputs - wanted) <= np.maximum(wanted / 10, 4)), inputs.sum() / max(wanted.sum(), 1)
+    note = (
+        f"Each request of {trace.source} gets one of your prompts: {share:.0%} are within a tenth of its length, and "
+        f"in all they have {ratio:.0%} of its input tokens."
+    )
+    if abs(ratio - 1) > 0.1:
+        note += " So this is not the trace's load. Use prompts whose lengths are more like its own."
+    return replace(texts, trace=replace(trace, rows=table, prefixes=None), notes=(*texts.notes, note))

@@ -13,7 +13,7 @@ from replayer.core.errors import InputError
 from replayer.traces.peers import read_benchmark
 from replayer.traffic.inputs import load_trace
 from replayer.traffic.profile.inputs import read_events
-from replayer.workload.texts import read_texts
+from replayer.workload.request_files import read_texts
 from tests.helpers import command
 from tests.inputs import load_series
 

@@ -6,7 +6,8 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from replayer.workload.messages import estimated_tokens, plain_text, shortened, with_words
+from replayer.workload.messages import estimated_tokens, packed, shorten, unpacked
+from replayer.workload.request_files import read_texts
 from replayer.workload.shared_prefixes import find_sharing
 from tests.helpers import command, common_start
 from tests.scripted import answer
@@ -33,6 +34,11 @@ def scenario(folder, prompts, more=""):
     return folder / "s.yaml"
 
 
+def plain_text(body):
+    contents = [message["content"] for message in body.get("messages", [{"content": body.get("prompt")}])]
+    return "\n".join(each if isinstance(each, str) else "\n".join(p["text"] for p in each) for each in contents)
+
+
 def shared(one, other):
     return plain_text(one)[: common_start(plain_text(one), plain_text(other))]
 
@@ -48,10 +54,13 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_a_copy_shares_as_the_file_does_and_with_others_only_the_common_opening(form):
-    prompts = [form(i) for i in range(12)]
-    openings = find_sharing(prompts)[0]
-    first, second = ([with_words(p, word, at) for p, at in zip(prompts, openings, strict=True)] for word in "XY")
+def test_a_copy_shares_as_the_file_does_and_with_others_only_the_common_opening(tmp_path, form):
+    scenario(tmp_path, map(form, range(12)))
+    texts = read_texts(tmp_path / "p.jsonl")
+    prompts, first, second = (
+        [unpacked(each, word, at) for each, at in zip(texts.requests, texts.opening_bytes, strict=True)]
+        for word in ("", "X", "Y")
+    )
     assert {shared(one, other).strip() for one in first for other in second} == {RULES}
     for a, b in combinations(range(12), 2):
         assert shared(first[a], first[b]).replace("X\n", "") == shared(prompts[a], prompts[b])
@@ -61,9 +70,9 @@ def test_a_copy_shares_as_the_file_does_and_with_others_only_the_common_opening(
 def test_the_tree_has_the_hits_of_comparing_every_pair(seed):
     random = np.random.default_rng(seed)
     texts = ["".join(letter * 80 for letter in random.choice([*"abc"], random.integers(1, 6))) for _ in range(70)]
-    _, tree, nodes = find_sharing(texts)
+    _, tree, nodes = find_sharing([packed({"prompt": text})[0] for text in texts])
     hits = tree.hits(nodes, np.append(tree.end, 0)[nodes], np.zeros(len(texts), int))
-    assert hits.tolist() == [max([0, *(len(shared(t, o)) for o in texts[:i])]) // 4 for i, t in enumerate(texts)]
+    assert hits.tolist() == [max([0, *(common_start(t, o) for o in texts[:i])]) // 4 for i, t in enumerate(texts)]
 
 
 @pytest.mark.parametrize(
@@ -108,10 +117,11 @@ def test_clip_shortens_what_is_sent(tmp_path, serve):
 
 
 def test_clipped_turns_still_alternate_and_end_with_the_question():
-    kept = shortened(LONG["many turns"], 500)
+    shorten(body := {"messages": [dict(each) for each in LONG["many turns"]]}, 500)
+    kept = body["messages"]
     assert [each["role"] for each in kept] == [("user", "assistant")[i % 2] for i in range(len(kept))]
     assert kept[-1]["content"].startswith("q200w0")
-    assert estimated_tokens(plain_text(kept)) <= 500
+    assert estimated_tokens(plain_text(body)) <= 500
 
 
 @pytest.mark.parametrize("flags", [["--scale-by", "input"], ["--input-scale", 2]])

@@ -1,0 +1,224 @@
+"""From files of requests to Texts, and whether some files are such."""
+
+import re
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from replayer.core.errors import InputError
+from replayer.traces.cells import Skipped
+from replayer.traces.langfuse import split_export
+from replayer.traces.logged import LogColumns
+from replayer.traces.parts import TraceFile
+from replayer.traces.read import joined_parts
+from replayer.traces.reading import Reading
+from replayer.traces.records import Records, open_records
+from replayer.traces.roles import TraceColumns, listing
+from replayer.traces.sources import Source, Sources, find_sources, in_memory, listed, one_download, public_name
+from replayer.traces.tokens import load_tokenizer, prompt_tokens
+from replayer.workload.messages import OwnRequest, estimated_tokens, has_media, packed, plain_text, unpacked
+from replayer.workload.request_rows import BadRowError, NoRequestError, RowReader, Turn, flat, measuring
+from replayer.workload.shared_prefixes import find_sharing
+from replayer.workload.texts import UNKNOWN_OUTPUT_TOKENS, Texts, at_logged_times
+
+_SAMPLE_ROWS = 200
+_TEMPLATE_TOKENS = 50
+_NUMBER = re.compile(r"[\s\d.,'+eE-]*")
+_WITHHELD = re.compile(r"redacted-by-litellm|litellm_truncated")
+# What a row of some unforeseen shape raises.
+_MISSHAPEN = (AttributeError, LookupError, TypeError, RecursionError, OverflowError)
+_NUMBERS = ("conversation", "recorded", "limit", "grammar", "carries", "think_us", "stream", "model", "system", "tools")
+
+
+class _File(NamedTuple):
+    records: Records
+    names: list[str]  # of its first rows
+    reader: RowReader
+    log: LogColumns | None  # if its times count
+
+
+@contextmanager
+def _opened(source: Source, reading: Reading, skipped: Skipped, *, timed: bool, sample: bool) -> Iterator[_File]:
+    stated, folder = TraceColumns.of(reading).stated, source.path.parent
+    with open_records(source, RowReader(stated, folder).fits, skipped, sample=sample) as records:
+        head = list[tuple[int, Any]]()
+        with suppress(*[InputError] if sample else []):  # a sample may end in the middle of a row
+            head.extend(islice(records.rows, _SAMPLE_ROWS))
+        names = list(dict.fromkeys(name for _, row in head if type(row) is dict for name in flat(row)))
+        log = LogColumns(source, names, reading)
+        timed = timed and log.has_time
+        reader = RowReader(stated, folder, is_table=records.is_table or timed)
+        rows = chain(head, () if sample else records.rows)
+        yield _File(records._replace(rows=rows), names, reader, log if timed else None)
+
+
+def _turns(row: Any, reader: RowReader, log: LogColumns | None) -> list[Turn]:
+    """No turn for a log's call that has counts, and no prompt or only the start of one."""
+    try:
+        turns = reader.turns(row)
+    except (BadRowError, *_MISSHAPEN) as error:
+        if log and type(row) is dict and (log.layout.gateway or log.input_tokens(row) is not None):
+            return []
+        if isinstance(error, BadRowError):
+            raise
+        raise BadRowError("it is not a request in any known layout") from None
+    if log and (counted := log.input_tokens(row)) is not None:
+        body = turns[0].body
+        if type(text := body.get("prompt")) is str:
+            return [] if _NUMBER.fullmatch(text) or counted > 2 * estimated_tokens(text) + _TEMPLATE_TOKENS else turns
+        return [] if _WITHHELD.search(str(body.get("messages"))) else turns
+    return turns
+
+
+@one_download(ahead=True)
+def kind_of(sources: Sources, reading: Reading) -> Literal["trace", "requests", "log"]:
+    """By the first rows: counts without prompts, requests without times, or requests with times."""
+    stated = TraceColumns.of(reading).stated.get("input_text")
+    if stated == "-" or any(in_memory(name) is not None for name in listed(sources)):
+        return "trace"
+    source = split_export(find_sources(sources)[0])[0][0]
+    # A fault is for the reader to report.
+    with suppress(InputError), _opened(source, reading, Skipped(allowed=True), timed=True, sample=True) as file:
+        for _, row in file.records.rows:
+            with suppress(BadRowError):
+                if not all(_NUMBER.fullmatch(str(t.body.get("prompt"))) for t in _turns(row, file.reader, file.log)):
+                    return "log" if file.log else "requests"
+        if not file.log and (stated or {"messages", "conversations", "body"}.intersection(file.names)):
+            return "requests"
+    return "trace"
+
+
+@one_download()
+def read_texts(sources: Sources, reading: Reading | None = None, *, timed: bool = False) -> Texts:
+    """If `timed`, the requests are sent when the files say."""
+    reading = reading or Reading()
+    found, notes = find_sources(sources)
+    files, identities = split_export(found)
+    table, name = _Table(reading), ", ".join(map(public_name, listed(sources)))
+    parts = [part for source in files if (part := table.read(source, timed=timed))]
+    if not table.requests:
+        raise InputError(" ".join([f"{name} holds no request.", *table.notes]))
+    texts = table.texts(notes)
+    return at_logged_times(texts, joined_parts(parts, identities, [], sources, reading)) if timed else texts
+
+
+class _Table:
+    """Grows by a row for each turn."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.requests, self.notes = list[OwnRequest](), list[str]()
+        self._reading, self._tokenizer = reading, reading.tokenizer and load_tokenizer(reading.tokenizer)
+        self._numbers, self._conversations = array("q"), 0
+        self._frames: dict[bytes, bytes] = {}  # most are alike, and are held once
+        self._models: dict[str, int] = {}
+        self._unsent: dict[str, None] = {}
+
+    def read(self, source: Source, *, timed: bool) -> TraceFile | None:
+        skipped, left_out, good = Skipped(self._reading.skip_bad_rows), Counter[str](), 0
+        with _opened(source, self._reading, skipped, timed=timed, sample=False) as file:
+            records, where, sessions = file.records, f"{source}, {file.records.counted_in}", dict[str, int]()
+            if timed and file.names and not file.log:
+                raise InputError(f"{source} has no times. Give its client a rate, or add --column time=NAME.")
+            for number, row in records.rows:
+                try:
+                    self._add(row, file, sessions, (where, number))
+                    good += 1
+                except NoRequestError as error:
+                    left_out[str(error)] += 1
+                except BadRowError as error:
+                    skipped.add(source, f"{records.counted_in} {number}", f": {error}.")
+        skipped.require_few(good)
+        self._unsent |= {name: None for name in file.reader.unsent if not (file.log and file.log.uses(name))}
+        self.notes += [f"Left out {count:,} rows of {source}, in which {why}." for why, count in left_out.items()]
+        if file.log and good:
+            if file.log.bodiless:
+                self.notes.append(
+                    f"{file.log.bodiless:,} rows of {source} have no whole prompt, and get generated text."
+                )
+            return file.log.part(records.counted_in, skipped)
+        self.notes += skipped.notes(source)
+        return None
+
+    def _add(self, row: Any, file: _File, sessions: dict[str, int], place: tuple[str, int]) -> None:
+        log, turns, conversation = file.log, _turns(row, file.reader, file.log), self._conversations
+        cells = log.cells(flat(row)) if log and type(row) is dict else [None]
+        session = file.reader.session(row) if turns else None
+        if follows := session in sessions and cells[0] in (None, ""):
+            conversation = sessions[str(session)]
+            turns[0].carries = turns[0].is_text  # which is only the next thing said, where a body has its history
+        elif log and cells[0] in (None, "") and not log.layout.gateway:
+            raise BadRowError("it has no time, and follows no earlier turn of a session")
+        try:
+            made = [self._turn(turn, conversation, place) for turn in turns]
+        except UnicodeEncodeError:
+            raise BadRowError("its text has half of a surrogate pair, which is no character") from None
+        except _MISSHAPEN:
+            raise BadRowError("its messages or tools are not in the form that an API takes") from None
+        if session is not None:
+            sessions[session] = conversation
+        for request, numbers in made:
+            self.requests.append(request)
+            self._numbers.extend(numbers)
+        if not follows:
+            self._conversations += bool(turns)
+            if log:
+                log.add(place[1], cells, conversation if turns else -1)
+
+    def _turn(self, turn: Turn, conversation: int, place: tuple[str, int]) -> tuple[OwnRequest, tuple[int, ...]]:
+        body, tokenizer = turn.body, self._tokenizer
+        limit, grammar, stream = measuring(body, self._unsent)
+        model = self._models.setdefault(name, len(self._models)) if type(name := body.get("model")) is str else -1
+        if not (recorded := turn.output_tokens) and (reply := turn.reply):
+            recorded = prompt_tokens(tokenizer, reply) if tokenizer else estimated_tokens(reply)
+        recorded = min(recorded, limit or recorded)
+        prompt, frame, system_end, tools_end = packed(body)
+        frame, outputs = self._frames.setdefault(frame, frame), recorded or limit or UNKNOWN_OUTPUT_TOKENS
+        text = plain_text(prompt[tools_end:] if turn.carries else prompt)
+        request = OwnRequest(prompt, frame, 0 if tokenizer else estimated_tokens(text), outputs, place)
+        if tokenizer:
+            tokens = prompt_tokens(tokenizer, text, None if turn.carries else unpacked(request))
+            request = msgspec.structs.replace(request, input_tokens=tokens)
+        think_us = int(turn.think_s * 1e6)
+        numbers = conversation, recorded, limit, grammar, turn.carries, think_us, stream, model, system_end, tools_end
+        return request, numbers
+
+    def texts(self, notes: list[str]) -> Texts:
+        requests, numbers = self.requests, np.frombuffer(self._numbers, np.int64).reshape(-1, len(_NUMBERS))
+        if (np.diff(numbers[:, 0]) < 0).any():
+            order = np.argsort(numbers[:, 0], kind="stable")
+            requests, numbers = [requests[i] for i in order.data], numbers[order]
+        column = dict(zip(_NUMBERS, numbers.T, strict=True))
+        carries = column["carries"] > 0
+        alone, owner = np.flatnonzero(~carries), np.cumsum(~carries) - 1
+        prompts = [requests[i].prompt for i in alone.data]
+        openings, prefixes, nodes = find_sharing(prompts, column["system"][alone], column["tools"][alone])
+        texts = Texts(
+            requests=requests,
+            firsts=np.searchsorted(column["conversation"], np.arange(self._conversations + 1)),
+            input_tokens=np.fromiter((each.input_tokens for each in requests), np.int64),
+            recorded_tokens=column["recorded"],
+            limit_tokens=column["limit"],
+            has_grammar=column["grammar"] > 0,
+            carries=carries,
+            think_s=column["think_us"] / 1e6,
+            stream=column["stream"],
+            labels=pd.DataFrame({"model": pd.Categorical.from_codes(column["model"], pd.Index(list(self._models)))}),
+            opening_bytes=openings[owner],
+            prefixes=prefixes,
+            nodes=nodes[owner],
+        )
+        notes = [*notes, *self.notes]
+        if self._unsent:
+            notes.append(f"These fields are not sent: {listing(list(self._unsent))}.")
+        how = f"counted with {self._reading.tokenizer}" if self._tokenizer else "estimated from their text"
+        media = ", without images, sound or video" if any(has_media(each.prompt) for each in requests) else ""
+        notes.append(f"The plan's lengths of your own prompts are {how}{media}. Results give the server's counts.")
+        return replace(texts, labels=texts.labels if self._models else pd.DataFrame(), notes=tuple(notes))
