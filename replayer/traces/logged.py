@@ -30,7 +30,8 @@ class LogColumns:
         self.layout = picker.layout(names)
         self._slots = picker.places(names, (*_ROLES, *_OF_GATEWAYS, *COUNTS))
         self.has_time, self.bodiless = Slot("time") in self._slots, 0
-        self._inputs = {slot: name for slot, name in self._slots.items() if slot.role == "input_tokens"}
+        self._paths = [(name, slot.inside) for slot, name in self._slots.items()]
+        self._inputs = [(name, slot.inside) for slot, name in self._slots.items() if slot.role == "input_tokens"]
         self._counts = sum(slot.role in COUNTS for slot in self._slots)
         self._rows: list[list[Any]] = []
         self._chunks: list[list[pa.Array]] = []
@@ -41,12 +42,13 @@ class LogColumns:
 
     def cells(self, row: Mapping[str, Any]) -> list[Any]:
         """The time comes first."""
-        return _cells(row, self._slots)
+        return _cells(row, self._paths)
 
     def input_tokens(self, row: Mapping[str, Any]) -> float | None:
         for cell in _cells(row, self._inputs):
-            with suppress(TypeError, ValueError, OverflowError):
-                return float(cell)
+            if cell is not None:
+                with suppress(TypeError, ValueError, OverflowError):
+                    return float(cell)
         return None
 
     def add(self, position: int, cells: list[Any], number: int) -> None:
@@ -81,5 +83,5 @@ class LogColumns:
         return converted_part(RawTable(self._names, columns), self._source, self._reading, skipped)
 
 
-def _cells(row: Mapping[str, Any], slots: Mapping[Slot, str]) -> list[Any]:
-    return [dig(parsed(row.get(name)), slot.inside) if slot.inside else row.get(name) for slot, name in slots.items()]
+def _cells(row: Mapping[str, Any], paths: Sequence[tuple[str, str]]) -> list[Any]:
+    return [dig(parsed(row.get(name)), inside) if inside else row.get(name) for name, inside in paths]

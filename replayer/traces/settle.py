@@ -104,7 +104,7 @@ def with_date(time: Column, date: Column) -> Column:
 def parsed(text: Any) -> Any:
     """The object or list in a cell, or else its text. Exports may encode it twice."""
     value: Any = text
-    for _ in range(2):
+    for _ in range(2) if isinstance(text, str) else ():
         if isinstance(value, str) and value.lstrip().startswith(("{", "[", '"{', '"[')):
             with suppress(ValueError, RecursionError):
                 value = json.loads(value)
@@ -117,8 +117,7 @@ def dig(value: Any, path: str) -> Any:
     if path in value:
         return value[path]
     head, _, rest = path.partition(".")
-    inner = value.get(head)
-    return dig(parsed(inner) if isinstance(inner, str) else inner, rest)
+    return dig(parsed(value.get(head)), rest) if rest else None
 
 
 def _all_kinds(usage: Any, side: str) -> Any:

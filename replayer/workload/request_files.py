@@ -1,7 +1,7 @@
 """From files of requests to Texts, and whether some files are such."""
 
 import re
-from array import array
+import struct
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,7 +22,16 @@ from replayer.traces.read import joined_parts
 from replayer.traces.reading import Reading
 from replayer.traces.records import Records, open_records
 from replayer.traces.roles import TraceColumns, listing
-from replayer.traces.sources import Source, Sources, find_sources, in_memory, listed, one_download, public_name
+from replayer.traces.sources import (
+    Source,
+    Sources,
+    find_sources,
+    in_memory,
+    is_stream,
+    listed,
+    one_download,
+    public_name,
+)
 from replayer.traces.tokens import load_tokenizer, prompt_tokens
 from replayer.workload.messages import OwnRequest, estimated_tokens, has_media, packed, plain_text, unpacked
 from replayer.workload.request_rows import BadRowError, NoRequestError, RowReader, Turn, flat, measuring
@@ -32,10 +41,11 @@ from replayer.workload.texts import UNKNOWN_OUTPUT_TOKENS, Texts, at_logged_time
 _SAMPLE_ROWS = 200
 _TEMPLATE_TOKENS = 50
 _NUMBER = re.compile(r"[\s\d.,'+eE-]*")
-_WITHHELD = re.compile(r"redacted-by-litellm|litellm_truncated")
+_WITHHELD = re.compile(rb"redacted-by-litellm|litellm_truncated")
 # What a row of some unforeseen shape raises.
 _MISSHAPEN = (AttributeError, LookupError, TypeError, RecursionError, OverflowError)
 _NUMBERS = ("conversation", "recorded", "limit", "grammar", "carries", "think_us", "stream", "model", "system", "tools")
+_pack = struct.Struct(f"{len(_NUMBERS)}q").pack
 
 
 class _File(NamedTuple):
@@ -47,8 +57,14 @@ class _File(NamedTuple):
 
 @contextmanager
 def _opened(source: Source, reading: Reading, skipped: Skipped, *, timed: bool, sample: bool) -> Iterator[_File]:
-    stated, folder = TraceColumns.of(reading).stated, source.path.parent
-    with open_records(source, RowReader(stated, folder).fits, skipped, sample=sample) as records:
+    columns, folder = TraceColumns.of(reading), source.path.parent
+    stated, of_requests = columns.stated, RowReader(columns.stated, folder).fits
+
+    def fits(names: list[str]) -> bool:
+        """A row of a trace is no header, even if its tenant is called `chat`."""
+        return columns.fits(names) or (of_requests(names) and not any(n and _NUMBER.fullmatch(n) for n in names))
+
+    with open_records(source, fits, skipped, sample=sample) as records:
         head = list[tuple[int, Any]]()
         with suppress(*[InputError] if sample else []):  # a sample may end in the middle of a row
             head.extend(islice(records.rows, _SAMPLE_ROWS))
@@ -70,11 +86,10 @@ def _turns(row: Any, reader: RowReader, log: LogColumns | None) -> list[Turn]:
         if isinstance(error, BadRowError):
             raise
         raise BadRowError("it is not a request in any known layout") from None
-    if log and (counted := log.input_tokens(row)) is not None:
-        body = turns[0].body
-        if type(text := body.get("prompt")) is str:
-            return [] if _NUMBER.fullmatch(text) or counted > 2 * estimated_tokens(text) + _TEMPLATE_TOKENS else turns
-        return [] if _WITHHELD.search(str(body.get("messages"))) else turns
+    if log and type(text := turns[0].body.get("prompt")) is str and (counted := log.input_tokens(row)) is not None:
+        return [] if _NUMBER.fullmatch(text) or counted > 2 * estimated_tokens(text) + _TEMPLATE_TOKENS else turns
+    if log and log.layout.name == "litellm" and _WITHHELD.search(msgspec.json.encode(turns[0].body)):
+        return []
     return turns
 
 
@@ -84,7 +99,12 @@ def kind_of(sources: Sources, reading: Reading) -> Literal["trace", "requests", 
     stated = TraceColumns.of(reading).stated.get("input_text")
     if stated == "-" or any(in_memory(name) is not None for name in listed(sources)):
         return "trace"
-    source = split_export(find_sources(sources)[0])[0][0]
+    try:
+        source = split_export(find_sources(sources)[0])[0][0]
+    except InputError:
+        if any(map(is_stream, listed(sources))):  # a download that failed is not tried again
+            raise
+        return "trace"
     # A fault is for the reader to report.
     with suppress(InputError), _opened(source, reading, Skipped(allowed=True), timed=True, sample=True) as file:
         for _, row in file.records.rows:
@@ -116,7 +136,7 @@ class _Table:
     def __init__(self, reading: Reading) -> None:
         self.requests, self.notes = list[OwnRequest](), list[str]()
         self._reading, self._tokenizer = reading, reading.tokenizer and load_tokenizer(reading.tokenizer)
-        self._numbers, self._conversations = array("q"), 0
+        self._numbers, self._conversations = bytearray(), 0
         self._frames: dict[bytes, bytes] = {}  # most are alike, and are held once
         self._models: dict[str, int] = {}
         self._unsent: dict[str, None] = {}
@@ -150,11 +170,11 @@ class _Table:
     def _add(self, row: Any, file: _File, sessions: dict[str, int], place: tuple[str, int]) -> None:
         log, turns, conversation = file.log, _turns(row, file.reader, file.log), self._conversations
         cells = log.cells(flat(row)) if log and type(row) is dict else [None]
-        session = file.reader.session(row) if turns else None
-        if follows := session in sessions and cells[0] in (None, ""):
+        session = turns[0].session if turns else None
+        if follows := session is not None and session in sessions and cells[0] in (None, ""):
             conversation = sessions[str(session)]
             turns[0].carries = turns[0].is_text  # which is only the next thing said, where a body has its history
-        elif log and cells[0] in (None, "") and not log.layout.gateway:
+        elif log and cells[0] in (None, ""):
             raise BadRowError("it has no time, and follows no earlier turn of a session")
         try:
             made = [self._turn(turn, conversation, place) for turn in turns]
@@ -166,13 +186,13 @@ class _Table:
             sessions[session] = conversation
         for request, numbers in made:
             self.requests.append(request)
-            self._numbers.extend(numbers)
+            self._numbers += numbers
         if not follows:
             self._conversations += bool(turns)
             if log:
                 log.add(place[1], cells, conversation if turns else -1)
 
-    def _turn(self, turn: Turn, conversation: int, place: tuple[str, int]) -> tuple[OwnRequest, tuple[int, ...]]:
+    def _turn(self, turn: Turn, conversation: int, place: tuple[str, int]) -> tuple[OwnRequest, bytes]:
         body, tokenizer = turn.body, self._tokenizer
         limit, grammar, stream = measuring(body, self._unsent)
         model = self._models.setdefault(name, len(self._models)) if type(name := body.get("model")) is str else -1
@@ -188,7 +208,7 @@ class _Table:
             request = msgspec.structs.replace(request, input_tokens=tokens)
         think_us = int(turn.think_s * 1e6)
         numbers = conversation, recorded, limit, grammar, turn.carries, think_us, stream, model, system_end, tools_end
-        return request, numbers
+        return request, _pack(*numbers)
 
     def texts(self, notes: list[str]) -> Texts:
         requests, numbers = self.requests, np.frombuffer(self._numbers, np.int64).reshape(-1, len(_NUMBERS))

@@ -23,6 +23,7 @@ Row = dict[str, Any]
 # The columns for each role, the best first.
 _WHOLE = "body payload request_body request proxy_server_request raw_request"
 _CHATS = "messages conversations conversation turns payloads chat dialog dialogue"
+_LISTS = frozenset((*_CHATS.split(), "input"))
 _TEXTS = "text prompt text_input texts instruction question input query problem prompt_text input_text inputs"
 _REPLIES = f"{USUAL['output_text']} response_body solution"
 _STATED = "output_tokens output_length output_len"  # as benchmarks' files ask for a length
@@ -40,6 +41,7 @@ top_logprobs reasoning_effort chat_template_kwargs continue_final_message add_ge
 guided_choice guided_grammar structured_outputs ignore_eos min_tokens stream stream_options instructions
 """
 _SENT = frozenset(_API_FIELDS.split())
+_SPELT = _SENT | {"model", "messages", "prompt"}
 _LEAVES_OPEN = frozenset((*LIMITS, "continue_final_message", "stream"))  # a last assistant message is no reply
 # These say something about a row, and are no part of its request.
 _ABOUT = """
@@ -79,6 +81,7 @@ class Turn:
     reply: str = ""  # as recorded
     think_s: float = 0.0
     carries: bool = False  # the turns before it, with the server's answers
+    session: str | None = None  # rows that have the same one follow one another
     is_text: bool = False  # it is made from a user's words, and was not written as a request
 
 
@@ -92,7 +95,7 @@ class RowLayout(NamedTuple):
     counts: tuple[tuple[str, str], ...]  # each a column and a path within it
     replies: tuple[str, ...]
     media: tuple[tuple[str, str], ...]
-    fields: tuple[str, ...]  # that are sent
+    fields: tuple[tuple[str, str], ...]  # that are sent, each with its column
     more: tuple[str, ...]  # objects of further fields
     is_body: bool
     unsent: tuple[str, ...]
@@ -151,19 +154,19 @@ class RowReader:
         fields = [name for name in rest if _field(name) in _SENT or (is_body and name in others)]
         session = next(iter(among("session_id", "session")), None)
         unsent = tuple(name for name in rest if name not in (*fields, *whole, session, "delay", "think_s"))
-        return RowLayout(
-            whole, prompts, context, system, found, replies, media, tuple(fields), more, is_body, unsent, session
-        )
-
-    def session(self, row: Any) -> str | None:
-        name = self.layout(tuple(row)).session if type(row) is dict else None
-        return None if name is None or row[name] in (None, "") else str(row[name])
+        sent = tuple((_field(name), name) for name in fields)
+        return RowLayout(whole, prompts, context, system, found, replies, media, sent, more, is_body, unsent, session)
 
     def turns(self, row: Any) -> list[Turn]:
         if type(row) is not dict:
             row = {"messages" if isinstance(row, list) else "text": row}
-        layout = self.layout(tuple(row))
-        if isinstance(url := row.get("url"), str) and layout.whole and not url.split("?")[0].endswith(_ROUTES):
+        layout = self._layouts.get(names := tuple(row)) or self.layout(names)
+        if (
+            layout.whole
+            and "body" in row
+            and type(url := row.get("url")) is str
+            and not url.split("?")[0].endswith(_ROUTES)
+        ):
             raise NoRequestError("the url is not one that generates text")
         for name in layout.whole:
             if body := _whole_body(row[name] if name in row else dig(row, name), any_object=name == "body"):
@@ -182,11 +185,15 @@ class RowReader:
             break
         if layout.replies and not last.output_tokens:
             last.reply = last.reply or _said(row[layout.replies[0]])
+        if layout.session and row[layout.session] not in (None, ""):
+            turns[0].session = str(row[layout.session])
         if "delay" in row or "think_s" in row:
             turns[0].think_s = _think_s(row)
         return turns
 
     def _as_sent(self, body: Body) -> Body:
+        if _SPELT.issuperset(body):
+            return body
         added = [name for name in body if _OF_GATEWAYS.fullmatch(name)]
         added += ["metadata"] if "user_api_key" in str(body.get("metadata")) else []
         self.unsent.update(dict.fromkeys(added))
@@ -204,7 +211,7 @@ class RowReader:
             name, prompt = "text", ""
         if layout.unsent:
             self.unsent.update(dict.fromkeys(layout.unsent))
-        fields = {_field(each): row[each] for each in layout.fields}
+        fields = {field: row[column] for field, column in layout.fields}
         for each in layout.more:
             if isinstance(more := parsed(row[each]), dict):
                 fields |= {k: v for k, v in more.items() if not each.startswith("model") or k in _SENT}
@@ -213,8 +220,13 @@ class RowReader:
         if not layout.is_body and "tools" in fields:  # data sets give them as text, and as bare functions
             tools = [each if "type" in each else _tool(each) for each in _decoded(fields.pop("tools")) or ()]
             fields |= {"tools": tools} if tools else {}
-        if type(prompt) is str and key(name) in ("messages", "conversations", "conversation", "turns", "input"):
+        if name == "messages" and _is_chat(prompt) and prompt[-1]["role"] != "assistant" and not layout.system:
+            fields["messages"] = prompt
+            return [Turn(fields)]
+        if type(prompt) is str and key(name) in _LISTS:
             prompt = each if isinstance(each := parsed(prompt), list) else prompt
+            if type(prompt) is str and key(name) not in ("messages", "input") and "input_text" not in self._stated:
+                raise BadRowError(f"{shown(name)} must be a list of messages")
         if name == "input" and layout.is_body:
             return [Turn(_checked(fields | {"input": prompt}))]
         if key(name) == "texts" and isinstance(prompt, list):
@@ -242,9 +254,11 @@ class RowReader:
         if isinstance(prompt[0], str):  # a user's questions, with no answers between
             asked = [messages[: len(messages) - len(prompt) + 1], *([each] for each in messages[-len(prompt) :][1:])]
             return [Turn(fields | {"messages": each}, carries=bool(i)) for i, each in enumerate(asked)]
-        if not layout.is_body:
-            messages = [{k: v for k, v in each.items() if k in _OF_MESSAGES} for each in messages]
-        return _exchanges(_checked({"messages": messages})["messages"], fields)
+        if any("role" in each for each in prompt):
+            _checked({"messages": messages})
+            if not layout.is_body:
+                messages = [{k: v for k, v in each.items() if k in _OF_MESSAGES} for each in messages]
+        return _exchanges(messages, fields)
 
     def _nested(self, rows: list[Any], fields: Row, *, carries: bool) -> list[Turn]:
         turns: list[Turn] = []
@@ -309,7 +323,7 @@ def measuring(body: Body, unsent: dict[str, None]) -> tuple[int, bool, int]:
     for name in LIMITS:
         if name in body and body[name] is not None:
             limit = body[name] = whole_number(body[name], name)
-            if not limit:
+            if not limit:  # as data sets write that there is none
                 del body[name]
     if body.get("n") not in (None, 1):
         raise BadRowError("'n' asks for several answers, whose tokens cannot be timed apart")
@@ -346,8 +360,8 @@ def _decoded(value: Any) -> Any:
 
 
 def _whole_body(value: Any, *, any_object: bool) -> Body | None:
-    if isinstance(value := parsed(value), dict):
-        if isinstance(value.get("body"), dict | str):
+    if type(value) is dict or type(value := parsed(value)) is dict:
+        if type(value.get("body")) in (dict, str):
             return _whole_body(value["body"], any_object=any_object)
         if value.get("messages") or value.get("prompt") or value.get("input"):
             return _checked(value)
@@ -356,15 +370,19 @@ def _whole_body(value: Any, *, any_object: bool) -> Body | None:
     return None
 
 
+def _is_chat(messages: Any) -> bool:
+    for message in messages if type(messages) is list else [None]:
+        if type(message) is not dict or type(role := message.get("role")) is not str:
+            return False
+        if type(message.get("content")) not in (str, list) and role != "assistant":
+            return False
+    return True
+
+
 def _checked(body: Body) -> Body:
     if messages := body.get("messages"):
-        if type(messages) is not list:
-            raise BadRowError("'messages' must be a list")
-        for message in messages:
-            if type(message) is not dict or type(message.get("role")) is not str:
-                raise BadRowError("each message needs a role")
-            if type(message.get("content")) not in (str, list) and message["role"] != "assistant":
-                raise BadRowError("each message needs content, as text or a list of parts")
+        if not _is_chat(messages):
+            raise BadRowError("each message needs content, as text or a list of parts, and a role")
     elif "prompt" in body:
         if isinstance(body["prompt"], list) and len(body["prompt"]) == 1:
             body["prompt"] = body["prompt"][0]
@@ -384,7 +402,7 @@ def _message(item: Any, column: str) -> Row:
     if isinstance(item, str) and item:
         return {"role": "user", "content": item}
     if isinstance(item, dict):
-        said = {key(name): value for name, value in item.items()}
+        said = item if "from" in item else {key(name): value for name, value in item.items()}
         speaker, text = said.get("from") or said.get("role"), said.get("value", said.get("content", said.get("text")))
         if isinstance(speaker, str) and isinstance(text, str):
             if speaker.lower() in _ROLES:
@@ -398,11 +416,9 @@ def _exchanges(messages: list[Row], fields: Row) -> list[Turn]:
     turns, asked = list[Turn](), list[Row]()
     for message in messages:
         if message["role"] != "assistant" or (message.get("tool_calls") and asked and message is not messages[-1]):
-            before = asked[-1] if asked else {}
-            texts = before.get("content"), message.get("content")
             # Many chat templates refuse roles that do not alternate.
-            if before.get("role") == message["role"] == "user" and all(type(text) is str for text in texts):
-                asked[-1] = before | {"content": "{}\n\n{}".format(*texts)}
+            if asked and all(m["role"] == "user" and type(m["content"]) is str for m in (asked[-1], message)):
+                asked[-1] = asked[-1] | {"content": f"{asked[-1]['content']}\n\n{message['content']}"}
             else:
                 asked.append(message)
         elif asked and asked[-1]["role"] not in ("system", "developer"):
@@ -424,6 +440,8 @@ def _said(reply: Any) -> str:
         return "".join(map(_said, reply))
     if not isinstance(reply, dict):
         return ""
+    if len(reply) == 2 and type(text := reply.get("content")) is str:
+        return text
     inner = ("body", "choices", "output", "message", "reasoning_content", "content", "text", "tool_calls", "function")
     return "".join(_said(reply.get(name)) for name in (*inner, "arguments"))
 

@@ -192,6 +192,14 @@ def test_a_trace_whose_prompt_is_no_prompt_stays_a_trace(tmp_path, prompt):
     assert not plan.texts and plan.column("input_tokens").tolist() == [900, 900]
 
 
+def test_a_tenant_called_chat_is_no_header(tmp_path):
+    (path := tmp_path / "t.csv").write_text("timestamp_ms,tenant,input_tokens,output_tokens\n0,chat,9,2\n5,text,9,2\n")
+    assert planned(path).rows["tenant"].tolist() == ["chat", "text"]
+    path.write_text(path.read_text().replace("timestamp_ms", "moment"))
+    with pytest.raises(InputError, match="no column time"):
+        planned(path)
+
+
 def test_the_rate_counts_requests_and_a_duration_reuses_the_file(tmp_path):
     path = lines(tmp_path / "a", *({"turns": [f"A{i}", "B"]} for i in range(10)))
     once, longer = planned(path, rate=4), planned(path, rate=4, duration="15s")
