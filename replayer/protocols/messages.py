@@ -79,7 +79,7 @@ def _read_blocks(reply: Reply, blocks: list[Body], at: float, index: object = No
         "".join(piece for block in blocks if isinstance(piece := block.get(key), str)) for key in ("text", "thinking")
     )
     if answer or reasoning or calls:
-        reply.token(at, answer or reasoning, answer=bool(answer))
+        reply.token(at, answer or reasoning or None, answer=bool(answer))
 
 
 def _read_usage(reply: Reply, usage: object) -> None:

@@ -112,7 +112,7 @@ def _read_whole(reply: Reply, output: list[Body], calls: list[Body], at: float) 
         _read_call(reply, call)
     answer, reasoning = text("message"), text("reasoning")
     if answer or reasoning or calls:
-        reply.token(at, answer or reasoning, answer=bool(answer))
+        reply.token(at, answer or reasoning or None, answer=bool(answer))
 
 
 def _items(message: Body) -> Iterator[Body]:
