@@ -36,15 +36,21 @@ def totals(url):
     return found
 
 
-def test_our_counts_and_latencies_are_vllms_own(url, tmp_path):
+def counted_run(workload, url, out, **options):
+    """Its result, its rows, and how far each of vLLM's counters rose."""
+
     class Counting(replayer.Listener):
         def note(self, text):  # the notes come after the trial requests, and before the load
             self.before = totals(url)
 
-    planned, listener = [(120 * i, 200 + 37 * i % 900, 20 + i % 30) for i in range(80)], Counting()
-    result = replayer.run(write_trace(tmp_path / "t.jsonl", planned), url=url, out=tmp_path / "out", listener=listener)
+    result = replayer.run(workload, url=url, out=out, listener=(listener := Counting()), **options)
     rise = {name: value - listener.before.get(name, 0) for name, value in totals(url).items()}
-    rows = pd.read_parquet(tmp_path / "out/requests.parquet")
+    return result, pd.read_parquet(out / "requests.parquet"), rise
+
+
+def test_our_counts_and_latencies_are_vllms_own(url, tmp_path):
+    planned = [(120 * i, 200 + 37 * i % 900, 20 + i % 30) for i in range(80)]
+    result, rows, rise = counted_run(write_trace(tmp_path / "t.jsonl", planned), url, tmp_path / "out")
 
     def mean_ms(name):
         return 1000 * rise[f"{name}_seconds_sum"] / rise[f"{name}_seconds_count"]
@@ -58,6 +64,32 @@ def test_our_counts_and_latencies_are_vllms_own(url, tmp_path):
     assert result.e2e_ms.mean == pytest.approx(mean_ms("e2e_request_latency"), rel=0.05)
     assert result.tpot_ms.mean == pytest.approx(mean_ms("request_time_per_output_token"), rel=0.05)
     assert result.server.prefill_mean_ms == pytest.approx(mean_ms("request_prefill_time"), rel=0.05)
+
+
+def test_responses_and_messages_measure_what_chat_does(url, tmp_path):
+    # Far enough apart that none waits for another, so each has the same TTFT in every API.
+    planned = [(400 * i, 600 + 53 * i, 8 + i % 5, {"stream": i % 8 > 0}) for i in range(16)]
+    trace, ttft_s = write_trace(tmp_path / "t.jsonl", planned), {}
+    for api in "chat", "responses", "messages":
+        result, rows, rise = counted_run(trace, url, tmp_path / api, api=api)
+        counts = rows[["prompt_tokens", "completion_tokens"]]
+        assert counts.to_numpy().tolist() == [list(row[1:3]) for row in planned], api
+        assert counts.sum().tolist() == [rise["prompt_tokens_total"], rise["generation_tokens_total"]], api
+        assert result.e2e_ms.mean == pytest.approx(1000 * rise["e2e_request_latency_seconds_sum"] / 16, rel=0.1), api
+        ttft_s[api] = rows["first_token_s"] - rows["sent_s"]
+    for api in "responses", "messages":
+        assert (ttft_s[api] / ttft_s["chat"]).median() == pytest.approx(1, abs=0.05), api
+
+
+@pytest.mark.parametrize("api", ["responses", "messages"])
+def test_a_sessions_cached_tokens_are_vllms_own(url, tmp_path, api):
+    client = {"name": "a", "rate": 0.5, "arrivals": "constant", "input_tokens": 400, "output_tokens": 4}
+    client["session"] = {"turns": 3, "think_time": "50ms"}
+    (tmp_path / "s.yaml").write_text(json.dumps({"duration": "2s", "clients": [client]}))
+    _, rows, rise = counted_run(tmp_path / "s.yaml", url, tmp_path / "out", api=api)
+    assert rows["prompt_tokens"].tolist() == pytest.approx(rows["input_tokens"].tolist(), abs=2)
+    assert rows["prompt_tokens"].sum() == rise["prompt_tokens_total"]
+    assert rows["cached_tokens"].sum() == rise["prefix_cache_hits_total"] > 800
 
 
 def test_a_short_search_finds_the_true_capacity(url, tmp_path):
