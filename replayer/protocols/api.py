@@ -11,7 +11,6 @@ from replayer.core.errors import InputError
 from replayer.protocols.answer_format import AnswerFormat, read_format
 from replayer.protocols.forms import Body
 from replayer.protocols.reply import Decoder
-from replayer.workload.messages import plain_text
 
 __all__ = ["AnswerFormat", "Api", "RequestTemplate"]
 
@@ -78,12 +77,6 @@ class Api(ABC):
             fields.pop("stream_options", None)
         return fields
 
-    def encode_own_prompt(self, prompt: str | list[dict[str, Any]]) -> bytes:
-        """A user's text or messages, as a whole JSON value."""
-        if not self.has_chat_template:
-            return msgspec.json.encode(plain_text(prompt))
-        return msgspec.json.encode([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-
     def encode_body(
         self,
         body: Mapping[str, Any],
@@ -121,17 +114,12 @@ class Api(ABC):
         asked = self.pin_field in self.optional or self.extra_body.get(self.pin_field) is True
         return asked and not self.answer_format({}).has_grammar
 
-    def template(
-        self, *, stream: bool, model: str | None = None, priority: int = 1, own_prompt: bool = False
-    ) -> RequestTemplate:
+    def template(self, *, stream: bool, model: str | None = None, priority: int = 1) -> RequestTemplate:
         body = self.native({"prompt": _PROMPT})
-        if own_prompt and self.has_chat_template:
-            body["input" if "input" in body else "messages"] = _PROMPT
         fields = self.fields(
             body, stream=stream, length=_LENGTH, pin=True, model=model or self.model, priority=priority
         )
-        placeholder = msgspec.json.encode(_PROMPT)
-        before, _, after = msgspec.json.encode(fields).partition(placeholder if own_prompt else placeholder[1:-1])
+        before, _, after = msgspec.json.encode(fields).partition(msgspec.json.encode(_PROMPT)[1:-1])
         route = self.stream_route if stream else self.route
         return RequestTemplate(route, before, after.split(msgspec.json.encode(_LENGTH)), self.least_tokens)
 

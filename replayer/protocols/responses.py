@@ -151,7 +151,7 @@ def _part(part: Body) -> Body:
 def _flat(value: Body) -> Body:
     """Chat nests the details of a tool, a choice or a format under the name of its type, and this API does not."""
     kind = value["type"]
-    return {name: each for name, each in value.items() if name != kind} | value.get(kind, {})
+    return {**{name: each for name, each in value.items() if name != kind}, **value.get(kind, {})}
 
 
 _FROM_CHAT: dict[str, Callable[[Any], Body]] = {
