@@ -13,7 +13,7 @@ from replayer.core.tables import Floats, Plan
 from replayer.core.units import format_duration, format_number, parse_duration
 from replayer.results.manifest import Axis
 from replayer.workload.clients import Files
-from replayer.workload.compose import compose, is_random
+from replayer.workload.compose import compose, is_random, long_enough
 from replayer.workload.heavier import grown
 from replayer.workload.scenario import Scenario
 from replayer.workload.stretch import joined_laps
@@ -54,7 +54,7 @@ class Loads:
     def __init__(
         self, scenario: Scenario, files: Files, context_tokens: int | None, max_input_tokens: int | None = None
     ) -> None:
-        search = scenario.search
+        scenario, search = long_enough(scenario, files), scenario.search
         name = "concurrency" if scenario.concurrency and search.scale_by == "time" else search.scale_by
         self._compose = partial(compose, files=files, context_tokens=context_tokens, max_input_tokens=max_input_tokens)
         self.workload = workload = self._compose(scenario)

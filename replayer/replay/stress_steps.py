@@ -9,7 +9,7 @@ from replayer.core.slo import Slo, covered
 from replayer.core.tables import Plan
 from replayer.core.units import parse_duration
 from replayer.workload.clients import Files
-from replayer.workload.compose import compose, is_random
+from replayer.workload.compose import compose, is_random, long_enough
 from replayer.workload.policy import TokenLimits
 from replayer.workload.scenario import Scenario
 from replayer.workload.stretch import Laps, stretch, typical_starts
@@ -24,7 +24,7 @@ class StressSteps:
     def __init__(
         self, scenario: Scenario, files: Files, limits: TokenLimits, slos: Sequence[Slo], *, virtual: bool
     ) -> None:
-        self._slos, search = slos, scenario.search
+        self._slos, search, scenario = slos, scenario.search, long_enough(scenario, files)
         lap = partial(compose, scenario, files, limits.context_tokens, max_input_tokens=limits.max_input_tokens)
         self.workload = lap()
         self._random, self._recorded = is_random(scenario), any(client.recorded for client in scenario.clients)

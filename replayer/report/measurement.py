@@ -151,6 +151,7 @@ def _facts(manifest: Manifest) -> dict[str, dict[str, str]]:
             "Text of generated prompts": client.text,
             "Prompts": client.prompt_method,
             "Output length": "pinned" if client.pins_output_length else "only capped",
+            "Added to your requests": ", ".join(client.added_fields),
             "Extra body": client.extra_body and json.dumps(client.extra_body, ensure_ascii=False),
         }
 

@@ -18,6 +18,7 @@ from replayer.runners.session import Session
 from replayer.workload.clients import Files
 from replayer.workload.fingerprint import file_traits, fingerprint
 from replayer.workload.scenario import Scenario
+from replayer.workload.texts import Texts
 
 DEFAULT_SLOS = ("ttft:p99=800ms", "e2e:p99=12s")
 
@@ -66,12 +67,16 @@ def make_manifest(
 
 def _outline(stated: dict[str, Any], files: Files) -> str:
     """Of the settings, times, lengths and prompts. It must not change, since older results are known by it alone."""
-    aside = ("name", "slo", "headers", "trace", "servegen", "lengths_from", "prompts")
+    aside = ("name", "slo", "headers", "trace", "servegen", "lengths_from", "prompts", "requests")
     clients = [{key: value for key, value in client.items() if key not in aside} for client in stated["clients"]]
     keys = {key: value for key, value in stated.items() if key not in NOT_TRAFFIC and value not in (None, {}, [])}
     digest = hashlib.sha256(msgspec.json.encode(keys | {"clients": clients}, order="sorted"))
-    for file in files.values():
-        if isinstance(file, Trace):
+    for client in stated["clients"]:
+        if (file := files.get(client["name"])) is None:
+            continue
+        if isinstance(file, Texts) and (file.trace or "requests" in client):
+            digest.update(file.digest.encode())
+        elif isinstance(file, Trace):
             for column in "arrival_s", "input_tokens", "output_tokens":
                 digest.update(np.rint(file.rows[column].to_numpy(float) * 1e6).astype("<f8").data)
         else:

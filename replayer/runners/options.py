@@ -7,7 +7,9 @@ from replayer.workload.scenario import Client, Scenario, Shaping
 
 _TRACE = "A trace: files, a folder, an https address, or - for standard input."
 TRACE = Argument("trace", _TRACE, several=True)
-WORKLOAD = Argument("workload", f"{_TRACE} Or a scenario file, or a built-in scenario's name.", several=True)
+WORKLOAD = Argument(
+    "workload", f"{_TRACE} Or a file of requests, a scenario file, or a built-in scenario.", several=True
+)
 RESULT = Argument("result", "A folder that run, capacity or stress wrote.")
 
 OUT = Option("DIR", "Where the result goes. Default: a new folder in results/.", "out")

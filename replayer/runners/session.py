@@ -16,6 +16,7 @@ from replayer.analysis.trial import Trial
 from replayer.client.answers import Answer
 from replayer.client.link import Link, make_link
 from replayer.client.live import LiveMetrics, serve_metrics
+from replayer.client.own_bodies import added_fields
 from replayer.client.scraper import Sample, scraping
 from replayer.client.server import Server, connect
 from replayer.client.tally import GiveUp, RunStats
@@ -26,6 +27,7 @@ from replayer.core.records import FORMAT
 from replayer.core.settings import Replica, Target
 from replayer.core.slo import Slo
 from replayer.core.tables import PLANNED_ENDINGS, Plan, Run
+from replayer.protocols import APIS
 from replayer.results.folder import StepFacts, begin_step, next_step_number
 from replayer.results.manifest import ClientFacts, ColdStart, ServerFacts
 from replayer.results.store import save_run, with_table
@@ -158,10 +160,12 @@ def open_sessions(
             if replica:
                 target = replace(target, urls=(stack.enter_context(embedded(replica)),))
             link = make_link(target, plan.headers, embedded=replica is not None)
+            api = APIS[link.addresses[0].api or "chat" if target.api == "chat" else target.api]
+            added_fields(plan, api("", {}, api.length_fields[0]))  # so that a bad row is named before any trial request
             server = connect(link, target, plan, trial_timeout_s, scenario.seed)
             scrape = stack.enter_context(scraping(server.link, target))
             pool.add_server(server)
-            sessions.append(_HttpSession(target, replica, folder, listener, server, pool, scrape, live))
+            sessions.append(_HttpSession(target, replica, folder, listener, server, plan, pool, scrape, live))
         del plan
         yield sessions
 
@@ -174,6 +178,7 @@ class _HttpSession(Session):
         folder: Path,
         listener: Listener,
         server: Server,
+        plan: Plan,
         pool: WorkerPool,
         scrape: Callable[[], list[Sample]],
         live: LiveMetrics,
@@ -196,7 +201,9 @@ class _HttpSession(Session):
             slots=identity.slots,
             cold_start=None if replica else _cold_start(server),
         )
-        self.client, self.simulated, self.notes = _client_facts(server, target), identity.simulated, server.notes
+        self.client, self.simulated, self.notes = _client_facts(server, target, plan), identity.simulated, server.notes
+        if added := self.client.added_fields:
+            self.notes += (f"Your requests are sent as they are, except for these fields: {', '.join(added)}.",)
         self.labels = (_preset_labels(replica) if replica else {}) | target.labels
 
     def drain(self, most_s: float) -> None:
@@ -276,7 +283,7 @@ def _cold_start(server: Server) -> ColdStart | None:
     )
 
 
-def _client_facts(server: Server, target: Target) -> ClientFacts:
+def _client_facts(server: Server, target: Target, plan: Plan) -> ClientFacts:
     return ClientFacts(
         api=server.api.name,
         transport=target.transport,
@@ -285,7 +292,8 @@ def _client_facts(server: Server, target: Target) -> ClientFacts:
         text=server.counting.text,
         prompt_method=server.counting.method,
         template_tokens=round(server.counting.template_tokens, 2),
-        pins_output_length=server.api.pins_length,
+        pins_output_length=server.api.pins_length and not plan.column("natural_end").any(),
+        added_fields=added_fields(plan, server.api),
         trial_requests=server.trials,
         header_names=sorted(server.link.headers),
         extra_body=_without_secrets(target.extra_body, server.link),

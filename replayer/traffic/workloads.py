@@ -85,8 +85,9 @@ def compose(workload: Sources, *, out: str | Path | None = None, **options: Any)
 
 def _left_out(scenario: Scenario) -> list[str]:
     """What a scenario says of its clients' behaviour has no place in a row."""
-    keys = [key for key in ("concurrency", "models", "priorities") if getattr(scenario, key)]
-    keys += [key for key in ("prompts", "retry", "headers") if any(getattr(client, key) for client in scenario.clients)]
+    keys = [key for key in ("concurrency", "models", "priorities", "prompts") if getattr(scenario, key)]
+    of_clients = "requests", "prompts", "retry", "headers"
+    keys += [key for key in of_clients if any(getattr(client, key) for client in scenario.clients)]
     return (
         [f"A trace cannot hold the scenario's {', '.join(keys)}. To keep them, run the scenario itself."]
         if keys
