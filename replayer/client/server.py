@@ -340,7 +340,7 @@ def _calibrated(
 ) -> TokenCounting:
     """Let the server's own count settle the template's cost: it may not be the template that the tokenizer ships."""
     most = max(2 * _TRIAL_WORDS, (context_tokens or 1 << 20) // 2)
-    words = tuple(random.sample(counting.words, min(most, len(counting.words))))
+    words = tuple(random.sample(counting.words[:most], min(most, len(counting.words))))
     short = usage(" ".join(words[:_TRIAL_WORDS]))
     if short is None:
         return counting

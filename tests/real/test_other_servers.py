@@ -45,15 +45,20 @@ def test_transformers_serve_is_served_without_the_field_that_it_rejects(tmp_path
     "name",
     ["google-t5/t5-small", "FacebookAI/xlm-roberta-base", "google-bert/bert-base-uncased", "openai-community/gpt2"],
 )
-@pytest.mark.parametrize("text", ["random", "prose", "code"])
-def test_prompts_are_exact_in_sentencepiece_wordpiece_and_bpe(name, text):
-    counting, tokenizer = local_counting(name, chat=False), AutoTokenizer.from_pretrained(name)
-    if text != "random":
-        counters = partial(local_ids, name), None, lambda _: None
-        counting, _ = with_text(counting, read_corpus(text, 5000), *counters, longest_tokens=5000, is_slow=False)
-    prompts, lengths = Prompts(counting, 5000, 1), range(5, 5000, 97)
-    sent = [json.loads(b'"%b"' % prompts.text(n, n)) for n in lengths]
-    assert counting.text == text and [len(ids) for ids in tokenizer(sent)["input_ids"]] == list(lengths)
+def test_prompts_are_exact_in_sentencepiece_wordpiece_and_bpe(name):
+    words, tokenizer, lengths = (
+        local_counting(name, chat=False),
+        AutoTokenizer.from_pretrained(name),
+        range(5, 5000, 97),
+    )
+    counters = partial(local_ids, name), None, lambda _: None
+    for text in "random", "prose", "code":
+        counting = words
+        if text != "random":
+            counting, _ = with_text(words, read_corpus(text, 5000), *counters, longest_tokens=5000, is_slow=False)
+        prompts = Prompts(counting, 5000, 1)
+        sent = [json.loads(b'"%b"' % prompts.text(n, n)) for n in lengths]
+        assert counting.text == text and [len(ids) for ids in tokenizer(sent)["input_ids"]] == list(lengths)
 
 
 def test_another_models_tokenizer_is_noticed_and_lengths_stay_exact(rendering, tmp_path):
