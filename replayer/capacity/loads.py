@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from msgspec import structs
 
 from replayer.core.errors import InputError
@@ -58,6 +59,7 @@ class Loads:
         name = "concurrency" if scenario.concurrency and search.scale_by == "time" else search.scale_by
         self._compose = partial(compose, files=files, context_tokens=context_tokens, max_input_tokens=max_input_tokens)
         self.workload = workload = self._compose(scenario)
+        self.served: pd.DataFrame | None = None  # rows of the runs so far, if they tell what the plan only estimates
         _refuse_strays(workload)
         fixed = workload.rows["client"].isin([client.name for client in scenario.clients if client.fixed])
         if fixed.all():
