@@ -22,7 +22,8 @@ from tests.support.servers import llama_server
 
 _KEPT = CACHE / "answers"
 RUNS = 20
-_CLIENT = {"name": "a", "rate": 1, "arrivals": "constant", "input_tokens": 64, "output_tokens": 64}
+_USERS = 36  # from a batch of 32, llama.cpp uses BLAS, which is several times as fast
+_CLIENT = {"name": "a", "rate": 1, "arrivals": "constant", "input_tokens": 64, "output_tokens": 56}
 
 
 class Model(NamedTuple):
@@ -42,14 +43,15 @@ MODELS = {
 def measure(name: str) -> None:
     model, scenario = MODELS[name], _KEPT / "scenario.yaml"
     (_KEPT / name).mkdir(parents=True, exist_ok=True)
-    scenario.write_text(json.dumps({"duration": "24s", "clients": [_CLIENT]}))
+    scenario.write_text(json.dumps({"duration": f"{_USERS}s", "clients": [_CLIENT]}))
     if not (weights := _KEPT / f"{model.layers}.gguf").exists():
         subprocess.run([sys.executable, "tests/real/make_gguf.py", weights, str(model.layers)], check=True)
-    with llama_server(_KEPT / name, "--cache-ram", 0, *model.flags, model=weights) as url:
+    flags = "--parallel", _USERS, "-c", 256 * _USERS, "--cache-ram", 0, *model.flags
+    with llama_server(_KEPT / name, *flags, model=weights) as url:
         for seed, out in enumerate(folders(name)):
             if not (out / "result.json").exists():
                 shutil.rmtree(out, ignore_errors=True)
-                result = replayer.run(scenario, url=url, concurrency=4, seed=seed, keep_answers=True, out=out)
+                result = replayer.run(scenario, url=url, concurrency=_USERS, seed=seed, keep_answers=True, out=out)
                 print(name, seed, result.answers, flush=True)
 
 
