@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
+import pandas as pd
 
 from replayer.analysis.flow import backlog_growing
 from replayer.analysis.samples import Columns, Samples, count_gaps
@@ -13,6 +14,7 @@ from replayer.capacity.twin import Twin
 from replayer.core.slo import Slo, covered
 from replayer.core.tables import Flags, Floats
 from replayer.runners.shards import session_openers
+from replayer.workload.served import as_served
 from replayer.workload.stretch import looped
 
 _MOST_EXCESS = 5.0
@@ -50,9 +52,9 @@ def excess(samples: Samples, slo: Slo) -> float:
 class TwinRun:
     """The twin's run of a sample, in order of arrival."""
 
-    def __init__(self, twin: Twin, sample: Sample, slos: Sequence[Slo]) -> None:
+    def __init__(self, twin: Twin, sample: Sample, slos: Sequence[Slo], served: pd.DataFrame | None = None) -> None:
         self.plan, self._slos = sample.plan, slos
-        self.columns = Columns(twin.play(sample.plan), np.ones(len(sample.plan.rows), bool))
+        self.columns = Columns(twin.play(as_served(sample.plan, served)), np.ones(len(sample.plan.rows), bool))
         self.ids = self.columns.rows["request_id"].to_numpy()
         self.weights = None if sample.weights is None else sample.weights[self.ids]
 
@@ -93,11 +95,11 @@ class Prediction:
         self.played = lru_cache(maxsize=4)(self._play)
 
     def _play(self, level: float) -> TwinRun:
-        played = TwinRun(self.twin, self.sample(level), self.slos)
+        played = TwinRun(self.twin, self.sample(level), self.slos, self.loads.served)
         excesses = played.excesses()
         if excesses.max() <= 0 and played.falls_short():
             # They may need longer to build up. If that does not help, the server is holding them back.
-            played = TwinRun(self.twin, Sample(looped(played.plan, _LAPS)), self.slos)
+            played = TwinRun(self.twin, Sample(looped(played.plan, _LAPS)), self.slos, self.loads.served)
             if (excesses := played.excesses()).max() <= 0 and played.falls_short():
                 excesses[excesses.argmax()] = 1
         self.known[level] = excesses

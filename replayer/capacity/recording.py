@@ -12,6 +12,7 @@ from replayer.analysis.validity import MATERIAL_LAG_S, Lag
 from replayer.core.slo import Slo
 from replayer.core.tables import EXTRAS, LABELS, Flags, Floats, Outcome, Plan, Run
 from replayer.results.manifest import Role
+from replayer.workload.served import with_counts
 
 _PLANNED = ("due_s", "input_tokens", "output_tokens", "stream", "client", *LABELS, *EXTRAS)
 _STALL_S = 1.0
@@ -30,7 +31,7 @@ class Recording:
     @cached_property
     def columns(self) -> Columns:
         """The requests that were sent, in that order."""
-        raw = self.run.rows
+        raw = self.run.rows if self.workload is None else with_counts(self.run.rows)
         rows = raw.assign(due_s=(raw["sent_s"] - raw["connect_s"].fillna(0)).fillna(raw["due_s"]))
         sent = Columns(replace(self.run, rows=rows), (raw["outcome"] != Outcome.NOT_SENT).to_numpy())
         if not (hung := _hung(sent)).any():

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from replayer.analysis.curve import FEWEST_FOR_P99
 from replayer.analysis.samples import Columns
@@ -110,6 +111,9 @@ class CapacitySearch:
         if sum(each.columns.ok.sum() for each in usable) < FEWEST_TO_FIT:
             return
         server, last = self.server, self.prediction.twin if self.prediction else None
+        # Probes cut answers short, so they count only until there is a replay.
+        if own := [each for each in usable if "text" in each.run.rows]:
+            self.loads.served = pd.concat(each.run.rows for each in [r for r in own if r.role != "probe"] or own)
         requests = min(self.effort.small // 4, 3_000)
         twin = fit_twin(usable, server.known, server.timeout_s, server.replicas, requests, last)
         cheap = isinstance(twin, QueueTwin) and self.loads.random  # so a larger sample steadies the curve

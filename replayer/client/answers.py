@@ -37,8 +37,8 @@ class Answer:
 
     def checked(self, reply: Reply, api: Api, *, keep_text: bool) -> "Answer":
         body = msgspec.json.decode(self.body)
-        forced_tokens = self.output_tokens if body.get("ignore_eos") is True else None
-        faults = faults_of(reply, api.answer_format(body), forced_tokens=forced_tokens)
+        forced = body.get("ignore_eos") is True or body.get("min_tokens") == self.output_tokens
+        faults = faults_of(reply, api.answer_format(body), forced_tokens=self.output_tokens if forced else None)
         calls = (f"{''.join(call.name)}({''.join(call.arguments)})" for call in reply.tool_calls.values())
         text = "".join([*reply.reasoning, *(reply.text or ()), *calls]) if keep_text else None
         return replace(self, faults=frozenset(faults), text=text)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 PLAIN_TEXT = re.compile(rb'[^"\\\x00-\x1f]+').fullmatch
 # By the length of a whole chunk, the line that must open it.
 SIZE_LINES = {len(line := b"%x\r\n" % size) + size + 2: line for size in range(16, 4096)}
+# The Responses API numbers its events, which says nothing of their tokens.
+_NUMBER = re.compile(rb'"sequence_number":(?:0|[1-9][0-9]{0,9})(?=[,}])')
 
 
 class ChunkTemplate(NamedTuple):
@@ -17,6 +19,11 @@ class ChunkTemplate(NamedTuple):
 
     before: bytes
     after: bytes
+    is_numbered: bool  # if so, it matches a chunk only once that is `unnumbered`
+
+
+def unnumbered(data: bytes) -> bytes:
+    return _NUMBER.sub(b'"sequence_number":0', data)
 
 
 def chunk_template(chunk: bytes, event: bytes, text: str) -> ChunkTemplate | None:
@@ -26,4 +33,7 @@ def chunk_template(chunk: bytes, event: bytes, text: str) -> ChunkTemplate | Non
     start = event.find(literal)
     if start < 0 or start != event.rfind(literal) or b"\\" in event or chunk != b"%x\r\n%b\r\n" % (len(event), event):
         return None
-    return ChunkTemplate(event[: start + 1], event[start + len(literal) - 1 :] + b"\r\n")
+    before, after = event[: start + 1], event[start + len(literal) - 1 :] + b"\r\n"
+    if b'"sequence_number"' in event:
+        return ChunkTemplate(unnumbered(before), unnumbered(after), is_numbered=True)
+    return ChunkTemplate(before, after, is_numbered=False)

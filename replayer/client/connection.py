@@ -8,7 +8,7 @@ from typing import Protocol, cast
 import httptools
 
 from replayer.client import kernel
-from replayer.client.chunk_template import PLAIN_TEXT, SIZE_LINES, chunk_template
+from replayer.client.chunk_template import PLAIN_TEXT, SIZE_LINES, chunk_template, unnumbered
 from replayer.client.transport import DONE_GRACE_S, Exchange, clock
 from replayer.core.tables import Outcome
 
@@ -29,7 +29,7 @@ class Owner(Protocol):
 
 class Connection(asyncio.Protocol):
     # With hundreds of streams, fetching each one's objects from memory is most of a token's cost. These lie together.
-    __slots__ = ("__dict__", "_after", "_at", "_before", "_kept_in", "_room", "_stamps", "_text_bytes")
+    __slots__ = ("__dict__", "_after", "_at", "_before", "_kept_in", "_numbered", "_room", "_stamps", "_text_bytes")
 
     def __init__(self, owner: Owner, sock: socket.socket) -> None:
         self.idle_since = clock()
@@ -44,6 +44,7 @@ class Connection(asyncio.Protocol):
         self._at = 0.0
         self._grace: asyncio.TimerHandle | None = None
         self._before = self._after = b""
+        self._numbered = False
         self._room = 0  # how many more chunks may take the fast path
         self._stamps = array("d")
         self._kept_in: list[str] | None = None
@@ -93,18 +94,18 @@ class Connection(asyncio.Protocol):
         if at > self._at:
             self._at = at
         if self._room and (line := SIZE_LINES.get(len(data))):
-            before, after = self._before, self._after
+            before, after, chunk = self._before, self._after, unnumbered(data) if self._numbered else data
             if (
-                data.startswith(line)
-                and data.startswith(before, len(line))
-                and data.endswith(after)
-                and PLAIN_TEXT(data, start := len(line) + len(before), end := len(data) - len(after))
+                chunk.startswith(line)
+                and chunk.startswith(before, len(line))
+                and chunk.endswith(after)
+                and PLAIN_TEXT(chunk, start := len(line) + len(before), end := len(chunk) - len(after))
             ):
                 self._room -= 1
                 self._text_bytes += end - start
                 self._stamps.append(self._at)
                 if self._kept_in is not None:
-                    self._kept_in.append(data[start:end].decode(errors="replace"))
+                    self._kept_in.append(chunk[start:end].decode(errors="replace"))
                 return
         self._parse(data)
 
@@ -124,7 +125,7 @@ class Connection(asyncio.Protocol):
             self.close()
         reply = exchange.reply
         if self._lone_token and self.exchange is exchange and (template := chunk_template(data, *self._lone_token)):
-            self._before, self._after = template
+            self._before, self._after, self._numbered = template
             self._kept_in = reply.kept_in
             self._stamps, self._room = reply.stamps, reply.most_chunks - len(reply.stamps)
         if self._owner.reader and reply.stamps:

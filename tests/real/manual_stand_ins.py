@@ -52,6 +52,7 @@ def write_stand_ins(folder):
         "chats.jsonl": _json_lines(
             {"timestamp_ms": row["timestamp_ms"], "prompt": "a b c", "response": "d e"} for row in rows
         ),
+        "requests.jsonl": _json_lines({"prompt": " ".join(WORDS[i:]), "output_tokens": 8} for i in range(20)),
         "my_gateway.py": "async def app(scope, receive, send): ...\n",
         "tokenizer/tokenizer_config.json": '{"tokenizer_class": "PreTrainedTokenizerFast"}',
     }
