@@ -18,7 +18,7 @@ from replayer.traces.sources import Source
 
 _ROLES = ("time", "date", "stream", "tenant", "scenario", "model", "priority", "region", "session", "trace_id")
 _OF_GATEWAYS = ("kind", "cached", "first_token", "end")
-_BATCH_ROWS = 50_000
+_BATCH_ROWS = 4096
 
 
 class LogColumns:
@@ -61,9 +61,7 @@ class LogColumns:
             self._pack()
 
     def _pack(self) -> None:
-        columns = zip(*self._rows, strict=True)
-        texts = ([None if cell is None else str(cell).encode(errors="replace") for cell in each] for each in columns)
-        self._chunks.append([pa.array(each, pa.string()) for each in texts])
+        self._chunks.append([_as_text(cells) for cells in zip(*self._rows, strict=True)])
         self._rows = []
 
     def part(self, counted_in: str, skipped: Skipped) -> TraceFile:
@@ -85,3 +83,11 @@ class LogColumns:
 
 def _cells(row: Mapping[str, Any], paths: Sequence[tuple[str, str]]) -> list[Any]:
     return [dig(parsed(row.get(name)), inside) if inside else row.get(name) for name, inside in paths]
+
+
+def _as_text(cells: Sequence[Any]) -> pa.Array:
+    """Arrow is quicker, but would write large floats as if they had been rounded."""
+    with suppress(pa.ArrowException, UnicodeError, OverflowError, TypeError):
+        if (typed := pa.array(cells)).type in (pa.string(), pa.int64(), pa.bool_(), pa.null()):
+            return typed.cast(pa.string())
+    return pa.array([None if cell is None else str(cell).encode(errors="replace") for cell in cells], pa.string())

@@ -24,6 +24,7 @@ Numbered = Iterator[tuple[int, Any]]
 Fits = Callable[[list[str]], bool]  # whether these are the names of a row
 
 _BETWEEN = re.compile(r"[\s\ufeff,]*")
+_TEXT_LINE = re.compile(r'"((?:[^"\\\n]|\\.)*)" *(?:\n|\Z)')
 _BATCH_ROWS = 1024
 _HEAD_BYTES = 2**20
 
@@ -47,13 +48,14 @@ def open_records(source: Source, fits: Fits, skipped: Skipped, *, sample: bool =
                 )
                 yield Records("row", enumerate((row for batch in batches for row in _listed(batch)), 1), True)
             return
+        sample = sample and b'"payloads"' not in file.read(4096)  # AIPerf's inputs.json is one object, however long
         file.seek(0)
         with as_text(io.BytesIO(_head(file)) if sample else file, source, newline=None) as text:
             head = text.read(65536).lstrip("\ufeff \t\n")
             text.seek(0)
             if head.startswith("[") or re.match(r'\{\s*\n|\{.*\n\s*("[^"\n]*"\s*:|[\]}])', head):
                 yield Records("line", _unwrapped(_values(text, source), fits))
-            elif looks_like_json(head) or re.match(r'".*"\s*\n*("|\Z)', head.split(",")[0]):
+            elif looks_like_json(head) or ((first := _TEXT_LINE.match(head)) and not fits([first[1]])):
                 yield Records("line", _unwrapped(_lines(text, source, skipped), fits))
             else:
                 yield Records("line", _table(text, source, fits, skipped), True)
@@ -157,7 +159,9 @@ def _table(text: TextIO, source: Source, fits: Fits, skipped: Skipped) -> Number
         for cells in reader:
             if any(cells[len(header.names) :]):
                 skipped.add(source, f"line {number}", ": it has more cells than the header. Put its text in quotes.")
-            elif any(map(str.strip, cells)) and [cell.lstrip("\ufeff") for cell in cells] != header.names:
+            elif (
+                any(cell.strip(" \t`") for cell in cells) and [cell.lstrip("\ufeff") for cell in cells] != header.names
+            ):
                 yield number, {name: _typed(cell) for name, cell in zip(header.names, cells, strict=False) if cell}
             number = header.line + reader.line_num + 1
     except csv.Error as error:

@@ -219,7 +219,8 @@ class _Table:
         carries = column["carries"] > 0
         alone, owner = np.flatnonzero(~carries), np.cumsum(~carries) - 1
         prompts = [requests[i].prompt for i in alone.data]
-        openings, prefixes, nodes = find_sharing(prompts, column["system"][alone], column["tools"][alone])
+        systems, tools = column["system"][alone], column["tools"][alone]
+        openings, prefixes, nodes = find_sharing(prompts, systems, np.where(tools > systems, tools, 0))
         texts = Texts(
             requests=requests,
             firsts=np.searchsorted(column["conversation"], np.arange(self._conversations + 1)),

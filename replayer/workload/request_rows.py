@@ -1,6 +1,7 @@
 """From a row of a file of requests, in any known layout, to the bodies that it stands for."""
 
 import base64
+import math
 import mimetypes
 import re
 from collections.abc import Iterator, Mapping
@@ -24,7 +25,7 @@ Row = dict[str, Any]
 _WHOLE = "body payload request_body request proxy_server_request raw_request"
 _CHATS = "messages conversations conversation turns payloads chat dialog dialogue"
 _LISTS = frozenset((*_CHATS.split(), "input"))
-_TEXTS = "text prompt text_input texts instruction question input query problem prompt_text input_text inputs"
+_TEXTS = "instruction text prompt text_input texts question input query problem prompt_text input_text inputs"
 _REPLIES = f"{USUAL['output_text']} response_body solution"
 _STATED = "output_tokens output_length output_len"  # as benchmarks' files ask for a length
 _COUNTS = (
@@ -42,6 +43,7 @@ guided_choice guided_grammar structured_outputs ignore_eos min_tokens stream str
 """
 _SENT = frozenset(_API_FIELDS.split())
 _SPELT = _SENT | {"model", "messages", "prompt"}
+_FRACTIONS = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
 _LEAVES_OPEN = frozenset((*LIMITS, "continue_final_message", "stream"))  # a last assistant message is no reply
 # These say something about a row, and are no part of its request.
 _ABOUT = """
@@ -137,12 +139,16 @@ class RowReader:
         whole, prompts = among(f"{_WHOLE} input", "input_text"), among(f"{_CHATS} {_TEXTS}", "input_text")
         if stated and not prompts and key(stated.partition(".")[0]) in keys:
             whole = prompts = (stated,)
+        if is_responses := not stated and {"model", "input"}.issubset(names) and prompts[0] in ("text", "input"):
+            prompts = ("input",)  # whose `text` is the answer's format
         first = key(prompts[0]) if prompts else ""
         context = next(iter(among("input context")), None) if first in ("instruction", "question") else None
         counts = [self._stated["output_tokens"]] if "output_tokens" in self._stated else _COUNTS.split()
         counts = [] if "output_text" in self._stated and "output_tokens" not in self._stated else counts
         is_body = not self._is_table and (
-            first == "messages" or (first in ("prompt", "input") and not _SENT.isdisjoint(map(_field, names)))
+            first == "messages"
+            or is_responses
+            or (first in ("prompt", "input") and not _SENT.isdisjoint(map(_field, names)))
         )
         system = None if is_body else next(iter(among("system system_prompt")), None)
         media = tuple((name, part) for kind, part in _MEDIA.items() for name in among(f"{kind} {kind}s"))
@@ -150,7 +156,9 @@ class RowReader:
         found = tuple(dict.fromkeys(paths(counts)))
         used = {*prompts[:1], context, system, *replies[:1], *more, *dict(media), *dict(found)}
         rest = [name for name in names if name not in used]
-        others = [n for n in rest if key(n) not in _NOT_SENT and n not in replies and not _OF_GATEWAYS.fullmatch(n)]
+        others = [
+            n for n in rest if not (key(n) in _NOT_SENT or n in (*replies, *prompts) or _OF_GATEWAYS.fullmatch(n))
+        ]
         fields = [name for name in rest if _field(name) in _SENT or (is_body and name in others)]
         session = next(iter(among("session_id", "session")), None)
         unsent = tuple(name for name in rest if name not in (*fields, *whole, session, "delay", "think_s"))
@@ -216,7 +224,7 @@ class RowReader:
             if isinstance(more := parsed(row[each]), dict):
                 fields |= {k: v for k, v in more.items() if not each.startswith("model") or k in _SENT}
         if self._is_table:
-            fields = {field: _decoded(value) for field, value in fields.items() if value is not None}
+            fields = {field: _cell(field, value) for field, value in fields.items() if value is not None}
         if not layout.is_body and "tools" in fields:  # data sets give them as text, and as bare functions
             tools = [each if "type" in each else _tool(each) for each in _decoded(fields.pop("tools")) or ()]
             fields |= {"tools": tools} if tools else {}
@@ -229,7 +237,7 @@ class RowReader:
                 raise BadRowError(f"{shown(name)} must be a list of messages")
         if name == "input" and layout.is_body:
             return [Turn(_checked(fields | {"input": prompt}))]
-        if key(name) == "texts" and isinstance(prompt, list):
+        if name == "texts" and isinstance(prompt, list):
             prompt = "\n".join(_contents(prompt))
         if type(prompt) is str:
             if layout.context and isinstance(context := row[layout.context], str) and context:
@@ -243,8 +251,8 @@ class RowReader:
             return [Turn(fields, is_text=True)]
         if type(prompt) is not list:
             raise BadRowError(f"{shown(name)} must be text or a list of messages")
-        if key(name) in ("turns", "payloads") and isinstance(prompt[0], dict) and not _is_message(prompt[0]):
-            return self._nested(prompt, fields, carries=key(name) == "turns")
+        if name in ("turns", "payloads") and isinstance(prompt[0], dict) and not _is_message(prompt[0]):
+            return self._nested(prompt, fields, carries=name == "turns")
         messages = [each if type(each) is dict and "role" in each else _message(each, name) for each in prompt]
         if layout.system:
             messages[:0] = _system(row, layout)
@@ -254,10 +262,13 @@ class RowReader:
         if isinstance(prompt[0], str):  # a user's questions, with no answers between
             asked = [messages[: len(messages) - len(prompt) + 1], *([each] for each in messages[-len(prompt) :][1:])]
             return [Turn(fields | {"messages": each}, carries=bool(i)) for i, each in enumerate(asked)]
-        if any("role" in each for each in prompt):
+        if messages[-1] is prompt[-1] or not _is_chat(messages):  # they came with roles
             _checked({"messages": messages})
-            if not layout.is_body:
-                messages = [{k: v for k, v in each.items() if k in _OF_MESSAGES} for each in messages]
+            messages = [{k: v for k, v in each.items() if k in _OF_MESSAGES} for each in messages]
+            # A row that holds its answer is a data set's, and its other keys say something about it.
+            about = dict.fromkeys(field for field, _ in layout.fields if field not in _SPELT)
+            self.unsent |= about
+            fields = {field: value for field, value in fields.items() if field not in about}
         return _exchanges(messages, fields)
 
     def _nested(self, rows: list[Any], fields: Row, *, carries: bool) -> list[Turn]:
@@ -349,6 +360,15 @@ _SPELLINGS = {key(name): name for name in (*_SENT, "model")}
 def _field(name: str) -> str:
     """A spreadsheet's `Max Tokens` is `max_tokens`."""
     return _SPELLINGS.get(key(name), name)
+
+
+def _cell(field: str, value: Any) -> Any:
+    if field in _FRACTIONS and isinstance(value, str):
+        with suppress(ValueError):
+            if math.isfinite(number := float(value.replace(",", "."))):
+                return number
+        raise BadRowError(f"{shown(field)} must be a number")
+    return _decoded(value)
 
 
 def _decoded(value: Any) -> Any:

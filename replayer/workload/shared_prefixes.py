@@ -17,7 +17,7 @@ from replayer.workload.messages import BREAK, estimated_tokens, plain_text
 _MANY = 20
 _BLOCK_BYTES = 64  # about the least that a server caches
 _STEP_BYTES = 16  # a finer tree would have a node for nearly every prompt
-_BATCH_ROWS = 8192
+_BATCH_ROWS = 1024
 
 
 def find_sharing(prompts: Sequence[bytes], *heads: Ints) -> tuple[Ints, Prefixes, Ints]:
@@ -41,10 +41,10 @@ def _shared_with_last(prompts: Sequence[bytes]) -> Ints:
     for first in range(1, len(prompts), _BATCH_ROWS):
         rows, start = np.arange(first, min(first + _BATCH_ROWS, len(prompts))), 0
         while len(rows):
-            width = min(2 * start + 128, 2**24 // len(rows))
+            width = min(2 * start + 512, 2**24 // len(rows))
             needed = np.union1d(rows - 1, rows)
-            parts = np.array([prompts[i][start : start + width] for i in needed.tolist()], f"S{width}")
-            codes = parts.view(np.uint8).reshape(-1, width)
+            parts = [prompts[i][start : start + width] for i in needed.tolist()]
+            codes = np.array(parts, f"S{width}").view(np.uint8).reshape(-1, width)
             differs = (codes[1:] != codes[:-1])[np.searchsorted(needed, rows) - 1]
             parted = differs.any(axis=1)
             shared[rows] = start + np.where(parted, differs.argmax(axis=1), width)
@@ -84,7 +84,7 @@ def _usual(prompts: Sequence[bytes], ends: Ints) -> Ints:
 def _tree(ordered: Sequence[bytes], shared: Ints, openings: Ints) -> tuple[Prefixes, Ints]:
     """A node ends wherever prompts part ways, and where a common opening does."""
     parents, ends, tokens, is_common = list[int](), list[int](), list[int](), list[bool]()
-    nodes, stack = np.full(len(ordered), -1), list[int]()
+    stack = list[int]()
 
     def add_node(prompt: bytes, size: int) -> int:
         parents.append(-1)
@@ -93,19 +93,21 @@ def _tree(ordered: Sequence[bytes], shared: Ints, openings: Ints) -> tuple[Prefi
         is_common.append(False)
         return len(ends) - 1
 
-    steps = (
-        np.where(each < _BLOCK_BYTES, 0, each - each % _STEP_BYTES).data for each in (np.roll(shared, -1), openings)
-    )
+    sizes = np.stack([np.roll(shared, -1), openings])
+    sizes = np.where(sizes < _BLOCK_BYTES, 0, sizes - sizes % _STEP_BYTES)
+    # Most prompts only go where the last one left off.
+    rows = np.flatnonzero(np.diff(sizes, prepend=-1).any(axis=0) | (sizes[1] > sizes[0]))
+    nodes = np.full((2, len(rows)), -1)  # of each of those, and of the prompts that follow it
     # The stack holds the nodes on the way to this prompt. Each learns its parent when it leaves.
-    for row, (prompt, with_next, opening) in enumerate(zip(ordered, *steps, strict=True)):
+    for number, (row, with_next, opening) in enumerate(zip(rows.tolist(), *sizes[:, rows].tolist(), strict=True)):
         for size in with_next, opening:
             place = len(stack)
             while place and ends[stack[place - 1]] > size:
                 place -= 1
             if size > (ends[stack[place - 1]] if place else 0):
-                stack.insert(place, add_node(prompt, size))
+                stack.insert(place, add_node(ordered[row], size))
         if stack:
-            nodes[row] = stack[-1]
+            nodes[0, number] = stack[-1]
         for node in stack if opening else ():
             if ends[node] > opening:
                 break
@@ -113,4 +115,8 @@ def _tree(ordered: Sequence[bytes], shared: Ints, openings: Ints) -> tuple[Prefi
         while stack and ends[stack[-1]] > with_next:
             node = stack.pop()
             parents[node] = stack[-1] if stack else -1
-    return Prefixes(np.array(parents, np.int64), np.array(tokens, np.int64), np.array(is_common, bool)), nodes
+        if stack:
+            nodes[1, number] = stack[-1]
+    deepest = np.repeat(nodes[1], np.diff(rows, append=len(ordered)))
+    deepest[rows] = nodes[0]
+    return Prefixes(np.array(parents, np.int64), np.array(tokens, np.int64), np.array(is_common, bool)), deepest

@@ -70,6 +70,7 @@ def test_a_copy_shares_as_the_file_does_and_with_others_only_the_common_opening(
 def test_the_tree_has_the_hits_of_comparing_every_pair(seed):
     random = np.random.default_rng(seed)
     texts = ["".join(letter * 80 for letter in random.choice([*"abc"], random.integers(1, 6))) for _ in range(70)]
+    texts = ["z" * 1600 * (seed % 2) + text for text in texts]
     _, tree, nodes = find_sharing([packed({"prompt": text})[0] for text in texts])
     hits = tree.hits(nodes, np.append(tree.end, 0)[nodes], np.zeros(len(texts), int))
     assert hits.tolist() == [max([0, *(common_start(t, o) for o in texts[:i])]) // 4 for i, t in enumerate(texts)]

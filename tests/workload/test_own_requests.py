@@ -2,13 +2,15 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import replayer
 from replayer.core.errors import InputError
+from replayer.workload.served import as_served, with_counts
 from tests.helpers import command
 from tests.scripted import DONE, delta, usage
-from tests.workload.test_request_files import TOOL, asks, lines, user
+from tests.workload.test_request_files import FORTY, TOOL, asks, lines, planned, user
 
 PINS = {"ignore_eos": True, "min_tokens": 6}
 MEASURING = {"model": "m", "stream": True, "stream_options": {"include_usage": True}}
@@ -84,3 +86,14 @@ def test_nothing_is_sent_if_the_api_cannot_carry_a_row(tmp_path, server):
     with pytest.raises(InputError, match=r"a, line 2: .*'tools'"):
         replayer.run(path, url=server.url, api="completions", out=tmp_path / "out")
     assert not server.calls
+
+
+def test_a_twin_plays_the_lengths_that_the_server_counted(tmp_path):
+    plan = planned(lines(tmp_path / "a", *(asks(FORTY, max_tokens=(2000, 8)[i % 2]) for i in range(400))))
+    counts = np.where(plan.rows["output_tokens"] == 8, 8, np.resize([10, 10, 30, 30], 400))
+    seen = plan.rows.assign(outcome="ok", prompt_tokens=25, completion_tokens=counts).head(40)
+    rows = as_served(plan, seen).rows
+    assert set(rows["input_tokens"]) == {25} and set(rows["output_tokens"][1::2]) == {8}
+    assert set(rows["output_tokens"][::2]) == {10, 30}
+    assert rows["output_tokens"][::2].mean() == pytest.approx(20, abs=2)
+    assert with_counts(seen)["output_tokens"].tolist() == counts[:40].tolist()

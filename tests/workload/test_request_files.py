@@ -92,15 +92,23 @@ LAYOUTS = {
         [{"data": [{"session_id": "s", "payloads": [RICH, asks("B", max_tokens=4)]}]}],
         [(RICH, 9, False, False), (asks("B", max_tokens=4), 4, False, False)],
     ),
-    "alpaca": ([{"instruction": "A", "input": "B", "output": FORTY}], [({"prompt": "A\n\nB"}, 10, True, False)]),
+    "alpaca": (
+        [{"instruction": "A", "input": "B", "output": FORTY, "text": "A B Forty"}],
+        [({"prompt": "A\n\nB"}, 10, True, False)],
+    ),
     "recorded chat": (
-        [{"messages": [user("A"), {"role": "assistant", "content": FORTY}], "source": "x"}],
+        [{"messages": [user("A"), {"role": "assistant", "content": FORTY, "toxic": False}], "prompt": "A", "votes": 3}],
         [(asks("A"), 10, True, False)],
     ),
     "a grammar": (
         [asks("A", output_length=6, response_format={"type": "json_object"}, ignore_eos=True, min_tokens=6)],
         [(asks("A", max_tokens=6, response_format={"type": "json_object"}), 6, False, False)],
     ),
+    "responses with a format": (
+        [body := {"model": "m", "input": "A", "text": {"format": {"type": "json_object"}}}],
+        [(body, 256, False, False)],
+    ),
+    "plain strings": (["A, B", "C"], [({"prompt": text}, 256, False, False) for text in ("A, B", "C")]),
     "responses": (
         [body := {"instructions": "S", "input": [user("A"), {"type": "function_call_output", "output": "1"}]}],
         [(body, 256, False, False)],
@@ -121,6 +129,12 @@ def test_layouts(tmp_path, form, rows, expected):
     assert sent(planned(tmp_path / "file")) == expected
 
 
+def test_a_long_file_of_one_object_is_recognised(tmp_path):
+    sessions = [{"session_id": str(i), "payloads": [asks(FORTY * 500)]} for i in range(60)]
+    (tmp_path / "inputs.json").write_text(json.dumps({"data": sessions}, indent=1))
+    assert len(planned(tmp_path / "inputs.json").texts) == 60
+
+
 def test_a_table_gives_its_named_columns_and_no_others(tmp_path):
     table = pd.DataFrame({"riddle": ["Why, é?", "How?"], "key": [FORTY, FORTY * 2], "votes": [1, 2]})
     table.to_parquet(tmp_path / "a.parquet")
@@ -131,6 +145,13 @@ def test_a_table_gives_its_named_columns_and_no_others(tmp_path):
         plan = planned(path, columns={"prompt": "riddle", "completion": "key"})
         assert sent(plan) == [({"prompt": "Why, é?"}, 10, True, False), ({"prompt": "How?"}, 20, True, False)]
         assert "These fields are not sent: 'votes'." in plan.notes
+
+
+def test_a_spreadsheets_settings_are_numbers(tmp_path):
+    (path := tmp_path / "a.csv").write_text('"Prompt";"Max Tokens";"Temperature"\n"A";"7";"0,5"\n"B";"8";"n/a"\n')
+    with pytest.raises(InputError, match="line 3: 'temperature' must be a number"):
+        planned(path)
+    assert sent(planned(path, skip_bad_rows=True))[0][0] == {"prompt": "A", "max_tokens": 7, "temperature": 0.5}
 
 
 def test_an_image_is_sent_and_not_counted(tmp_path):
