@@ -106,7 +106,7 @@ def _inserted(body: Body, holder: Any, name: Any, line: str, before: bytes) -> b
     if type(value := holder[name]) is str:
         chars = len(before.decode(errors="ignore"))
         holder[name] = value[:chars] + line + value[chars:]
-    elif holder is body.get("tools") and "name" in (tool := value.get("function") or value):
+    elif holder is body.get("tools") and type(tool := value.get("function") or value) is dict and "name" in tool:
         tool["description"] = f"{line}{tool.get('description') or ''}"
     elif any(word in str(value.get("type")) for word in _MEDIA_TYPES) and holder is not body.get("tools"):
         holder.insert(name, {"type": "input_text" if "input" in body else "text", "text": line})
