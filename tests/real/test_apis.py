@@ -60,30 +60,27 @@ def test_a_sessions_history_is_served_from_the_cache(llama, tmp_path, api):
 
 
 @pytest.fixture(scope="module")
-def ask(tmp_path_factory):
-    """Sends a chat body in any API to the whole model, under a chat template that has tools."""
+def whole(tmp_path_factory):
+    """The whole model, under a chat template that has tools and reasoning."""
     flags = "--chat-template-file", Path(__file__).with_name("tools.jinja")
     with llama_server(tmp_path_factory.mktemp("tools"), *flags, model=CACHE / "whole.gguf") as url:
-
-        def send(name, body, stream):
-            kind = APIS[name]
-            wanted = "stream_options", *SERVERS["llamacpp"].in_api(name).fields
-            api = kind("tiny", {}, kind.length_fields[0], tuple(n for n in wanted if n in kind.optional_fields))
-            route, data = api.encode_body(body | {"temperature": 0}, stream=stream, output_tokens=40, pin=True)
-            answer, reply = (
-                httpx.post(url + route, content=data, trust_env=False, timeout=60),
-                Reply(api.decoder, 40, keep_text=True),
-            )
-            reply.begin(answer.status_code, ())
-            reply.feed(answer.content, 0.0)
-            reply.end(0.0)
-            assert reply.outcome == "ok", reply.error
-            return reply
-
-        yield send
+        yield url
 
 
-def test_a_tool_is_called_alike_in_every_api(ask):
+def ask(url, name, body, tokens, stream=True):
+    kind, wanted = APIS[name], ("stream_options", *SERVERS["llamacpp"].in_api(name).fields)
+    api = kind("tiny", {}, kind.length_fields[0], tuple(field for field in wanted if field in kind.optional_fields))
+    route, data = api.encode_body(body | {"temperature": 0}, stream=stream, output_tokens=tokens, pin=True)
+    answer = httpx.post(url + route, content=data, trust_env=False, timeout=60)
+    reply = Reply(api.decoder, tokens, keep_text=True)
+    reply.begin(answer.status_code, ())
+    reply.feed(answer.content, 0.0)
+    reply.end(0.0)
+    assert reply.outcome == "ok", reply.error
+    return reply
+
+
+def test_a_tool_is_called_alike_in_every_api(whole):
     messages = []
     for city in "Rome", "Oslo":  # so small a model needs examples
         call = {
@@ -99,7 +96,7 @@ def test_a_tool_is_called_alike_in_every_api(ask):
     tool = {"type": "function", "function": {"name": "weather", "description": "Today's", "parameters": CITY}}
     body = {"messages": [*messages, {"role": "user", "content": "Weather in Paris?"}], "tools": [tool]}
     replies = [
-        ask(name, body | {"tool_choice": "required"}, stream)
+        ask(whole, name, body | {"tool_choice": "required"}, 40, stream)
         for name in ("chat", "responses", "messages")
         for stream in (True, False)
     ]
@@ -110,12 +107,20 @@ def test_a_tool_is_called_alike_in_every_api(ask):
 
 
 @pytest.mark.parametrize("api", ["chat", "responses", "messages"])
-def test_a_schema_holds_wherever_no_note_says_otherwise(ask, api):
-    body = {"messages": [{"role": "user", "content": "Where is the Louvre?"}]}
-    reply = ask(
-        api, body | {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": CITY}}}, True
-    )
+def test_a_schema_holds_wherever_no_note_says_otherwise(llama, api):
+    """The tiny model writes JSON only where a grammar forces it to."""
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": CITY}}
+    reply = ask(llama, api, {"messages": [{"role": "user", "content": "Where?"}], "response_format": form}, 150)
+    text = "".join(reply.text)
     if "ignores JSON schemas" in (SERVERS["llamacpp"].in_api(api).note or ""):
-        assert not "".join(reply.text).startswith("{")
+        assert '"city"' not in text
     else:
-        assert (json.loads("".join(reply.text)), reply.finish_reason) == ({"city": "Paris"}, "stop")
+        assert json.loads(text)["city"] in CITY["properties"]["city"]["enum"] and reply.finish_reason == "stop"
+
+
+def test_reasoning_is_read_alike_in_every_api(whole):
+    body = {"messages": [{"role": "user", "content": "Describe Paris."}], "chat_template_kwargs": {"think": True}}
+    for name in "chat", "responses", "messages":
+        reply = ask(whole, name, body, 8)
+        assert (reply.text, reply.first_answer_at, reply.completion_tokens) == ([], None, 8), name
+        assert len(reply.reasoning) == len(reply.stamps) > 4 and reply.finish_reason == "length", name
