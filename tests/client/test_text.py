@@ -149,9 +149,10 @@ def test_a_repeated_run_has_the_same_text_after_a_new_opening(serve, play, text)
     assert not {prompt.split(" ", 7)[7] for prompt in prompts(server)} & set(first)
 
 
+@pytest.mark.slow
 def test_the_steps_of_a_search_share_no_prefix(serve, tmp_path):
     server, trace = serve(counted, routes()), write_trace(tmp_path / "t.jsonl", [(50 * i, 60, 2) for i in range(20)])
-    search = {"max_rate": 50, "step_duration": "300ms", "step_requests": 10, "budget": "4s"}
+    search = {"rates": [40, 50], "warm_up": "0s", "step_duration": "300ms", "step_requests": 15, "slo": "e2e:p50=10s"}
     result = replayer.capacity(trace, url=server.url, out=tmp_path / "out", check_answers=0, **search)
     openings = [tuple(prompt.split()[:4]) for prompt in prompts(server)]
     assert len(result.steps) > 1 and len(set(openings)) == len(openings) > 20
