@@ -88,4 +88,4 @@ def _tried(api: Api, request: OwnRequest, tokens: int, *, natural: bool, stream:
     try:
         return _encoded(api, request, unpacked(request), tokens, natural=natural, stream=stream)[1]
     except InputError as error:
-        raise InputError("{} {}: {}".format(*request.place, error)) from None
+        raise InputError(f"{request.source} {request.number}: {error}") from None

@@ -18,7 +18,7 @@ from replayer.traces.sources import Source
 
 _ROLES = ("time", "date", "stream", "tenant", "scenario", "model", "priority", "region", "session", "trace_id")
 _OF_GATEWAYS = ("kind", "cached", "first_token", "end")
-_BATCH_ROWS = 4096
+_BATCH_CELLS = 100_000
 
 
 class LogColumns:
@@ -32,8 +32,8 @@ class LogColumns:
         self.has_time, self.bodiless = Slot("time") in self._slots, 0
         self._paths = [(name, slot.inside) for slot, name in self._slots.items()]
         self._inputs = [(name, slot.inside) for slot, name in self._slots.items() if slot.role == "input_tokens"]
-        self._counts = sum(slot.role in COUNTS for slot in self._slots)
-        self._rows: list[list[Any]] = []
+        self._ones = [1 for slot in self._slots if slot.role in COUNTS]
+        self._cells: list[Any] = []  # row after row, since a list for each would keep the garbage collector busy
         self._chunks: list[list[pa.Array]] = []
         self._positions, self._numbers = array("q"), array("q")
 
@@ -54,18 +54,20 @@ class LogColumns:
     def add(self, position: int, cells: list[Any], number: int) -> None:
         """The number is -1 for a request with no body. The others' lengths are the other reader's to give."""
         self.bodiless += number < 0
-        self._rows.append(cells if number < 0 else cells[: len(cells) - self._counts] + [1] * self._counts)
+        self._cells += cells
+        if number >= 0 and self._ones:
+            self._cells[-len(self._ones) :] = self._ones
         self._positions.append(position)
         self._numbers.append(number)
-        if len(self._rows) >= _BATCH_ROWS:
+        if len(self._cells) >= _BATCH_CELLS:
             self._pack()
 
     def _pack(self) -> None:
-        self._chunks.append([_as_text(cells) for cells in zip(*self._rows, strict=True)])
-        self._rows = []
+        self._chunks.append([_as_text(self._cells[i :: len(self._paths)]) for i in range(len(self._paths))])
+        self._cells = []
 
     def part(self, counted_in: str, skipped: Skipped) -> TraceFile:
-        if self._rows:
+        if self._cells:
             self._pack()
         origin = RowOrigin(self._source, np.array(self._positions), counted_in)
         columns = {

@@ -26,10 +26,11 @@ class OwnRequest(msgspec.Struct, frozen=True, gc=False):
     frame: bytes  # the rest, as JSON
     input_tokens: int  # as the file gives them. A plan that has others has changed the request
     output_tokens: int
-    place: tuple[str, int]  # for messages: the file with `line` or `row`, and the number
+    source: str  # for messages: the file, and `line` or `row`
+    number: int
 
     def __repr__(self) -> str:
-        return "<{} {}>".format(*self.place)
+        return f"<{self.source} {self.number}>"
 
 
 def _places(body: Body) -> tuple[list[Place], int, int]:
@@ -70,7 +71,7 @@ def _add_content(found: list[Place], holder: Body, name: str) -> None:
 
 def packed(body: Body) -> tuple[bytes, bytes, int, int]:
     """The prompt, the frame, and where the system prompt and the tools end in the first. It uses up `body`."""
-    if type(body.get("tools")) is list:
+    if "tools" in body and type(body["tools"]) is list:
         body["tools"] = [*body["tools"]]  # the turns of a conversation have one list
     places, systems, heads = _places(body)
     pieces = []
@@ -83,8 +84,8 @@ def packed(body: Body) -> tuple[bytes, bytes, int, int]:
             is_media = kind != "function" and (any(word in str(kind) for word in _MEDIA_TYPES) or b'"base64"' in data)
             pieces.append((_MEDIA if is_media else _TOOL) + data)
             holder[name] = {"type": kind}
-    system_end = systems and sum(map(len, pieces[:systems])) + systems
-    tools_end = system_end if heads == systems else sum(map(len, pieces[:heads])) + heads
+    system_end = systems and len(BREAK.join(pieces[:systems])) + 1
+    tools_end = system_end if heads == systems else len(BREAK.join(pieces[:heads])) + 1
     return BREAK.join(pieces), _encode(body), system_end, tools_end
 
 

@@ -45,7 +45,8 @@ _WITHHELD = re.compile(rb"redacted-by-litellm|litellm_truncated")
 # What a row of some unforeseen shape raises.
 _MISSHAPEN = (AttributeError, LookupError, TypeError, RecursionError, OverflowError)
 _NUMBERS = ("conversation", "recorded", "limit", "grammar", "carries", "think_us", "stream", "model", "system", "tools")
-_pack = struct.Struct(f"{len(_NUMBERS)}q").pack
+_RECORD = struct.Struct(f"{len(_NUMBERS)}q")
+_NO_CELLS, _NO_LAYOUT = [None], "it is not a request in any known layout"
 
 
 class _File(NamedTuple):
@@ -85,7 +86,7 @@ def _turns(row: Any, reader: RowReader, log: LogColumns | None) -> list[Turn]:
             return []
         if isinstance(error, BadRowError):
             raise
-        raise BadRowError("it is not a request in any known layout") from None
+        raise BadRowError(_NO_LAYOUT) from None
     if log and type(text := turns[0].body.get("prompt")) is str and (counted := log.input_tokens(row)) is not None:
         return [] if _NUMBER.fullmatch(text) or counted > 2 * estimated_tokens(text) + _TEMPLATE_TOKENS else turns
     if log and log.layout.name == "litellm" and _WITHHELD.search(msgspec.json.encode(turns[0].body)):
@@ -149,7 +150,7 @@ class _Table:
                 raise InputError(f"{source} has no times. Give its client a rate, or add --column time=NAME.")
             for number, row in records.rows:
                 try:
-                    self._add(row, file, sessions, (where, number))
+                    self._add(row, file, sessions, where, number)
                     good += 1
                 except NoRequestError as error:
                     left_out[str(error)] += 1
@@ -167,9 +168,10 @@ class _Table:
         self.notes += skipped.notes(source)
         return None
 
-    def _add(self, row: Any, file: _File, sessions: dict[str, int], place: tuple[str, int]) -> None:
-        log, turns, conversation = file.log, _turns(row, file.reader, file.log), self._conversations
-        cells = log.cells(flat(row)) if log and type(row) is dict else [None]
+    def _add(self, row: Any, file: _File, sessions: dict[str, int], source: str, number: int) -> None:
+        log, conversation, before = file.log, self._conversations, len(self.requests)
+        turns = _turns(row, file.reader, log)
+        cells = log.cells(flat(row)) if log and type(row) is dict else _NO_CELLS
         session = turns[0].session if turns else None
         if follows := session is not None and session in sessions and cells[0] in (None, ""):
             conversation = sessions[str(session)]
@@ -177,38 +179,48 @@ class _Table:
         elif log and cells[0] in (None, ""):
             raise BadRowError("it has no time, and follows no earlier turn of a session")
         try:
-            made = [self._turn(turn, conversation, place) for turn in turns]
-        except UnicodeEncodeError:
-            raise BadRowError("its text has half of a surrogate pair, which is no character") from None
-        except _MISSHAPEN:
-            raise BadRowError("its messages or tools are not in the form that an API takes") from None
+            for turn in turns:
+                self._add_turn(turn, conversation, source, number)
+        except (ValueError, *_MISSHAPEN) as error:
+            del self.requests[before:], self._numbers[before * _RECORD.size :]
+            if isinstance(error, UnicodeError):
+                raise BadRowError("its text has half of a surrogate pair, which is no character") from None
+            raise error if isinstance(error, BadRowError) else BadRowError(_NO_LAYOUT) from None
         if session is not None:
             sessions[session] = conversation
-        for request, numbers in made:
-            self.requests.append(request)
-            self._numbers += numbers
-        if not follows:
-            self._conversations += bool(turns)
-            if log:
-                log.add(place[1], cells, conversation if turns else -1)
+        if turns and not follows:
+            self._conversations += 1
+        if log and not follows:
+            log.add(number, cells, conversation if turns else -1)
 
-    def _turn(self, turn: Turn, conversation: int, place: tuple[str, int]) -> tuple[OwnRequest, bytes]:
-        body, tokenizer = turn.body, self._tokenizer
+    def _add_turn(self, turn: Turn, conversation: int, source: str, number: int) -> None:
+        body, tokenizer, carries, recorded = turn.body, self._tokenizer, turn.carries, turn.output_tokens
         limit, grammar, stream = measuring(body, self._unsent)
         model = self._models.setdefault(name, len(self._models)) if type(name := body.get("model")) is str else -1
-        if not (recorded := turn.output_tokens) and (reply := turn.reply):
-            recorded = prompt_tokens(tokenizer, reply) if tokenizer else estimated_tokens(reply)
-        recorded = min(recorded, limit or recorded)
+        if not recorded and turn.reply:
+            recorded = prompt_tokens(tokenizer, turn.reply) if tokenizer else estimated_tokens(turn.reply)
+        if 0 < limit < recorded:
+            recorded = limit
         prompt, frame, system_end, tools_end = packed(body)
         frame, outputs = self._frames.setdefault(frame, frame), recorded or limit or UNKNOWN_OUTPUT_TOKENS
-        text = plain_text(prompt[tools_end:] if turn.carries else prompt)
-        request = OwnRequest(prompt, frame, 0 if tokenizer else estimated_tokens(text), outputs, place)
+        text = plain_text(prompt[tools_end:] if carries else prompt)
+        request = OwnRequest(prompt, frame, estimated_tokens(text), outputs, source, number)
         if tokenizer:
-            tokens = prompt_tokens(tokenizer, text, None if turn.carries else unpacked(request))
+            tokens = prompt_tokens(tokenizer, text, None if carries else unpacked(request))
             request = msgspec.structs.replace(request, input_tokens=tokens)
-        think_us = int(turn.think_s * 1e6)
-        numbers = conversation, recorded, limit, grammar, turn.carries, think_us, stream, model, system_end, tools_end
-        return request, _pack(*numbers)
+        self.requests.append(request)
+        self._numbers += _RECORD.pack(
+            conversation,
+            recorded,
+            limit,
+            grammar,
+            carries,
+            int(turn.think_s * 1e6),
+            stream,
+            model,
+            system_end,
+            tools_end,
+        )
 
     def texts(self, notes: list[str]) -> Texts:
         requests, numbers = self.requests, np.frombuffer(self._numbers, np.int64).reshape(-1, len(_NUMBERS))

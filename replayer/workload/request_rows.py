@@ -318,8 +318,6 @@ def flat(row: Row) -> Row:
 
 def has_grammar(body: Body) -> bool:
     """Or tools that may be called. Either way the answer's length cannot be forced."""
-    if _MAY_CONSTRAIN.isdisjoint(body):
-        return False
     forms = body.get("response_format"), body.get("output_format"), *(dig(body, f"{name}.format") for name in _HOLDERS)
     choice = body.get("tool_choice") or body.get("function_call")
     calls = (body.get("tools") or body.get("functions")) and "none" not in (choice, dig(choice, "type"))
@@ -336,9 +334,9 @@ def measuring(body: Body, unsent: dict[str, None]) -> tuple[int, bool, int]:
             limit = body[name] = whole_number(body[name], name)
             if not limit:  # as data sets write that there is none
                 del body[name]
-    if body.get("n") not in (None, 1):
+    if "n" in body and body["n"] not in (None, 1):
         raise BadRowError("'n' asks for several answers, whose tokens cannot be timed apart")
-    if grammar := has_grammar(body):
+    if grammar := not _MAY_CONSTRAIN.isdisjoint(body) and has_grammar(body):
         unsent |= {f"{name} beside a grammar": None for name in _PINS if body.pop(name, None) is not None}
     return limit, grammar, -1 if (stream := body.get("stream")) is None else bool(stream)
 

@@ -28,7 +28,7 @@ def find_sharing(prompts: Sequence[bytes], *heads: Ints) -> tuple[Ints, Prefixes
     order = np.array(sorted(range(len(prompts)), key=prompts.__getitem__))
     ordered = [prompts[i] for i in order.data]
     shared = _shared_with_last(ordered)
-    openings = np.max([_widely_shared(ordered, shared), *(_usual(ordered, ends[order]) for ends in heads)], axis=0)
+    openings = np.max([_widely_shared(ordered, shared), *(_usual(shared, ends[order]) for ends in heads)], axis=0)
     tree, nodes = _tree(ordered, shared, openings)
     back = np.argsort(order)
     return openings[back], tree, nodes[back]
@@ -60,7 +60,10 @@ def _widely_shared(ordered: Sequence[bytes], shared: Ints) -> Ints:
     # In sorted order, what a run of prompts shares is the least that two neighbours in it do.
     runs = pd.Series(shared).rolling(others).min().fillna(0)
     sizes = runs[::-1].rolling(others + 1, min_periods=1).max()[::-1].to_numpy(np.int64)
-    return np.fromiter(map(_at_a_break, ordered, np.ascontiguousarray(sizes).data), np.int64)
+    # Neighbours that have the same opening have the same break in it.
+    firsts = np.flatnonzero((np.diff(sizes, prepend=-1) != 0) | (shared <= sizes))
+    breaks = [_at_a_break(ordered[i], size) for i, size in zip(firsts.tolist(), sizes[firsts].tolist(), strict=True)]
+    return np.repeat(breaks, np.diff(firsts, append=len(ordered)))
 
 
 def _at_a_break(prompt: bytes, size: int) -> int:
@@ -71,12 +74,13 @@ def _at_a_break(prompt: bytes, size: int) -> int:
     return (size < len(prompt) and max(prompt.rfind(b" ", near, size), prompt.rfind(b"\n", near, size)) + 1) or size
 
 
-def _usual(prompts: Sequence[bytes], ends: Ints) -> Ints:
+def _usual(shared: Ints, ends: Ints) -> Ints:
     """These openings, unless they are one request's own, as a system prompt with retrieved documents is."""
     if not len(rows := np.flatnonzero(ends)):
         return ends
-    hashes = np.fromiter((hash(prompts[i][:end]) for i, end in zip(rows.data, ends[rows].data, strict=True)), np.int64)
-    kinds, usual = pd.factorize(hashes)[0], ends < _BLOCK_BYTES
+    # Those with the same opening are neighbours, so each run of them is one kind.
+    is_new = (np.diff(ends, prepend=-1) != 0) | (shared < ends)
+    kinds, usual = np.cumsum(is_new)[rows], ends < _BLOCK_BYTES
     usual[rows] |= np.bincount(kinds)[kinds] >= min(len(rows), max(2, len(rows) / _MANY))
     return np.where(usual, ends, 0)
 
