@@ -417,10 +417,12 @@ def _is_message(item: Row) -> bool:
 
 def _message(item: Any, column: str) -> Row:
     """A user's text, or one of ShareGPT's messages."""
+    if type(item) is dict and type(value := item.get("value")) is str and (role := _ROLES.get(item.get("from", ""))):
+        return {"role": role, "content": value}
     if isinstance(item, str) and item:
         return {"role": "user", "content": item}
     if isinstance(item, dict):
-        said = item if "from" in item else {key(name): value for name, value in item.items()}
+        said = {key(name): value for name, value in item.items()}
         speaker, text = said.get("from") or said.get("role"), said.get("value", said.get("content", said.get("text")))
         if isinstance(speaker, str) and isinstance(text, str):
             if speaker.lower() in _ROLES:
@@ -451,6 +453,8 @@ def _exchanges(messages: list[Row], fields: Row) -> list[Turn]:
 
 def _said(reply: Any) -> str:
     """The text of a recorded reply: plain, a message, or an API's whole answer."""
+    if type(reply) is dict and len(reply) == 2 and type(text := reply.get("content")) is str:
+        return text
     if isinstance(reply, str):
         inner = parsed(reply)
         return _said(inner) if isinstance(inner, dict) and inner.keys() & {"choices", "role"} else reply
@@ -458,8 +462,6 @@ def _said(reply: Any) -> str:
         return "".join(map(_said, reply))
     if not isinstance(reply, dict):
         return ""
-    if len(reply) == 2 and type(text := reply.get("content")) is str:
-        return text
     inner = ("body", "choices", "output", "message", "reasoning_content", "content", "text", "tool_calls", "function")
     return "".join(_said(reply.get(name)) for name in (*inner, "arguments"))
 
