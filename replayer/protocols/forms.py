@@ -62,6 +62,7 @@ def as_text(body: Mapping[str, Any], api: str) -> Body:
     body = as_chat(body, api)
     refuse(body, ("tools", *CHAT_ONLY), api)
     translate(body, api, messages=lambda messages: {"prompt": "\n".join(map(_message_text, messages))})
+    translate(body, api, max_completion_tokens=lambda tokens: {"max_tokens": tokens})  # only chat has that name
     return {"prompt": body.pop("prompt", ""), **body}
 
 

@@ -20,7 +20,6 @@ def _grammar(response_format: Body) -> Body:
 
 _FROM_CHAT: dict[str, Callable[[Any], Body]] = {
     "max_tokens": lambda tokens: {"max_new_tokens": tokens},
-    "max_completion_tokens": lambda tokens: {"max_new_tokens": tokens},
     "stop": lambda stop: {"stop": [stop] if isinstance(stop, str) else stop},
     # TGI refuses the values that mean no sampling and no cut, which are its defaults.
     "temperature": lambda value: {"temperature": value} if value else {},

@@ -133,6 +133,17 @@ def test_tgis_own_api_has_the_options_under_parameters():
     assert api.answer_format(fields).json_schema == SCHEMA
 
 
+def test_chats_newer_name_for_the_limit_is_translated():
+    body = {"messages": [ASK], "max_completion_tokens": 7}
+    assert sent(api_of("completions", optional=()), body) == {
+        "prompt": "When?",
+        "max_tokens": 7,
+        "model": "m",
+        "stream": True,
+    }
+    assert sent(api_of("generate"), body)["parameters"] == {"max_new_tokens": 7, "details": True}
+
+
 def test_only_messages_gives_a_limit_to_a_request_with_none():
     assert sent(api_of("chat"), {"messages": [ASK]}).keys() == {"messages", "model", "stream"}
     assert sent(api_of("messages"), {"messages": [ASK]}).keys() == {"messages", "model", "stream", "max_tokens"}
