@@ -22,6 +22,8 @@ def faults_of(reply: Reply, wanted: AnswerFormat, *, forced_tokens: int | None) 
     text, reasoning = "".join(reply.text or ()), "".join(reply.reasoning)
     tokens = reply.completion_tokens or len(reply.stamps)
     cut = reply.finish_reason in ("length", None)  # by the limit, which is no fault of the answer
+    shown = tokens - (0 if reasoning else reply.reasoning_tokens)
+    blank = not (text + (reasoning if cut else "")).strip() and (shown >= _FEWEST_TOKENS or not cut)
     found: dict[Fault, bool] = {}
     if reply.tool_calls:
         calls = [("".join(call.name), "".join(call.arguments)) for call in reply.tool_calls.values()]
@@ -32,10 +34,10 @@ def faults_of(reply: Reply, wanted: AnswerFormat, *, forced_tokens: int | None) 
     elif wanted.json_schema is not None:
         begun = not text.strip() or text.lstrip()[0] in '{["-0123456789tfn'
         found["invalid_json"] = not (begun if cut else _is_valid(text, wanted.json_schema))
+        found["empty"] = cut and blank  # a grammar allows white space without end
         text = text if cut else ""  # whole JSON may rightly repeat its keys
     else:
-        shown = tokens - (0 if reasoning else reply.reasoning_tokens)
-        found["empty"] = not (text + (reasoning if cut else "")).strip() and (shown >= _FEWEST_TOKENS or not cut)
+        found["empty"] = blank
         short = tokens < 0.9 * forced_tokens if forced_tokens else _ends_mid_sentence(text)
         found["early_stop"] = not cut and short
     said = (reasoning + text).strip()[-_TAIL_CHARS:]

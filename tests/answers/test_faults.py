@@ -60,6 +60,8 @@ def call(arguments, name=None, index=0):
         ("", [json.dumps([{"value": 1}] * 50)], {"wanted": AnswerFormat(json_schema={})}),
         ("", ['{"n": '], {"wanted": JSON, "finish": "length"}),
         ("", ['{"n": 3}'], {"wanted": AnswerFormat(json_schema={"type": 7})}),
+        ("", [delta(reasoning_content=GOOD)], {"wanted": JSON, "finish": "length"}),
+        ("empty", ["\n"] * 30, {"wanted": JSON, "finish": "length"}),
         ("invalid_json", ['{"n": "3"}'], {"wanted": JSON}),
         ("invalid_json", ['{"n": 3} Hope this helps.'], {"wanted": JSON}),
         ("invalid_json", ["Sure, here is"], {"wanted": JSON, "finish": "length"}),
