@@ -22,6 +22,7 @@ from tests.support.servers import llama_server
 
 _KEPT = CACHE / "answers"
 RUNS = 20
+_FIRST_SEED = 100  # the limits of the faults were chosen on lower ones
 _USERS = 36  # from a batch of 32, llama.cpp uses BLAS, which is several times as fast
 _CLIENT = {"name": "a", "rate": 1, "arrivals": "constant", "input_tokens": 64, "output_tokens": 56}
 
@@ -48,7 +49,7 @@ def measure(name: str) -> None:
         subprocess.run([sys.executable, "tests/real/make_gguf.py", weights, str(model.layers)], check=True)
     flags = "--parallel", _USERS, "-c", 256 * _USERS, "--cache-ram", 0, *model.flags
     with llama_server(_KEPT / name, *flags, model=weights) as url:
-        for seed, out in enumerate(folders(name)):
+        for seed, out in enumerate(folders(name), _FIRST_SEED):
             if not (out / "result.json").exists():
                 shutil.rmtree(out, ignore_errors=True)
                 result = replayer.run(scenario, url=url, concurrency=_USERS, seed=seed, keep_answers=True, out=out)

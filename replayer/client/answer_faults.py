@@ -12,8 +12,10 @@ from replayer.protocols.reply import Reply
 _FEWEST_TOKENS = 8  # a shorter answer may well be blank, or one character
 _TAIL_CHARS = 1000
 _LOOPING = 0.3  # the share of distinct runs of characters. Prose and code have over 0.6.
+_FEW_WORDS, _WINDOW = 0.4, 24  # the share of distinct words among that many in a row. Prose and code have about 0.75.
 _SCRAMBLED, _FEWEST_WORDS = 0.94, 40  # the share of distinct words and marks. Any language repeats its commonest.
 _WORD = re.compile(r"[\u2e80-\ud7af]|[^\W\u2e80-\ud7af]+|\S")
+_WORD_OR_BREAK = re.compile(rf"([^\w\s])\1+|{_WORD.pattern}|[^ ]")  # a ruled line is one word
 _UNPRINTABLE = re.compile(r"[\ufffd\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 
@@ -40,8 +42,8 @@ def faults_of(reply: Reply, wanted: AnswerFormat, *, forced_tokens: int | None) 
         found["empty"] = blank
         short = tokens < 0.9 * forced_tokens if forced_tokens else _ends_mid_sentence(text)
         found["early_stop"] = not cut and short
-    said = (reasoning + text).strip()[-_TAIL_CHARS:]
-    found["repetition"] = tokens >= _FEWEST_TOKENS and _loops(said)
+    said = (reasoning + text).lstrip()[-_TAIL_CHARS:]
+    found["repetition"] = tokens >= _FEWEST_TOKENS and (_loops(said) or _has_few_words(said))
     found["broken_text"] = len(_UNPRINTABLE.findall(said[:-1])) > max(2, 0.02 * len(said))
     found["scrambled"] = len(words := _WORD.findall(said)) >= _FEWEST_WORDS and _distinct(words) > _SCRAMBLED
     return {fault for fault, present in found.items() if present}
@@ -58,6 +60,14 @@ def _loops(text: str) -> bool:
         if size > 1 and _distinct([part[i : i + size] for i in range(len(part) - size + 1)]) < _LOOPING:
             return True
     return False
+
+
+def _has_few_words(text: str) -> bool:
+    """A damaged model that samples goes round a few words and line breaks, in no fixed order."""
+    words = [found[0] for found in _WORD_OR_BREAK.finditer(text)]
+    words = words[-max(_WINDOW, len(words) // 2) :]
+    shares = [_distinct(words[i : i + _WINDOW]) for i in range(len(words) - _WINDOW + 1)]
+    return sum(shares) < _FEW_WORDS * len(shares)
 
 
 def _ends_mid_sentence(text: str) -> bool:
