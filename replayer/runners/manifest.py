@@ -115,7 +115,7 @@ def describe_plan(plan: Plan) -> str:
     elif plan.rate_rps:
         text += f", {format_number(plan.rate_rps)} requests/s"
     if plan.speedup is None:
-        return f"{text}, generated"
+        return f"{text}, at generated times"
     if abs(plan.speedup - 1) < 1e-3:
         return f"{text}, at the recorded speed"
     times, way = (plan.speedup, "faster") if plan.speedup > 1 else (1 / plan.speedup, "slower")
