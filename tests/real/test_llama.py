@@ -37,9 +37,8 @@ def test_a_replay_has_the_planned_lengths_by_the_servers_count(llama, tmp_path, 
 
 def test_the_servers_own_counter_agrees(llama, tmp_path):
     before = counter(llama)
-    result = replayer.run(
-        write_trace(tmp_path / "t.jsonl", [(100 * i, 50, 10) for i in range(10)]), url=llama, out=tmp_path / "o"
-    )
+    trace = write_trace(tmp_path / "t.jsonl", [(100 * i, 50, 10) for i in range(10)])
+    result = replayer.run(trace, url=llama, check_answers=0, out=tmp_path / "o")  # the check may add requests
     assert 100 <= counter(llama) - before <= 100 + result.manifest.client.trial_requests
 
 

@@ -43,7 +43,8 @@ def counted_run(workload, url, out, **options):
         def note(self, text):  # the notes come after the trial requests, and before the load
             self.before = totals(url)
 
-    result = replayer.run(workload, url=url, out=out, listener=(listener := Counting()), **options)
+    # The timed device's text looks broken, so the check of answers would add requests after the load.
+    result = replayer.run(workload, url=url, out=out, listener=(listener := Counting()), check_answers=0, **options)
     rise = {name: value - listener.before.get(name, 0) for name, value in totals(url).items()}
     return result, pd.read_parquet(out / "requests.parquet"), rise
 
