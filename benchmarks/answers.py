@@ -1,7 +1,7 @@
 """python -m benchmarks.answers [MODEL...]: the check of answers on llama-server, with a whole and with damaged models.
 
 Each run is gated against a run of the whole model on other prompts, which is harder than on the same ones. Runs are
-kept in .cache/answers, so that the benchmark can be stopped and started again. It takes about an hour of one core.
+kept in .cache/answers, so that the benchmark can be stopped and started again. It takes about 90 minutes of one core.
 """
 
 import json
