@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from replayer.analysis.trial import Trial
 from replayer.client.answers import Answer
-from replayer.client.link import Link, make_link
+from replayer.client.link import Link, chosen_api, make_link
 from replayer.client.live import LiveMetrics, serve_metrics
 from replayer.client.own_bodies import added_fields
 from replayer.client.scraper import Sample, scraping
@@ -27,7 +27,6 @@ from replayer.core.records import FORMAT
 from replayer.core.settings import Replica, Target
 from replayer.core.slo import Slo
 from replayer.core.tables import PLANNED_ENDINGS, Plan, Run
-from replayer.protocols import APIS
 from replayer.results.folder import StepFacts, begin_step, next_step_number
 from replayer.results.manifest import ClientFacts, ColdStart, ServerFacts
 from replayer.results.store import save_run, with_table
@@ -160,7 +159,7 @@ def open_sessions(
             if replica:
                 target = replace(target, urls=(stack.enter_context(embedded(replica)),))
             link = make_link(target, plan.headers, embedded=replica is not None)
-            api = APIS[link.addresses[0].api or "chat" if target.api == "chat" else target.api]
+            api = chosen_api(target, link.addresses)
             added_fields(plan, api("", {}, api.length_fields[0]))  # so that a bad row is named before any trial request
             server = connect(link, target, plan, trial_timeout_s, scenario.seed)
             scrape = stack.enter_context(scraping(server.link, target))
