@@ -17,7 +17,7 @@ from replayer.analysis.samples import Columns, Samples, count_gaps, distribution
 from replayer.analysis.speculation import draft_counts
 from replayer.analysis.validity import MATERIAL_LAG_S, remedy
 from replayer.core.slo import Slo
-from replayer.core.tables import PLANNED_ENDINGS, Floats, Run
+from replayer.core.tables import PLANNED_ENDINGS, Flags, Floats, Run
 from replayer.core.units import format_duration
 
 ENDINGS = {
@@ -156,21 +156,23 @@ def _planned(columns: Columns, side: str) -> Floats:
     return np.where(known, counted, np.where(estimated, planned * counted[known].sum() / planned[known].sum(), planned))
 
 
-def _counted(columns: Columns, side: str) -> tuple[Floats, Floats]:
-    """The server's counts and the plan's, where there are both."""
+def _counted(columns: Columns, side: str) -> tuple[Floats, Flags]:
+    """The server's counts, and the requests that have one."""
     counted = columns[_COUNTS[side]]
     known = columns.ok & ~np.isnan(counted)
-    return counted[known], _planned(columns, side)[known]
+    return counted[known], known
 
 
 def _lengths(columns: Columns) -> Lengths:
-    exact, ratio, mean = {}, {}, {}
+    exact, ratio, mean, tail = {}, {}, {}, {}
     for side in _COUNTS:
-        counted, planned = _counted(columns, side)
+        counted, known = _counted(columns, side)
+        every = _planned(columns, side)
+        planned = every[known]
         exact[side] = tidy((counted == planned).mean()) if len(counted) else None
         ratio[side] = tidy(counted.sum() / planned.sum()) if planned.sum() else None
-        mean[side] = tidy(_planned(columns, side).mean() * (ratio[side] or 1))
-    tail = {side: tidy(np.percentile(_planned(columns, side), 95)) if columns.size else None for side in _COUNTS}
+        mean[side] = tidy(every.mean() * (ratio[side] or 1))
+        tail[side] = tidy(np.percentile(every, 95)) if columns.size else None
     return Lengths(exact_share=Tokens(**exact), ratio=Tokens(**ratio), mean=Tokens(**mean), p95=Tokens(**tail))
 
 
