@@ -3,55 +3,26 @@
 import base64
 import math
 import mimetypes
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from replayer.traces.cells import shown
-from replayer.traces.layouts import USUAL
 from replayer.traces.roles import key, listing
 from replayer.traces.settle import dig, parsed
 from replayer.workload.messages import LIMITS, Body, as_messages
+from replayer.workload.request_columns import LISTS, OF_GATEWAYS, SENT, STATED, RowLayout, layout_of
 from replayer.workload.scenario import MAX_TOKENS
 
 Row = dict[str, Any]
 
-# The columns for each role, the best first.
-_WHOLE = "body payload request_body request proxy_server_request raw_request"
-_CHATS = "messages conversations conversation turns payloads chat dialog dialogue"
-_LISTS = frozenset((*_CHATS.split(), "input"))
-_TEXTS = "instruction text prompt text_input texts question input query problem prompt_text input_text inputs"
-_REPLIES = f"{USUAL['output_text']} response_body solution"
-_STATED = "output_tokens output_length output_len"  # as benchmarks' files ask for a length
-_COUNTS = (
-    f"{USUAL['output_tokens']} response_body.usage.completion_tokens response.body.usage.completion_tokens "
-    "gen_ai.usage.output_tokens usage_details.output usage.output"
-)
-_MEDIA = {"image": "image_url", "audio": "audio_url", "video": "video_url"}
-_MORE_FIELDS = ("extra", "extra_body", "model_parameters", "modelParameters")
-# These make a row a request's body, and are sent even from a data set.
-_API_FIELDS = """
-max_tokens max_completion_tokens max_output_tokens temperature top_p top_k min_p stop stop_sequences seed tools
-tool_choice parallel_tool_calls response_format frequency_penalty presence_penalty repetition_penalty logit_bias
-top_logprobs reasoning_effort chat_template_kwargs continue_final_message add_generation_prompt guided_json guided_regex
-guided_choice guided_grammar structured_outputs ignore_eos min_tokens stream stream_options instructions
-"""
-_SENT = frozenset(_API_FIELDS.split())
-_SPELT = _SENT | {"model", "messages", "prompt"}
+_SPELT = SENT | {"model", "messages", "prompt"}
 _FRACTIONS = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
 _LEAVES_OPEN = frozenset((*LIMITS, "continue_final_message", "stream"))  # a last assistant message is no reply
-# These say something about a row, and are no part of its request.
-_ABOUT = """
-id uuid idx index custom_id question_id prompt_id session_id conversation_id request_id category subcategory source
-dataset split subset language lang topic domain task tag tags label labels difficulty license reference expected score
-type delay think_s tenant scenario region usage response answer output completion hash_ids url method timestamp
-"""
-_NOT_SENT = frozenset(map(key, f"{_ABOUT} {_STATED} input_tokens input_length prompt_tokens completion_tokens".split()))
 _ROLES = {
     **dict.fromkeys(("human", "user", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "assistant", "function_call"), "assistant"),
@@ -63,8 +34,6 @@ guided_json guided_regex guided_choice guided_grammar structural_tag structured_
 """
 _GRAMMAR_FIELDS = frozenset(_GRAMMARS.split())
 _MAY_CONSTRAIN = _GRAMMAR_FIELDS | {"tools", "functions", "response_format", "output_format", "text", "output_config"}
-# What a gateway adds to the body that it logs, which may hold keys.
-_OF_GATEWAYS = re.compile(r"api_key|api_base|secret_fields|proxy_server_request|(extra_)?headers|litellm_.*")
 _ROUTES = ("completions", "responses", "messages")
 
 
@@ -87,23 +56,6 @@ class Turn:
     is_text: bool = False  # it is made from a user's words, and was not written as a request
 
 
-class RowLayout(NamedTuple):
-    """What each key is for, in rows that have the same keys."""
-
-    whole: tuple[str, ...]  # may hold a whole body
-    prompts: tuple[str, ...]
-    context: str | None  # goes with an instruction
-    system: str | None
-    counts: tuple[tuple[str, str], ...]  # each a column and a path within it
-    replies: tuple[str, ...]
-    media: tuple[tuple[str, str], ...]
-    fields: tuple[tuple[str, str], ...]  # that are sent, each with its column
-    more: tuple[str, ...]  # objects of further fields
-    is_body: bool
-    unsent: tuple[str, ...]
-    session: str | None
-
-
 class RowReader:
     """`stated` has the columns that the user named. A table's or a log's other columns are never a body's fields."""
 
@@ -118,52 +70,8 @@ class RowReader:
 
     def layout(self, names: tuple[str, ...]) -> RowLayout:
         if (layout := self._layouts.get(names)) is None:
-            layout = self._layouts[names] = self._layout(names)
+            layout = self._layouts[names] = layout_of(names, self._stated, is_table=self._is_table)
         return layout
-
-    def _layout(self, names: tuple[str, ...]) -> RowLayout:
-        keys = {key(name): name for name in names}
-
-        def among(choices: str, role: str = "") -> tuple[str, ...]:
-            wanted = [self._stated[role]] if role in self._stated else choices.split()
-            return tuple(dict.fromkeys(keys[key(name)] for name in wanted if key(name) in keys))
-
-        def paths(choices: list[str]) -> Iterator[tuple[str, str]]:
-            for head, dot, rest in (name.partition(".") for name in choices):
-                if key(head + dot + rest) in keys:
-                    yield keys[key(head + dot + rest)], ""
-                elif key(head) in keys:
-                    yield keys[key(head)], rest
-
-        stated = self._stated.get("input_text", "")
-        whole, prompts = among(f"{_WHOLE} input", "input_text"), among(f"{_CHATS} {_TEXTS}", "input_text")
-        if stated and not prompts and key(stated.partition(".")[0]) in keys:
-            whole = prompts = (stated,)
-        if is_responses := not stated and {"model", "input"}.issubset(names) and prompts[0] in ("text", "input"):
-            prompts = ("input",)  # whose `text` is the answer's format
-        first = key(prompts[0]) if prompts else ""
-        context = next(iter(among("input context")), None) if first in ("instruction", "question") else None
-        counts = [self._stated["output_tokens"]] if "output_tokens" in self._stated else _COUNTS.split()
-        counts = [] if "output_text" in self._stated and "output_tokens" not in self._stated else counts
-        is_body = not self._is_table and (
-            first == "messages"
-            or is_responses
-            or (first in ("prompt", "input") and not _SENT.isdisjoint(map(_field, names)))
-        )
-        system = None if is_body else next(iter(among("system system_prompt")), None)
-        media = tuple((name, part) for kind, part in _MEDIA.items() for name in among(f"{kind} {kind}s"))
-        replies, more = among(_REPLIES, "output_text"), tuple(name for name in _MORE_FIELDS if name in names)
-        found = tuple(dict.fromkeys(paths(counts)))
-        used = {*prompts[:1], context, system, *replies[:1], *more, *dict(media), *dict(found)}
-        rest = [name for name in names if name not in used]
-        others = [
-            n for n in rest if not (key(n) in _NOT_SENT or n in (*replies, *prompts) or _OF_GATEWAYS.fullmatch(n))
-        ]
-        fields = [name for name in rest if _field(name) in _SENT or (is_body and name in others)]
-        session = next(iter(among("session_id", "session")), None)
-        unsent = tuple(name for name in rest if name not in (*fields, *whole, session, "delay", "think_s"))
-        sent = tuple((_field(name), name) for name in fields)
-        return RowLayout(whole, prompts, context, system, found, replies, media, sent, more, is_body, unsent, session)
 
     def turns(self, row: Any) -> list[Turn]:
         if type(row) is not dict:
@@ -188,7 +96,7 @@ class RowReader:
             if (count := dig(parsed(row[name]), inside) if inside else row[name]) is None or not _is_count(name, count):
                 continue
             last.output_tokens = whole_number(count, name)
-            if name in _STATED.split() and last.output_tokens and has_grammar(last.body):  # so it is only a ceiling
+            if name in STATED.split() and last.output_tokens and has_grammar(last.body):  # so it is only a ceiling
                 last.body = last.body | {next(filter(last.body.get, LIMITS), LIMITS[0]): last.output_tokens}
             break
         if layout.replies and not last.output_tokens:
@@ -202,7 +110,7 @@ class RowReader:
     def _as_sent(self, body: Body) -> Body:
         if _SPELT.issuperset(body):
             return body
-        added = [name for name in body if _OF_GATEWAYS.fullmatch(name)]
+        added = [name for name in body if OF_GATEWAYS.fullmatch(name)]
         added += ["metadata"] if "user_api_key" in str(body.get("metadata")) else []
         self.unsent.update(dict.fromkeys(added))
         return {name: value for name, value in body.items() if name not in added} if added else body
@@ -222,7 +130,7 @@ class RowReader:
         fields = {field: row[column] for field, column in layout.fields}
         for each in layout.more:
             if isinstance(more := parsed(row[each]), dict):
-                fields |= {k: v for k, v in more.items() if not each.startswith("model") or k in _SENT}
+                fields |= {k: v for k, v in more.items() if not each.startswith("model") or k in SENT}
         if self._is_table:
             fields = {field: _cell(field, value) for field, value in fields.items() if value is not None}
         if not layout.is_body and "tools" in fields:  # data sets give them as text, and as bare functions
@@ -231,7 +139,7 @@ class RowReader:
         if name == "messages" and _is_chat(prompt) and prompt[-1]["role"] != "assistant" and not layout.system:
             fields["messages"] = prompt
             return [Turn(fields)]
-        if type(prompt) is str and key(name) in _LISTS:
+        if type(prompt) is str and key(name) in LISTS:
             prompt = each if isinstance(each := parsed(prompt), list) else prompt
             if type(prompt) is str and key(name) not in ("messages", "input") and "input_text" not in self._stated:
                 raise BadRowError(f"{shown(name)} must be a list of messages")
@@ -352,12 +260,6 @@ def _tool(function: Row) -> Row:
 
 _HOLDERS, _PINS = ("text", "output_config"), ("ignore_eos", "min_tokens")
 _OF_MESSAGES = ("role", "content", "name", "tool_calls", "tool_call_id")
-_SPELLINGS = {key(name): name for name in (*_SENT, "model")}
-
-
-def _field(name: str) -> str:
-    """A spreadsheet's `Max Tokens` is `max_tokens`."""
-    return _SPELLINGS.get(key(name), name)
 
 
 def _cell(field: str, value: Any) -> Any:
