@@ -42,6 +42,10 @@ def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> Run
     for name, p99 in ("TTFT", summary.ttft_ms.p99), ("E2E", summary.e2e_ms.p99):
         if p99 is not None:
             parts.append(f"p99 {name} {format_duration(p99 / 1000)}")
+    if (tasks := summary.tasks) and summary.task_ms.p95 is not None:
+        parts.append(
+            f"{tasks.ok:,} of {tasks.planned:,} tasks with a p95 of {format_duration(summary.task_ms.p95 / 1000)}"
+        )
     verdict = {"pass": "passed", "fail": "failed"}.get(summary.verdict, f"is {summary.verdict}")
     answer = f"The {'partial ' if summary.partial else ''}run {verdict}: {', '.join(parts)}."
     if summary.answers and summary.answers.breakage:

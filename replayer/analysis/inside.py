@@ -88,7 +88,7 @@ def split(columns: Columns, server: ServerLoad | None) -> list[Part]:
         "+".join([*untold, "network"]), (whole_s - sum(seconds[kept] for seconds in reported.values())).clip(min=0)
     )
     # Without timings for each request, the server's metrics may still give means.
-    means = {name: ms for name in untold if (ms := getattr(server, f"{name}_ms", None)) is not None}
+    means = {name: ms for name in untold if (ms := getattr(server, f"{name}_mean_ms", None)) is not None}
     if means and sum(means.values()) <= rest.mean_ms:
         name = "+".join([*(name for name in untold if name not in means), "network"])
         rest = Part(name=name, mean_ms=round(rest.mean_ms - sum(means.values()), 3), p99_ms=None, slowest_ms=None)

@@ -9,7 +9,7 @@ from replayer.analysis.results import Check, Verdict
 from replayer.analysis.samples import Columns, GapCounts, Samples, count_gaps
 from replayer.analysis.validity import REMEDY, Lag
 from replayer.core.slo import Slo, covered
-from replayer.core.tables import Flags, Ints
+from replayer.core.tables import Flags, Floats, Ints
 from replayer.core.units import format_duration
 
 _PRECEDENCE: tuple[Verdict, ...] = ("fail", "invalid", "inconclusive", "pass")
@@ -17,6 +17,7 @@ _NO_SAMPLES = {
     "ttft": "no request was streamed",
     "itl": "no answer came in more than one chunk",
     "tpot": "no answer was streamed with its token count",
+    "task": "no task finished",
     "queue": "the server gave no queue times (vLLM needs --enable-per-request-metrics)",
 }
 
@@ -49,6 +50,8 @@ def judge(columns: Columns, gaps: GapCounts, slos: Sequence[Slo]) -> Judgement:
         its_gaps = count_gaps(part, [slo.bound_s]) if slo.metric == "itl" and part is not columns else gaps
         counts = _count(slo, part, its_gaps, lag if part is columns else Lag(part))
         good[kept] &= counts.misses <= np.floor(slo.allowed * counts.samples + 1e-6)
+        if slo.metric == "task":  # no call of a task that missed was of use
+            good[kept] &= ~(part.of_task(lambda tasks: tasks.time_s, every_call=True) > slo.bound_s + 1e-9)
         samples[str(slo)] = its_gaps.samples if slo.metric == "itl" else part.samples(slo.metric)
         checks.append(_check(slo, counts, part, samples[str(slo)]))
     findings: list[tuple[Verdict, str]] = [(c.verdict, reason(c, lag.remedy)) for c in checks if c.verdict != "pass"]
@@ -79,6 +82,8 @@ def _count(slo: Slo, columns: Columns, gaps: GapCounts, lag: Lag) -> _Counts:
         return _Counts(gaps.gaps, misses, np.where(excused, 0, (misses - ours).clip(min=0)))
     values = columns.judged(slo.metric)
     bound_s = slo.bound_s + 1e-9  # a value on the bound must not miss it by rounding
+    if slo.metric == "task":
+        return _count_tasks(values, bound_s, columns, lag)
     sure = (values - lag.may_have_added_s(slo.metric) > bound_s) & ~excused
     # The failures that are no samples of this metric must not pass unseen where they are too many in themselves.
     if (columns.failed & np.isnan(values)).any() and columns.failed.sum() > slo.allowed_misses(columns.size):
@@ -86,14 +91,26 @@ def _count(slo: Slo, columns: Columns, gaps: GapCounts, lag: Lag) -> _Counts:
     return _Counts(~np.isnan(values), values > bound_s, sure)
 
 
+def _count_tasks(times_s: Floats, bound_s: float, columns: Columns, lag: Lag) -> _Counts:
+    """A task that was cut short within the bound has neither met it nor missed it."""
+    added_s, sure_failures = np.zeros((2, len(columns.run.rows)))
+    ids = columns.rows["request_id"].to_numpy()
+    added_s[ids], sure_failures[ids] = lag.may_have_added_s("e2e"), columns.failed & ~lag.may_have_failed()
+    least_s = columns.of_task(
+        lambda tasks: np.where(tasks.total(sure_failures) > 0, np.inf, tasks.time_s - tasks.on_path(added_s))
+    )
+    missed = times_s > bound_s
+    return _Counts(missed | columns.succeeded("task"), missed, least_s > bound_s)
+
+
 def _check(slo: Slo, counts: _Counts, columns: Columns, samples: Samples) -> Check:
     count, misses = int(counts.samples.sum()), int(counts.misses.sum())
     # A partial run has failed only if the rest could not have saved it.
     to_come = np.maximum(columns["output_tokens"] - 1, 0) if slo.metric == "itl" else np.ones(columns.size)
-    pending = (columns.not_sent | columns.unfinished) & (counts.samples == 0) & columns.would_give(slo.metric)
+    pending = columns.open_ended(slo.metric) & (counts.samples == 0) & columns.would_give(slo.metric)
     allowed = slo.allowed_misses(count + int(to_come[pending].sum()))
     # Failures alone say nothing of a metric that the successes did not give.
-    unmeasured = columns.ok.any() and slo.metric != "errors" and not counts.samples[columns.ok].any()
+    unmeasured = columns.ok.any() and slo.metric not in ("errors", "task") and not counts.samples[columns.ok].any()
     if unmeasured and np.count_nonzero(counts.misses) <= slo.allowed_misses(columns.size):
         count = misses = 0
     verdict: Verdict = "pass"
@@ -119,7 +136,7 @@ def _check(slo: Slo, counts: _Counts, columns: Columns, samples: Samples) -> Che
 
 
 def reason(check: Check, remedy: str = REMEDY) -> str:
-    things = "gaps" if check.metric == "itl" else "requests"
+    things = {"itl": "gaps", "task": "tasks"}.get(check.metric, "requests")
     if check.verdict == "inconclusive":
         if not check.samples:
             return f"{check.slo} cannot be judged: {_NO_SAMPLES.get(check.metric, 'no request finished')}."

@@ -31,6 +31,28 @@ class Requests(Record, frozen=True, kw_only=True):
     cancelled: int = 0  # as planned
 
 
+class CriticalPath(Record, frozen=True, kw_only=True):
+    """Means over some tasks. The times add up to the task's."""
+
+    calls: float
+    model_ms: float  # with the queue, where the server does not give that
+    queue_ms: float | None
+    tools_ms: float
+
+
+class TaskFigures(Record, frozen=True, kw_only=True):
+    planned: int
+    ok: int
+    failed: int  # some call failed, after any retries
+    unfinished: int  # when a partial run ended
+    calls: float  # in a task, on average
+    concurrent_mean: float | None  # tasks in progress
+    concurrent_peak: int
+    cached_share: float | None  # of their prompt tokens, by the server's counts
+    critical_path: CriticalPath | None
+    slowest_critical_path: CriticalPath | None  # of the slowest 5%
+
+
 class Failure(Record, frozen=True, kw_only=True):
     outcome: str
     count: int
@@ -255,6 +277,8 @@ class Summary(Record, frozen=True, kw_only=True):
     occupancy: Occupancy | None
     slowest: list[SlowRequest]
     diagnosis: Diagnosis | None  # if it failed, or was invalid
+    tasks: TaskFigures | None = None
+    task_ms: Distribution = Distribution()
     answers: AnswerCheck | None = None
     speculation: Speculation = Speculation()
     workers: tuple[Worker, ...] = ()  # none in virtual time
@@ -314,6 +338,7 @@ class Point(Record, frozen=True, kw_only=True):
     input_tokens_per_s: float | None
     output_tokens_per_s: float | None
     speculation: Speculation = Speculation()
+    task_p99_ms: float | None = None
 
 
 class CurvePoint(Record, frozen=True, kw_only=True):
@@ -334,6 +359,8 @@ class CurvePoint(Record, frozen=True, kw_only=True):
     running: float | None = None
     waiting: float | None = None
     kv_usage: float | None = None
+    cached_share: float | None = None  # of the prompt tokens, where prompts share any
+    task_mean_ms: float | None = None
 
 
 class Cause(Record, frozen=True, kw_only=True):
@@ -402,6 +429,9 @@ class CapacityResult(Result, frozen=True, kw_only=True):
     capacity_interval_rps: tuple[float, float] | None
     capacity_times: float | None = None  # as a multiple of the workload as given
     binding_slo: str | None = None
+    capacity_tasks_per_s: float | None = None
+    capacity_agents: float | None = None  # the tasks in progress at the capacity, on average
+    cache_thrash_rps: float | None = None  # from which the cache evicts what will be needed again
     sustained_rps: float | None = None  # with the same requests arriving as a Poisson process
     server_time_s: float | None = None
     highest_pass_rps: float | None

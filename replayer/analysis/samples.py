@@ -1,12 +1,14 @@
 """Each metric's values in a run, as the design defines them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from replayer.analysis.results import Distribution
+from replayer.analysis.tasks import Tasks
 from replayer.core.latency import latency_s, tokens_after_first
 from replayer.core.tables import Flags, Floats, Ints, Outcome, Run
 
@@ -117,8 +119,32 @@ class Columns:
         """Between chunks. It is above TPOT where a chunk holds several tokens, as under speculative decoding."""
         return (self["end_s"] - self["first_token_s"]) / np.where(self["chunks"] > 1, self["chunks"] - 1, np.nan)
 
+    @cached_property
+    def tasks(self) -> Tasks | None:
+        return Tasks(self.run.rows) if "think_s" in self.rows else None
+
+    def of_task(self, values: Callable[[Tasks], Floats | Flags], *, every_call: bool = False) -> Floats:
+        """Each task's value, at its first call or at every one. NaN elsewhere."""
+        if not (tasks := self.tasks):
+            return np.full(self.size, np.nan)
+        ids = self.rows["request_id"].to_numpy()
+        places = tasks.of_request[ids]
+        found = np.append(values(tasks), np.nan)[places]
+        return found if every_call else np.where(np.append(tasks.first, -1)[places] == ids, found, np.nan)
+
+    def succeeded(self, metric: str) -> Flags:
+        return self.of_task(lambda tasks: tasks.ok) == 1 if metric == "task" else self.ok
+
+    def open_ended(self, metric: str) -> Flags:
+        """Those whose figure the end of the run cut short, or kept from being measured."""
+        return (
+            self.of_task(lambda tasks: tasks.unfinished) == 1 if metric == "task" else self.not_sent | self.unfinished
+        )
+
     def would_give(self, metric: str) -> Flags:
         """The requests that have this figure if they succeed. Only their failures are among its samples."""
+        if metric == "task":
+            return ~np.isnan(self.of_task(lambda tasks: tasks.ok))
         kept = self.stream if metric in ("ttft", "tpot", "itl") else np.ones(self.size, bool)
         if metric in ("tpot", "itl"):
             kept = kept & (self["output_tokens"] > 1)
@@ -126,12 +152,16 @@ class Columns:
 
     def measured(self, metric: str) -> Floats:
         """Seconds for each request, whatever its outcome. NaN where there is no such figure."""
+        if metric == "task":
+            return self.of_task(lambda tasks: tasks.time_s)
         return self["queue_s"] if metric == "queue" else latency_s(metric, self.__getitem__)
 
     def judged(self, metric: str) -> Floats:
         """As an SLO sees them: a failure is infinite, and an unfinished request counts for what it has waited."""
         if metric == "errors":
             return np.where(self.failed, np.inf, 0.0)
+        if metric == "task":
+            return self.of_task(lambda tasks: np.where(tasks.failed, np.inf, tasks.time_s))
         values = self.measured(metric)
         if metric == "ttft":  # with no visible token, the end is all that the user saw
             values = np.where(self.stream & np.isnan(values), self.since_due("end_s"), values)

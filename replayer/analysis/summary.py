@@ -15,6 +15,7 @@ from replayer.analysis.priorities import priorities_ignored
 from replayer.analysis.results import Distribution, Failure, Lengths, PrefixHits, Requests, ServerLoad, Summary, Tokens
 from replayer.analysis.samples import Columns, Samples, count_gaps, distribution, tidy
 from replayer.analysis.speculation import draft_counts
+from replayer.analysis.task_summary import task_figures
 from replayer.analysis.validity import MATERIAL_LAG_S, remedy
 from replayer.core.slo import Slo
 from replayer.core.tables import PLANNED_ENDINGS, Flags, Floats, Run
@@ -126,6 +127,8 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
         occupancy=occupancy(columns, everything, start_s, end_s),
         slowest=slowest(columns),
         diagnosis=diagnosis,
+        tasks=task_figures(columns, (start_s, end_s), server),
+        task_ms=distribution(columns.measured("task")[columns.succeeded("task")]),
         answers=answers,
         speculation=draft_counts(columns, *followed_s).figures,
         workers=info.workers,

@@ -11,9 +11,9 @@ from replayer.analysis.flow import backlog_growing
 from replayer.analysis.samples import Columns, Samples, count_gaps
 from replayer.capacity.loads import Loads, Sample
 from replayer.capacity.twin import Twin
+from replayer.core import graph
 from replayer.core.slo import Slo, covered
 from replayer.core.tables import Flags, Floats
-from replayer.runners.shards import session_openers
 from replayer.workload.served import as_served
 from replayer.workload.stretch import looped
 
@@ -74,7 +74,7 @@ class TwinRun:
         if plan.concurrency or self.weights is not None or "think_s" not in plan.rows:
             return False
         start_s, end_s = plan.duration_s * (_LAPS - 1) / _LAPS, plan.duration_s
-        opened_s = plan.column("due_s")[session_openers(plan)]
+        opened_s = plan.column("due_s")[graph.openers(plan.rows)]
         planned, sent = (np.sum((each >= start_s) & (each < end_s)) for each in (opened_s, self.columns.due_s))
         return bool(sent < (1 - _MOST_SHORTFALL) * planned)
 

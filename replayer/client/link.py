@@ -32,6 +32,8 @@ FETCH_TIMEOUT_S = 10.0
 _MOST_PAGE_BYTES = 8 * 2**20
 _AZURE_HOSTS = (".azure.com", ".azure.us", ".azure.cn", ".azure-api.net")
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection", "accept-encoding")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_NO_LABELS = ("host", "content-type", "authorization", "cookie", "set-cookie")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----")
 _DER = b"\x30\x82"
 _SHORTEST_SECRET = 4  # hiding anything shorter would shred ordinary messages
@@ -40,7 +42,7 @@ _PIECE = 12  # this much of a secret is hidden even without the rest
 
 def parse_header(text: str) -> tuple[str, str]:
     name, colon, value = (part.strip() for part in text.partition(":"))
-    if not colon or not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+    if not colon or not _HEADER_NAME.fullmatch(name):
         raise InputError("A header must be written as 'Name: value'.")
     if not (value.isascii() and value.isprintable()):
         raise InputError(f"The value of header {name} must be printable ASCII on one line.")
@@ -49,12 +51,22 @@ def parse_header(text: str) -> tuple[str, str]:
     return name.lower(), value
 
 
+def _header_name(name: str, flag: str) -> str:
+    if not _HEADER_NAME.fullmatch(name):
+        raise InputError(f"{flag} takes the name of a header alone, with no value and no spaces.")
+    if name.lower() in (*_FRAMING_HEADERS, *_NO_LABELS):
+        raise InputError(f"{flag} cannot be {name}, which has another use. Name another header.")
+    return name.lower()
+
+
 @dataclass(frozen=True)
 class Link:
     addresses: tuple[Address, ...]
     timeout_s: float
     transport: str
     traceparent: bool
+    session_header: str | None
+    replica_header: bytes | None
     notes: tuple[str, ...]
     authorities: str | None = field(repr=False)  # the text of --ca-file, since a worker's machine may not have it
     headers: dict[str, str] = field(repr=False)
@@ -138,12 +150,16 @@ def make_link(target: Target, client_headers: Mapping[str, Mapping[str, str]], *
     hidden |= {pair.partition("=")[2] for address in addresses for pair in address.query.split("&")}
     hidden.add(httpx.URL(proxy or "").password)
     hidden = {form for text in hidden for form in _echoes(text)}
+    session_header = _header_name(target.session_header or "none", "--session-header")
+    replica_header = _header_name(target.replica_header, "--replica-header").encode() if target.replica_header else None
     usual = {"user-agent": f"replayer/{__version__}", "content-type": "application/json", "accept": "*/*"}
     return Link(
         addresses=addresses,
         timeout_s=target.timeout_s,
         transport=target.transport,
         traceparent=target.traceparent,
+        session_header=None if session_header in ("none", *given) else session_header,
+        replica_header=replica_header,
         notes=notes,
         authorities=read_authorities(target.ca_file),
         client_headers=own,

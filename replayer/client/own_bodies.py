@@ -1,6 +1,6 @@
 """The bytes of users' own requests, and what was added to them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -19,14 +19,14 @@ _COLUMNS = ("text", "copy", "opening_chars", "history", "natural_end", "input_to
 
 
 class OwnBodies:
-    def __init__(self, plan: Plan, server: Server, prompts: Prompts, carrier: Mapping[int, int]) -> None:
-        """`carrier` has the turn that carries each request's history."""
-        self._texts, self._api, self._prompts, self._carrier = plan.texts, server.api, prompts, carrier
+    def __init__(self, plan: Plan, server: Server, prompts: Prompts, carriers: Mapping[int, list[int]]) -> None:
+        """`carriers` has the requests that carry each one's history."""
+        self._texts, self._api, self._prompts, self._carriers = plan.texts, server.api, prompts, carriers
         self._columns = [plan.column(name).data for name in _COLUMNS] if plan.texts else []
         self._spare_tokens = server.counting.template_tokens + 2 * _LEAD_TOKENS
         self._context_tokens = server.identity.context_tokens if "clipped_too_long" in plan.adjusted else None
         self._asked: dict[int, tuple[list[Body], int, int]] = {}  # with the request's number and its answer's length
-        self._history: dict[int, list[Body]] = {}
+        self._history: dict[int, Sequence[Body]] = {}
 
     def encoded(self, i: int, number: int, **how: Any) -> tuple[str, bytes]:
         text, copy, opening, carries, natural, inputs, outputs = (column[i] for column in self._columns)
@@ -39,10 +39,10 @@ class OwnBodies:
                 {"role": "assistant", "content": self._words(number, 1)},
             ]
             asked = as_messages(body)  # a table's column gives each turn the system prompt again
-            body["messages"] = earlier + asked[asked[0]["role"] == earlier[0]["role"] == "system" :]
+            body["messages"] = [*earlier, *asked[asked[0]["role"] == earlier[0]["role"] == "system" :]]
         if inputs < request.input_tokens or (carries and inputs + outputs == self._context_tokens):
             shorten(body, inputs - self._spare_tokens)
-        if i in self._carrier:
+        if i in self._carriers:
             self._asked[i] = as_messages(dict(body)) if "input" not in body else [], number, outputs
         return _encoded(self._api, request, body, outputs, natural=bool(natural), **how)
 
@@ -52,10 +52,10 @@ class OwnBodies:
         if i in self._asked:
             messages, number, tokens = self._asked.pop(i)
             answer = "".join(reply.text) if reply.text and reply.error is None else self._words(number, tokens)
-            self._history[self._carrier[i]] = [*messages, {"role": "assistant", "content": answer}]
+            self._history |= dict.fromkeys(self._carriers[i], (*messages, {"role": "assistant", "content": answer}))
 
     def _words(self, serial: int, tokens: int) -> str:
-        return msgspec.json.decode(b'"%b"' % self._prompts.addition(serial, tokens), type=str)
+        return msgspec.json.decode(b'"%b"' % b"".join(self._prompts.addition(serial, tokens)), type=str)
 
 
 def _encoded(api: Api, request: OwnRequest, body: Body, tokens: int, *, natural: bool, **how: Any) -> tuple[str, bytes]:

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from heapq import heappop, heappush
+from itertools import islice
 from typing import Protocol
 
 import numpy as np
@@ -27,6 +28,7 @@ _REPORT_S = 0.25
 _LOOK_AHEAD_S = 0.1
 _MOST_PACE = 8
 _WARM_UP_S = 2.0
+_MOST_SPARE = 32  # connections for requests that wait on open ones, which never all end at once
 _SENDS_A_TURN = 64  # so that a generator which has fallen behind still reads, and still notices Ctrl-C
 
 
@@ -53,10 +55,12 @@ class Scheduler:
         self.stalls, self.answers = Stalls(), AnswerSample(plan, server, control.sampling)
         self._decoder, self._overruns, self._public_prompts = server.api.decoder, server.overruns, server.public_prompts
         self._plan, self._link, self._transport, self._control = plan, server.link, transport, control
-        self._planned_s, self._output_tokens, self._stream, self._cancel_tokens = (
-            plan.column(name).data for name in ("due_s", "output_tokens", "stream", "cancel_tokens")
+        self._output_tokens, self._stream, self._cancel_tokens = (
+            plan.column(name).data for name in ("output_tokens", "stream", "cancel_tokens")
         )
         self._agenda, self._bodies = Agenda(plan), Bodies(plan, server, control.run_id)
+        self._starts_s = plan.column("due_s")[self._agenda.starts].data
+        self._followers: dict[int, int] = {}  # of the open requests: how many are due as soon as each ends
         measured = np.flatnonzero(plan.measured)
         self._tally = Tally(range(measured[0], measured[-1] + 1) if len(measured) else range(0), control.give_up)
         self._open: dict[int, Exchange] = {}  # oldest first
@@ -133,15 +137,20 @@ class Scheduler:
             if sampled:
                 self.answers.add(exchange, tokens)
             self._transport.send(exchange)
+            if followers := agenda.followers(i, _LOOK_AHEAD_S):
+                self._followers[i] = followers
             self._tally.now.sent += 1
             if retry := agenda.retry_of(i):
                 heappush(self._patience, (due_at + min(retry.patience_s, self._link.timeout_s), i, due_at))
 
     def _upcoming(self, elapsed_s: float, ahead_s: float) -> int:
-        if self._plan.concurrency:
-            return min(self._plan.concurrency, len(self._planned_s) - self._tally.now.sent)
-        passed = bisect_left(self._planned_s, min(elapsed_s, self._agenda.next_s))
-        return bisect_right(self._planned_s, elapsed_s + ahead_s) - passed
+        agenda, starts_s = self._agenda, self._starts_s
+        spare = sum(islice(self._followers.values(), _MOST_SPARE))
+        if users := self._plan.concurrency:
+            return min(users, len(self._plan.rows) - self._tally.now.sent) + spare
+        passed = bisect_left(starts_s, min(elapsed_s, agenda.next_s))
+        waiting = agenda.due_by(elapsed_s + ahead_s) if len(starts_s) < len(self._plan.rows) else 0
+        return bisect_right(starts_s, elapsed_s + ahead_s) - passed + waiting + spare
 
     def _housekeep(self, now: float, pace: int) -> None:
         """`pace` counts the rounds of housekeeping that were due. In a loop that slow, dials must start sooner."""
@@ -177,6 +186,7 @@ class Scheduler:
             i, reply = exchange.request_id, exchange.reply
             assert reply.outcome is not None and reply.end_at is not None
             del self._open[i]
+            self._followers.pop(i, None)
             # A client does not wait longer to try again than it would wait for an answer.
             waits = not last and reply.retry_after_s <= self._link.timeout_s
             end_s = reply.end_at - self._start
@@ -186,6 +196,7 @@ class Scheduler:
                 reply.error = self._scrubbed_error(exchange)
                 self._bodies.answered(i, reply)
                 self._agenda.ended(i, end_s)
+                between()
                 self._record(exchange)
             between()
         finished.clear()

@@ -213,7 +213,7 @@ def _models(plan: Plan, labels: list[str], identity: Identity, *, forced: bool) 
 
 def _with_turns(counting: TokenCounting, api: Api, usage: Callable[[bytes], int | None]) -> TokenCounting:
     first, answer, second = (word.encode() for word in counting.words[:3])
-    counted = usage(api.history(first, answer) + second)
+    counted = usage(first + api.between_turns(answer) + second)
     plain = counting.template_tokens + 3 * counting.tokens_per_word
     return replace(counting, turn_tokens=counted - plain) if counted else counting
 
@@ -248,7 +248,7 @@ def _trial_text() -> bytes:
 def _trial(client: httpx.Client, link: Link, address: Address, api: Api, prompt: bytes, timeout_s: float) -> Reply:
     """Ask for one token, or the fewest that the server gives. The reply's times count from the sending."""
     template, reply, started = api.template(stream=True), Reply(api.decoder, 1), time.perf_counter()
-    body = template.body(prompt, 1)
+    body = template.body([prompt], 1)
     timeout_s = min(link.timeout_s, timeout_s, _TRIAL_TIMEOUT_S)
     try:
         with client.stream("POST", address.url(template.route), content=body, timeout=timeout_s) as response:

@@ -238,6 +238,13 @@ class Target(Settings, frozen=True, kw_only=True):
             parse=verbatim,
         ),
     ] = ()
+    session_header: Annotated[
+        str,
+        option("NAME|none", "The header that names each task or session to a router. Default: X-Session-ID."),
+    ] = "X-Session-ID"
+    replica_header: Annotated[
+        str | None, option("NAME", "The reply header that names the replica behind a router.")
+    ] = None
     extra_body: Annotated[
         dict[str, Any], option("JSON", "Fields to add to every request; null leaves one out.", parse=_json_object)
     ] = msgspec.field(default_factory=dict)
@@ -261,7 +268,7 @@ class Target(Settings, frozen=True, kw_only=True):
         tuple[str, ...],
         option(
             "URL",
-            "The server's metrics, if they are at another address.",
+            "The server's metrics, if they are at another address. Behind a router, give each replica's.",
             name="metrics_url",
             repeatable=True,
             parse=verbatim,

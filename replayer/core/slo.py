@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from replayer.core import graph
 from replayer.core.errors import InputError, suggest
 from replayer.core.tables import Flags
 from replayer.core.units import parse_duration
@@ -62,8 +63,8 @@ def _parse_rule(text: str) -> Slo:
         if quantile or not share or float(share[1] or 0) >= 100:
             raise InputError(f"SLO {text!r}: write the share of errors as a percentage below 100, such as errors=1%.")
         return Slo(metric, float(share[1] or 0) / 100)
-    if metric not in LATENCIES:
-        raise InputError(f"SLO {text!r}: unknown metric {metric!r}. {suggest(metric, (*LATENCIES, 'errors'))}")
+    if metric not in (*LATENCIES, "task"):
+        raise InputError(f"SLO {text!r}: unknown metric {metric!r}. {suggest(metric, (*LATENCIES, 'task', 'errors'))}")
     percent = re.fullmatch(r"p(\d+\.?\d*)", quantile or "")
     if not percent or not 0 < float(percent[1]) <= 100:
         raise InputError(
@@ -85,4 +86,5 @@ def covered(slo: Slo, slos: Iterable[Slo], rows: pd.DataFrame) -> Flags:
     named = np.zeros(len(rows), bool)
     for label in ("client", "tenant") if names else ():
         named |= rows[label].isin(names).to_numpy()
-    return named if slo.scope else ~named
+    kept = named if slo.scope else ~named
+    return kept & (graph.groups(rows) >= 0) if slo.metric == "task" else kept

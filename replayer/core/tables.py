@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from replayer.core import graph
 from replayer.core.prefixes import Prefixes
 
 Floats = NDArray[np.float64]
@@ -26,7 +27,7 @@ class Trace:
 
     `rows` always has `arrival_s` (float, from the first arrival), `input_tokens` and `output_tokens` (int).
     It has `stream` (bool) and the categorical LABELS, `region` and `session` where the file does; likewise
-    `think_s`, and `prefix`, a node of `prefixes`.
+    `think_s`, and `prefix`, a node of `prefixes`. Task graphs add the categorical `task` and `after`, and `call`.
     """
 
     rows: pd.DataFrame
@@ -44,8 +45,11 @@ class Trace:
 # The columns that a plan has only if some request needs them, and the value of the other requests.
 EXTRAS: dict[str, Any] = {
     "session": np.int64(-1),
-    "think_s": np.float64(np.nan),  # it is due this long after its session's last answer; `due_s` only gives its order
-    "history": np.False_,  # its prompt opens with the last turn's prompt and answer
+    "think_s": np.float64(np.nan),  # it is due this long after those it waits for; `due_s` only gives its order
+    "history": np.False_,  # its prompt opens with an earlier request's prompt and answer
+    "task": np.int64(-1),  # in a plan, a task's calls stand together, and all have its start as their `due_s`
+    "call": np.int64(0),  # its number in its task
+    "after": np.str_(""),  # lower numbers, such as "2 5": the calls it waits for beside its session's last turn
     "prefix": np.int64(-1),  # its first `prefix_tokens` lead to this node of `prefixes`
     "prefix_tokens": np.int64(0),
     "copy": np.int64(0),  # requests share text only within a copy
@@ -107,25 +111,16 @@ class Plan:
         return known[labels.codes.to_numpy()]
 
     @property
-    def earlier_turn(self) -> Ints:
-        """For each request, the one before it in its session, or -1."""
-        sessions, earlier = self.column("session"), np.full(len(self.rows), -1)
-        turns = np.flatnonzero(sessions >= 0)
-        turns = turns[np.argsort(sessions[turns], kind="stable")]
-        follows = np.flatnonzero(np.diff(sessions[turns]) == 0)
-        earlier[turns[follows + 1]] = turns[follows]
-        return earlier
-
-    @property
     def shared_tokens(self) -> Ints:
         """The tokens of each prompt that an unlimited prefix cache would already hold."""
         shared, inputs = np.zeros(len(self.rows), np.int64), self.column("input_tokens")
         if self.prefixes is not None:
             shared = self.prefixes.hits(*map(self.column, ("prefix", "prefix_tokens", "copy")))
         if "history" in self.rows:
-            earlier = self.earlier_turn
-            carried = np.minimum((inputs + self.column("output_tokens"))[earlier], inputs)
-            shared = np.where(self.column("history") & (earlier >= 0), carried, shared)
+            sources = graph.history_sources(self.rows)
+            shared = np.where(
+                sources >= 0, np.minimum((inputs + self.column("output_tokens"))[sources], inputs), shared
+            )
         return shared
 
     @property

@@ -1,7 +1,7 @@
 """What every API provides: an encoder of requests and a decoder of replies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -27,8 +27,8 @@ class RequestTemplate(NamedTuple):
     after: list[bytes]
     least_tokens: int
 
-    def body(self, prompt: bytes, output_tokens: int) -> bytes:
-        return b"".join((self.before, prompt, (b"%d" % max(output_tokens, self.least_tokens)).join(self.after)))
+    def body(self, prompt: Iterable[bytes | memoryview], output_tokens: int) -> bytes:
+        return b"".join((self.before, *prompt, (b"%d" % max(output_tokens, self.least_tokens)).join(self.after)))
 
 
 @dataclass(frozen=True)
@@ -103,11 +103,11 @@ class Api(ABC):
         """Of a body in any API's form, before or after `encode_body`, with what --extra-body adds."""
         return read_format(self.with_extra_body(body))
 
-    def history(self, prompt: bytes, answer: bytes) -> bytes:
-        """What goes before the next turn's words. All three are the insides of JSON strings."""
+    def between_turns(self, answer: bytes) -> bytes:
+        """What goes between a prompt and the next turn's words. They are all the insides of JSON strings."""
         if self.has_chat_template:
-            return b'%b"},{"role":"assistant","content":"%b"},{"role":"user","content":"' % (prompt, answer)
-        return prompt + answer + b" "
+            return b'"},{"role":"assistant","content":"%b"},{"role":"user","content":"' % answer
+        return answer + b" "
 
     @property
     def pins_length(self) -> bool:

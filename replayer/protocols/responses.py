@@ -193,6 +193,5 @@ class Responses(Api):
             fields.setdefault("response_format", chats)
         return fields
 
-    def history(self, prompt: bytes, answer: bytes) -> bytes:
-        turn = b'%b"},{"type":"message","role":"assistant","content":"%b"},{"role":"user","content":"'
-        return turn % (prompt, answer)
+    def between_turns(self, answer: bytes) -> bytes:
+        return b'"},{"type":"message","role":"assistant","content":"%b"},{"role":"user","content":"' % answer

@@ -17,6 +17,10 @@ def describe_run(result: RunResult) -> Document:
         Figure("p99 E2E", latency(result.e2e_ms.p99), remark=f"median {latency(result.e2e_ms.p50)}"),
         Figure("Goodput", format_number(result.goodput_rps), "requests/s", good),
     ]
+    if tasks := result.tasks:
+        figures.insert(
+            1, Figure("p95 task", latency(result.task_ms.p95), remark=f"{tasks.ok:,} of {tasks.planned:,} succeeded")
+        )
     why: list[Block | None] = [
         Bullets("Why it did not pass", result.reasons, "Reason"),
         explanation("Why", result.diagnosis),

@@ -1,4 +1,4 @@
-"""Tables that say why: where the time went, and what the server standing of itself."""
+"""Tables that say why: where the time went, and what the server said of itself."""
 
 from collections.abc import Sequence
 

@@ -16,6 +16,7 @@ from replayer.analysis.results import (
 from replayer.core.answers import FAULTS
 from replayer.core.units import format_duration, format_number
 from replayer.report.document import Table
+from replayer.report.tasks import critical_path, tasks
 from replayer.report.wording import METRICS, latency, percent
 
 
@@ -109,8 +110,8 @@ def workers(summary: Summary, where: str = "") -> Table:
 
 
 def run_tables(result: RunResult) -> list[Table]:
-    builders = latencies, requests, failures, rates, tokens, checks, behaviour, workers
-    return [*(build(result) for build in builders), *breakdowns(result)]
+    builders = latencies, requests, tasks, critical_path, failures, rates, tokens, checks, behaviour, workers
+    return [*(table for build in builders if (table := build(result))), *breakdowns(result)]
 
 
 def level_name(result: CapacityResult | StressResult) -> str:

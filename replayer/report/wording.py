@@ -4,7 +4,7 @@ from replayer.core.units import format_duration, format_number
 from replayer.results.manifest import Manifest
 
 NOT_FOUND = "not found"
-METRICS = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "e2e": "E2E", "queue": "Queue"}
+METRICS = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "e2e": "E2E", "queue": "Queue", "task": "Task"}
 
 
 def latency(value_ms: float | None, *, at_least: bool = False) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from replayer.core import graph
 from replayer.core.tables import Flags, Floats, Ints, Outcome, Plan, Run, planned_rows, run_info, run_rows
 from replayer.simulator.cache import Path
 from replayer.simulator.engine import Request
@@ -33,18 +34,21 @@ def request_maker(plan: Plan) -> Callable[[int, float], Request]:
     if plan.prefixes is None and "history" not in plan.rows:
         return lambda i, arrival_s: Request(arrival_s, prompts[i], outputs[i], ranks[i])
     nodes, shared, copies = (plan.column(name).data for name in ("prefix", "prefix_tokens", "copy"))
-    # A history is the text of the turn that began it, going on.
-    carries, earlier = plan.column("history"), plan.earlier_turn
-    openers = list(range(len(prompts)))
-    for i in np.flatnonzero(carries & (earlier >= 0)).tolist():
-        openers[i] = openers[earlier[i]]
-    continued = set(earlier[carries].tolist())
+    # A history is the text of the turn that began it, going on. A fork branches off where its parent ended.
+    sources, sessions = graph.history_sources(plan.rows), plan.column("session")
+    openers, continued, source_of = list(range(len(prompts))), set(sources.tolist()), sources.tolist()
+    for i in np.flatnonzero((sources >= 0) & (sessions[sources] == sessions)).tolist():
+        openers[i] = openers[source_of[i]]
 
     def path(i: int) -> Path:
-        first = openers[i]
-        steps = plan.prefixes.path(nodes[first], shared[first], copies[first]) if plan.prefixes else []
-        own = [(-1 - first, prompts[i] + outputs[i])] if first != i or i in continued else []
-        return [(key, end // BLOCK_TOKENS) for key, end in steps + own]
+        steps: list[tuple[int, int]] = []
+        while i >= 0:
+            first = openers[i]
+            if source_of[i] >= 0 or i in continued:
+                steps.append((-1 - first, prompts[i] + outputs[i]))
+            i = source_of[first]
+        opening = plan.prefixes.path(nodes[first], shared[first], copies[first]) if plan.prefixes else []
+        return [(key, end // BLOCK_TOKENS) for key, end in opening + steps[::-1]]
 
     return lambda i, arrival_s: Request(arrival_s, prompts[i], outputs[i], ranks[i], path(i))
 

@@ -11,12 +11,13 @@ from replayer.client.server import Server
 from replayer.client.stalls import loop_lag_ms
 from replayer.client.tally import RunStats, combined
 from replayer.client.transport import clock
+from replayer.core import graph
 from replayer.core.journal import Row
 from replayer.core.tables import PLANNED_ENDINGS, Ending, Plan, RunInfo, Worker
 from replayer.runners.handle import CALL_TIMEOUT_S, ClockOffset, WorkerHandle, WorkerLostError, call_result
 from replayer.runners.local import ShardResult
 from replayer.runners.recorder import Recorder
-from replayer.runners.shards import session_openers, shards
+from replayer.runners.shards import shards
 from replayer.runners.worker import LEASE_S, PollReply
 
 _POLL_S = 0.25
@@ -161,7 +162,7 @@ class _Driver:
         shard = worker.shard
         ids, due_s = shard.column("request_id"), shard.column("due_s")
         # Some requests are due when the server lets them be, which can be before their place in the plan.
-        soonest_s = np.where(np.isnan(shard.column("think_s")), due_s, due_s[session_openers(shard)])
+        soonest_s = np.where(np.isnan(shard.column("think_s")), due_s, due_s[graph.openers(shard.rows)])
         doubtful = ~self._delivered[ids] & (bool(shard.concurrency) | (soonest_s <= clock() - self._start + LEASE_S))
         for i in ids[doubtful].tolist():
             self._recorder.record(Row(i, worker=worker.number, attempts=None, error=_UNKNOWN))

@@ -92,6 +92,11 @@ def slos_for(texts: Iterable[str], rows: pd.DataFrame) -> tuple[Slo, ...]:
             known = [*rows["client"].unique(), *rows["tenant"].unique()[:50]]
             advice = suggest(slo.scope, dict.fromkeys(known))
             raise InputError(f"SLO {slo}: no request is from a client or tenant {slo.scope!r}. {advice}")
+        if slo.metric == "task" and "think_s" not in rows:
+            raise InputError(
+                f"SLO {slo} is for tasks, and this workload has none. Use a trace of agents, or a scenario whose "
+                "client has 'agent', 'session' or 'wait_for_answers'."
+            )
     return tuple(slo for slo in slos if covered(slo, slos, rows).any())
 
 
@@ -109,7 +114,11 @@ def describe_plan(plan: Plan) -> str:
     if plan.concurrency:
         return f"{len(plan.rows):,} requests in a closed loop of {plan.concurrency:,}, so the server sets the pace"
     text = f"{len(plan.rows):,} requests over {format_duration(plan.duration_s)}"
-    if "think_s" in plan.rows and (last_s := plan.rows["due_s"].max()) > 1.1 * plan.duration_s:
+    if "task" in plan.rows:
+        count, last_s = np.count_nonzero(np.unique(plan.column("task")) >= 0), plan.rows["due_s"].max()
+        start = f"that start over {format_duration(last_s)}" if last_s else "that start together"
+        text = f"{len(plan.rows):,} requests in {f'{count:,} tasks {start}' if count > 1 else 'one task'}"
+    elif "think_s" in plan.rows and (last_s := plan.rows["due_s"].max()) > 1.1 * plan.duration_s:
         text = f"{len(plan.rows):,} requests in sessions that start over {format_duration(plan.duration_s)}"
         text += f" and go on for {format_duration(last_s)} or more"
     elif plan.rate_rps:

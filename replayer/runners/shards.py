@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from replayer.core import graph
 from replayer.core.tables import Flags, Ints, Plan
 
 # About half of what fills a core (docs/benchmarks.md), since a worker is only exact with time to spare.
@@ -21,14 +22,21 @@ def workers_needed(plan: Plan) -> float:
         return plan.concurrency * _USER_TOKENS_PER_S / TOKENS_PER_S
     chunks = np.where(plan.column("stream"), plan.column("output_tokens"), 1)
     costs_s = chunks / TOKENS_PER_S + plan.column("input_tokens") / _PROMPT_TOKENS_PER_S + 1 / _REQUESTS_PER_S
-    due_s, spent_s = plan.column("due_s"), np.append(0, np.cumsum(costs_s))
+    due_s = plan.column("due_s")
+    if "task" in plan.rows:  # its calls all have the time of its start
+        calls_s = plan.rows["think_s"].fillna(0) + plan.rows["output_tokens"] / _USER_TOKENS_PER_S
+        due_s = due_s + (calls_s.groupby(plan.rows["session"]).cumsum() - calls_s).to_numpy() * (
+            plan.column("task") >= 0
+        )
+        due_s, costs_s = np.sort(due_s), costs_s[np.argsort(due_s)]
+    spent_s = np.append(0, np.cumsum(costs_s))
     window_s = min(max(plan.duration_s, 1.0), _PEAK_S)
     return float((spent_s[np.searchsorted(due_s, due_s + window_s)] - spent_s[:-1]).max() / window_s)
 
 
 def shards(plan: Plan, workers: int, urls: int = 1) -> list[Plan]:
-    """At most `workers` plans, none empty, that hold each row once. A session stays whole, and clients' headers out."""
-    openers = session_openers(plan)
+    """At most `workers` plans, none empty, that hold each row once. Tasks and sessions stay whole, headers out."""
+    openers = graph.openers(plan.rows)
     opens = openers == np.arange(len(openers))
     turns = np.cumsum(opens)[openers] - 1  # a count of its session, or of itself if it has none
     if plan.concurrency:
@@ -48,7 +56,7 @@ def _users(plan: Plan, users: int, turns: Ints, opens: Flags, urls: int) -> Ints
 
     Dealing in turn would fall into step with anything periodic, such as two clients that alternate.
     """
-    firsts, sessions = np.flatnonzero(opens), plan.column("session")[opens]
+    firsts, sessions = np.flatnonzero(opens), graph.groups(plan.rows)[opens] // 2
     url_of, places = np.where(sessions < 0, firsts, sessions) % urls, np.arange(len(firsts))
     tokens = (np.bincount(turns, plan.column(name)) for name in ("input_tokens", "output_tokens"))
     alike = np.lexsort((*tokens, url_of, places // (_ROUNDS * users * urls)))
@@ -56,15 +64,6 @@ def _users(plan: Plan, users: int, turns: Ints, opens: Flags, urls: int) -> Ints
     dealt = np.empty_like(places)
     dealt[alike] = (places + shifts) % users
     return dealt
-
-
-def session_openers(plan: Plan) -> Ints:
-    """For each request, the first of its session, or itself."""
-    sessions, openers = plan.column("session"), np.arange(len(plan.rows))
-    within = np.flatnonzero(sessions >= 0)
-    _, firsts, which = np.unique(sessions[within], return_index=True, return_inverse=True)
-    openers[within] = within[firsts][which]
-    return openers
 
 
 def _shard(plan: Plan, ids: Ints, concurrency: int | None) -> Plan:

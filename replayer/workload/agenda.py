@@ -1,15 +1,56 @@
-"""When each request is due, also where that hangs on an earlier answer. No I/O and no clock."""
+"""When each request is due, also where that hangs on earlier answers. No I/O and no clock."""
 
 import math
 from array import array
+from collections import defaultdict
 from heapq import heappop, heappush
 
 import numpy as np
+import pandas as pd
 
+from replayer.core import graph
 from replayer.core.tables import Outcome, Plan, Retry
 
 _WORTH_RETRYING = (Outcome.REJECTED, Outcome.TIMEOUT, Outcome.CUT, Outcome.CONNECT_ERROR, Outcome.STREAM_ERROR)
 _GOLDEN = (5**0.5 - 1) / 2
+
+
+class _Waits:
+    """The requests that wait, counted down as their parents end. However a parent ends, its children go on."""
+
+    def __init__(self, plan: Plan) -> None:
+        size, (parents, children), openers = len(plan.rows), graph.edges(plan.rows), graph.openers(plan.rows)
+        places, think_s = np.arange(size), np.nan_to_num(plan.column("think_s"))
+        counts = np.bincount(children, minlength=size)
+        # A task's calls that have no parent, other than its first, count their time from that one.
+        beside = (counts == 0) & (plan.column("task") >= 0) & (openers != places)
+        self.starts = (counts == 0) & ~beside
+        self.beside: dict[int, list[int]] = defaultdict(list)
+        for i in np.flatnonzero(beside).tolist():
+            self.beside[int(openers[i])].append(i)
+        self.think_s, self._parents_left = think_s.data, counts.data
+        self._children, self._offsets = children.data, np.searchsorted(parents, np.arange(size + 1)).data
+        self._ready_s = np.full(size, -math.inf).data
+        start_of = pd.Series(np.where(self.starts, places, 0)).groupby(openers).cummax().to_numpy()
+        self._start_of, self._calls_left = start_of.data, np.bincount(start_of, minlength=size).data
+
+    def children(self, i: int) -> memoryview:
+        return self._children[self._offsets[i] : self._offsets[i + 1]]
+
+    def released(self, i: int, end_s: float) -> list[tuple[int, float]]:
+        """The requests that waited only for this one, each with its time."""
+        found = []
+        for child in self.children(i):
+            self._ready_s[child] = ready_s = max(self._ready_s[child], end_s)  # type: ignore[call-overload]
+            self._parents_left[child] -= 1
+            if not self._parents_left[child]:
+                found.append((child, ready_s + self.think_s[child]))
+        return found
+
+    def was_last(self, i: int) -> bool:
+        """Of all the requests that followed from its start. Ask once for each."""
+        self._calls_left[self._start_of[i]] -= 1
+        return not self._calls_left[self._start_of[i]]
 
 
 class Agenda:
@@ -23,13 +64,9 @@ class Agenda:
         self._retries = [*plan.retries.values(), None]
         self._retry_of = plan.by_label("client", {name: i for i, name in enumerate(plan.retries)}, -1).data
         self._waiting: list[tuple[float, int]] = []
-        self._later_turn: dict[int, int] = {}
-        starts = np.ones(len(plan.rows), bool)
-        if "think_s" in plan.rows:
-            self._think_s, earlier = plan.column("think_s"), plan.earlier_turn
-            starts = (earlier < 0) | np.isnan(self._think_s)
-            self._later_turn = dict(zip(earlier[~starts].tolist(), np.flatnonzero(~starts).tolist(), strict=True))
-        self._starts = iter(np.flatnonzero(starts).data)
+        self._waits = _Waits(plan) if "think_s" in plan.rows else None
+        self.starts = np.flatnonzero(self._waits.starts) if self._waits else np.arange(len(plan.rows))
+        self._starts = iter(self.starts.data)
         for _ in range(plan.concurrency or 1):
             self._start_next(0.0)
         self._advance()
@@ -37,10 +74,27 @@ class Agenda:
     def retry_of(self, request_id: int) -> Retry | None:
         return self._retries[self._retry_of[request_id]]
 
+    def followers(self, request_id: int, within_s: float) -> int:
+        """How many requests may be due that soon after this one ends."""
+        waits = self._waits
+        return sum(waits.think_s[child] < within_s for child in waits.children(request_id)) if waits else 0
+
+    def due_by(self, until_s: float) -> int:
+        """How many of those whose time is settled are due by then."""
+        heap, places, count = self._waiting, [0], 0
+        while places:
+            if (place := places.pop()) < len(heap) and heap[place][0] <= until_s:
+                places += 2 * place + 1, 2 * place + 2
+                count += 1
+        return count
+
     def pop(self) -> int:
-        request_id = heappop(self._waiting)[1]
+        due_s, request_id = heappop(self._waiting)
         if request_id == self._last_start and not self._closed:
             self._start_next(0.0)
+        if self._waits:
+            for other in self._waits.beside.pop(request_id, ()):
+                self._add(other, due_s + self._waits.think_s[other])
         self._advance()
         return request_id
 
@@ -56,12 +110,11 @@ class Agenda:
         return True
 
     def ended(self, request_id: int, end_s: float) -> None:
-        if (turn := self._later_turn.get(request_id)) is not None:
-            self._add(turn, end_s + float(self._think_s[turn]))
-        elif self._closed:
+        if waits := self._waits:
+            for child, due_s in waits.released(request_id, end_s):
+                self._add(child, due_s)
+        if self._closed and (not waits or waits.was_last(request_id)):
             self._start_next(end_s)
-        else:
-            return
         self._advance()
 
     def _start_next(self, freed_s: float) -> None:

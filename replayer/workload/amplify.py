@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from replayer.core import graph
 from replayer.core.errors import InputError
 from replayer.core.tables import Floats, Ints
 from replayer.core.units import format_duration, parse_duration
@@ -22,7 +23,7 @@ _LONGEST_HOLD_S = 300.0
 def amplify(
     requests: ClientRequests, factor: float | Floats, random: np.random.Generator, start_s: float = 0
 ) -> ClientRequests:
-    """A sample of the requests, or all of them and their jittered copies. A session is kept or copied whole.
+    """A sample of the requests, or all of them and their jittered copies. Sessions and tasks stay whole.
 
     `factor` is one for all, or one for each request; a session takes that of its first turn.
     """
@@ -44,11 +45,11 @@ def amplify(
 
 
 def _sessions(requests: ClientRequests) -> tuple[Ints, Ints]:
-    """The first row of each session, and each row's session. A request with none is one of its own."""
+    """The first row of each task or session, and each row's. A request with neither is one of its own."""
     rows = np.arange(len(requests))
     if "session" not in requests.extras:
         return rows, rows
-    members = pd.factorize(np.where(requests.extras["session"] < 0, -1 - rows, requests.extras["session"]))[0]
+    members = pd.factorize(graph.openers(requests.table))[0]
     return np.unique(members, return_index=True)[1], members
 
 

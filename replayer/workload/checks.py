@@ -12,7 +12,8 @@ from replayer.workload.scenario import Client, LogNormal, Scenario
 from replayer.workload.window import parse_window
 
 _LENGTHS = ("input_tokens", "output_tokens")
-_GENERATED = ("rate", "arrivals", "cv", "burst_limit", "curve", "lengths_from", "session")
+_ARRIVALS = ("rate", "arrivals", "cv", "burst_limit", "curve")
+_GENERATED = ("lengths_from", "session", "agent")
 _OF_TRACES = ("time_unit", "date_order", "only", "wait_for_answers", "max_gap", "spread", "loop")
 _OF_FILES = ("skip_bad_rows", "columns", "tokenizer")
 _EXCLUSIVE = (
@@ -20,6 +21,7 @@ _EXCLUSIVE = (
     ("prompts", "servegen"),
     *(("requests", key) for key in ("trace", "servegen", "lengths_from", "prompts")),
     ("hit_rate", "system_prompt_tokens"),
+    *(("agent", key) for key in ("session", "prompts", "requests")),
     *(("lengths_from", key) for key in (*_LENGTHS, "prompts")),
     *product(("prompts", "requests"), ("input_tokens", "session", "hit_rate", "system_prompt_tokens", "input_scale")),
 )
@@ -46,7 +48,8 @@ _RANGES = {
     **dict.fromkeys(("input_scale", "output_scale"), (1e-6, 1e4)),
     **dict.fromkeys(("low_factor", "peak_factor", "growth_factor"), (1e-3, 1e3)),
 }
-_DURATIONS = (*_POSITIVE_DURATIONS, "offset", "start", "ramp", "decay", "think_time", "backoff", "peak_at", "warm_up")
+_PAUSES = ("think_time", "tool_time", "backoff")
+_DURATIONS = (*_POSITIVE_DURATIONS, *_PAUSES, "offset", "start", "ramp", "decay", "peak_at", "warm_up")
 
 
 def check_scenario(scenario: Scenario, naming: Naming) -> None:
@@ -62,7 +65,7 @@ def check_scenario(scenario: Scenario, naming: Naming) -> None:
     if len({candidate.name for candidate in scenario.candidates}) < len(scenario.candidates):
         raise InputError("candidates: two have the same name. Give each its own.")
     recorded = [client.recorded for client in scenario.clients]
-    if scenario.duration is None and not any(client.recorded or client.requests for client in scenario.clients):
+    if scenario.duration is None and not any(each.servegen or each.trace or each.requests for each in scenario.clients):
         raise InputError("Generated clients need a duration. Add one, such as 'duration: 10m'.")
     if scenario.duration is not None and all(recorded):
         raise InputError(
@@ -72,7 +75,7 @@ def check_scenario(scenario: Scenario, naming: Naming) -> None:
     if scenario.prompts and not any(client.trace for client in scenario.clients):
         raise InputError(f"{naming('prompts')} is for traces, and this scenario has none. Leave it out.")
     for key in ("max_gap", "spread", "loop") if not any(recorded) else ():
-        if getattr(scenario, key):
+        if getattr(scenario, key) and (key == "loop" or not any(client.trace for client in scenario.clients)):
             raise InputError(f"{naming(key)} is for traces, and this scenario has none. Leave it out.")
 
 
@@ -108,9 +111,18 @@ def _check_client(client: Client, path: str) -> None:
     for one, other in _EXCLUSIVE:
         if given(one) and given(other):
             raise InputError(f"{path}: {one!r} and {other!r} cannot go together. Remove one of them.")
-    if client.recorded:
-        for key in filter(given, (*_GENERATED, *(() if client.servegen else _LENGTHS))):
+    if (agent := client.agent) and (agent.compact_to_tokens or -1) >= (agent.compact_at_tokens or 0):
+        raise InputError(f"{path}.agent: compact_to_tokens needs a compact_at_tokens that is larger.")
+    if (client.arrivals in ("gamma", "weibull")) != (client.cv is not None) and not client.recorded:
+        raise InputError(
+            f"{path}: gamma or weibull 'arrivals' and 'cv' go together. Write both, as with 'cv: 2', or neither."
+        )
+    if client.recorded or client.trace:
+        unused = (*(_ARRIVALS if client.recorded else ()), *_GENERATED, *(() if client.servegen else _LENGTHS))
+        for key in filter(given, unused):
             raise InputError(f"{path}.{key}: a client with a trace takes this from the trace. Remove one of them.")
+        if client.loop and client.rate:
+            raise InputError(f"{path}.loop: with a rate, the trace's tasks repeat for the scenario's duration anyway.")
         return
     own = client.prompts or client.requests
     needed = ("rate", *(() if client.lengths_from or own else _LENGTHS))
@@ -119,7 +131,3 @@ def _check_client(client: Client, path: str) -> None:
     allowed = ("columns", "sheet", "tokenizer") if client.lengths_from else _OF_FILES if own else ()
     for key in (key for key in (*_OF_TRACES, "sheet", *_OF_FILES) if given(key) and key not in allowed):
         raise InputError(f"{path}.{key}: this key is only for a client with a trace. Remove it.")
-    if (client.arrivals in ("gamma", "weibull")) != (client.cv is not None):
-        raise InputError(
-            f"{path}: gamma or weibull 'arrivals' and 'cv' go together. Write both, as with 'cv: 2', or neither."
-        )

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from msgspec import structs
 
 from replayer.core.errors import InputError, suggest
 from replayer.core.prefixes import ENDLESS, Prefixes
@@ -16,9 +17,9 @@ from replayer.core.units import format_duration, parse_duration
 from replayer.traces import Reading, read_lengths, read_trace
 from replayer.traces.roles import TraceColumns
 from replayer.traces.sources import one_download
-from replayer.workload import retime, servegen
+from replayer.workload import retime, servegen, tasks
 from replayer.workload.columns import ClientRequests, from_trace, random_stream, scaled
-from replayer.workload.generate import generate
+from replayer.workload.generate import arrivals, generate
 from replayer.workload.messages import OwnRequest
 from replayer.workload.request_files import read_texts
 from replayer.workload.scenario import READING_KEYS, Client, LabelFilter, Scenario
@@ -67,7 +68,7 @@ def read_files(scenario: Scenario) -> Files:
 def draws_at_random(client: Client) -> bool:
     fixed_lengths = isinstance(client.input_tokens, int) and isinstance(client.output_tokens, int)
     traced = client.recorded and not client.servegen
-    steady = traced or (client.arrivals == "constant" and fixed_lengths and not client.session)
+    steady = traced or (client.arrivals == "constant" and fixed_lengths and not (client.session or client.agent))
     by_chance = client.stream not in (None, 0, 1) or client.cancel or client.prefix_groups > 1
     return bool(not steady or by_chance or client.amplify != 1 or (traced and client.spread))
 
@@ -89,7 +90,7 @@ def recorded_source(client: Client, file: Trace | Texts | list[servegen.Chunk], 
             f"The timestamps of {client.name} come from a clock that ticks every {format_duration(tick_s)}, so many "
             "requests are sent at the same instant. If the real ones were not, add --spread auto."
         )
-    if client.wait_for_answers or "waits_for_answer" in trace.rows:
+    if waits_for_answers(client, trace):
         requests = _waiting(requests, trace, client)
     if client.only:
         requests = requests.take(_kept(trace, client.only, client.name))
@@ -107,10 +108,31 @@ def recorded_source(client: Client, file: Trace | Texts | list[servegen.Chunk], 
     return ClientSource(client, _timed(requests, client), trace, prefixes, notes=tuple(notes), labels=trace.rows)
 
 
+def waits_for_answers(client: Client, trace: Trace) -> bool:
+    stated = "waits_for_answer" in trace.rows or "task" in trace.rows
+    return stated if client.wait_for_answers is None else client.wait_for_answers
+
+
+def _restarted(client: Client, file: Trace | Texts, duration_s: float, seed: int, lap: int) -> ClientSource:
+    """A trace's tasks, or its sessions as tasks, each started at a time of the client's own."""
+    trace = file if isinstance(file, Trace) else file.trace
+    assert trace and client.rate
+    count, random = tasks.count_tasks(client, trace), partial(random_stream, seed, lap, client.name)
+    as_recorded = structs.replace(client, rate=None, loop=None, offset=None, wait_for_answers=True)
+    source, offset_s = recorded_source(as_recorded, file, seed, lap), parse_duration(client.offset or "0")
+    starts_s = offset_s + arrivals(client, client.rate, max(duration_s - offset_s, 0), random("arrivals"))
+    first = int(random("first").integers(count)) if lap else 0
+    requests = tasks.started_at(tasks.sessions_as_tasks(source.requests), starts_s, first, duration_s)
+    note = f"The tasks of {client.name} start at random times, in the order of the trace, and round again if need be."
+    return replace(source, client=client, requests=requests, notes=(*source.notes, note))
+
+
 def generated_source(
     client: Client, file: Trace | Texts | None, duration_s: float, seed: int, lap: int
 ) -> ClientSource:
     """It ends with the scenario, whatever its offset."""
+    if client.trace and file is not None:
+        return _restarted(client, file, duration_s, seed, lap)
     left_s = max(0.0, duration_s - parse_duration(client.offset or "0")) / (client.time_scale or 1)
     requests = _timed(generate(client, duration_s if client.window else left_s, seed, lap, file), client)
     if not isinstance(file, Texts):
@@ -206,6 +228,8 @@ def _kept(trace: Trace, only: LabelFilter, name: str) -> Flags:
 
 def _waiting(requests: ClientRequests, trace: Trace, client: Client) -> ClientRequests:
     """A turn thinks as long as the trace says, or else for its whole recorded gap."""
+    if "task" in trace.rows:
+        return _of_tasks(requests, trace)
     if "session" not in requests.extras:
         raise InputError(f"{client.name!r} has wait_for_answers, but {trace.source} has no sessions.")
     sessions = requests.extras["session"]
@@ -222,3 +246,16 @@ def _waiting(requests: ClientRequests, trace: Trace, client: Client) -> ClientRe
         think_s = think_s.where(trace.rows["waits_for_answer"])
         history &= think_s.notna().to_numpy()
     return requests.having(think_s=think_s.to_numpy(float), history=history)
+
+
+def _of_tasks(requests: ClientRequests, trace: Trace) -> ClientRequests:
+    """The reader has settled what each call waits for, and for how long."""
+    rows = trace.rows
+    carries = rows["carries_history"].to_numpy(bool) if "carries_history" in rows else np.zeros(len(rows), bool)
+    return requests.having(
+        task=rows["task"].cat.codes.to_numpy(np.int64),
+        call=rows["call"].to_numpy(np.int64),
+        after=rows["after"].to_numpy(object),
+        think_s=rows["think_s"].to_numpy(float),
+        history=carries,
+    )

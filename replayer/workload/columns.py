@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from replayer.core.errors import InputError
 from replayer.core.tables import EXTRAS, Flags, Floats, Ints, Trace
 
 MAX_REQUESTS = 50_000_000
+GROUPS = ("session", "task")  # numbers that copies and laps must not share
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class ClientRequests:
     def extra(self, name: str) -> NDArray[Any]:
         return self.extras[name] if name in self.extras else np.full(len(self), EXTRAS[name])
 
+    @property
+    def table(self) -> pd.DataFrame:
+        """As `core.graph` reads it."""
+        return pd.DataFrame(self.extras, index=pd.RangeIndex(len(self)), copy=False)
+
     def having(self, **extras: NDArray[Any]) -> "ClientRequests":
         return replace(self, extras={**self.extras, **extras})
 
@@ -47,8 +54,8 @@ class ClientRequests:
         extras = {}
         if self.extras.keys() & {"prefix", "text"}:
             extras["copy"] = self.extra("copy") * count + numbers
-        if "session" in self.extras:
-            extras["session"] = np.where(self.extras["session"] < 0, -1, self.extras["session"] * count + numbers)
+        for name in self.extras.keys() & GROUPS:
+            extras[name] = np.where(self.extras[name] < 0, -1, self.extras[name] * count + numbers)
         return self.having(**extras)
 
 

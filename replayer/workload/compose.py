@@ -8,15 +8,17 @@ import numpy as np
 from msgspec import structs
 
 from replayer.core.errors import InputError, suggest
-from replayer.core.tables import Flags, Floats, Plan
+from replayer.core.slo import parse_slos
+from replayer.core.tables import Flags, Floats, Plan, Trace
 from replayer.core.units import format_duration, format_number, parse_duration
+from replayer.workload import tasks
 from replayer.workload.amplify import PlacedPeak, amplify, place_peak
 from replayer.workload.clients import ClientSource, Files, draws_at_random, finish, generated_source, recorded_source
 from replayer.workload.columns import ClientRequests, check_size, random_stream
 from replayer.workload.generate import SIZE_ADVICE, expected_arrivals
 from replayer.workload.merge import merge
 from replayer.workload.policy import TokenLimits, account, apply_policy
-from replayer.workload.scenario import Peak, Scenario
+from replayer.workload.scenario import Client, Peak, Scenario
 from replayer.workload.sending import sending_fields
 from replayer.workload.texts import Texts
 from replayer.workload.window import Span, busiest, cut, parse_window, trim
@@ -42,21 +44,24 @@ def compose(
     max_input_tokens: int | None = None,
 ) -> Plan:
     """The requests to send. Each `lap` is a fresh sample of whatever is random."""
+    if scenario.rate:
+        scenario = _with_task_arrivals(scenario, files)
     sources, limits = _sources(scenario, files, lap), TokenLimits(context_tokens, max_input_tokens)
     clients, adjusted, notes = _select(scenario, {name: s.requests for name, s in sources.items()}, limits)
     duration_s = max(requests.duration_s for requests in clients.values())
     clients, peak = _amplified(scenario, sources, clients, duration_s, lap)
-    for name in clients:
-        sources[name], clients[name] = finish(sources[name], clients[name], scenario.seed, lap)
+    judges_tasks = any(slo.metric == "task" for slo in parse_slos(scenario.slo_texts))
+    for name, requests in clients.items():
+        whole = tasks.gathered(tasks.sessions_as_tasks(requests) if judges_tasks else requests)
+        sources[name], clients[name] = finish(sources[name], whole, scenario.seed, lap)
     merged = merge(clients, sources)
-    del clients
+    del clients, requests, whole
     rows = merged["rows"]
     time_scale, scaled_s = _speed(scenario, len(rows), duration_s)
     if time_scale != 1:
         due_s = rows["due_s"].to_numpy()
         rows["due_s"] = np.where(due_s <= duration_s, np.minimum(due_s * time_scale, scaled_s), due_s * time_scale)
-        if "think_s" in rows:
-            rows["think_s"] *= time_scale
+        merged["rows"] = rows = tasks.think_scaled(rows, time_scale, 1 if scenario.rate else time_scale)
     peak_s = None
     if peak:
         peak_s = max(0.0, peak.start_s) * time_scale, min(peak.end_s, duration_s) * time_scale
@@ -79,16 +84,40 @@ def compose(
 
 def long_enough(scenario: Scenario, files: Files) -> Scenario:
     """For a command that varies the load. Arrivals that repeat with each pass of a short file would be too even."""
+    scenario = _with_task_arrivals(scenario, files)
     if scenario.duration or any(client.recorded for client in scenario.clients):
         return scenario
-    pass_s, rate_rps = _pass_s(scenario, files), sum(client.rate or 0 for client in scenario.clients)
+    pass_s = _pass_s(scenario, files)
+    rate_rps = sum((client.rate or 0) * _per_arrival(client, files) for client in scenario.clients)
     return structs.replace(scenario, duration=f"{pass_s * math.ceil(_LEAST_REQUESTS / (pass_s * rate_rps)):.9f}s")
 
 
+def _with_task_arrivals(scenario: Scenario, files: Files) -> Scenario:
+    rate_rps = None if scenario.clients[1:] else scenario.rate
+    clients = tuple(tasks.with_arrivals(each, files.get(each.name), rate_rps) for each in scenario.clients)
+    if clients == scenario.clients:
+        return scenario
+    loops = (scenario.shaped(old).loop for old, new in zip(scenario.clients, clients, strict=True) if old != new)
+    return structs.replace(scenario, clients=clients, duration=scenario.duration or next(filter(None, loops), None))
+
+
+def _size(client: Client, files: Files) -> tuple[int, int]:
+    """Of a file that is played at the client's rate: its requests, and the arrivals that it takes to send them."""
+    file = files.get(client.name)
+    trace = file.trace if isinstance(file, Texts) else file
+    if client.trace and isinstance(trace, Trace):
+        return len(trace.rows), tasks.count_tasks(client, trace)
+    return (len(file.requests),) * 2 if client.requests and isinstance(file, Texts) else (1, 0)
+
+
+def _per_arrival(client: Client, files: Files) -> float:
+    requests, arrivals = _size(client, files)
+    return requests / (arrivals or 1)
+
+
 def _pass_s(scenario: Scenario, files: Files) -> float:
-    """Until each file of requests has been sent once."""
-    own = ((client, files[client.name]) for client in scenario.clients if client.requests)
-    return max(len(file.requests) / client.rate for client, file in own if isinstance(file, Texts) and client.rate)
+    """Until each file of requests or tasks has been sent once."""
+    return max(_size(client, files)[1] / client.rate for client in scenario.clients if client.rate)
 
 
 def _sources(scenario: Scenario, files: Files, lap: int) -> dict[str, ClientSource]:

@@ -32,6 +32,10 @@ def arrivals(kind: str, rate_rps: float, cv: float, duration_s: float, random: R
     return due_s[: np.searchsorted(due_s, duration_s)]
 
 
+def pauses(mean_s: float, cv: float, count: int, random: Random) -> Floats:
+    return mean_s * (random.gamma(cv**-2, cv**2, count) if cv else np.ones(count))
+
+
 def spaced(due_s: Floats, least_gap_s: float, duration_s: float) -> Floats:
     """Each arrival is put off until that long after the last."""
     waits_s = least_gap_s * np.arange(len(due_s))

@@ -10,8 +10,9 @@ import msgspec
 import numpy as np
 import pandas as pd
 
+from replayer.core import graph
 from replayer.core.tables import EXTRAS, Plan, Trace
-from replayer.workload.clients import Files
+from replayer.workload.clients import Files, waits_for_answers
 from replayer.workload.scenario import Client, Scenario
 from replayer.workload.texts import Texts, digest_of
 
@@ -31,7 +32,9 @@ def fingerprint(plan: Plan) -> str:
         codes, values = pd.factorize(plan.rows[label])
         digest.update(codes.astype("<i8").data)
         digest.update(json.dumps([str(value) for value in values]).encode())
-    for column in plan.rows.columns.intersection(list(EXTRAS)):
+    if "after" in plan.rows:
+        digest.update(np.stack(graph.edges(plan.rows)).astype("<i8").data)
+    for column in plan.rows.columns.intersection([name for name in EXTRAS if name != "after"]):
         digest.update(np.rint(plan.rows[column].fillna(-1).to_numpy(float) * 1e6).astype("<f8").data)
     if plan.prefixes:
         digest.update(np.stack([plan.prefixes.parent, plan.prefixes.end]).astype("<i8").data)
@@ -78,7 +81,9 @@ def _of_trace(scenario: Scenario, client: Client, trace: Trace) -> Iterator[tupl
             yield "prefix sharing", column
     if "session" in rows and rows["session"].notna().any():
         yield "sessions", pd.factorize(rows["session"])[0]
-        if client.wait_for_answers or "waits_for_answer" in rows:
+        if waits_for_answers(client, trace):
+            if "task" in rows:
+                yield "sessions", [pd.factorize(rows["task"])[0].tolist(), rows["after"].tolist()]
             for name in filter(rows.__contains__, ("think_s", "waits_for_answer", "carries_history")):
                 yield "sessions", np.rint(np.nan_to_num(rows[name].to_numpy(float), nan=-1) * 1e6)
     if "cancel_tokens" in rows and not client.cancel and rows["cancel_tokens"].any():

@@ -9,6 +9,7 @@ import numpy as np
 from replayer.core.tables import Floats, Ints, Trace
 from replayer.core.units import parse_duration
 from replayer.workload import draws
+from replayer.workload.agents import generate_tasks
 from replayer.workload.columns import ClientRequests, check_size, random_stream, scaled
 from replayer.workload.scenario import Client, Conversation
 from replayer.workload.texts import Texts
@@ -20,47 +21,57 @@ def expected_arrivals(client: Client, duration_s: float) -> float:
     return (client.rate or 0) * float(draws.curve_clock(client.curve, duration_s)[1][-1])
 
 
+def arrivals(client: Client, rate: float, duration_s: float, random: draws.Random) -> Floats:
+    moments_s, plain_s = draws.curve_clock(client.curve, duration_s)
+    if (client.requests or client.trace) and not client.arrivals:
+        # Poisson arrivals, given their count: so a file is played exactly once in its own duration.
+        due_s = np.sort(random.uniform(0, plain_s[-1], math.ceil(round(rate * plain_s[-1], 3))))
+    else:
+        due_s = draws.arrivals(client.arrivals or "poisson", rate, client.cv or 1, plain_s[-1], random)
+    if client.curve:
+        due_s = np.interp(due_s, plain_s, moments_s)
+    if client.burst_limit and client.rate:
+        due_s = draws.spaced(due_s, 1 / (client.burst_limit * client.rate), duration_s)
+    return due_s
+
+
 def generate(
     client: Client, duration_s: float, seed: int, lap: int, given: Trace | Texts | None = None
 ) -> ClientRequests:
     """`given` is what the client's `lengths_from`, `prompts` or `requests` names."""
     assert client.rate, "validation requires it"
     random = partial(random_stream, seed, lap, client.name)
-    moments_s, plain_s = draws.curve_clock(client.curve, duration_s)
     rate_rps = client.rate
     if isinstance(given, Texts) and client.requests:  # its rate counts turns
         rate_rps *= (len(given.firsts) - 1) / len(given.requests)
-    if client.requests and not client.arrivals:
-        # Poisson arrivals, given their count: so a file is played exactly once in its own duration.
-        due_s = np.sort(random("arrivals").uniform(0, plain_s[-1], math.ceil(round(rate_rps * plain_s[-1], 3))))
-    else:
-        due_s = draws.arrivals(client.arrivals or "poisson", rate_rps, client.cv or 1, plain_s[-1], random("arrivals"))
-    if client.curve:
-        due_s = np.interp(due_s, plain_s, moments_s)
-    if client.burst_limit:
-        due_s = draws.spaced(due_s, 1 / (client.burst_limit * client.rate), duration_s)
+    due_s = arrivals(client, rate_rps, duration_s, random("arrivals"))
     if isinstance(given, Texts):
         # Later laps start elsewhere, so that short steps do not all play the top of a long file.
         first = int(random("first").integers(len(given.firsts) - 1)) if lap and client.requests else 0
         return _own(client, given, due_s, first, duration_s, random("output_tokens"))
-    turns = np.ones(len(due_s), np.int64)
-    if client.session:
-        turns = draws.lengths(client.session.turns, len(due_s), random("turns"))
-        check_size(turns.sum(), "Lower the turns, the clients' rates or the duration.")
-    count = int(turns.sum())
-    if isinstance(given, Trace):
-        pairs = given.rows[["input_tokens", "output_tokens"]].to_numpy()
-        inputs, outputs = pairs[random("pairs").integers(len(pairs), size=count)].T
-    if client.input_tokens:
-        inputs = draws.lengths(client.input_tokens, count, random("input_tokens"))
-    if client.output_tokens:
-        outputs = draws.lengths(client.output_tokens, count, random("output_tokens"))
-    if client.session and client.session.first_input_tokens:
-        inputs[np.cumsum(turns) - turns] = draws.lengths(client.session.first_input_tokens, len(turns), random("first"))
-    inputs, outputs = scaled(inputs, client.input_scale), scaled(outputs, client.output_scale)
-    if client.session:
-        return _conversations(client.session, due_s, turns, inputs, outputs, duration_s, random("think"))
-    return ClientRequests(due_s, inputs, outputs, np.ones(count, bool), np.arange(count), duration_s)
+
+    def lengths(count: int, purpose: str = "") -> tuple[Ints, Ints]:
+        if isinstance(given, Trace):
+            pairs = given.rows[["input_tokens", "output_tokens"]].to_numpy()
+            inputs, outputs = pairs[random(f"{purpose}pairs").integers(len(pairs), size=count)].T
+        if client.input_tokens:
+            inputs = draws.lengths(client.input_tokens, count, random(f"{purpose}input_tokens"))
+        if client.output_tokens:
+            outputs = draws.lengths(client.output_tokens, count, random(f"{purpose}output_tokens"))
+        return scaled(inputs, client.input_scale), scaled(outputs, client.output_scale)
+
+    if client.agent:
+        return generate_tasks(client.agent, due_s, duration_s, lengths, client.input_scale, random)
+    if not (session := client.session):
+        count = len(due_s)
+        return ClientRequests(due_s, *lengths(count), np.ones(count, bool), np.arange(count), duration_s)
+    turns = draws.lengths(session.turns, len(due_s), random("turns"))
+    check_size(turns.sum(), "Lower the turns, the clients' rates or the duration.")
+    inputs, outputs = lengths(int(turns.sum()))
+    if session.first_input_tokens:
+        firsts = draws.lengths(session.first_input_tokens, len(turns), random("first"))
+        inputs[np.cumsum(turns) - turns] = scaled(firsts, client.input_scale)
+    return _conversations(session, due_s, turns, inputs, outputs, duration_s, random("think"))
 
 
 def _own(
@@ -91,9 +102,7 @@ def _conversations(
     """Sessions are whole, so the last ones run on past the duration."""
     sessions, rows = np.repeat(np.arange(len(turns)), turns), np.arange(len(added))
     firsts = (np.cumsum(turns) - turns)[sessions]
-    think_s = np.full(len(rows), parse_duration(session.think_time))
-    if session.think_cv:
-        think_s *= random.gamma(session.think_cv**-2, session.think_cv**2, len(rows))
+    think_s = draws.pauses(parse_duration(session.think_time), session.think_cv, len(rows), random)
     total_think_s, history_tokens = np.cumsum(think_s), np.cumsum(added + outputs) - outputs
     later = rows > firsts
     return ClientRequests(

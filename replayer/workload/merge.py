@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from replayer.core.prefixes import Prefixes, joined
 from replayer.core.tables import EXTRAS, LABELS, Ints
 from replayer.workload.clients import ClientSource
-from replayer.workload.columns import ClientRequests
+from replayer.workload.columns import GROUPS, ClientRequests
 
 
 def merge(clients: Mapping[str, ClientRequests], sources: Mapping[str, ClientSource]) -> dict[str, Any]:
     """A plan's `rows`, `prefixes` and `texts`. Requests that are due together keep the order of the clients."""
     parts, origins = list(clients.values()), [sources[name] for name in clients]
     order = np.argsort(np.concatenate([requests.due_s for requests in parts]), kind="stable")
-    columns: dict[str, object] = {
+    columns: dict[str, Any] = {
         column: np.concatenate([getattr(requests, column) for requests in parts])[order]
         for column in ("due_s", "input_tokens", "output_tokens", "stream")
     }
@@ -29,12 +29,15 @@ def merge(clients: Mapping[str, ClientRequests], sources: Mapping[str, ClientSou
     firsts = {
         "prefix": first_nodes,
         "text": np.cumsum([0, *(len(source.texts) for source in origins)]).tolist(),
-        "session": np.cumsum([0, *(part.extras.get("session", none).max(initial=-1) + 1 for part in parts)]).tolist(),
     }
+    for name in GROUPS:
+        firsts[name] = np.cumsum([0, *(part.extras.get(name, none).max(initial=-1) + 1 for part in parts)]).tolist()
     for name in EXTRAS:
         if any(name in requests.extras for requests in parts):
             values = [requests.extra(name) for requests in parts]
             columns[name] = np.concatenate(_renumbered(values, firsts[name]) if name in firsts else values)[order]
+    if "after" in columns:
+        columns["after"] = pd.Series(columns["after"], dtype="category")
     own = [source.texts for source in origins if source.texts]
     texts = own[0] if len(own) == 1 else [text for each in own for text in each]
     return {"rows": pd.DataFrame(columns, copy=False), "prefixes": tree if len(tree) else None, "texts": texts}

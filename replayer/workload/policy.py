@@ -11,6 +11,7 @@ from replayer.core.errors import InputError
 from replayer.core.tables import Flags, Ints
 from replayer.workload.columns import ClientRequests
 from replayer.workload.scenario import TooLong
+from replayer.workload.tasks import without
 
 _TOO_LONG = "that exceed {limits}"
 _NOTES = {
@@ -49,7 +50,7 @@ def apply_policy(requests: ClientRequests, too_long: TooLong, limits: TokenLimit
         input_tokens = np.minimum(requests.input_tokens, context_tokens - output_tokens)
         requests = replace(requests, input_tokens=input_tokens, output_tokens=output_tokens)
     skipped = no_output | over if too_long == "skip" else no_output
-    return requests.take(~skipped) if skipped.any() else requests
+    return without(requests, skipped) if skipped.any() else requests
 
 
 def account(
@@ -68,9 +69,10 @@ def account(
             "Choose --too-long skip, clip or send, or raise the server's limit."
         )
     adjusted = dict(+counts)
-    return adjusted, [
-        _NOTES[key].format(count=f"{count:,} of {total:,} requests", limits=limits) for key, count in adjusted.items()
-    ]
+    notes = [_NOTES[key].format(count=f"{n:,} of {total:,} requests", limits=limits) for key, n in adjusted.items()]
+    if counts["skipped_too_long"] and any("task" in requests.extras for requests in clients):
+        notes.append("A task that lost calls that way takes less time than it would whole.")
+    return adjusted, notes
 
 
 def _faults(requests: ClientRequests, limits: TokenLimits) -> tuple[Flags, Flags, Flags]:

@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import msgspec
 import numpy as np
@@ -13,7 +14,11 @@ from replayer.workload.words import WORDS
 # It ends in a word, as every prompt does: a template's line break could merge with a full stop.
 CLOSING = " ...\n\nWrite a long and detailed explanation of the text above"
 
+# A prompt, to be joined. Its long pieces are views of the corpus, so keeping one takes next to no memory.
+Pieces = list[bytes | memoryview]
+
 _HEAD_WORDS = 7
+_CACHED_PREFIXES = 50_000
 _SPARE_WORDS = 1 << 15
 _FIRST_PREFIX = 1 << 32  # beyond any request
 _MASK = (1 << 64) - 1
@@ -59,17 +64,17 @@ class Passages:
             None if short is None else tuple(map(counted, short)),
         )
 
-    def cut(self, start: int, tokens: int) -> tuple[bytes, int]:
+    def cut(self, start: int, tokens: int) -> tuple[Pieces, int]:
         """As much as fits in `tokens`, from about token `start` on and round again, and the tokens left to fill."""
-        counts, offsets, data = self.counts, self.offsets, self.data
+        counts, offsets, data = self.counts, self.offsets, memoryview(self.data)
         first = bisect_right(counts, start % counts[-1]) - 1
         laps, end = divmod(counts[first] + tokens, counts[-1])
         last = bisect_right(counts, end) - 1
         low, high, left = offsets[first], offsets[last], end - counts[last]
-        text = data[low:] + data * (laps - 1) + data[:high] if laps else data[low:high]
+        text: Pieces = [data[low:], *[data] * (laps - 1), data[:high]] if laps else [data[low:high]]
         for passage, count in self.short or ():
             if count <= left:
-                text, left = text + passage, left - count
+                text, left = [*text, passage], left - count
         return text, left
 
 
@@ -124,16 +129,20 @@ class Prompts:
         rng = np.random.default_rng(counting.seed)
         self._origin = int(rng.integers(1 << 62))
         picks = rng.integers(len(words), size=self._word_count(longest_tokens) + 1 + _SPARE_WORDS)
-        self._pool = b"".join(words[picks])
+        self._pool = memoryview(b"".join(words[picks]))
         sizes = np.array([len(word) for word in words])[picks]
         self._starts = np.concatenate([[0], np.cumsum(sizes)]).data
+        self._prefix = lru_cache(_CACHED_PREFIXES)(self._stretch)  # each step of an agent has all those before it
 
     def _word_count(self, tokens: float) -> int:
         return max(0, round((tokens - self._counting.template_tokens) / self._counting.tokens_per_word))
 
     def text(self, number: int, tokens: int, path: Sequence[tuple[int, int]] = ()) -> bytes:
         """The prompt of request `number`, which opens with the prefixes of `path`. It goes into JSON as it is."""
-        pieces, done, passages = [], 0, self._passages
+        return b"".join(self.pieces(number, tokens, path))
+
+    def pieces(self, number: int, tokens: int, path: Sequence[tuple[int, int]] = ()) -> Pieces:
+        pieces, done, passages = Pieces(), 0, self._passages
         # Each stretch lies further on in the corpus than the last, and all within one round, so none repeats another.
         size = passages.tokens if passages else 1
         first = skipped = 0
@@ -145,24 +154,25 @@ class Prompts:
                 first = _spread(self._origin + prefix, size)
             # Requests take a prefix to different lengths, and those would share too little of a long passage.
             start = first + skipped + done if passages and passages.short is None else None
-            pieces.append(self._stretch(prefix, count, start))
+            pieces += self._prefix(prefix, count, start) if count > 0 else ()
             done += count
         count = max(self._word_count(tokens) - done, not done)
         skipped += _spread(self._origin + number, max(0, size - skipped - done - count) if done else size)
-        pieces.append(self._stretch(number, count, first + skipped + done, last=True))
-        return b"".join(pieces)[1:]
+        pieces += self._stretch(number, count, first + skipped + done, last=True)
+        pieces[0] = pieces[0][1:]
+        return pieces
 
-    def addition(self, number: int, tokens: float) -> bytes:
+    def addition(self, number: int, tokens: float) -> Pieces:
         """Text of about `tokens` tokens, with no template to pay for."""
-        return self.text(number, round(tokens + self._counting.template_tokens))
+        return self.pieces(number, round(tokens + self._counting.template_tokens))
 
-    def _stretch(self, number: int, count: int, start: int | None, *, last: bool = False) -> bytes:
+    def _stretch(self, number: int, count: int, start: int | None, *, last: bool = False) -> Pieces:
         """`start` is its place in the corpus, or None for random words."""
-        serial, digits, pieces, closing = self._salt + number, self._digits, [], b""
+        serial, digits, head, text, closing = self._salt + number, self._digits, [], Pieces(), b""
         for _ in range(min(count, _HEAD_WORDS)):
             serial, digit = divmod(serial, len(digits))
-            pieces.append(digits[digit])
-        count -= len(pieces)
+            head.append(digits[digit])
+        count -= len(head)
         if self._passages and start is not None and count > 1:
             # A stretch ends in a plain word, as the closing does.
             closing, kept = self._passages.closing
@@ -170,6 +180,5 @@ class Prompts:
                 closing, kept = b"", 1
             text, count = self._passages.cut(start, count - kept)
             count += not closing
-            pieces.append(text)
         first = _spread(self._origin + number, _SPARE_WORDS)
-        return b"".join([*pieces, self._pool[self._starts[first] : self._starts[first + count]], closing])
+        return [b"".join(head), *text, self._pool[self._starts[first] : self._starts[first + count]], closing]

@@ -98,6 +98,34 @@ class Conversation(Settings, frozen=True, kw_only=True):
     first_input_tokens: Annotated[Lengths | None, Meta(description="Default: as in the other turns.")] = None
 
 
+class SubAgents(Settings, frozen=True, kw_only=True):
+    """Agents that a step starts in parallel. The next step waits for them all, and reads their last answers."""
+
+    chance: Annotated[Share, Meta(description="That a step starts them. The last step never does.")] = 1
+    fan_out: Annotated[Lengths, Meta(description="How many it starts.")]
+    steps: Lengths
+    context: Annotated[
+        Literal["own", "shared"], Meta(description="A shared context opens with the parent's whole history.")
+    ] = "own"
+    first_input_tokens: Annotated[
+        Lengths | None, Meta(description="Default: as the parent's first step or, if shared, as any later step.")
+    ] = None
+
+
+class Agent(Settings, frozen=True, kw_only=True):
+    """Each arrival starts a task. A step waits for the last answer and a tool, and adds `input_tokens` of results."""
+
+    steps: Lengths
+    tool_time: str = "0"
+    tool_cv: Annotated[float, Meta(ge=0, le=100, description="The tool times' deviation over their mean.")] = 0
+    first_input_tokens: Annotated[Lengths | None, Meta(description="Default: as in the other steps.")] = None
+    sub_agents: SubAgents | None = None
+    compact_at_tokens: Annotated[
+        Tokens | None, Meta(description="A prompt that would be longer is replaced by a summary, which is not cached.")
+    ] = None
+    compact_to_tokens: Annotated[Tokens | None, Meta(description="Default: as long as the task's first prompt.")] = None
+
+
 class Retries(Settings, frozen=True, kw_only=True):
     """After a 429, a 5xx, a broken stream or running out of patience, the client tries again."""
 
@@ -195,9 +223,11 @@ class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
         ),
     ] = None
     only: LabelFilter | None = None
-    wait_for_answers: Annotated[bool, Meta(description="A trace's turns wait for their session's last answer.")] = False
+    wait_for_answers: Annotated[
+        bool | None, Meta(description="A trace's turns wait for earlier answers. Default: only in task graphs.")
+    ] = None
     servegen: Annotated[Text | None, Meta(description="A ServeGen chunk-N-trace.csv, or a folder of them.")] = None
-    rate: Annotated[Positive | None, Meta(description="Mean arrivals a second.")] = None
+    rate: Annotated[Positive | None, Meta(description="Mean arrivals a second. With a `trace`, of its tasks.")] = None
     arrivals: Annotated[
         Literal["constant", "poisson", "gamma", "weibull"] | None, Meta(description="Default: poisson.")
     ] = None
@@ -222,6 +252,7 @@ class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
         Meta(description="A file of requests whose `max_tokens` are pinned, or that give a `trace` its prompts."),
     ] = None
     session: Conversation | None = None
+    agent: Agent | None = None
     system_prompt_tokens: Annotated[Tokens | None, Meta(description="Prompts open with this many shared ones.")] = None
     prefix_groups: Annotated[int, Meta(ge=1, le=1_000_000, description="How many shared prefixes there are.")] = 1
     window: Annotated[str | None, Meta(description="The part to use, as 5m..15m or busiest:10m.")] = None
@@ -242,7 +273,7 @@ class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def recorded(self) -> bool:
-        return bool(self.trace or self.servegen or (self.requests and not self.rate))
+        return bool(self.servegen or ((self.trace or self.requests) and not self.rate))
 
 
 class Scenario(Shaping, frozen=True, kw_only=True):
@@ -295,7 +326,7 @@ class Scenario(Shaping, frozen=True, kw_only=True):
         tuple[str, ...],
         option(
             "SLO",
-            "Such as ttft:p99=800ms (or itl, tpot, e2e, queue) or errors=1%; add @NAME for one tenant.",
+            "Such as ttft:p99=800ms (or itl, tpot, e2e, queue, task) or errors=1%; add @NAME for one tenant.",
             repeatable=True,
         ),
     ] = ()

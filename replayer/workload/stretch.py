@@ -8,7 +8,9 @@ import pandas as pd
 
 from replayer.core.errors import InputError
 from replayer.core.tables import Floats, Plan
+from replayer.workload.columns import GROUPS
 from replayer.workload.retime import period_s
+from replayer.workload.tasks import think_scaled
 
 Laps = Callable[[int], Plan]
 
@@ -32,8 +34,7 @@ def stretch(laps: Laps, first_row: int, requests: int, rate_rps: float, warm_up_
     kept = (due_s >= 0) & (due_s <= end_s + tail_s)
     rows = rows.assign(due_s=due_s)[kept].reset_index(drop=True)
     speedup = laps(1).speedup
-    if "think_s" in rows:
-        rows["think_s"] *= scale
+    rows = think_scaled(rows, scale)
     speedup = speedup and speedup / scale
     return replace(laps(1), rows=rows, duration_s=end_s, speedup=speedup, measured_s=(warm_up_s, end_s), peak_s=None)
 
@@ -83,8 +84,8 @@ def _rows(laps: Laps, first: int, count: int) -> pd.DataFrame:
 
 def _apart(rows: pd.DataFrame, lap: Plan, number: int) -> pd.DataFrame:
     """The rows, sharing no session and no recorded text with those of another lap. Common prefixes stay shared."""
-    if "session" in rows:
-        rows["session"] = np.where(rows["session"] < 0, -1, rows["session"] + (number << 40))
+    for name in rows.columns.intersection(list(GROUPS)):
+        rows[name] = np.where(rows[name] < 0, -1, rows[name] + (number << 40))
     if lap.prefixes is not None or lap.texts:
         rows["copy"] = replace(lap, rows=rows).column("copy") + (number << 24)
     return rows

@@ -122,7 +122,7 @@ def test_plain_text_goes_in_any_api_at_the_planned_length(name, expected):
     api = api_of(name)
     for body in {"messages": [ASK], "max_tokens": 99}, {"prompt": "When?"}:
         assert sent(api, body, 5) == expected | {"model": "m", "stream": True}
-    assert json.loads(api.template(stream=True).body(b"When?", 5)) == sent(api, body, 5)
+    assert json.loads(api.template(stream=True).body([b"When?"], 5)) == sent(api, body, 5)
 
 
 def test_tgis_own_api_has_the_options_under_parameters():
@@ -160,7 +160,7 @@ def test_a_length_is_never_forced_under_a_grammar(name):
         for own_pins in {}, {"ignore_eos": True, "min_tokens": 3}:
             assert not PINS & sent(api_of(name), {"messages": [ASK]} | grammar | own_pins, 5).keys()
             api = api_of(name, grammar | own_pins)
-            assert not PINS & json.loads(api.template(stream=True).body(b"a", 5)).keys() and not api.pins_length
+            assert not PINS & json.loads(api.template(stream=True).body([b"a"], 5)).keys() and not api.pins_length
 
 
 @pytest.mark.parametrize("name", FORMS)

@@ -13,6 +13,7 @@ import pytest
 
 import replayer
 from replayer.core.errors import InputError
+from replayer.core.graph import earlier_turns
 from replayer.workload.clients import read_files
 from replayer.workload.compose import compose
 from replayer.workload.load import load_scenario
@@ -203,7 +204,7 @@ def test_timed_turns_wait_for_their_answers(tmp_path, nested):
     turns = [{"timestamp": 0, "text": "A", "output_length": 2}, {"delay": 500, "text": "B", "output_length": 3}]
     rows = [{"session_id": "s", "turns": turns}] if nested else [turn | {"session_id": "s"} for turn in turns]
     plan = planned(lines(tmp_path / "a", *rows, {"timestamp": 2000, "text": "C", "output_length": 4}))
-    assert plan.column("due_s").tolist() == [0, 0.5, 2] and plan.earlier_turn.tolist() == [-1, 0, -1]
+    assert plan.column("due_s").tolist() == [0, 0.5, 2] and earlier_turns(plan.rows).tolist() == [-1, 0, -1]
     assert plan.column("history").tolist() == [False, True, False] and plan.column("think_s")[1] == 0.5
 
 

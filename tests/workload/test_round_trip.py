@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import replayer
+from replayer.core.graph import earlier_turns
 from replayer.workload.clients import read_files
 from replayer.workload.compose import compose
 from replayer.workload.load import load_scenario
@@ -46,7 +47,7 @@ def test_the_replay_is_the_plan(tmp_path, names, extension):
     plan, again = planned(path), planned(out)
     assert plan.shared_tokens.sum() > 0
     assert again.shared_tokens.tolist() == plan.shared_tokens.tolist()
-    assert again.earlier_turn.tolist() == plan.earlier_turn.tolist()
+    assert earlier_turns(again.rows).tolist() == earlier_turns(plan.rows).tolist()
     for name in "input_tokens", "output_tokens", "stream", "think_s", "history", "cancel_tokens":
         np.testing.assert_allclose(again.column(name), plan.column(name), err_msg=name)
     laps = [joined_laps(lambda _, each=each: each, 3).shared_tokens.sum() for each in (plan, again)]
