@@ -16,9 +16,9 @@ from replayer.analysis.summary import analyse
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
 from replayer.core.tables import Plan
-from replayer.fleet.simulation.layout import Fleet
-from replayer.fleet.simulation.simulate import simulate
 from replayer.fleet.verify.replays import replay
+from replayer.runners.fleet.layout import Fleet
+from replayer.runners.fleet.simulate import simulate
 from replayer.simulator.hardware import configure
 from replayer.workload.clients import read_files
 from replayer.workload.compose import compose

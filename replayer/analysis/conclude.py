@@ -23,7 +23,9 @@ def marked(simulated: bool, answer: str) -> str:
 
 
 def as_observed(manifest: Manifest, summaries: Sequence[Summary]) -> Manifest:
-    """A server may accept `ignore_eos` and then drop it, which only its answers show."""
+    """Only the replies show the replicas behind a router, and whether a server that took `ignore_eos` dropped it."""
+    if (seen := max((len(s.routing.replicas) for s in summaries if s.routing), default=0)) > manifest.server.replicas:
+        manifest = replace(manifest, server=replace(manifest.server, replicas_seen=seen))
     known = [
         (s.lengths.exact_share.output, s.requests.ok) for s in summaries if s.lengths.exact_share.output is not None
     ]
@@ -50,6 +52,8 @@ def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> Run
     answer = f"The {'partial ' if summary.partial else ''}run {verdict}: {', '.join(parts)}."
     if summary.answers and summary.answers.breakage:
         answer += f" {summary.reasons[0]}"
+    if summary.routing and summary.routing.faults:
+        answer += f" {summary.routing.faults[0].finding.partition('. ')[0]}."
     return RunResult(
         **asdict(summary),
         format=manifest.format,

@@ -10,7 +10,7 @@ import numpy as np
 from replayer.analysis.results import CurvePoint, Point, Speculation, Verdict
 from replayer.analysis.samples import pooled, tidy
 from replayer.analysis.trial import Trial
-from replayer.core.slo import LATENCIES, Slo
+from replayer.core.slo import TIMES, Slo
 
 FEWEST_FOR_P99 = 100
 PERCENTILES = (1, 25, 50, 75, 90, 95, 98, 99, 99.5, 99.9, 100)
@@ -87,7 +87,7 @@ def _point(level: float, trials: list[Trial]) -> Point:
         steps=[step.number for step in steps],
         requests=sum(step.requests.planned - step.requests.not_sent for step in steps),
         at_least=any(step.partial for step in steps),
-        **{f"{metric}_p99_ms": p99_ms(metric) for metric in LATENCIES},
+        **{f"{metric}_p99_ms": p99_ms(metric) for metric in TIMES},
         throughput_rps=mean([step.throughput_rps for step in steps]),
         goodput_rps=mean([step.goodput_rps for step in steps]),
         failed_share=mean([trial.failed_share for trial in trials]) or 0.0,

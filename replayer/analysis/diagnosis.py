@@ -54,6 +54,18 @@ _FINDINGS: dict[Limit, tuple[str, str]] = {
         "Decode, the generation of tokens, is the limit.",
         "Add memory bandwidth (a faster GPU, tensor parallelism), quantise, try speculation, or cap the batch.",
     ),
+    "imbalance": (
+        "The router loads the replicas unevenly.",
+        "Route by load, or let the router move sessions off a busy replica.",
+    ),
+    "slow_replica": (
+        "A slow replica holds the fleet back.",
+        "Look for throttling or a noisy neighbour on it, replace it, or route by load.",
+    ),
+    "affinity": (
+        "The router sends turns away from the replica that has their history cached.",
+        "Route by the session header (--policy consistent_hash in vllm-router), or by prefix.",
+    ),
     "answers": (
         "The server's answers break under load.",
         "Read them with --keep-answers. Suspect what changes with the batch: kernels, a quantised KV cache, "
@@ -123,7 +135,11 @@ class _Misses:
         step_s = float(np.nanpercentile(paces_s, 5)) if not np.isnan(paces_s).all() else 0.0
         longer = known & (tokens >= np.median(tokens[known]))
         token_s = np.percentile((columns["prefill_s"][longer] - step_s) / tokens[longer], 5)
-        busy_s = np.ptp(self.served_s(columns)[known]) * max(1, columns.rows["url_index"].nunique())
+        fleet = columns.run.replica_metrics
+        replicas = max(
+            1, *columns.rows[["url_index", "replica"]].nunique(), 0 if fleet is None else fleet["replica"].nunique()
+        )
+        busy_s = np.ptp(self.served_s(columns)[known]) * replicas
         return float(np.clip(token_s * tokens[known].sum() / busy_s, 0, 1)) if busy_s else None
 
     @cached_property

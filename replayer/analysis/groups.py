@@ -1,8 +1,9 @@
-"""A run's figures by tenant, client, model, scenario and size of request."""
+"""A run's figures by tenant, client, model, scenario, replica and size of request."""
 
 import numpy as np
 import pandas as pd
 
+from replayer.analysis.replicas import placement
 from replayer.analysis.results import Breakdown, Group
 from replayer.analysis.samples import Columns
 from replayer.core.tables import UNLABELLED, Flags, Floats
@@ -24,6 +25,8 @@ def breakdown(columns: Columns, good: Flags, counted: Flags) -> dict[str, Breakd
     labels = {name: pd.Categorical(rows[name]) for name in ("tenant", "client", "model", "scenario") if name in rows}
     if np.array_equal(labels["client"].codes, labels["tenant"].codes):
         del labels["client"]
+    if (replicas := placement(columns)) is not None:
+        labels["replica"] = replicas
     labels["tokens"] = token_buckets(rows["input_tokens"].to_numpy(), rows["output_tokens"].to_numpy())
     labels["input"] = input_buckets(columns)
     tokens = columns["input_tokens"] + columns["output_tokens"]
@@ -52,7 +55,7 @@ def breakdown(columns: Columns, good: Flags, counted: Flags) -> dict[str, Breakd
         used = np.flatnonzero(sizes)
         if len(used) < 2:
             continue
-        if label not in ("tokens", "input"):
+        if label not in ("tokens", "input", "replica") or len(used) > MOST_GROUPS:
             used = used[np.argsort(-sizes[used], kind="stable")]
         groups = [group(names[code], codes == code) for code in used[:MOST_GROUPS]]
         if len(used) > MOST_GROUPS:

@@ -6,6 +6,7 @@ from msgspec import field
 
 from replayer.core.answers import Fault
 from replayer.core.records import Record, Result
+from replayer.core.settings import Router
 from replayer.core.tables import Ending, Worker
 from replayer.results.manifest import Axis, Manifest, Role
 
@@ -184,6 +185,38 @@ class ServerLoad(Record, frozen=True, kw_only=True):
     gpu_memory_active: float | None
 
 
+class ReplicaFigures(Record, frozen=True, kw_only=True):
+    """Times and levels are means."""
+
+    name: str
+    requests: int | None
+    in_flight: float | None
+    cached_share: float | None
+    queue_ms: float | None
+    ttft_ms: float | None
+    itl_ms: float | None
+    e2e_ms: float | None
+    kv_usage: float | None = None
+    preemptions: int | None = None
+    slowdown: float | None = None  # its step time over the typical replica's, at the same load
+
+
+class RoutingFault(Record, frozen=True, kw_only=True):
+    kind: Literal["imbalance", "slow_replica", "affinity"]
+    replica: str | None
+    cost: float  # an estimated share of the capacity; for affinity, the most that it can be
+    finding: str
+
+
+class Routing(Record, frozen=True, kw_only=True):
+    source: Literal["requests", "metrics"]  # of `replicas`
+    policy: Router | None  # that the spread looks like
+    sticky_share: float | None  # of the later turns, those that reached the same replica as the turn before
+    replicas: list[ReplicaFigures]
+    reported: list[ReplicaFigures]  # by their metrics, where `replicas` is by the requests
+    faults: list[RoutingFault]  # the costliest first
+
+
 class Part(Record, frozen=True, kw_only=True):
     """A part of a request's time. Those that the server does not tell apart are one, such as `queue+network`."""
 
@@ -224,6 +257,9 @@ Limit = Literal[
     "slow_start",
     "generator",
     "answers",
+    "imbalance",
+    "slow_replica",
+    "affinity",
     "unknown",
 ]
 
@@ -271,12 +307,13 @@ class Summary(Record, frozen=True, kw_only=True):
     attempts_per_success: float | None
     prefix_hits: PrefixHits | None
     recovery: Recovery | None
-    breakdown: dict[str, Breakdown]  # by tenant, client, model, scenario, tokens and input, where there are several
+    breakdown: dict[str, Breakdown]  # by tenant, client, model, scenario, replica, tokens and input, if several
     server: ServerLoad | None
     split: list[Part]
     occupancy: Occupancy | None
     slowest: list[SlowRequest]
     diagnosis: Diagnosis | None  # if it failed, or was invalid
+    routing: Routing | None = None
     tasks: TaskFigures | None = None
     task_ms: Distribution = Distribution()
     answers: AnswerCheck | None = None
@@ -390,6 +427,7 @@ class Evidence(Record, frozen=True, kw_only=True):
     ttft_error: float | None  # the median for a request, before the twin had seen its period; as is the next
     e2e_error: float | None
     correction: float | None  # the limit over the twin's own, less one
+    router: Router | None = None  # that the twin of a fleet took it to have
     drift: float | None  # how far the limit moved during the search, if it surely did
 
 

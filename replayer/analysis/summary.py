@@ -12,7 +12,9 @@ from replayer.analysis.groups import breakdown
 from replayer.analysis.inside import occupancy, server_load, slowest, split
 from replayer.analysis.judge import judge
 from replayer.analysis.priorities import priorities_ignored
+from replayer.analysis.replicas import MOST_REPLICAS
 from replayer.analysis.results import Distribution, Failure, Lengths, PrefixHits, Requests, ServerLoad, Summary, Tokens
+from replayer.analysis.routing import routing
 from replayer.analysis.samples import Columns, Samples, count_gaps, distribution, tidy
 from replayer.analysis.speculation import draft_counts
 from replayer.analysis.task_summary import task_figures
@@ -127,6 +129,7 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
         occupancy=occupancy(columns, everything, start_s, end_s),
         slowest=slowest(columns),
         diagnosis=diagnosis,
+        routing=routing(everything),
         tasks=task_figures(columns, (start_s, end_s), server),
         task_ms=distribution(columns.measured("task")[columns.succeeded("task")]),
         answers=answers,
@@ -223,6 +226,8 @@ def _warnings(columns: Columns, lengths: Lengths, itl_ms: float | None, server: 
         yield "Streamed answers came in one piece, so TTFT is the whole wait. Is a proxy buffering them?"
     if itl_ms and np.mean(columns["stall_s"] * 1000 > max(2 * itl_ms, 10)) > 0.2:
         yield f"The generator often read tokens late, which blurs ITL but not TPOT. {remedy(columns.run)}."
+    if (names := columns.rows["replica"].nunique()) > MOST_REPLICAS:
+        yield f"The header of --replica-header had {names:,} values, so it names no replica. Name another."
     if priorities_ignored(columns):
         yield (
             "The server ignored priorities: urgent requests waited behind the others. vLLM needs "

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from replayer.capacity.loads import Loads
 from replayer.core.errors import InputError
 from replayer.core.settings import Search
-from replayer.core.slo import Slo, covered
+from replayer.core.slo import Slo, sample_share
 from replayer.core.units import parse_duration
 
 
@@ -28,7 +28,7 @@ EFFORTS = {
 def sized(effort: Effort, loads: Loads, slos: Sequence[Slo], settings: Search) -> Effort:
     """With requests enough for each SLO's percentile."""
     rows = loads.workload.rows
-    needed = max(20 * slo.least_samples / max(covered(slo, slos, rows).mean(), 1e-3) for slo in slos)
+    needed = max(20 * slo.least_samples / max(sample_share(slo, slos, rows), 1e-3) for slo in slos)
     small = max(effort.small * (2 if loads.recorded else 1), min(round(needed), 100_000), len(rows) * settings.whole)
     return effort._replace(small=small, large=max(effort.large, small))
 

@@ -108,8 +108,8 @@ def _step_fit(name: str, recording: Recording, twin: EngineTwin, part: slice, *,
 def calibrate(folder: Path, manifest: Manifest, known: Mapping[str, Any]) -> CalibrateResult:
     """`known` are settings of the replica that need not be guessed."""
     server, slos = manifest.server, parse_slos(manifest.slo)
-    if len(server.urls) > 1:
-        raise InputError(f"{folder} measured {len(server.urls)} replicas at once. Calibrate on a run against one.")
+    if server.replicas > 1:
+        raise InputError(f"{folder} measured {server.replicas} replicas at once. Calibrate on a run against one.")
     stated = {"model": server.model, "max_model_len": server.context_tokens, "max_num_seqs": server.slots}
     recordings = _recordings(folder, manifest)
     held_out = [each for each in recordings if each.role != "probe"][1::2] or recordings[-1:]

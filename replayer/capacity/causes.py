@@ -11,7 +11,7 @@ from replayer.analysis.diagnosis import named
 from replayer.analysis.results import Cause, Diagnosis, IdleMiss, Limit
 from replayer.capacity.loads import Sample
 from replayer.capacity.prediction import Prediction, TwinRun, excess
-from replayer.capacity.twin import Twin
+from replayer.capacity.twin import EngineTwin, Twin
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
 from replayer.core.units import format_duration, format_number
@@ -19,6 +19,7 @@ from replayer.core.units import format_duration, format_number
 _LONG = 8  # times the median prompt
 _WORTH_NAMING = 0.2
 _MOST_GAIN = 9.0
+ROUTING: tuple[Limit, ...] = ("slow_replica", "imbalance", "affinity")
 _COMPUTE: tuple[Limit, ...] = ("prefill", "decode")
 
 Change = Callable[[Sample], Sample]
@@ -35,6 +36,8 @@ def causes(base: Prediction, limit: float) -> list[Cause]:
     # A cause in the traffic that gains nothing is not worth a line.
     found = [each for each in found if each.gain >= 0.03 or each.limit not in ("long_requests", "noisy_tenant")]
     found.sort(key=lambda cause: (cause.limit in _COMPUTE or cause.gain < _WORTH_NAMING, -cause.gain))
+    # A larger cache would hide a fault of the router, which costs nothing to mend.
+    found.sort(key=lambda cause: cause.limit not in ROUTING or cause.gain < _WORTH_NAMING)
     return found
 
 
@@ -55,6 +58,11 @@ def _suspects(base: Prediction, played: TwinRun) -> Iterator[tuple[Limit, str, T
         yield "cold_cache", "every shared prefix kept in the cache", twin.without("cold_cache"), same
     else:
         yield "kv_cache", "an unlimited KV cache", twin.without("kv_cache"), same
+    slow = ", ".join(twin.layout.slow_names if isinstance(twin, EngineTwin) else ())
+    yield "slow_replica", f"replica {slow} as fast as the others", twin.without("slow_replica"), same
+    yield "imbalance", "a router that evens out the load", twin.without("imbalance"), same
+    if "session" in plan.rows:
+        yield "affinity", "each session kept on one replica", twin.without("affinity"), same
     yield "prefill", "prefill twice as fast", twin.without("prefill"), same
     yield "decode", "decode twice as fast", twin.without("decode"), same
     bound = round(_LONG * float(np.median(columns["input_tokens"])))

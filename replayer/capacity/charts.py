@@ -8,6 +8,7 @@ import altair as alt
 
 from replayer.analysis.results import CapacityResult, Point
 from replayer.capacity.tables import curve_metrics
+from replayer.capacity.thrash import thrash_level
 from replayer.core.slo import Slo, parse_slos
 from replayer.core.units import format_number
 from replayer.report.charts.drawing import BLUE, GREY, INK, ORANGE, chart, drawn, latency_y, layered
@@ -21,6 +22,7 @@ _LONG_NAMES = {
     "itl": "gap between tokens",
     "tpot": "time per output token",
     "queue": "wait in the server's queue",
+    "task": "from its first call to its last answer",
 }
 _LABEL_PX = 70
 _SOURCES = (
@@ -213,3 +215,31 @@ def throughput_chart(result: CapacityResult, width_px: int = WIDE_PX) -> alt.VCo
         labelled("Throughput and goodput against load", simulated=result.simulated), [frame.beyond], frame
     )
     return alt.VConcatChart(vconcat=[panel, zone_strip(result, frame)], spacing=0, bounds="flush", title=title)
+
+
+@drawn
+def cache_chart(result: CapacityResult, width_px: int = WIDE_PX) -> alt.VConcatChart:
+    frame = load_frame(result, width_px, reach=2.5)
+    y = alt.Y("share:Q", scale=alt.Scale(domain=[0, 1])).axis(title="Prompt tokens cached", tickCount=5, format="%")
+    line = [{"level": point.level, "share": point.cached_share} for point in frame.line]
+    seen = [
+        {"level": step.level, "share": step.prefix_hits.observed}
+        for step in result.steps
+        if step.prefix_hits and 0 < step.level <= frame.right and step.verdict != "invalid"
+    ]
+    layers = [
+        zone_bands(result, frame),
+        chart(line).mark_line(color=BLUE, strokeWidth=2.2).encode(x=frame.x(), y=y),
+        chart(seen).mark_point(size=45, opacity=1, color=BLUE, fill="white").encode(x=frame.x(), y=y),
+    ]
+    if (level := thrash_level(result.estimated_curve)) and level <= frame.right:
+        mark, label = chart([{"level": level}]).encode(x=frame.x()), f"Starts to thrash: {format_number(level)}"
+        layers += [
+            mark.mark_rule(color=ORANGE, strokeWidth=1.5),
+            mark.mark_text(text=label, align="right", dx=-6, y=186, fontSize=11.5, color=INK),
+        ]
+    note = "The line is the twin's prediction. The points are measured periods, which start with an empty cache."
+    notes = [note if result.evidence else _SOURCES[1]]
+    title = framed_title(labelled("Prefix cache hits against load", simulated=result.simulated), notes, frame)
+    panels = [layered(layers, width_px, 200), zone_strip(result, frame)]
+    return alt.VConcatChart(vconcat=panels, spacing=0, bounds="flush", title=title)

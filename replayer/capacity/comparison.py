@@ -9,11 +9,11 @@ import numpy as np
 
 from replayer.analysis.samples import Columns, Samples
 from replayer.capacity.periods import SOFTNESS
-from replayer.capacity.prediction import excess, miss_share, samples_of
+from replayer.capacity.prediction import excess, metrics_of, miss_share, samples_of
 from replayer.capacity.recording import Recording
 from replayer.capacity.twin import Twin
-from replayer.core.slo import LATENCIES, Slo, covered
-from replayer.core.tables import Floats
+from replayer.core.slo import Slo, covered
+from replayer.core.tables import Flags, Floats
 
 MOST_LOG_SLOWDOWN = 2.5
 _RANKS = np.geomspace(1 / 1.8, 1.8, 15)
@@ -38,6 +38,8 @@ class Comparison:
         """Measured and predicted, of the same requests."""
         seen, predicted = self.recording.columns, self._replay(log_slowdown)
         kept = covered(slo, self._slos, seen.rows) & ~self.recording.broken
+        if slo.metric == "task":
+            return _task_samples(seen, predicted, kept)
         if slo.metric not in ("ttft", "e2e"):
             kept &= ~seen.unfinished
         if slo.metric == "itl":
@@ -59,7 +61,8 @@ class Comparison:
         predicted = self._samples(slo, 0.0)[1]
         # The requests that rank where the bound falls, or else where the SLO's percentile does.
         share = max((miss_share(measured, slo) + miss_share(predicted, slo)) / 2, slo.allowed, 2 / _count(measured))
-        wanted, weight = _tail(measured, slo, share), _near_bound(measured, slo) * self.recording.columns.size
+        size = len(measured.values) if slo.metric == "task" else self.recording.columns.size
+        wanted, weight = _tail(measured, slo, share), _near_bound(measured, slo) * size
         before, gap, seen = 0.0, wanted - _tail(predicted, slo, share), excess(measured, slo)
         if abs(gap) < 1e-9:
             return Match(0.0, weight, seen)
@@ -73,12 +76,27 @@ class Comparison:
     def tail_ratios(self) -> dict[str, float]:
         """For each latency, the measured p95 over the twin's: a step has too few requests for a steady p99."""
         ratios = {}
-        for metric in LATENCIES:
+        for metric in metrics_of(self.recording.columns):
             pair = (each.where(np.isfinite(each.values)) for each in self._samples(Slo(metric, 0.01), 0.0))
             measured, predicted = (each.quantile(0.95) for each in pair)
             if not math.isnan(measured + predicted):
                 ratios[metric] = (measured + 1e-4) / (predicted + 1e-4)
         return ratios
+
+
+def _task_samples(seen: Columns, predicted: Columns, kept: Flags) -> tuple[Samples, Samples]:
+    """The twin got each call when the server did. So a task's time is moved by the errors along its critical path."""
+    errors_s, ids = np.zeros(len(seen.run.rows)), seen.rows["request_id"].to_numpy()
+    errors_s[ids] = predicted.measured("e2e") - seen.measured("e2e")
+    errors_s[ids] = np.where(seen.unfinished, errors_s[ids].clip(max=0), errors_s[ids])
+    measured, timed_out = seen.judged("task"), np.zeros(len(errors_s), bool)
+    timed_out[ids] = predicted.failed
+    expected = seen.of_task(
+        lambda tasks: np.where(tasks.total(timed_out), np.inf, tasks.time_s + tasks.on_path(errors_s))
+    )
+    kept = kept & ~np.isnan(measured)
+    place = np.zeros(np.count_nonzero(kept))
+    return Samples(measured[kept], place), Samples(expected[kept], place)
 
 
 def _count(samples: Samples) -> float:

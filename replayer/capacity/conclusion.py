@@ -20,6 +20,7 @@ from replayer.capacity.periods import nearness
 from replayer.capacity.prediction import Prediction
 from replayer.capacity.queue_twin import QueueTwin
 from replayer.capacity.search import CapacitySearch
+from replayer.capacity.twin import EngineTwin
 from replayer.core.records import SEARCH_FORMAT, Record
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
@@ -51,6 +52,7 @@ class Conclusion(Record, frozen=True, kw_only=True):
     server_time_s: float | None = None
     spoiled: dict[int, Spoiler] = field(default_factory=dict)  # by step, as is the next
     replayed_rows: dict[int, tuple[int, int]] = field(default_factory=dict)
+    calls: float | None = None  # the workload's requests for each task
     outage: bool = False  # whether a lasting one ended the search
 
 
@@ -60,9 +62,19 @@ def brief(limit: Limit, loads: Loads, slos: Sequence[Slo]) -> Conclusion:
         level=limit.level,
         interval=limit.interval,
         given_level=loads.given,
+        calls=_calls(loads),
         binding_slo=None if limit.binding is None else str(slos[limit.binding]),
         errors=(round(limit.error, 5), round(limit.sample_error, 5)),
     )
+
+
+def _calls(loads: Loads) -> float | None:
+    """A short workload that is drawn at random has too few tasks to tell."""
+    if "task" not in loads.workload.rows:
+        return None
+    plan, weights = loads.sample(loads.snap(loads.given), 20_000)
+    opens = (np.diff(plan.column("task"), prepend=-1) != 0) & (plan.column("task") >= 0)
+    return round(1 / float(np.average(opens, weights=weights)), 4)
 
 
 def of_search(search: CapacitySearch, limit: Limit, *, explain: bool) -> Conclusion:
@@ -168,5 +180,6 @@ def _evidence(search: CapacitySearch, prediction: Prediction, limit: Limit) -> E
         correction=round(limit.centre / search.twin_limit - 1, 4)
         if limit.centre and 0 < search.twin_limit < math.inf
         else None,
+        router=twin.layout.router if isinstance(twin := prediction.twin, EngineTwin) else None,
         drift=round(math.expm1(limit.drift), 4) or None,
     )

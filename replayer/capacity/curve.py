@@ -18,8 +18,8 @@ from replayer.capacity.comparison import Comparison
 from replayer.capacity.knee import find_knee
 from replayer.capacity.loads import Sample, at_rate
 from replayer.capacity.periods import nearness
-from replayer.capacity.prediction import Prediction, TwinRun, samples_of
-from replayer.core.slo import LATENCIES
+from replayer.capacity.prediction import Prediction, TwinRun, metrics_of, samples_of
+from replayer.core.slo import TIMES
 from replayer.core.tables import Plan
 
 _SHARES = (0.08, 0.16, 0.3, 0.45, 0.6, 0.73, 0.85, 0.93, 1.06, 1.15, 1.3, 1.5)
@@ -55,7 +55,7 @@ def _predicted_point(prediction: Prediction, level: float) -> tuple[CurvePoint, 
     played = prediction.played(level)
     columns, weights, everyone = played.columns, played.weights, np.ones(played.columns.size, bool)
     percentiles, p99s = {}, {}
-    for metric in LATENCIES:
+    for metric in metrics_of(columns):
         samples = samples_of(columns, metric, everyone, weights)
         if len((succeeded := samples.where(np.isfinite(samples.values))).values):
             shares = np.array(PERCENTILES) / 100 - 1e-12
@@ -86,11 +86,28 @@ def _predicted_point(prediction: Prediction, level: float) -> tuple[CurvePoint, 
         running=_digits(load.get("running", math.nan)),
         waiting=_digits(load.get("waiting", math.nan)),
         kv_usage=_digits(load.get("kv_usage", math.nan)),
+        cached_share=_cached_share(played),
+        task_mean_ms=_task_mean_ms(played),
     )
     tiers = {
         name: float(missed[own].mean()) for name in INPUT_BUCKETS if (own := np.asarray(buckets == name)).sum() >= 50
     }
     return point, tiers
+
+
+def _cached_share(played: TwinRun) -> float | None:
+    columns = played.columns
+    if "shared_tokens" not in columns.rows or np.isnan(columns["cached_tokens"]).all():
+        return None
+    weights = columns.ok * (1 if played.weights is None else played.weights)
+    return _digits(np.nansum(columns["cached_tokens"] * weights) / (columns["input_tokens"] @ weights))
+
+
+def _task_mean_ms(played: TwinRun) -> float | None:
+    if "task" not in played.plan.rows:
+        return None
+    done = samples_of(played.columns, "task", played.columns.succeeded("task"), played.weights)
+    return _digits(1000 * float(np.average(done.values, weights=done.weights))) if len(done.values) else None
 
 
 def _rates(prediction: Prediction, played: TwinRun, level: float) -> tuple[float, float]:
@@ -109,7 +126,10 @@ def steady(plan: Plan, rate_rps: float) -> Plan:
     random, rows = np.random.default_rng(0), plan.rows
     if "session" not in rows and plan.prefixes is None:  # their order would matter
         rows = rows.iloc[random.permutation(len(rows))].reset_index(drop=True)
-    due_s = np.sort(random.uniform(0, plan.duration_s, len(rows)))
+    starts = np.ones(len(rows), bool)
+    if "task" in rows:
+        starts = (np.diff(rows["task"], prepend=-1) != 0) | (plan.column("task") < 0)
+    due_s = np.sort(random.uniform(0, plan.duration_s, starts.sum()))[np.cumsum(starts) - 1]
     return at_rate(replace(plan, rows=rows.assign(due_s=due_s), peak_s=None), rate_rps)
 
 
@@ -188,7 +208,7 @@ def _measured_point(raw: Sequence[CurvePoint], group: Sequence[Comparison], limi
         steps=sorted(each.recording.number for each in group),
         requests=int(sizes.sum()),
         at_least=False,
-        **{f"{metric}_p99_ms": p99_ms(metric) for metric in LATENCIES},
+        **{f"{metric}_p99_ms": p99_ms(metric) for metric in TIMES},
         throughput_rps=_digits(done_rps),
         goodput_rps=_digits(min(rate_rps * share("goodput_rps"), done_rps)),
         failed_share=failed_share,
@@ -206,7 +226,7 @@ def through(
 
     places = np.log([point.level for point in curve])
     found = [structs.replace(p, p99_ms={}, percentiles_ms={}, slo_ms=dict(p.slo_ms), p99_band_ms={}) for p in curve]
-    for metric in (metric for metric in LATENCIES if all(metric in point.p99_ms for point in curve)):
+    for metric in (metric for metric in TIMES if all(metric in point.p99_ms for point in curve)):
         logs = np.log([max(point.p99_ms[metric], 1e-3) for point in curve])
         seen = [(math.log(p.level), math.log(ms), p.requests) for p in points if (ms := getattr(p, f"{metric}_p99_ms"))]
         bend, doubt = np.zeros(len(curve)), np.full(len(curve), misfit)

@@ -42,7 +42,7 @@ _MANY_REQUESTS = 200_000  # from which each step in virtual time takes many seco
 def known_of(session: Session, target: Target) -> KnownServer:
     server = session.server
     known = Replica(model=server.model, max_model_len=server.context_tokens, max_num_seqs=server.slots)
-    return KnownServer(known, target.timeout_s, len(server.urls) or 1, not session.simulated)
+    return KnownServer(known, target.timeout_s, server.replicas, not session.simulated, len(server.urls))
 
 
 def search_manifest(

@@ -14,11 +14,11 @@ from replayer.analysis.samples import Columns
 from replayer.analysis.speculation import DraftCounts, total
 from replayer.capacity.queue_twin import fit_queue, room_of
 from replayer.capacity.recording import Recording
+from replayer.capacity.routing import ONE_REPLICA, Layout
 from replayer.capacity.twin import UNLIMITED, EngineTwin, Twin
 from replayer.core.settings import Replica, Timing
 from replayer.core.tables import Floats
 from replayer.runners.clients import request_maker
-from replayer.runners.virtual import play_virtual
 from replayer.simulator.drafts import Drafting
 from replayer.simulator.engine import Request
 from replayer.simulator.hardware import BLOCK_TOKENS, EngineConfig, configure
@@ -39,7 +39,9 @@ _DRAFTING = ("num_speculative_tokens", "synthetic_acceptance_length", "draft_sha
 class _Data:
     """The first requests of one recording, with the lengths that the server counted."""
 
-    def __init__(self, recording: Recording, most: int, weight: float, drafting: Drafting | None = None) -> None:
+    def __init__(
+        self, recording: Recording, layout: Layout, most: int, weight: float, drafting: Drafting | None = None
+    ) -> None:
         self.drafting = drafting  # its own, since the short answers of a probe may accept less than the workload's
         recording = recording.as_counted()
         columns, plan = recording.columns, recording.plan
@@ -48,7 +50,7 @@ class _Data:
         make = request_maker(self.plan)
         made = (make(i, due_s) for i, due_s in enumerate(self.plan.column("due_s").tolist()))
         self._requests = [(r.arrival_s, r.prompt_tokens, r.output_tokens, r.priority, r.path) for r in made]
-        self._urls = np.nan_to_num(columns["url_index"][chosen]).astype(int).tolist()
+        self.layout, self.placed = layout, layout.placement(recording)[chosen].tolist()
         # Those that outlast the last arrival here would have met the requests that are left out.
         until_s = columns.due_s[most] if most < columns.size else math.inf
         self.due_s, first_s = columns.due_s[chosen], columns["first_token_s"][chosen]
@@ -66,10 +68,13 @@ class _Data:
     def errors(self, config: EngineConfig) -> Floats:
         """Two rows: the log of simulated over measured, up to the first token and after it."""
         config = replace(config, drafting=self.drafting)
-        delay_s, engines = config.front_end_s, [new_engine(config) for _ in range(max(self._urls) + 1)]
+        delay_s, engines = (
+            config.front_end_s,
+            [new_engine(config.slowed(factor)) for factor in self.layout.slowdowns or [1] * self.layout.replicas],
+        )
         requests = [Request(due_s + delay_s, *rest) for due_s, *rest in self._requests]  # type: ignore[arg-type]
-        for request, url in zip(requests, self._urls, strict=True):
-            engines[url].add(request)
+        for request, replica in zip(requests, self.placed, strict=True):
+            engines[replica].add(request)
         for engine in engines:
             while engine.next_step_s < math.inf:
                 engine.step(math.inf)
@@ -95,14 +100,14 @@ class _Data:
 
 
 def fit_twin(
-    recordings: Sequence[Recording], known: Replica, timeout_s: float, replicas: int, requests: int, last: Twin | None
+    recordings: Sequence[Recording], known: Replica, timeout_s: float, layout: Layout, requests: int, last: Twin | None
 ) -> Twin:
     """The engine, unless the server is a plain queue. `last` is an earlier fit to start from."""
     queue = fit_queue(recordings, known, timeout_s)
-    if queue.misfit < _PLAIN_QUEUE and (replicas == 1 or queue.seats == UNLIMITED):
+    if queue.misfit < _PLAIN_QUEUE and (layout.replicas == 1 or queue.seats == UNLIMITED):
         return queue
     start = last.replica if isinstance(last, EngineTwin) else None
-    engine = fit_engine(recordings, known, timeout_s, replicas, requests, start)
+    engine = fit_engine(recordings, known, timeout_s, layout, requests, start)
     recent = recordings[-3:]
     if queue.misfit > _NO_QUEUE:
         return engine
@@ -128,21 +133,23 @@ def fit_engine(
     recordings: Sequence[Recording],
     known: Replica,
     timeout_s: float,
-    replicas: int = 1,
+    layout: Layout = ONE_REPLICA,
     requests: int = 3_000,
     start: Replica | None = None,
 ) -> EngineTwin:
     """`known` has what need not be guessed. About `requests` are simulated for each try."""
     probes = [each for each in recordings if each.role == "probe"]
     replays = [each for each in recordings if each.role != "probe"]
-    others = replays[-4:]
+    others, replicas = replays[-4:], layout.replicas
     stated, known = known, speculating(known, total(each.drafts for each in replays or probes))
 
     def drafting(recording: Recording) -> Drafting | None:
         return Drafting.of(speculating(stated, recording.drafts) if recording.drafts.steps else known)
 
-    data = [_Data(each, requests // (8 if others else 4), 0.4 if others else 1, drafting(each)) for each in probes]
-    data += [_Data(each, max(requests * 2 // 3 // len(others), 300), 1, drafting(each)) for each in others]
+    data = [
+        _Data(each, layout, requests // (8 if others else 4), 0.4 if others else 1, drafting(each)) for each in probes
+    ]
+    data += [_Data(each, layout, max(requests * 2 // 3 // len(others), 300), 1, drafting(each)) for each in others]
     data = [each for each in data if each.size]
     fit = _EngineFit(data, _choices(recordings, data, known, replicas), scanned=start is not None)
     if start is None:
@@ -157,8 +164,8 @@ def fit_engine(
         replica = structs.replace(replica, max_num_seqs=seats, max_num_queued_reqs=max(room // replicas, seats))
     errors = np.abs(np.concatenate([each.errors(configure(replica)) for each in data[len(probes) :] or data], axis=1))
     misfit = np.mean([np.nanmedian(each) for each in errors if not np.isnan(each).all()] or [1])
-    twin = EngineTwin.of(replica, timeout_s, replicas)
-    return replace(twin, length_ratios=_length_ratios(others or probes), misfit=float(misfit))
+    twin = EngineTwin.of(replica, timeout_s)
+    return replace(twin, layout=layout, length_ratios=_length_ratios(others or probes), misfit=float(misfit))
 
 
 def speculating(known: Replica, counts: DraftCounts) -> Replica:
@@ -197,7 +204,12 @@ def _choices(
     longest = max(longest, known.max_model_len or 0)  # a server's pool holds its longest request
     reported = list(_pools_reported(recordings))
     pool = float(np.median(reported)) / replicas if len(reported) >= 3 else None
+    stated = max(gauge(each.run, "kv_tokens")[1].max(initial=0) for each in recordings)
+    if stated and (replicas > 1 or not pool):  # a fleet's usage is that of its fullest replica
+        pool = float(stated)
     pools = [pool * share for share in (1, 0.96, 1.04, 0.9)] if pool else []
+    if not pool and any("session" in each.plan.rows for each in data):  # it also holds the turns that have ended
+        pools += [tokens * 1.5**power for power in range(8, 0, -1)]
     pools += [tokens * share for share in (1.05, 1, 0.94, 0.87, 0.8, 0.7)] if not pool or tokens > 0.8 * pool else []
     blocks = [math.ceil(max(each, longest) / BLOCK_TOKENS) + 1 for each in pools]
     choices: dict[str, list[Any]] = {
@@ -218,7 +230,7 @@ def _pools_reported(recordings: Sequence[Recording]) -> Iterator[float]:
         moments_s, usage = (each[:200] for each in gauge(recording.run, "kv_usage"))
         if len(usage) and recording.columns.ok.any() and not recording.plan.shared_tokens.any():
             inside = moments_s < recording.columns.due_s[min(recording.columns.size, 2_000) - 1] + 60
-            streams, tokens = _Data(recording, 2_000, 1).held(moments_s[inside])
+            streams, tokens = _Data(recording, ONE_REPLICA, 2_000, 1).held(moments_s[inside])
             yield from (tokens / usage[inside].clip(min=1e-9))[(streams >= 4) & (usage[inside] > 0.005)].tolist()
 
 
@@ -245,8 +257,8 @@ class _EngineFit:
         """A stream's longest gap is a step that prompts have filled, so it shows the token budget."""
         errors = []
         for each in sorted(self._data, key=lambda each: -np.nanmax(each.max_gap_s, initial=0))[:2]:
-            config = replace(configure(replica), drafting=each.drafting)
-            gaps_s = play_virtual(each.plan, config, 1e9).rows["max_gap_s"].to_numpy(float)
+            twin = EngineTwin(replica, replace(configure(replica), drafting=each.drafting), 1e9, each.layout)
+            gaps_s = twin.play(each.plan, np.array(each.placed)).rows["max_gap_s"].to_numpy(float)
             errors.append(np.abs(np.log((gaps_s + 1e-3) / (each.max_gap_s + 1e-3))))
         known = (joined := np.concatenate(errors))[~np.isnan(joined)]
         return self.loss(replica) + 0.2 * float(np.median(known) if len(known) else 0)

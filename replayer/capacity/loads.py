@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from msgspec import structs
 
+from replayer.core import graph
 from replayer.core.errors import InputError
 from replayer.core.tables import Floats, Plan
 from replayer.core.units import format_duration, format_number, parse_duration
@@ -16,8 +17,10 @@ from replayer.results.manifest import Axis
 from replayer.workload.clients import Files
 from replayer.workload.compose import compose, is_random, long_enough
 from replayer.workload.heavier import grown
+from replayer.workload.policy import TokenLimits
 from replayer.workload.scenario import Scenario
 from replayer.workload.stretch import joined_laps
+from replayer.workload.tasks import think_scaled
 
 # A short workload is looped to this size, so that an overload has the time to show.
 _LEAST_REQUESTS, _LEAST_S = 1_500, 60.0
@@ -43,12 +46,10 @@ class Sample(NamedTuple):
 
 def at_rate(plan: Plan, rate_rps: float) -> Plan:
     scale = len(plan.rows) / plan.duration_s / rate_rps
-    times = {name: plan.rows[name] * scale for name in ("due_s", "think_s") if name in plan.rows}
+    rows = think_scaled(plan.rows.assign(due_s=plan.rows["due_s"] * scale), scale)
     peak_s = plan.peak_s and (plan.peak_s[0] * scale, plan.peak_s[1] * scale)
     speedup = plan.speedup and plan.speedup / scale
-    return replace(
-        plan, rows=plan.rows.assign(**times), duration_s=plan.duration_s * scale, speedup=speedup, peak_s=peak_s
-    )
+    return replace(plan, rows=rows, duration_s=plan.duration_s * scale, speedup=speedup, peak_s=peak_s)
 
 
 class Loads:
@@ -57,7 +58,7 @@ class Loads:
     ) -> None:
         scenario, search = long_enough(scenario, files), scenario.search
         name = "concurrency" if scenario.concurrency and search.scale_by == "time" else search.scale_by
-        self._compose = partial(compose, files=files, context_tokens=context_tokens, max_input_tokens=max_input_tokens)
+        self._files, self._limits, self._tool_scale = files, TokenLimits(context_tokens, max_input_tokens), 1.0
         self.workload = workload = self._compose(scenario)
         self.served: pd.DataFrame | None = None  # rows of the runs so far, if they tell what the plan only estimates
         _refuse_strays(workload)
@@ -75,6 +76,7 @@ class Loads:
         if scenario.rate and not self._plain:  # or growing would not change the rate
             natural_s = self._compose(structs.replace(scenario, rate=None)).duration_s
             scenario = structs.replace(scenario, rate=None, time_scale=workload.duration_s / natural_s)
+            self._tool_scale = natural_s / workload.duration_s  # which a rate leaves alone
         self._scenario, self.closed = scenario, name == "concurrency"
         self.recorded = any(client.recorded for client in scenario.clients)
         self.random = is_random(scenario) or name in ("amplify", "peak") or bool(fixed_rps and self.recorded)
@@ -91,6 +93,11 @@ class Loads:
             highest = _MAX_RPS if self._plain else min(_MAX_RPS, 2e6 / workload.duration_s)
         self.highest = min(max(search.rates, default=math.inf), search.max_rate or max([highest, *search.rates]))
         self.lowest = min(min(search.rates, default=lowest), self.highest)
+
+    def _compose(self, scenario: Scenario, lap: int = 0) -> Plan:
+        context_tokens, max_input_tokens = self._limits
+        plan = compose(scenario, self._files, context_tokens, lap, max_input_tokens=max_input_tokens)
+        return replace(plan, rows=think_scaled(plan.rows, 1, self._tool_scale))
 
     def snap(self, level: float) -> float:
         level = min(max(level, self.lowest), self.highest)
@@ -170,6 +177,9 @@ def _blocks(plan: Plan, requests: int) -> Sample:
     chosen = np.diff(np.floor(np.cumsum(chances) + 0.5), prepend=0) > 0
     weights = np.repeat(chosen / chances, length)[:size]
     kept = (weights > 0) | (np.roll(weights, -length // 3) > 0)
+    if "task" in plan.rows:
+        whole = np.where(plan.column("task") < 0, np.arange(size), graph.openers(plan.rows))
+        weights, kept = weights[whole], kept[whole]
     gaps_s = np.diff(due_s, prepend=0)[kept]
     rows = plan.rows[kept].reset_index(drop=True).assign(due_s=np.cumsum(gaps_s))
     return Sample(replace(plan, rows=rows, duration_s=float(gaps_s.sum()), peak_s=None), weights[kept])

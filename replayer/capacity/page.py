@@ -10,7 +10,7 @@ import msgspec
 from replayer.analysis.conclude import FORMAT_1
 from replayer.analysis.results import CapacityResult, Point, Speculation
 from replayer.capacity.calibrate import CalibrateResult
-from replayer.capacity.tables import at_capacity, causes, curve, findings, speculation, tiers
+from replayer.capacity.tables import at_capacity, cache, causes, curve, findings, fleet, speculation, tiers
 from replayer.core.units import format_duration, format_number
 from replayer.report import reasons, tables
 from replayer.report.document import Block, Bullets, Chart, Document, Figure, Only, Spec, Table, Text
@@ -47,6 +47,7 @@ def describe_search(result: CapacityResult) -> Document:
         causes(result),
         table,
         throughput_chart,
+        _cache_chart(result),
         tiers(result),
         *at_capacity(result),
         curve(result),
@@ -63,7 +64,7 @@ def describe_search(result: CapacityResult) -> Document:
         result,
         [
             Only("text", [replace(table, rows=marks, note="")]),
-            Text(f"{evidence(result) or ''} {speculation(result)}".strip()),
+            Text(" ".join(filter(None, (evidence(result), speculation(result), fleet(result), cache(result))))),
             Only("text", [brief]),
             Only("page", detail),
         ],
@@ -93,6 +94,9 @@ def _figures(result: CapacityResult) -> list[Figure]:
         value, unit = (rate_rps, "requests/s") if name == "saturation" else (result.levels[name], result.axis.unit)
         shown = (NOT_FOUND,) if rate_rps is None else (format_number(value), unit, remarks[name])
         figures.append(Figure(name.capitalize(), *shown))
+    if result.capacity_tasks_per_s:
+        remark = f"At work at once at the capacity, which is {format_number(result.capacity_tasks_per_s)} tasks/s"
+        figures.insert(1, Figure("Agents", format_number(result.capacity_agents), remark=remark))
     return figures
 
 
@@ -108,6 +112,15 @@ def _charts(result: CapacityResult) -> tuple[Block, Block | None]:
         Chart("p99 latency against load", partial(draw, latency=True)),
         Chart("Throughput and goodput against load", partial(draw, latency=False)),
     )
+
+
+def _cache_chart(result: CapacityResult) -> Chart | None:
+    def draw(width_px: int) -> Spec:
+        from replayer.capacity.charts import cache_chart
+
+        return cache_chart(result, width_px)
+
+    return Chart("Prefix cache hits against load", draw) if cache(result) else None
 
 
 def _diagnosed_step(result: CapacityResult) -> tuple[list[Block], Table | None]:
@@ -152,11 +165,11 @@ def curve_csv(result: CapacityResult) -> bytes:
 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    names = [name for name in Point.__struct_fields__ if name != "speculation"]
-    writer.writerow([*names, "zone", "simulated", *Speculation.__struct_fields__])
+    names = [name for name in Point.__struct_fields__ if name not in ("speculation", "task_p99_ms")]
+    writer.writerow([*names, "zone", "simulated", *Speculation.__struct_fields__, "task_p99_ms"])
     for point in result.curve:
         values = *(getattr(point, name) for name in names), zone_of(result.zones, point.level), result.simulated
-        writer.writerow(map(cell, (*values, *msgspec.structs.astuple(point.speculation))))
+        writer.writerow(map(cell, (*values, *msgspec.structs.astuple(point.speculation), point.task_p99_ms)))
     return text.getvalue().encode()
 
 

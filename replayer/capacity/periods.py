@@ -28,6 +28,8 @@ def nearness(played: TwinRun, slos: Sequence[Slo]) -> Floats:
     columns, worst = played.columns, np.zeros(played.columns.size)
     for slo in slos:
         values = columns["max_gap_s"] if slo.metric == "itl" else columns.judged(slo.metric)
+        if slo.metric == "task":
+            values = columns.of_task(lambda tasks: tasks.time_s, every_call=True)
         ratios = np.where(
             columns.failed, 1e3, 0 if slo.metric == "errors" else np.nan_to_num(values, posinf=0) / slo.bound_s
         )
@@ -37,7 +39,9 @@ def nearness(played: TwinRun, slos: Sequence[Slo]) -> Floats:
 
 
 def usual_latency_s(played: TwinRun) -> float:
-    latencies_s = played.columns.measured("e2e")[played.columns.ok]
+    """Of a request, or of a task where there are tasks: how long the load takes to build up."""
+    metric = "task" if "task" in played.plan.rows else "e2e"
+    latencies_s = played.columns.measured(metric)[played.columns.succeeded(metric)]
     return float(np.percentile(latencies_s, 90)) if len(latencies_s) else 0.0
 
 
@@ -94,6 +98,11 @@ def at_random(plan: Plan, length_s: float, random: np.random.Generator, requests
 
 def _cut(plan: Plan, clock_s: Floats, edges: tuple[int, int, int, int], limit_s: float) -> Period:
     first, start, end, last = edges
+    if "task" in plan.rows:  # whole ones
+        tasks = plan.column("task")
+        heads = np.flatnonzero((np.diff(tasks, prepend=-2, append=-2) != 0) | (np.append(tasks, -1) < 0))
+        first, start = heads[np.searchsorted(heads, [first, start], "right") - 1].tolist()
+        end, last = heads[np.searchsorted(heads, [end, last])].tolist()
     due_s = clock_s - clock_s[first]
     rows = plan.rows.iloc[first:last].assign(due_s=due_s[first:last]).reset_index(drop=True)
     last_s, next_s = float(due_s[end - 1]), float(due_s[min(end, len(due_s) - 1)])

@@ -12,7 +12,7 @@ from replayer.analysis.samples import Columns, Samples, count_gaps
 from replayer.capacity.loads import Loads, Sample
 from replayer.capacity.twin import Twin
 from replayer.core import graph
-from replayer.core.slo import Slo, covered
+from replayer.core.slo import LATENCIES, TIMES, Slo, covered
 from replayer.core.tables import Flags, Floats
 from replayer.workload.served import as_served
 from replayer.workload.stretch import looped
@@ -31,6 +31,10 @@ def samples_of(columns: Columns, metric: str, kept: Flags, weights: Floats | Non
         return count_gaps(columns.where(kept), [1.0]).samples if kept.any() else Samples(np.empty(0), np.empty(0))
     values = columns.judged(metric)
     return Samples(values, np.arange(columns.size) / columns.size, weights).where(kept & ~np.isnan(values))
+
+
+def metrics_of(columns: Columns) -> tuple[str, ...]:
+    return TIMES if "task" in columns.rows else LATENCIES
 
 
 def miss_share(samples: Samples, slo: Slo) -> float:

@@ -11,6 +11,7 @@ from replayer.capacity.recording import Recording
 from replayer.core.settings import Search
 from replayer.core.tables import LABELS, Plan
 from replayer.core.units import parse_duration
+from replayer.workload.columns import GROUPS
 from replayer.workload.stretch import uncached
 
 _PROBING = 0.15  # of the time
@@ -89,6 +90,10 @@ def _volley(workload: Plan, first: int, count: int, longest_answer: int, max_rps
     """The workload's own requests, nearly at once: decode against batch, the token budget, seats and the KV pool."""
     gap_s = 1 / min(max_rps or _VOLLEY_RPS, _VOLLEY_RPS)
     rows = workload.rows.iloc[first : first + count].drop(columns=["think_s", "cancel_tokens"], errors="ignore")
+    if "task" in rows:  # a task's calls cannot be sent at once, so they go as lone requests
+        rows = rows.drop(columns=[*GROUPS, "call", "after", "history", "prefix", "prefix_tokens"], errors="ignore")
+        rows = rows.assign(copy=first + np.arange(len(rows)) + (1 << 20)) if workload.texts else rows
+        workload = replace(workload, prefixes=None)
     outputs = rows["output_tokens"].clip(upper=longest_answer)
     rows = rows.assign(due_s=gap_s * np.arange(len(rows)), output_tokens=outputs, stream=True).reset_index(drop=True)
     return uncached(

@@ -6,6 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from replayer.analysis.results import Routing
+from replayer.analysis.routing import routing
 from replayer.analysis.samples import Columns
 from replayer.analysis.speculation import DraftCounts, draft_counts
 from replayer.analysis.validity import MATERIAL_LAG_S, Lag
@@ -68,6 +70,10 @@ class Recording:
         return draft_counts(self.columns, 0, self.length_s)
 
     @cached_property
+    def routing(self) -> Routing | None:
+        return routing(Columns(self.run, np.ones(len(self.run.rows), bool)))
+
+    @cached_property
     def refused(self) -> Flags:
         return self.columns.refused()
 
@@ -103,7 +109,7 @@ class Recording:
         """Whether the generator was too late, in sending or reading, for the step to tell of the server."""
         lag = Lag(Columns(self.run, (self.run.rows["outcome"] != Outcome.NOT_SENT).to_numpy()))
         lags_s = np.append(lag.send_s + lag.read_s, 0)
-        bound_s = min((slo.bound_s for slo in slos if slo.metric in ("ttft", "e2e", "queue")), default=1.0)
+        bound_s = min((slo.bound_s for slo in slos if slo.metric in ("ttft", "e2e", "queue", "task")), default=1.0)
         stalled = np.nanmax(self.columns["stall_s"], initial=lags_s.max()) > _STALL_S
         return bool(lag.spoils_load() or stalled or np.percentile(lags_s, 95) > max(2 * MATERIAL_LAG_S, bound_s / 5))
 

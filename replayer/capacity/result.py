@@ -17,6 +17,7 @@ from replayer.analysis.trial import Trial
 from replayer.analysis.validity import REMEDY
 from replayer.capacity.answer_limit import AnswerLimit, answer_limit
 from replayer.capacity.conclusion import POOR_FIT, Conclusion
+from replayer.capacity.thrash import thrash_level
 from replayer.core.records import SEARCH_FORMAT
 from replayer.core.slo import Slo, parse_slo
 from replayer.core.units import format_duration, format_number
@@ -62,6 +63,8 @@ def capacity_result(
     places = levels | {"risk": zones.risk and zones.risk[0], "unstable": zones.unstable and zones.unstable[0]}
     marks = {name: rps(level) for name, level in places.items()} | {"saturation": tidy(found.saturation_rps)}
     worst = _worst_step(steps, found.level)
+    tasks_per_s = marks["capacity"] / found.calls if marks["capacity"] and found.calls else None
+    task_ms = found.level and value_at(found.curve, found.level, lambda point: point.task_mean_ms)
     result = CapacityResult(
         format=manifest.format,
         kind="capacity",
@@ -76,6 +79,9 @@ def capacity_result(
         capacity_interval_rps=found.interval and (rps(found.interval[0]) or 0, rps(found.interval[1]) or 0),
         capacity_times=tidy(found.level / found.given_level) if found.level and found.given_level else None,
         binding_slo=found.binding_slo and _as_typed(found.binding_slo, manifest),
+        capacity_tasks_per_s=tasks_per_s and float(f"{tasks_per_s:.4g}"),
+        capacity_agents=float(f"{tasks_per_s * task_ms / 1000:.4g}") if tasks_per_s and task_ms else None,
+        cache_thrash_rps=rps(thrash_level(found.curve)),
         sustained_rps=found.sustained_rps and float(f"{found.sustained_rps:.4g}"),
         server_time_s=found.server_time_s,
         highest_pass_rps=rps(max((point.level for point in points if point.verdict == "pass"), default=None)),
@@ -214,12 +220,12 @@ def describe_slo(text: str) -> str:
     scope = f" for {slo.scope}" if slo.scope else ""
     if slo.metric == "errors":
         return f"The share of errors{scope} ({100 * slo.allowed:g}%)"
-    metric = "queue time" if slo.metric == "queue" else slo.metric.upper()
+    metric = f"{slo.metric} time" if slo.metric in ("queue", "task") else slo.metric.upper()
     return f"p{slo.percentile:g} {metric}{scope} ({format_duration(slo.bound_s)})"
 
 
 def _answer(result: CapacityResult) -> str:
-    axis, replicas = result.axis, len(result.manifest.server.urls)
+    axis, replicas = result.axis, result.manifest.server.replicas
 
     def shown(level: float | None) -> str:
         return f"{format_number(level)} {axis.unit}"
@@ -229,7 +235,11 @@ def _answer(result: CapacityResult) -> str:
     if answers and not result.levels["capacity"]:
         return f"No capacity was found, because answers broke at every load, down to {shown(answers.broken)}."
     if level := result.levels["capacity"]:
-        answer = f"{f'These {replicas} replicas take' if replicas > 1 else 'One replica takes'} {shown(level)}"
+        answer = f"These {replicas} replicas take " if replicas > 1 else "One replica takes "
+        if result.capacity_tasks_per_s:
+            agents = f", or {format_number(result.capacity_agents)} agents at once" if result.capacity_agents else ""
+            answer += f"{format_number(result.capacity_tasks_per_s)} tasks/s{agents}. That is "
+        answer += shown(level)
         if not axis.is_rate:
             answer += f", at {format_number(result.capacity_rps)} requests/s in all"
         elif result.capacity_times:

@@ -23,6 +23,7 @@ from replayer.capacity.measurer import Measurer, StepRunner
 from replayer.capacity.prediction import Prediction, TwinRun, samples_of
 from replayer.capacity.queue_twin import QueueTwin
 from replayer.capacity.recording import Recording
+from replayer.capacity.routing import layout_of
 from replayer.core.settings import Replica, Search
 from replayer.core.slo import Slo, covered
 from replayer.core.tables import Floats, Ints
@@ -52,6 +53,7 @@ class KnownServer:
     timeout_s: float
     replicas: int = 1
     needs_warming: bool = True
+    urls: int | None = None  # if fewer than the replicas, which are then behind a router
 
 
 @dataclass
@@ -115,7 +117,8 @@ class CapacitySearch:
         if own := [each for each in usable if "text" in each.run.rows]:
             self.loads.served = pd.concat(each.run.rows for each in [r for r in own if r.role != "probe"] or own)
         requests = min(self.effort.small // 4, 3_000)
-        twin = fit_twin(usable, server.known, server.timeout_s, server.replicas, requests, last)
+        layout = layout_of(usable, server.urls or server.replicas, server.replicas)
+        twin = fit_twin(usable, server.known, server.timeout_s, layout, requests, last)
         cheap = isinstance(twin, QueueTwin) and self.loads.random  # so a larger sample steadies the curve
         sample = partial(self.loads.sample, requests=self.effort.small * (3 if cheap else 1))
         prediction = Prediction(twin, self.loads, self._less_background(), sample)
@@ -320,7 +323,8 @@ class CapacitySearch:
         off = math.inf
         if self.prediction:
             twin = self.prediction.twin
-            predicted = Columns(twin.play(recording.plan), np.ones(recording.columns.size, bool))
+            run = twin.play(recording.plan) if isinstance(twin, QueueTwin) else twin.replay(recording, 1)
+            predicted = Columns(run, np.ones(recording.columns.size, bool))
             self.errors.append({metric: latency_error(recording, predicted, metric) for metric in ("ttft", "e2e")})
             self.comparisons.append(comparison := Comparison(recording, twin, self.slos))
             matches = filter(None, map(comparison.match, self.slos))

@@ -32,6 +32,8 @@ class Supply(Record, frozen=True, kw_only=True):
     input_tokens: float | None = None  # a mean, as is the next
     output_tokens: float | None = None
     prefix_hit_rate: float | None = None
+    calls: float | None = None  # for each task
+    task_s: float | None = None  # the mean time of one
     attempts_per_success: float = 1
     kv_tokens: float | None = None  # what its cache holds
     slots: int | None = None  # the most requests that it serves at once
@@ -57,7 +59,7 @@ def of_search(result: CapacityResult, source: str, utilization: float | None) ->
     """With no `utilization`, it runs at its watermark."""
     assert result.capacity_rps and result.capacity_interval_rps and result.watermark_rps
     server, labels = result.manifest.server, result.manifest.labels
-    replicas, (low, high) = len(server.urls) or 1, result.capacity_interval_rps
+    replicas, (low, high) = server.replicas, result.capacity_interval_rps
     utilization = utilization or round(result.watermark_rps / result.capacity_rps, 6)
     rate_rps = result.capacity_rps * utilization
     valid = [step for step in result.steps if step.level and step.role != "warm-up" and step.verdict != "invalid"]
@@ -80,6 +82,7 @@ def of_search(result: CapacityResult, source: str, utilization: float | None) ->
         kv_usage = kv_usage and (
             value_at(line, level, lambda point: point.kv_usage if (point.kv_usage or 0) > 1e-6 else None) or kv_usage
         )
+    task_ms = value_at(line, (result.levels["capacity"] or 1) * utilization, lambda point: point.task_mean_ms)
     whole = result.meaning == "whole_workload"
     window_s, bursts = (_whole_s(result), tuple(result.peak_ratios)) if whole else _of_steps(result)
     tokens, cold = result.tokens_per_s["capacity"], server.cold_start
@@ -102,6 +105,8 @@ def of_search(result: CapacityResult, source: str, utilization: float | None) ->
         input_tokens=tokens.input and tokens.input / result.capacity_rps,
         output_tokens=tokens.output and tokens.output / result.capacity_rps,
         prefix_hit_rate=near.prefix_hits.planned if near.prefix_hits else 0.0,
+        calls=result.capacity_tasks_per_s and round(result.capacity_rps / result.capacity_tasks_per_s, 4),
+        task_s=task_ms and task_ms / 1000,
         attempts_per_success=near.attempts_per_success or 1,
         kv_tokens=kv_tokens,
         slots=server.slots or (server.simulator or {}).get("max_num_seqs"),

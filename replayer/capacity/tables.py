@@ -1,9 +1,14 @@
 """The tables of a search."""
 
+from replayer.analysis.curve import value_at
 from replayer.analysis.results import CapacityResult, Point, Step, Tokens
+from replayer.capacity.causes import ROUTING
+from replayer.capacity.thrash import FALL, thrash_level
 from replayer.core.units import format_number
 from replayer.report.document import Table
+from replayer.report.routing import POLICIES, replica_tables
 from replayer.report.tables import behaviour, breakdowns, level_name, workers
+from replayer.report.tasks import critical_path, tasks
 from replayer.report.wording import METRICS, NOT_FOUND, latency, percent, span
 from replayer.report.zones import marks_rps, zone_of, zone_ranges
 
@@ -20,7 +25,10 @@ def step_at_capacity(result: CapacityResult) -> Step | None:
 def at_capacity(result: CapacityResult) -> list[Table]:
     step = step_at_capacity(result)
     where = f" in step {step.number}, near capacity" if step and result.evidence else " at capacity"
-    return [behaviour(step, where), workers(step, where), *breakdowns(step, where)] if step else []
+    if not step:
+        return []
+    tables = (build(step, where) for build in (tasks, critical_path, behaviour, workers))
+    return [*filter(None, tables), *replica_tables(step, where), *breakdowns(step, where)]
 
 
 def curve_metrics(result: CapacityResult) -> list[str]:
@@ -76,6 +84,32 @@ def speculation(result: CapacityResult) -> str:
     said = f"Speculative decoding gave {tokens} tokens a step at {format_number(point.level)} {result.axis.unit}{kept}."
     low, high = (format_number(end(p.speculation.tokens_per_step or 0 for p in points)) for end in (min, max))
     return said if low == high else f"{said} Over all measured loads it gave {low} to {high}."
+
+
+def cache(result: CapacityResult) -> str:
+    line = [point for point in result.estimated_curve if point.cached_share]
+    if not line or not (result.cache_thrash_rps or result.capacity_tasks_per_s):
+        return ""
+    by = "The twin predicts that the" if result.evidence else "The"
+    if not (rate_rps := result.cache_thrash_rps) or not (level := thrash_level(line)):
+        return f"{by} prefix cache holds up to {format_number(line[-1].rate_rps)} requests/s at least."
+    load = f"{format_number(rate_rps)} requests/s"
+    if result.capacity_tasks_per_s and result.capacity_rps:
+        tasks_per_s = rate_rps * result.capacity_tasks_per_s / result.capacity_rps
+        agents = tasks_per_s * (value_at(line, level, lambda point: point.task_mean_ms) or 0) / 1000
+        load = f"{format_number(tasks_per_s)} tasks/s, or {format_number(agents)} agents ({load})"
+    best = max(point.cached_share or 0 for point in line if point.level < level)
+    return (
+        f"{by} prefix cache starts to thrash at {load}: its hits have then fallen from {best:.0%} to {best - FALL:.0%}."
+    )
+
+
+def fleet(result: CapacityResult) -> str:
+    if not (result.evidence and result.evidence.router):
+        return ""
+    said = f"The twin's router {POLICIES[result.evidence.router]}."
+    faults = [each for each in result.causes if each.limit in ROUTING and each.gain >= 0.05]
+    return " ".join([said, *(f"With {each.change}, it predicts {each.gain:.0%} more capacity." for each in faults)])
 
 
 def findings(result: CapacityResult) -> Table:

@@ -1,19 +1,18 @@
 """A twin: a model of the server that plays any plan in virtual time. This one is the simulator's batching engine."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
-import pandas as pd
 from msgspec import structs
 
 from replayer.analysis.results import Limit
 from replayer.capacity.recording import Recording
+from replayer.capacity.routing import ONE_REPLICA, Layout
 from replayer.core.settings import Replica
-from replayer.core.tables import Gaps, Plan, Run, run_info
-from replayer.runners.shards import shards
+from replayer.core.tables import Ints, Plan, Run
+from replayer.runners.fleet.simulate import simulate
 from replayer.runners.virtual import play_virtual
 from replayer.simulator.hardware import EngineConfig, configure
 
@@ -45,32 +44,32 @@ class EngineTwin:
     replica: Replica
     config: EngineConfig
     timeout_s: float
-    replicas: int = 1  # which take the requests in turn, as several --url do
+    layout: Layout = ONE_REPLICA
     length_ratios: tuple[float, float] = (1.0, 1.0)  # the server's counts over the plan's, for prompts and answers
     misfit: float = 0.0
 
     @classmethod
     def of(cls, replica: Replica, timeout_s: float, replicas: int = 1) -> "EngineTwin":
-        return cls(replica, configure(replica), timeout_s, replicas)
+        return cls(replica, configure(replica), timeout_s, Layout(replicas))
 
-    def play(self, plan: Plan) -> Run:
+    def play(self, plan: Plan, placed: Ints | None = None) -> Run:
         if self.length_ratios != (1, 1):
             ratios = zip(("input_tokens", "output_tokens"), self.length_ratios, strict=True)
             counts = {name: np.rint(plan.column(name) * ratio).clip(min=1).astype(np.int64) for name, ratio in ratios}
             plan = replace(plan, rows=plan.rows.assign(**counts))
-        if self.replicas == 1:
+        if self.layout.replicas == 1:
             return play_virtual(plan, self.config, self.timeout_s)
-        parts = shards(plan, self.replicas)
-        runs = [
-            play_virtual(replace(p, rows=p.rows.drop(columns="request_id")), self.config, self.timeout_s) for p in parts
-        ]
-        return merged(plan, parts, runs)
+        return simulate(plan, self.config, self.layout.fleet(plan, self.timeout_s, placed)).run
 
     def replay(self, recording: Recording, slowdown: float) -> Run:
-        slower = self._scaled((*_PREFILL, *_DECODE), slowdown)
-        return slower._with(front_end_s=self.config.front_end_s * slowdown).play(recording.plan)
+        slower = replace(self, config=self.config.slowed(slowdown))._with(
+            front_end_s=self.config.front_end_s * slowdown
+        )
+        return slower.play(recording.plan, self.layout.known_placement(recording) if self.layout.replicas > 1 else None)
 
     def without(self, limit: Limit) -> "EngineTwin | None":
+        if limit in ("slow_replica", "affinity", "imbalance"):
+            return self._better_routed(limit)
         if limit == "admission":
             return self._with(max_num_seqs=self.config.max_num_batched_tokens, max_num_queued_reqs=math.inf)
         if limit == "kv_cache":
@@ -78,21 +77,23 @@ class EngineTwin:
         if limit == "cold_cache":
             return self._with(kv_blocks=UNLIMITED, prefix_caching=True)
         # A decoding request's token goes through the layers as a prompt's does, and only one of the two may gain.
-        faster, half_s = (
-            self._scaled(_PREFILL if limit == "prefill" else _DECODE, 0.5),
-            self.config.roofline.token_s / 2,
-        )
-        roofline = faster.config.roofline
+        roofline = self.config.slowed(0.5, _PREFILL if limit == "prefill" else _DECODE).roofline
+        half_s = self.config.roofline.token_s / 2
         roofline = replace(roofline, sample_s=roofline.sample_s + (half_s if limit == "prefill" else -half_s))
         return replace(self, config=replace(self.config, roofline=roofline))
 
     def _with(self, **changes: float) -> "EngineTwin":
         return replace(self, config=replace(self.config, **changes))  # type: ignore[arg-type]
 
-    def _scaled(self, costs: tuple[str, ...], factor: float) -> "EngineTwin":
-        roofline = self.config.roofline
-        roofline = replace(roofline, **{name: getattr(roofline, name) * factor for name in costs})
-        return replace(self, config=replace(self.config, roofline=roofline))
+    def _better_routed(self, limit: Limit) -> "EngineTwin | None":
+        layout, sticky = self.layout, self.layout.router in (None, "session-hash", "prefix-aware")
+        if limit == "slow_replica":
+            return replace(self, layout=replace(layout, slowdowns=())) if layout.slow_names else None
+        if limit == "affinity":
+            return None if sticky else replace(self, layout=replace(layout, router="session-hash"))
+        if layout.router in (None, "round-robin", "least-loaded", "prefix-aware") and not layout.shares:
+            return None
+        return replace(self, layout=replace(layout, router="prefix-aware" if sticky else "least-loaded", shares=()))
 
 
 def slowed(replica: Replica, factor: float) -> Replica:
@@ -100,16 +101,3 @@ def slowed(replica: Replica, factor: float) -> Replica:
     assert replica.timing
     costs = {name: float(f"{max(cost * factor, 1e-6):.5g}") for name, cost in structs.asdict(replica.timing).items()}
     return structs.replace(replica, timing=structs.replace(replica.timing, **costs))
-
-
-def merged(plan: Plan, parts: list[Plan], runs: list[Run]) -> Run:
-    """One run of `plan`, from those of its shards."""
-    ids = [part.column("request_id") for part in parts]
-    rows = pd.concat([run.rows.assign(request_id=own) for run, own in zip(runs, ids, strict=True)])
-    rows = rows.astype({"outcome": "category", "error": "category"}).sort_values("request_id", ignore_index=True)
-
-    def gaps() -> Iterator[Gaps]:
-        for run, own in zip(runs, ids, strict=True):
-            yield from (batch._replace(request_id=own[batch.request_id]) for batch in run.gaps())
-
-    return Run(rows, gaps, run_info(plan))

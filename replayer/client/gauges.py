@@ -19,7 +19,15 @@ _DCGM = {
     "gpu_tensor_active": "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE",
     "gpu_memory_active": "DCGM_FI_PROF_DRAM_ACTIVE",
 }
-_LEVELS = ("waiting", "running", "kv_usage", "accept_length", "accept_rate", *_DCGM)  # the others are counters
+_LEVELS = (
+    "waiting",
+    "running",
+    "kv_usage",
+    "kv_tokens",
+    "accept_length",
+    "accept_rate",
+    *_DCGM,
+)  # the others are counters
 # A page is read by every server's names, since --metrics-url may be that of a server behind a gateway.
 _TABLES = (*(profile.metrics for profile in SERVERS.values()), _DCGM)
 _NAMES = {
@@ -51,17 +59,25 @@ def _identity(name: str, labels: Mapping[str, str]) -> str:
     return str(sorted(pair for pair in labels.items() if pair[0] not in repeats))
 
 
+def _pool_tokens(labels: Mapping[str, str]) -> float:
+    """vLLM gives the size of its KV cache in labels."""
+    stated = labels.get("kv_cache_size_tokens", "")
+    return float(stated) if stated.isdecimal() else float(labels["num_gpu_blocks"]) * float(labels["block_size"])
+
+
 def parse_page(text: str) -> MetricsPage:
     series: dict[str, dict[str, float]] = defaultdict(dict)
     for line in text.split("\n"):
         name = line.partition("{")[0].partition(" ")[0].replace(":", "_")
         if name in _WANTED:
-            with suppress(ValueError, IndexError, TypeError):  # one bad line costs only itself
+            with suppress(ValueError, LookupError, TypeError):  # one bad line costs only itself
                 (family,) = text_string_to_metric_families(line.strip())
                 sample = family.samples[0]
-                labels = _identity(name, sample.labels)
-                if math.isfinite(sample.value):
-                    series[name][labels] = max(sample.value, series[name].get(labels, 0))
+                labels, value = _identity(name, sample.labels), sample.value
+                if name in _NAMES["kv_tokens"]:
+                    value = _pool_tokens(sample.labels)
+                if math.isfinite(value):
+                    series[name][labels] = max(value, series[name].get(labels, 0))
     page = {}
     for quantity, names in _NAMES.items():
         if found := [series[name] for name in names if name in series]:

@@ -8,7 +8,7 @@ import socket
 import ssl
 import time
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -104,6 +104,10 @@ class Link:
                     kept.append(character)
             message = "".join(kept)
         return printable(message, 300)
+
+    def replica_of(self, headers: Iterable[tuple[bytes, bytes]]) -> str | None:
+        values = (value for name, value in headers if name.lower() == self.replica_header)
+        return self.scrub(next(values, b"")[:100].decode(errors="replace").strip()) or None
 
     @cached_property
     def _secret_pieces(self) -> frozenset[str]:

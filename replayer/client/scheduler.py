@@ -264,4 +264,5 @@ class Scheduler:
             attempts=self._agenda.attempts.get(exchange.request_id, 1),
             prefill_s=reply.prefill_s,
             decode_s=reply.decode_s,
+            replica=self._link.replica_of(reply.headers) if self._link.replica_header else None,
         )

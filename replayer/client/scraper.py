@@ -17,12 +17,18 @@ from replayer.core.child import start_child
 from replayer.core.errors import InputError
 from replayer.core.settings import Target
 
-Sample = dict[str, float]
 _TIMEOUT_S = 3.0
 _SHORTEST_INTERVAL_S = 0.05
 
 
+class Sample(msgspec.Struct):
+    unix_s: float
+    whole: dict[str, float]
+    replicas: dict[str, dict[str, float]]  # by name, if there are several
+
+
 class _MetricsSource(msgspec.Struct):
+    name: str
     url: str
     headers: dict[str, str]
     proxy: str | None
@@ -61,7 +67,9 @@ def _configure(link: Link, target: Target) -> _ScraperConfig:
         address = parse_address(url, flag)
         # The key is for the server's own address alone.
         route = "" if address.prefix.endswith("/metrics") else "/metrics"
-        source = _MetricsSource(address.url(route), {}, None, flag != "--dcgm-url")
+        source = _MetricsSource(
+            str(address).removesuffix("/metrics"), address.url(route), {}, None, flag != "--dcgm-url"
+        )
         if not answers(source):
             raise InputError(f"{flag}: {address}{route} gives no metric that replayer knows. Check the address.")
         return source
@@ -69,7 +77,7 @@ def _configure(link: Link, target: Target) -> _ScraperConfig:
     if not interval_s:
         return _ScraperConfig([], None, 0)
     servers = [elsewhere(url, "--metrics-url") for url in target.metrics_urls]
-    own = [_MetricsSource(address.url("/metrics"), link.headers, link.proxy, True) for address in link.addresses]
+    own = [_MetricsSource(str(each), each.url("/metrics"), link.headers, link.proxy, True) for each in link.addresses]
     if not servers and all(map(answers, own)):
         servers = own
     sources = servers + [elsewhere(url, "--dcgm-url") for url in target.dcgm_urls]
@@ -79,7 +87,7 @@ def _configure(link: Link, target: Target) -> _ScraperConfig:
 
 @contextmanager
 def scraping(link: Link, target: Target) -> Iterator[Callable[[], list[Sample]]]:
-    """Gives a function that returns the samples since its last call, ending with a fresh one. Each has `unix_s`."""
+    """Gives a function that returns the samples since its last call, ending with a fresh one."""
     config = _configure(link, target)
     if not config.sources:
         yield list
@@ -105,6 +113,8 @@ def _serve() -> None:
     config = msgspec.json.decode(sys.stdin.buffer.readline(), type=_ScraperConfig)
     sources = [(_client(source, config.authorities), source) for source in config.sources]
     gauges, samples, asked = Gauges(), list[Sample](), threading.Event()
+    servers = {number: source.name for number, source in enumerate(config.sources) if source.is_server}
+    own = {number: Gauges() for number in servers if len(servers) > 1}
 
     def listen() -> None:
         for _ in sys.stdin.buffer:
@@ -120,7 +130,8 @@ def _serve() -> None:
         if complete := {
             number: page for number, page in pages.items() if config.sources[number].is_server not in silent
         }:
-            samples.append(gauges.read(complete) | {"unix_s": (began + time.time()) / 2})
+            each = {servers[number]: own[number].read({number: pages[number]}) for number in complete if number in own}
+            samples.append(Sample((began + time.time()) / 2, gauges.read(complete), each))
         if hand_over:
             asked.clear()
             print(msgspec.json.encode(samples).decode(), flush=True)

@@ -205,7 +205,7 @@ def _facts(manifest: Manifest) -> dict[str, Any]:
         "server": " ".join(filter(None, (server.dialect, server.version))) or None,
         "context tokens": server.context_tokens,
         "slots": server.slots,
-        "replicas": len(server.urls) or 1,
+        "replicas": server.replicas,
         "too long for the context": f"{adjusted_share(manifest):.2%}",
         "measured by": manifest.scenario.get("imported", {}).get("peer", "replayer"),
         "seed": manifest.seed,

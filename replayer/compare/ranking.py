@@ -32,7 +32,7 @@ class Entry:
 
     def __init__(self, name: str, result: CapacityResult | RunResult) -> None:
         self.name, self.result, self.labels = name, result, result.manifest.labels
-        self.replicas = len(result.manifest.server.urls) or 1
+        self.replicas = result.manifest.server.replicas
         self.trials = [Trial(step, {}) for step in steps_of(result)]
         # What its search raised, if not the rate.
         self.axis = result.axis if result.kind == "capacity" and not result.axis.raises_rate else None
@@ -119,7 +119,7 @@ def _binding_metric(results: Sequence[CapacityResult | RunResult]) -> str:
     """The one that came nearest its bound at any candidate's capacity."""
     searches = [each for each in results if each.kind == "capacity"]
     for slo in parse_slos(each.binding_slo for each in searches if each.binding_slo):
-        if slo.metric not in ("queue", "errors"):
+        if slo.metric not in ("queue", "errors", "task"):
             return slo.metric
     used = [
         (check.observed_ms / check.bound_ms, check.metric)
@@ -127,7 +127,7 @@ def _binding_metric(results: Sequence[CapacityResult | RunResult]) -> str:
         for step in search.steps
         if step.level == search.levels["capacity"]
         for check in step.checks
-        if check.observed_ms and check.bound_ms and check.metric != "queue"
+        if check.observed_ms and check.bound_ms and check.metric not in ("queue", "task")
     ]
     return max(used, default=(0, "ttft"))[1]
 

@@ -48,6 +48,7 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     tokens_at_first: int | None = None
     draft_tokens: int | None = None
     accepted_tokens: int | None = None
+    replica: str | None = None
 
 
 def packed(row: Row) -> bytes:
@@ -77,7 +78,7 @@ class Journal:
         self._pending.clear()
         self.close()
         if len(msgspec.json.encode(info)) > _INFO_BYTES:
-            info = msgspec.structs.replace(info, workers=())
+            info = msgspec.structs.replace(info, workers=(), urls=())
         with suppress(OSError), self._path.open("r+b") as file:  # failing that, the run reads back as killed
             file.write(msgspec.json.encode(info).ljust(_INFO_BYTES))
 

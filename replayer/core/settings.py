@@ -15,6 +15,7 @@ HEADROOM = 0.2
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
+Router = Literal["round-robin", "least-loaded", "prefix-aware", "central-queue", "session-hash", "random"]
 Cost = Annotated[float, msgspec.Meta(ge=1e-6, le=1e9)]
 
 

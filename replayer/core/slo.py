@@ -14,6 +14,7 @@ from replayer.core.tables import Flags
 from replayer.core.units import parse_duration
 
 LATENCIES = ("ttft", "itl", "tpot", "e2e", "queue")
+TIMES = (*LATENCIES, "task")
 _FORM = re.compile(r"(?P<metric>\w+)(?::(?P<quantile>[^<=]+))?<?=(?P<bound>.+)")
 
 
@@ -63,8 +64,8 @@ def _parse_rule(text: str) -> Slo:
         if quantile or not share or float(share[1] or 0) >= 100:
             raise InputError(f"SLO {text!r}: write the share of errors as a percentage below 100, such as errors=1%.")
         return Slo(metric, float(share[1] or 0) / 100)
-    if metric not in (*LATENCIES, "task"):
-        raise InputError(f"SLO {text!r}: unknown metric {metric!r}. {suggest(metric, (*LATENCIES, 'task', 'errors'))}")
+    if metric not in TIMES:
+        raise InputError(f"SLO {text!r}: unknown metric {metric!r}. {suggest(metric, (*TIMES, 'errors'))}")
     percent = re.fullmatch(r"p(\d+\.?\d*)", quantile or "")
     if not percent or not 0 < float(percent[1]) <= 100:
         raise InputError(
@@ -88,3 +89,9 @@ def covered(slo: Slo, slos: Iterable[Slo], rows: pd.DataFrame) -> Flags:
         named |= rows[label].isin(names).to_numpy()
     kept = named if slo.scope else ~named
     return kept & (graph.groups(rows) >= 0) if slo.metric == "task" else kept
+
+
+def sample_share(slo: Slo, slos: Iterable[Slo], rows: pd.DataFrame) -> float:
+    """The SLO's samples for each request: a task is one sample, however many calls it has."""
+    kept = covered(slo, slos, rows)
+    return float((kept & (graph.openers(rows) == np.arange(len(rows))) if slo.metric == "task" else kept).mean())

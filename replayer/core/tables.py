@@ -157,6 +157,7 @@ class Outcome(StrEnum):
 # What a runner adds to a plan's rows. Times count from the run's start; null means not measured.
 OBSERVED = {
     "url_index": "Int16",
+    "replica": "category",  # as --replica-header names it
     "worker": "Int16",
     "sent_s": "float64",
     "first_token_s": "float64",
@@ -221,6 +222,7 @@ class RunInfo(msgspec.Struct, frozen=True):
     run_id: str | None = None  # with its number, this makes each request's id and trace id
     workers: tuple[Worker, ...] = ()
     imported: bool = False  # another tool sent it
+    urls: tuple[str, ...] = ()  # if there are several
 
 
 def trace_id(run_id: str, request_id: int) -> str:
@@ -243,6 +245,7 @@ class Run:
     gaps: Callable[[], Iterable[Gaps]]
     info: RunInfo
     metrics: pd.DataFrame | None = None  # what the server said of itself: `time_s`, and a column a quantity
+    replica_metrics: pd.DataFrame | None = None  # the same for each `replica`, if there are several
     answers: pd.DataFrame | None = None  # a sample: `request_id`, `idle`, a flag for each fault, and perhaps `text`
 
 

@@ -80,7 +80,9 @@ def size(
     found = SizeResult(
         format=SEARCH_FORMAT if supply.whole else FORMAT,
         simulated=supply.simulated,
-        answer=marked(supply.simulated, plan_answer(traffic, sizing, bill, currency, verification, policy_replay)),
+        answer=marked(
+            supply.simulated, plan_answer(traffic, supply, sizing, bill, currency, verification, policy_replay)
+        ),
         replicas=sizing.planned.replicas,
         spare=settings.spare,
         sizing=sizing,

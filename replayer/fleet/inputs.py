@@ -135,6 +135,7 @@ def load_demand(
     source: Any, supply: Supply, settings: SizeSettings, given: Given
 ) -> tuple[Demand, DemandRequests | None]:
     """Also gives the requests, where there are any to replay."""
+    settings = _in_requests(settings, supply)
     if is_given(source) == (settings.peak_rps is not None):
         raise InputError("Give the demand as either --demand (a trace, a scenario or a profile) or --peak-rps.")
     load = Given(DEMAND_OPTIONS, {each.name: given.get(each.name) for each in DEMAND_OPTIONS})
@@ -159,6 +160,19 @@ def load_demand(
     if not (settings.mean_rps or 0) <= demand.peak_rps <= (settings.burst_rps or demand.peak_rps):
         raise InputError("The peak must lie between --mean-rps and --burst-rps.")
     return discount_bursts(demand, supply), requests
+
+
+def _in_requests(settings: SizeSettings, supply: Supply) -> SizeSettings:
+    """With any peak in requests. By Little's law, the agents at work are the tasks a second times a task's time."""
+    stated = [name for name in ("peak_rps", "peak_tasks_per_s", "peak_agents") if getattr(settings, name)]
+    if stated[1:]:
+        raise InputError(f"{' and '.join(map(flag_name, stated))} each give the peak. Keep one.")
+    if stated in ([], ["peak_rps"]):
+        return settings
+    if not (supply.calls and supply.task_s):
+        raise InputError(f"{flag_name(stated[0])} needs a result of `replayer capacity` on a workload of tasks.")
+    tasks_per_s = settings.peak_tasks_per_s or (settings.peak_agents or 0) / supply.task_s
+    return replace(settings, peak_rps=tasks_per_s * supply.calls)
 
 
 def _as_recorded(requests: DemandRequests) -> Trace | None:

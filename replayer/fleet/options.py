@@ -11,7 +11,7 @@ from msgspec import Meta, field
 
 from replayer.core.errors import InputError
 from replayer.core.options import Argument, Command, Option, Parser, Settings, option, options_of, pick, without
-from replayer.core.settings import Count
+from replayer.core.settings import Count, Router
 from replayer.core.units import DAY_S, HOUR_S, parse_duration, parse_share, positive_duration
 from replayer.runners.options import CURRENCY, LOAD, OUT, SIMULATOR, SLO
 
@@ -20,7 +20,6 @@ MOST_REPLICAS = 1_000_000
 MOST_REPLAYED = 4096
 
 Amount = Annotated[float, Meta(ge=1e-9, le=1e12)]
-Router = Literal["round-robin", "least-loaded", "prefix-aware", "central-queue"]
 Pools = Literal["tenant", "length", "hybrid-tenant", "hybrid-length"]
 
 
@@ -101,6 +100,10 @@ class SizeSettings(Settings, frozen=True, kw_only=True):
     """The demand, the replica and the prices."""
 
     peak_rps: Annotated[Amount | None, option("R", "The peak rate, if there is no --demand.")] = None
+    peak_tasks_per_s: Annotated[Amount | None, option("R", "The peak in tasks a second, for a RESULT of agents.")] = (
+        None
+    )
+    peak_agents: Annotated[Amount | None, option("N", "The peak in agents at work at once, likewise.")] = None
     mean_rps: Annotated[Amount | None, option("R", "The mean rate, for the cost of a request.")] = None
     burst_rps: Annotated[Amount | None, option("R", "The rate in a short burst.")] = None
     input_tokens: Annotated[Amount | None, option("N", "The mean length of a prompt.")] = None
@@ -171,8 +174,8 @@ class VerifySettings(Settings, frozen=True, kw_only=True):
         tuple[Literal[Router, "all"], ...],
         option(
             "NAME",
-            "least-loaded (the default), round-robin, prefix-aware, central-queue or all. The first is the fleet's, "
-            "and the others are compared with it.",
+            "least-loaded (the default), round-robin, session-hash, prefix-aware, central-queue, random or all. The "
+            "first is the fleet's, and the others are compared with it.",
             repeatable=True,
         ),
     ] = ()

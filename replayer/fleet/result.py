@@ -57,6 +57,7 @@ class SizeCheckResult(Result, frozen=True, kw_only=True):
 
 def plan_answer(
     demand: Demand,
+    supply: Supply,
     sizing: Sizing,
     cost: Cost | None,
     currency: str,
@@ -71,6 +72,10 @@ def plan_answer(
         f"Plan for {replicas_text(planned.replicas)}{including} to serve a peak of "
         f"{format_number(planned.rate_rps * demand.counted_ratio)} requests/s."
     ]
+    if supply.calls and supply.task_s:
+        tasks_per_s = planned.rate_rps * demand.counted_ratio / supply.calls
+        agents = format_number(tasks_per_s * supply.task_s)
+        sentences.append(f"That peak is {format_number(tasks_per_s)} tasks/s, or {agents} agents at once.")
     if cost:
         sentences.append(f"That costs {money(cost.per_month, currency)} a month.")
     for check in sizing.cross_checks:

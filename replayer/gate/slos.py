@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from replayer.core.slo import Slo, covered
 from replayer.gate.statistics import SECTIONS, StepRows
@@ -28,10 +29,20 @@ def slo_checks(
 ) -> Iterator[GateCheck]:
     """If `searched`, the gate chose the load, and nobody promised that the baseline meets them there."""
     for slo in slos:
+        open_tasks = sum(run.cut_short(slo, covered(slo, slos, run.columns.rows)) for run in servers[1])
         baseline, candidate = (_misses(runs, slo, slos) for runs in servers)
         # A single tenant's check would only repeat that of all requests.
         for tenant in list(candidate)[: 1 + _MOST_TENANTS] if len(candidate) > 2 else [None]:
-            yield _check(slo, tenant, baseline.get(tenant, _MissCounts()), candidate[tenant], tolerance, searched)
+            check = _check(slo, tenant, baseline.get(tenant, _MissCounts()), candidate[tenant], tolerance, searched)
+            missed, samples, _ = candidate[None]
+            if (
+                check.verdict == "pass"
+                and open_tasks
+                and missed + open_tasks > slo.allowed_misses(samples) + tolerance * samples
+            ):
+                detail = f"{open_tasks:,} of the candidate's {samples:,} tasks were still going when their runs ended."
+                check = replace(check, verdict="inconclusive", detail=detail, more=2.0)
+            yield check
 
 
 def _misses(runs: Sequence[StepRows], slo: Slo, slos: Sequence[Slo]) -> dict[str | None, _MissCounts]:

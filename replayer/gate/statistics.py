@@ -55,6 +55,12 @@ class StepRows:
         columns = self.columns if kept is None else self.columns.where(kept)
         return count_gaps(columns, [1.0]).samples if metric == "itl" else columns.samples(metric)
 
+    def cut_short(self, slo: Slo, kept: Flags) -> int:
+        """The tasks that the end of the run left neither within this SLO's bound nor beyond it."""
+        if slo.metric != "task":
+            return 0
+        return int((kept & self.columns.open_ended("task") & (self.columns.measured("task") <= slo.bound_s)).sum())
+
     def ratio(self, above: Floats | Flags, below: Floats | Flags) -> Bootstrap | None:
         """One sum over another."""
         top, bottom = (np.bincount(self._sections, each, SECTIONS) for each in (above, below))

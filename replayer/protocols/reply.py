@@ -4,7 +4,7 @@ import json
 import re
 import time
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
@@ -113,6 +113,7 @@ class Reply:
         self.tool_calls: dict[object, ToolCall] = {}
         self.kept_in: list[str] | None = None  # which of the two lists has the last token
         self.status: int | None = None
+        self.headers: Sequence[tuple[bytes, bytes]] = ()
         self.outcome: Outcome | None = None
         self.error: str | None = None
         self.stamps = array("d")  # one for each chunk with generated content
@@ -167,8 +168,8 @@ class Reply:
         held = min((tokens - unseen) * first / max(self.text_bytes, 1), bound)
         return min(unseen + max(round(held), 1), most)
 
-    def begin(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        self.status = status
+    def begin(self, status: int, headers: Sequence[tuple[bytes, bytes]]) -> None:
+        self.status, self.headers = status, headers
         for name, value in headers:
             if (name := name.lower()) == b"content-encoding" and value.strip().lower() not in (b"", b"identity"):
                 self.encoding = value.decode("latin-1")

@@ -5,6 +5,7 @@ from replayer.core.units import format_number
 from replayer.report import reasons, tables
 from replayer.report.document import EXIT_CODES, Block, Bullets, Document, Figure, Only
 from replayer.report.measurement import document, explanation, timeline_section
+from replayer.report.routing import routing_faults
 from replayer.report.wording import latency, percent
 
 
@@ -24,6 +25,7 @@ def describe_run(result: RunResult) -> Document:
     why: list[Block | None] = [
         Bullets("Why it did not pass", result.reasons, "Reason"),
         explanation("Why", result.diagnosis),
+        routing_faults(result),
     ]
     split = reasons.split(result, result.latency_budget)
     blocks: list[Block] = [

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
 
 from replayer.client.tally import GiveUp
-from replayer.core.slo import Slo, covered
+from replayer.core.slo import Slo, covered, sample_share
 from replayer.core.tables import Plan
 from replayer.core.units import parse_duration
 from replayer.workload.clients import Files
@@ -18,6 +18,7 @@ _VISIBLE_OVERLOAD = 0.04
 _WARM_UP_REQUESTS = 16
 _LAPS_A_SAMPLE = 1 << 20
 _STARTS = 32
+_TOKEN_S = 0.03
 
 
 class StressSteps:
@@ -39,6 +40,8 @@ class StressSteps:
     def _share(self, slo: Slo) -> float:
         """Of the requests, those that give the SLO a sample."""
         rows = self.workload.rows
+        if slo.metric == "task":
+            return max(sample_share(slo, self._slos, rows), 1 / len(rows))
         counts = covered(slo, self._slos, rows) & (rows["stream"].to_numpy() | (slo.metric in ("e2e", "errors")))
         return max(float(counts.mean()), 1 / len(rows))
 
@@ -48,14 +51,26 @@ class StressSteps:
     def sample(self, rate_rps: float, number: int, requests: int, fill_s: float) -> Plan:
         """That many requests at that rate."""
         laps, margin_s = self._laps(number), max(self.duration_s, 10 * fill_s)
+        task_s = self._task_s
         first_row = (
             self._starts[number % _STARTS] * len(laps(1).rows) // len(self.workload.rows) if self._recorded else 0
         )
-        return stretch(laps, first_row, requests, rate_rps, margin_s / 5, margin_s / 2)
+        return stretch(laps, first_row, requests, rate_rps, max(margin_s / 5, task_s), max(margin_s / 2, task_s))
 
     def warm_up(self, rate_rps: float) -> Plan:
         requests = math.ceil(max(min(_WARM_UP_REQUESTS, 15 * rate_rps), 3 * rate_rps, 2))
         return stretch(self._laps(0), 0, requests, rate_rps, 0, 0)
+
+    @cached_property
+    def _task_s(self) -> float:
+        """About how long the longer tasks last, which is how long their load takes to build up."""
+        rows = self.workload.rows
+        if "task" not in rows:
+            return 0.0
+        calls_s = rows["think_s"].fillna(0) + _TOKEN_S * rows["output_tokens"]
+        return float(
+            calls_s.groupby(rows["session"]).sum().groupby(rows.groupby("session")["task"].first()).max().quantile(0.9)
+        )
 
     @cached_property
     def _starts(self) -> list[int]:

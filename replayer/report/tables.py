@@ -16,6 +16,7 @@ from replayer.analysis.results import (
 from replayer.core.answers import FAULTS
 from replayer.core.units import format_duration, format_number
 from replayer.report.document import Table
+from replayer.report.routing import replica_tables
 from replayer.report.tasks import critical_path, tasks
 from replayer.report.wording import METRICS, latency, percent
 
@@ -111,7 +112,7 @@ def workers(summary: Summary, where: str = "") -> Table:
 
 def run_tables(result: RunResult) -> list[Table]:
     builders = latencies, requests, tasks, critical_path, failures, rates, tokens, checks, behaviour, workers
-    return [*(table for build in builders if (table := build(result))), *breakdowns(result)]
+    return [*(table for build in builders if (table := build(result))), *replica_tables(result), *breakdowns(result)]
 
 
 def level_name(result: CapacityResult | StressResult) -> str:

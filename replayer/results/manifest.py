@@ -35,6 +35,11 @@ class ServerFacts(Record, frozen=True, kw_only=True):
     simulator: dict[str, Any] | None = None
     slots: int | None = None
     cold_start: ColdStart | None = None
+    replicas_seen: int | None = None  # behind a router
+
+    @property
+    def replicas(self) -> int:
+        return max(len(self.urls), self.replicas_seen or 1)
 
 
 class ClientFacts(Record, frozen=True, kw_only=True):

@@ -24,7 +24,7 @@ from replayer.core.records import FORMAT, SEARCH_FORMAT
 from replayer.core.tables import OBSERVED, Floats, Gaps, Outcome, Plan, Run, RunInfo, planned_rows, run_info, run_rows
 
 _REQUESTS, _GAPS, _PLAN, _JOURNAL = "requests.parquet", "gaps.parquet", "plan.parquet", "rows.journal"
-_BESIDE = ("metrics", "answers")  # the tables of a Run that it may lack
+_BESIDE = ("metrics", "replica_metrics", "answers")  # the tables of a Run that it may lack
 _GAP_SCHEMA = pa.schema({"request_id": pa.int64(), "gaps_us": pa.list_(pa.uint32())})
 _ROW_GROUP = 1 << 16
 _LATENCY_COLUMNS = {f"{metric}_ms": metric for metric in LATENCIES}
@@ -137,7 +137,8 @@ def _journal_run(folder: Path, info: RunInfo | None) -> Run:
     planned, killed = _read_rows(folder / _PLAN)
     path, size = folder / _JOURNAL, len(planned)
     columns: dict[str, Any] = {"due_s": np.full(size, np.nan)}
-    codes: dict[str, dict[str | None, int]] = {"outcome": {Outcome.NOT_SENT.value: 0}, "error": {None: 0}}
+    codes: dict[str, dict[str | None, int]] = {"outcome": {Outcome.NOT_SENT.value: 0}}
+    codes |= {name: {None: 0} for name in ("error", "replica")}
     for name, dtype in OBSERVED.items():
         whole = not dtype.startswith("float")
         columns[name] = np.full(size, 0 if name in codes else -1 if whole else np.nan, np.int32 if whole else dtype)

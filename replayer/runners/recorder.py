@@ -72,6 +72,8 @@ class Recorder:
             except OSError:
                 ending = "server_lost"
         ending = "interrupted" if self._signals else ending
+        if self._link.addresses[1:]:
+            observed["urls"] = tuple(map(str, self._link.addresses))
         return run_info(self._plan, run_id=self.run_id, ending=ending, started_unix_s=self._started_unix_s, **observed)
 
 

@@ -198,6 +198,7 @@ class _HttpSession(Session):
             version=identity.version,
             simulator=configure(replica).describe() if replica else None,
             slots=identity.slots,
+            replicas_seen=len(set(target.metrics_urls)) if target.metrics_urls[1:] else None,
             cold_start=None if replica else _cold_start(server),
         )
         self.client, self.simulated, self.notes = _client_facts(server, target, plan), identity.simulated, server.notes
@@ -228,9 +229,16 @@ class _HttpSession(Session):
         run = with_table(folder, run, "answers", answers_table(self._answers))
         if not (samples := before + self._scrape()):
             return run
-        metrics = pd.DataFrame(samples)
-        metrics.insert(0, "time_s", metrics.pop("unix_s") - (run.info.started_unix_s or 0))
-        return with_table(folder, run, "metrics", metrics)
+        times = [{"time_s": sample.unix_s - (run.info.started_unix_s or 0)} for sample in samples]
+        whole = [when | sample.whole for when, sample in zip(times, samples, strict=True)]
+        each = [
+            {**when, "replica": name, **own}
+            for when, sample in zip(times, samples, strict=True)
+            for name, own in sample.replicas.items()
+        ]
+        return with_table(
+            folder, with_table(folder, run, "metrics", pd.DataFrame(whole)), "replica_metrics", pd.DataFrame(each)
+        )
 
     def _settle_answers(self, run: Run, folder: Path, most_s: float) -> Run:
         if run.info.ending not in PLANNED_ENDINGS:

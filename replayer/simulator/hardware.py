@@ -1,6 +1,7 @@
 """GPU presets, and what they make of a replica: its limits, its KV pool and the time of a step."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -92,6 +93,11 @@ class EngineConfig:
     front_end_s: float  # from a request's arrival until the scheduler sees it
     roofline: Roofline
     drafting: Drafting | None
+
+    def slowed(self, factor: float, costs: Collection[str] | None = None) -> "EngineConfig":
+        """With those costs of a step multiplied, or else all of them."""
+        names = [name for name in vars(self.roofline) if name.endswith("_s")] if costs is None else costs
+        return replace(self, roofline=replace(self.roofline, **{n: getattr(self.roofline, n) * factor for n in names}))
 
     def describe(self) -> dict[str, str | int | float]:
         limit = {"max_num_queued_reqs": self.max_num_queued_reqs} if self.max_num_queued_reqs < math.inf else {}

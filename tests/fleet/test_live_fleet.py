@@ -15,8 +15,8 @@ import pytest
 
 import replayer
 from replayer.core.settings import Replica
-from replayer.fleet.simulation.layout import Fleet, Loss
-from replayer.fleet.simulation.simulate import simulate
+from replayer.runners.fleet.layout import Fleet, Loss
+from replayer.runners.fleet.simulate import simulate
 from replayer.simulator.hardware import configure
 from tests.fleet.plans import plan_of
 

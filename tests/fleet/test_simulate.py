@@ -9,8 +9,8 @@ from replayer.analysis.summary import analyse
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
 from replayer.core.tables import Retry
-from replayer.fleet.simulation.layout import Admission, Controller, Fleet, Loss, ScaleTarget, Transfer
-from replayer.fleet.simulation.simulate import simulate
+from replayer.runners.fleet.layout import Admission, Controller, Fleet, Loss, ScaleTarget, Transfer
+from replayer.runners.fleet.simulate import simulate
 from replayer.runners.virtual import play_virtual
 from replayer.simulator.hardware import configure
 from tests.fleet.plans import clockwork, plan_of

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from replayer.analysis.samples import Columns
 from replayer.capacity import conclusion, limit
@@ -12,10 +13,9 @@ from replayer.capacity.budget import budget_s, effort_within, reserve_s
 from replayer.capacity.conclusion import Conclusion
 from replayer.capacity.loads import Loads
 from replayer.capacity.search import CapacitySearch, KnownServer
-from replayer.capacity.twin import merged
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slo
-from replayer.core.tables import Plan, Run
+from replayer.core.tables import Gaps, Plan, Run, run_info
 from replayer.runners.shards import shards
 from replayer.runners.virtual import play_virtual
 from replayer.simulator.hardware import configure
@@ -65,6 +65,19 @@ def slowed(runner: Runner, factor: float) -> Runner:
 def engine(**replica: Any) -> Runner:
     config = configure(Replica(**replica))
     return lambda plan, _: play_virtual(plan, config, 600)
+
+
+def merged(plan: Plan, parts: list[Plan], runs: list[Run]) -> Run:
+    """One run of `plan`, from those of its shards."""
+    ids = [part.column("request_id") for part in parts]
+    rows = pd.concat([run.rows.assign(request_id=own) for run, own in zip(runs, ids, strict=True)])
+    rows = rows.astype({"outcome": "category", "error": "category"}).sort_values("request_id", ignore_index=True)
+
+    def gaps() -> Iterator[Gaps]:
+        for run, own in zip(runs, ids, strict=True):
+            yield from (batch._replace(request_id=own[batch.request_id]) for batch in run.gaps())
+
+    return Run(rows, gaps, run_info(plan))
 
 
 def router(*replicas: Runner) -> Runner:

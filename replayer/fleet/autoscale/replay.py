@@ -12,9 +12,9 @@ from replayer.core.tables import Floats, Plan
 from replayer.core.units import format_duration, format_number
 from replayer.fleet.autoscale.hpa import Hpa, prewarmed
 from replayer.fleet.autoscale.policy import SYNC_S, WINDOW_S, Policy, Signal
-from replayer.fleet.simulation.layout import Controller, Fleet, FleetLoad, ScaleTarget
-from replayer.fleet.simulation.simulate import Simulation, simulate
 from replayer.fleet.sizing import replicas_text, round_up
+from replayer.runners.fleet.layout import Controller, Fleet, FleetLoad, ScaleTarget
+from replayer.runners.fleet.simulate import Simulation, simulate
 from replayer.simulator.hardware import EngineConfig
 
 _TIMELINE_POINTS = 240

@@ -7,12 +7,13 @@ from typing import Literal, get_args
 import numpy as np
 
 from replayer.core.errors import InputError, suggest
+from replayer.core.settings import Router
 from replayer.core.slo import Slo
 from replayer.core.tables import Floats, Ints, Plan
 from replayer.core.units import format_duration, format_number
-from replayer.fleet.options import Pools, Router, VerifySettings
-from replayer.fleet.simulation.layout import Admission, Fleet, Transfer
+from replayer.fleet.options import Pools, VerifySettings
 from replayer.fleet.verify.replays import largest_groups
+from replayer.runners.fleet.layout import Admission, Fleet, Transfer
 from replayer.simulator.hardware import GPUS, MEMORY_EFFICIENCY, EngineConfig
 
 MOST_TENANT_POOLS = 6

@@ -13,8 +13,8 @@ from replayer.analysis.samples import distribution, tidy
 from replayer.core.records import Record
 from replayer.core.slo import Slo
 from replayer.core.tables import Flags, Floats, Ints, Outcome, Plan
-from replayer.fleet.simulation.layout import Fleet
-from replayer.fleet.simulation.simulate import simulate
+from replayer.runners.fleet.layout import Fleet
+from replayer.runners.fleet.simulate import simulate
 from replayer.simulator.hardware import EngineConfig
 
 _STRIDE = 0.15  # of the first step away from a guess

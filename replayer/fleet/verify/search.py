@@ -11,10 +11,10 @@ from replayer.core.records import Record
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
 from replayer.fleet.options import MOST_REPLAYED, VerifySettings
-from replayer.fleet.simulation.layout import Loss
 from replayer.fleet.sizing import replicas_text
 from replayer.fleet.verify.designs import Design, Kind, designs
 from replayer.fleet.verify.replays import Replay, densest_s, replay, smallest_passing, split_replicas
+from replayer.runners.fleet.layout import Loss
 from replayer.simulator.hardware import EngineConfig
 
 _PEAK_S = 60

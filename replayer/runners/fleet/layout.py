@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from replayer.core.settings import Router
 from replayer.core.tables import Ints
-from replayer.fleet.options import Router
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Fleet:
     admission: Admission | None = None
     loss: Loss | None = None
     timeout_s: float = 600
+    placed: Ints | None = None  # each request's replica in the first pool, in place of the router's choice
+    slowdowns: Sequence[float] = ()  # for the first replicas, a factor on every step
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,16 @@ from itertools import count
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from replayer.analysis.judge import Judgement, judge
 from replayer.analysis.samples import Columns, count_gaps
+from replayer.core import graph
 from replayer.core.slo import Slo
 from replayer.core.tables import Outcome, Plan, Run
-from replayer.fleet.simulation.layout import Admission, Controller, Fleet, FleetLoad, Loss
-from replayer.fleet.simulation.routing import AdmissionControl, FleetReplica, Pool
 from replayer.runners.clients import GAUGE_SAMPLES, Clients
+from replayer.runners.fleet.layout import Admission, Controller, Fleet, FleetLoad, Loss
+from replayer.runners.fleet.routing import AdmissionControl, FleetReplica, Pool
 from replayer.simulator.engine import Request, StepSpan
 from replayer.simulator.hardware import QUEUE_FULL, EngineConfig
 from replayer.simulator.speculative import new_engine
@@ -61,6 +63,9 @@ def simulate(plan: Plan, config: EngineConfig, fleet: Fleet, controller: Control
     for replica in replicas:
         del replica.spans[:]
     run = simulator.clients.run(spans, lambda steps: firsts[steps >> _STEP_BITS] + (steps & (1 << _STEP_BITS) - 1))
+    run.rows["replica"] = pd.Categorical.from_codes(
+        simulator.served_by, pd.Index([str(each.number + 1) for each in replicas])
+    )
     end_s = max(plan.duration_s, float(run.rows["due_s"].max()))
     paid_s = sum(min(replica.gone_s, end_s) - min(replica.ordered_s, end_s) for replica in replicas)
     return Simulation(
@@ -74,6 +79,8 @@ class _FleetSimulator:
         self.replicas: list[FleetReplica] = []
         self.sizes: list[FleetSize] = []
         self.interrupted = 0
+        self.served_by = np.full(len(plan.rows), -1)
+        self._keys = graph.openers(plan.rows).data
         self._plan, self._config, self._fleet, self._now_s = plan, config, fleet, 0.0
         self._pools = [Pool(fleet.router, config.max_num_seqs) for _ in fleet.replicas]
         self._pool_of = None if fleet.pool_of is None else fleet.pool_of.data
@@ -156,7 +163,7 @@ class _FleetSimulator:
         self._route(pool, request, self._queue_limit)
 
     def _route(self, pool: Pool, request: Request, queue_limit: int | None = None) -> None:
-        replica = None if pool.queue else pool.choose(request)
+        replica = None if pool.queue else self._choose(pool, request)
         if replica:
             self._catch_up(replica)
         if queue_limit is not None and pool.waiting_at(replica) >= queue_limit:
@@ -169,7 +176,12 @@ class _FleetSimulator:
         if replica:
             self._set_wake(replica)
 
+    def _choose(self, pool: Pool, request: Request) -> FleetReplica | None:
+        row, placed = self.clients.open[request][0], self._fleet.placed
+        return pool.choose(request, self._keys[row]) if placed is None else pool.ready[int(placed[row])]
+
     def _place(self, replica: FleetReplica, request: Request) -> None:
+        self.served_by[self.clients.open[request][0]] = replica.number
         request.arrival_s, request.order, request.ticket = self._now_s, -1, -1
         replica.engine.add(request)
         self._hosts[request] = replica
@@ -187,7 +199,7 @@ class _FleetSimulator:
             self._retire(replica)
 
     def _dispatch(self, pool: Pool) -> None:
-        while pool.queue and (replica := pool.choose(next(iter(pool.queue)))):
+        while pool.queue and (replica := self._choose(pool, next(iter(pool.queue)))):
             self._catch_up(replica)
             self._place(replica, pool.queue.popitem(last=False)[0])
             self._set_wake(replica)
@@ -222,8 +234,9 @@ class _FleetSimulator:
                 self._dispatch(pool)
 
         number = len(self.replicas)
+        config = self._config.slowed(next(iter(self._fleet.slowdowns[number:]), 1))
         replica = FleetReplica(
-            number, pool, new_engine(self._config, number << _STEP_BITS), self._now_s, self._now_s + delay_s
+            number, pool, new_engine(config, number << _STEP_BITS), self._now_s, self._now_s + delay_s
         )
         self.replicas.append(replica)
         self._paid[replica] = None

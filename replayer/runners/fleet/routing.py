@@ -1,14 +1,15 @@
 """A pool of simulated replicas, the choice among them, and admission control."""
 
 import math
+import random
 from array import array
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from replayer.core.settings import Router
 from replayer.core.tables import Plan
-from replayer.fleet.options import Router
-from replayer.fleet.simulation.layout import Admission
+from replayer.runners.fleet.layout import Admission
 from replayer.simulator.engine import Engine, Request
 
 QUOTA_BURST_S = 10  # a tenant may save up this much of its quota
@@ -32,6 +33,7 @@ class FleetReplica:
 
 class Pool:
     def __init__(self, router: Router, slots: int) -> None:
+        self._joined: list[FleetReplica] = []  # also those that have left
         self.ready: list[FleetReplica] = []
         self.starting: list[FleetReplica] = []
         self.loads: list[
@@ -39,12 +41,14 @@ class Pool:
         ] = []  # `open_requests` of each that is ready, as a list since that is searched much faster
         self.queue: OrderedDict[Request, None] = OrderedDict()  # those that no replica can take yet
         self._router, self._turn = router, -1
+        self._random = random.Random(0)
         self._slots = slots if router == "central-queue" else math.inf
         self._owners: OrderedDict[Hashable, FleetReplica] = OrderedDict()
 
     def join(self, replica: FleetReplica) -> None:
         replica.index = len(self.ready)
         self.ready.append(replica)
+        self._joined.append(replica)
         self.loads.append(replica.open_requests)
 
     def leave(self, replica: FleetReplica) -> None:
@@ -53,13 +57,18 @@ class Pool:
         for index, other in enumerate(self.ready):
             other.index = index
 
-    def choose(self, request: Request) -> FleetReplica | None:
+    def choose(self, request: Request, key: int) -> FleetReplica | None:
+        """`key` is the same throughout a task or session."""
         loads = self.loads
         if not loads:
             return None
         if self._router == "round-robin":
             self._turn = (self._turn + 1) % len(loads)
             return self.ready[self._turn]
+        if self._router == "random":
+            return self._random.choice(self.ready)
+        if self._router == "session-hash":
+            return self._by_hash(key)
         if (least := min(loads)) >= self._slots:
             return None
         idlest = self.ready[loads.index(least)]
@@ -70,6 +79,16 @@ class Pool:
         if replica:
             return replica.engine.waiting + len(replica.engine.incoming)
         return len(self.queue) / max(len(self.ready), 1)
+
+    def _by_hash(self, key: int) -> FleetReplica:
+        """A jump consistent hash (Lamping and Veach): a session moves only to a new replica, or off one that left."""
+        draw = random.Random(key).random
+        while True:
+            place = jump = 0
+            while jump < len(self._joined):
+                place, jump = jump, int((jump + 1) / (1 - draw()))
+            if self._joined[place].index >= 0:
+                return self._joined[place]
 
     def _by_prefix(self, request: Request, idlest: FleetReplica) -> FleetReplica:
         """The replica that was last sent the longest part of this prompt, unless it is too busy."""
