@@ -11,6 +11,7 @@ from replayer.analysis.results import ReplicaFigures, Routing, RoutingFault
 from replayer.analysis.samples import Columns, floats, tidy
 from replayer.core import graph
 from replayer.core.settings import Router
+from replayer.core.tables import Floats
 from replayer.core.units import format_number
 
 SLOW = 1.15  # times the typical replica's step
@@ -35,7 +36,8 @@ def routing(everything: Columns) -> Routing | None:
     ]
     faults = [
         *(_slow_replica(each, policy, len(figures)) for each in slow),
-        *_imbalance(everything, figures, slow, sticky),
+        # A router that follows the load may prefer one of several idle replicas, at no cost.
+        *(() if policy in _FOLLOWS_LOAD else _imbalance(everything, figures, slow, sticky)),
         *_lost_affinity(everything, figures, policy, sticky),
     ]
     return Routing(
@@ -77,17 +79,21 @@ def _sticky_share(everything: Columns) -> float | None:
     return float(np.mean((cached[turns] > (own + shared[before]) / 2)[telling][soonest]))
 
 
+def _unevenness(counts: Floats) -> float:
+    """Among the replicas, which are the rows: 0 for as even as whole numbers can be, and 1 for a choice at random."""
+    means, count = counts.mean(axis=0), len(counts)
+    least = (means % 1) * (1 - means % 1)
+    by_chance = float((means * (count - 1) / count - least).sum())
+    return float((counts.var(axis=0) - least).sum()) / by_chance if by_chance > 3 else 1.0
+
+
 def _policy(activity: Activity, sticky: float | None) -> Router | None:
-    """By the variance among the replicas over the mean, which is 1 where they are chosen at random."""
     total, count = activity.arrived.sum(axis=0), len(activity.figures)
     edges = np.unique(np.maximum.accumulate(total) // (8 * count), return_index=True)[1]
     if len(edges) < 4:
         return None
-    arrivals, in_flight = (
-        float(each.var(axis=0, ddof=1).sum() / max(each.mean(axis=0).sum(), 1e-9))
-        for each in (np.diff(activity.arrived[:, edges]), activity.in_flight)
-    )
-    levelled = in_flight < 0.45 and activity.in_flight.mean() > 1
+    arrivals = _unevenness(np.diff(activity.arrived[:, edges]))
+    levelled = _unevenness(activity.in_flight) < 0.45
     if sticky is not None and sticky >= _STICKY:
         return "prefix-aware" if levelled else "session-hash"
     if arrivals < 0.12:
@@ -142,7 +148,7 @@ def _lost_affinity(
     planned = everything["shared_tokens"][ok].sum() / everything["input_tokens"][ok].sum()
     observed = sum(share * count for share, count in hits) / max(sum(count for _, count in hits), 1)
     if planned - observed > 0.03 and (times := (1 - observed) / max(1 - planned, 1e-3)) > 1.1:
-        turns = "Turns" if sticky is None else f"{1 - sticky:.0%} of the turns"
+        turns = "turns" if sticky is None else f"about {1 - sticky:.0%} of the turns"
         finding = (
             f"Cache affinity is lost: {turns} went to another replica than the turn before, and {observed:.0%} of the "
             f"prompt tokens were cached, of a possible {planned:.0%}. That is {format_number(round(times, 1))} times "

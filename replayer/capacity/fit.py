@@ -104,7 +104,11 @@ def fit_twin(
 ) -> Twin:
     """The engine, unless the server is a plain queue. `last` is an earlier fit to start from."""
     queue = fit_queue(recordings, known, timeout_s)
-    if queue.misfit < _PLAIN_QUEUE and (layout.replicas == 1 or queue.seats == UNLIMITED):
+    # A few requests show no dependence on the load in any server, and a queue has no cache that could fill.
+    has_cache = any(
+        gauge(each.run, "kv_usage")[1].any() or np.any(each.columns["cached_tokens"] > 0) for each in recordings
+    )
+    if queue.misfit < _PLAIN_QUEUE and not has_cache and (layout.replicas == 1 or queue.seats == UNLIMITED):
         return queue
     start = last.replica if isinstance(last, EngineTwin) else None
     engine = fit_engine(recordings, known, timeout_s, layout, requests, start)
@@ -205,7 +209,8 @@ def _choices(
     reported = list(_pools_reported(recordings))
     pool = float(np.median(reported)) / replicas if len(reported) >= 3 else None
     stated = max(gauge(each.run, "kv_tokens")[1].max(initial=0) for each in recordings)
-    if stated and (replicas > 1 or not pool):  # a fleet's usage is that of its fullest replica
+    # A fleet's usage is that of its fullest replica. A model with sliding windows holds more than its blocks say.
+    if stated and (replicas > 1 or not pool or 0.8 < stated / pool < 1.25):
         pool = float(stated)
     pools = [pool * share for share in (1, 0.96, 1.04, 0.9)] if pool else []
     if not pool and any("session" in each.plan.rows for each in data):  # it also holds the turns that have ended

@@ -128,6 +128,9 @@ class CapacitySearch:
             prediction.excesses(limit * share)
         self.prediction, self.twin_limit = prediction, limit
         run_s = (began_s - self.runner.left_s()) / len(prediction.known)
+        if run_s > 0:  # on a slow twin, the three runs of the large sample must still fit in the budget
+            affordable = int(self.effort.small * self.effort.budget_s / 10 / (3 * run_s))
+            self.effort = self.effort._replace(large=min(self.effort.large, affordable))
         large = self.effort.large if self.loads.random else min(self.effort.large, len(self.loads.workload.rows))
         runs = _CLOSING_RUNS + 1.5 * large / self.effort.small
         self._closing_s = min(max(self._closing_s, run_s * runs), self.effort.budget_s / 5)

@@ -37,6 +37,21 @@ class Prefixes:
             node = parent
         return steps[::-1]
 
+    def chained(self) -> "tuple[Prefixes, _Ints]":
+        """The same sharing in fewer nodes, and each node's number there: an only child is one with its parent.
+
+        An agent adds a node with each step, and a simulated cache would otherwise visit them all at every step.
+        """
+        inner, heads = np.flatnonzero(self.parent >= 0), np.arange(len(self))
+        parents = self.parent[inner]
+        only = (np.bincount(parents)[parents] == 1) & (self.is_common[inner] == self.is_common[parents])
+        heads[inner[only]] = parents[only]
+        while ((higher := heads[heads]) != heads).any():
+            heads = higher
+        ends = self.end.copy()
+        np.maximum.at(ends, heads, self.end)
+        return Prefixes(np.where(self.parent < 0, -1, heads[self.parent]), ends, self.common), heads
+
     def hits(self, nodes: _Ints, tokens: _Ints, copies: _Ints) -> _Ints:
         """For requests in order, the leading tokens that an earlier one also had: what an unlimited cache would hit."""
         rows = np.flatnonzero(nodes >= 0)

@@ -34,6 +34,10 @@ def request_maker(plan: Plan) -> Callable[[int, float], Request]:
     if plan.prefixes is None and "history" not in plan.rows:
         return lambda i, arrival_s: Request(arrival_s, prompts[i], outputs[i], ranks[i])
     nodes, shared, copies = (plan.column(name).data for name in ("prefix", "prefix_tokens", "copy"))
+    if tree := plan.prefixes:
+        shared = np.minimum(shared, np.append(tree.end, 0)[nodes]).data
+        tree, heads = tree.chained()
+        nodes = np.append(heads, -1)[nodes].data
     # A history is the text of the turn that began it, going on. A fork branches off where its parent ended.
     sources, sessions = graph.history_sources(plan.rows), plan.column("session")
     openers, continued, source_of = list(range(len(prompts))), set(sources.tolist()), sources.tolist()
@@ -47,7 +51,7 @@ def request_maker(plan: Plan) -> Callable[[int, float], Request]:
             if source_of[i] >= 0 or i in continued:
                 steps.append((-1 - first, prompts[i] + outputs[i]))
             i = source_of[first]
-        opening = plan.prefixes.path(nodes[first], shared[first], copies[first]) if plan.prefixes else []
+        opening = tree.path(nodes[first], shared[first], copies[first]) if tree else []
         return [(key, end // BLOCK_TOKENS) for key, end in opening + steps[::-1]]
 
     return lambda i, arrival_s: Request(arrival_s, prompts[i], outputs[i], ranks[i], path(i))

@@ -4,8 +4,8 @@ A block that no request holds is free, but can still be hit until it is handed o
 only counts its free blocks, so the evictions are caught up with whenever the cache is used.
 """
 
-from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 # The runs of blocks that open a prompt: each one's key, and the number of blocks up to its end.
@@ -24,7 +24,7 @@ class _Freed:
 class _BlockRun:
     cached: int = 0  # its leading blocks that are stored
     held: int = 0  # of those, the ones in use
-    holders: Counter[int] = field(default_factory=Counter)  # by how many blocks they hold
+    holders: dict[int, int] = field(default_factory=dict)  # by how many blocks they hold
     freed: list[_Freed] = field(default_factory=list)  # the rest, from the run's end back
 
 
@@ -53,32 +53,39 @@ class PrefixCache:
         for key, wanted in _within(path, blocks):
             if (run := self.runs.get(key)) is None:
                 break
-            hit += min(wanted, run.cached)
-            free += max(0, min(wanted, run.cached) - run.held)
-            if run.cached < wanted:
+            found = wanted if wanted < run.cached else run.cached
+            hit += found
+            if found > run.held:
+                free += found - run.held
+            if found < wanted:
                 break
         return hit, free
 
     def move(self, path: Path, before: int, after: int) -> int:
         """A request that held the path's first `before` blocks holds `after`. Gives the change in blocks in use."""
-        change = 0
-        for key, blocks in _within(path, after):
-            run = self.runs.get(key) or self.runs.setdefault(key, _BlockRun())
-            run.holders[blocks] += 1
-            change += max(0, blocks - run.held)
-            revived = min(blocks, run.cached) - run.held
-            while revived > 0:
-                revived -= self._take(run.freed[-1], revived)
-            run.cached, run.held = max(run.cached, blocks), max(run.held, blocks)
+        old, new, same = _within(path, before), _within(path, after), 0
+        while same < len(old) and same < len(new) and old[same] == new[same]:
+            same += 1
+        change, runs = 0, self.runs
+        for key, blocks in new[same:]:
+            run = runs.get(key) or runs.setdefault(key, _BlockRun())
+            run.holders[blocks] = run.holders.get(blocks, 0) + 1
+            if blocks > run.held:
+                revived = (blocks if blocks < run.cached else run.cached) - run.held
+                while revived > 0:
+                    revived -= self._take(run.freed[-1], revived)
+                change, run.held = change + blocks - run.held, blocks
+                if blocks > run.cached:
+                    run.cached = blocks
         # From the end, so that a prompt's start is evicted last.
-        for key, blocks in reversed(list(_within(path, before))):
-            run = self.runs[key]
-            run.holders[blocks] -= 1
-            if not run.holders[blocks]:
-                del run.holders[blocks]
-                if (held := max(run.holders, default=0)) < run.held:
-                    run.freed.append(self._push(key, run.held - held))
-                    change, run.held = change + held - run.held, held
+        for key, blocks in reversed(old[same:]):
+            run = runs[key]
+            if others := run.holders.pop(blocks) - 1:
+                run.holders[blocks] = others
+            elif blocks == run.held:
+                held = max(run.holders) if run.holders else 0
+                run.freed.append(self._push(key, blocks - held))
+                change, run.held = change + held - blocks, held
         return change
 
     def _push(self, key: Hashable | None, blocks: int) -> _Freed:
@@ -97,11 +104,15 @@ class PrefixCache:
         return taken
 
 
-def _within(path: Path, blocks: int) -> Iterator[tuple[Hashable, int]]:
-    start = 0
+def _within(path: Path, blocks: int) -> list[tuple[Hashable, int]]:
+    """Each run among the path's first `blocks`, with how many of them it has."""
+    found, start = [], 0
     for key, end in path:
-        if start >= blocks:
-            return
+        if end >= blocks:
+            if blocks > start:
+                found.append((key, blocks - start))
+            break
         if end > start:
-            yield key, min(end, blocks) - start
+            found.append((key, end - start))
             start = end
+    return found

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from replayer.core.errors import InputError, suggest
@@ -96,7 +96,7 @@ class EngineConfig:
 
     def slowed(self, factor: float, costs: Collection[str] | None = None) -> "EngineConfig":
         """With those costs of a step multiplied, or else all of them."""
-        names = [name for name in vars(self.roofline) if name.endswith("_s")] if costs is None else costs
+        names = [each.name for each in fields(Roofline) if each.name.endswith("_s")] if costs is None else costs
         return replace(self, roofline=replace(self.roofline, **{n: getattr(self.roofline, n) * factor for n in names}))
 
     def describe(self) -> dict[str, str | int | float]:

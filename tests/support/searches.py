@@ -1,6 +1,7 @@
 """Capacity searches of simulated servers, and those servers' true capacities."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 

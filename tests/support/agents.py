@@ -1,0 +1,88 @@
+"""Agent traffic, and simulated fleets that serve it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from replayer.analysis.samples import Columns
+from replayer.capacity import conclusion, limit
+from replayer.capacity.budget import budget_s, effort_within, reserve_s
+from replayer.capacity.conclusion import Conclusion
+from replayer.capacity.loads import Loads, at_rate
+from replayer.capacity.search import CapacitySearch, KnownServer
+from replayer.core.settings import Replica, Router, Timing
+from replayer.core.slo import parse_slo
+from replayer.core.tables import Plan, Run
+from replayer.runners.fleet.layout import Fleet
+from replayer.runners.fleet.simulate import simulate
+from replayer.simulator.hardware import configure
+from replayer.workload.compose import compose
+from replayer.workload.validate import validate
+from tests.support.simulated import SimulatedStepRunner
+
+# Slow steps keep three replicas of vLLM within two cores, and a small cache makes them thrash.
+DEVICE = {"floor_ms": 25, "token_ms": 0.2, "context_us": 0.2, "kv_tokens": 40_000}
+REPLICA = Replica(
+    max_model_len=32_768,
+    kv_blocks=2500,
+    max_num_batched_tokens=2048,
+    timing=Timing(
+        front_end_ms=5, overhead_ms=1, weights_ms=25, chunk_ms=1, token_us=200, request_us=1, pair_ns=3, kv_read_ns=200
+    ),
+)
+SLO = "task:p95=30s"
+
+
+def scenario(tasks_per_s: float = 0.5, duration: str = "10m", **keys: Any) -> dict[str, Any]:
+    def uniform(low: int, high: int) -> dict[str, Any]:
+        return {"distribution": "uniform", "min": low, "max": high}
+
+    agent = {
+        "steps": uniform(3, 7),
+        "first_input_tokens": uniform(2000, 3000),
+        "tool_time": "1s",
+        "tool_cv": 0.5,
+        "sub_agents": {"chance": 0.15, "fan_out": 2, "steps": 2, "context": "shared"},
+    }
+    lengths = {"input_tokens": uniform(200, 800), "output_tokens": uniform(10, 40), "system_prompt_tokens": 1000}
+    client = {"name": "agents", "rate": tasks_per_s, **lengths, "agent": agent}
+    return {"name": "small-agents", "duration": duration, "slo": [SLO], "clients": [client], **keys}
+
+
+def served(plan: Plan, router: Router, slowdowns: Sequence[float] = (1, 1, 1), **fleet: Any) -> Run:
+    """As a client sees it that has the reply header, and no metrics."""
+    run = simulate(plan, configure(REPLICA), Fleet((len(slowdowns),), router, slowdowns=slowdowns, **fleet)).run
+    return replace(run, rows=run.rows.assign(queue_s=pd.Series(dtype="float32")), metrics=None)
+
+
+FLEETS: dict[str, tuple[Router, tuple[float, ...]]] = {
+    "One replica": ("round-robin", (1,)),
+    "Three, round-robin": ("round-robin", (1, 1, 1)),
+    "Three, hashed by session": ("session-hash", (1, 1, 1)),
+    "Three, hashed, one 30% slower": ("session-hash", (1, 1.3, 1)),
+}
+
+
+def true_rps(fleet: str, tasks: int = 6000) -> float:
+    """By bisection on one long workload."""
+    slo, low, high = parse_slo(SLO), 0.5, 16.0
+    workload = compose(validate(scenario(1, f"{tasks}s", seed=10**6)), {})
+    while high / low > 1.01:
+        run = served(at_rate(workload, rate := (low * high) ** 0.5), *FLEETS[fleet])
+        passes = Columns(run, workload.measured).samples("task").quantile(1 - slo.allowed) <= slo.bound_s
+        low, high = (rate, high) if passes else (low, rate)
+    return float((low * high) ** 0.5)
+
+
+def search(fleet: str, seed: int, budget: str = "10m") -> Conclusion:
+    stated, slos = validate(scenario(seed=seed, search={"budget": budget})), [parse_slo(SLO)]
+    loads, seconds = Loads(stated, {}, None), budget_s(stated.search)
+    runner = SimulatedStepRunner(
+        lambda plan, _: served(plan, *FLEETS[fleet]), loads.workload, seconds - reserve_s(seconds), cpu=False
+    )
+    effort, known = effort_within(seconds, loads, slos, stated.search), KnownServer(Replica(), 600, needs_warming=False)
+    searched = CapacitySearch(loads, slos, stated.search, effort, known, runner, seed)
+    searched.run()
+    return conclusion.of_search(searched, limit.of_search(searched, precise=True), explain=True)
