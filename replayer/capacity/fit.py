@@ -158,7 +158,12 @@ def fit_engine(
     fit = _EngineFit(data, _choices(recordings, data, known, replicas), scanned=start is not None)
     if start is None:
         limits = fit.chosen(fit.timed(fit.usual(known), np.array(_GUESSES[0])))
-        start = min((fit.refined(fit.timed(limits, np.array(each)), 3) for each in _GUESSES), key=fit.loss)
+        # A small token budget with a high cost for each chunk looks like a large one with a high cost for each token.
+        usual = structs.replace(limits, max_num_batched_tokens=fit.usual(known).max_num_batched_tokens)
+        tries = dict.fromkeys(
+            [*(fit.timed(limits, np.array(each)) for each in _GUESSES), fit.timed(usual, np.array(_GUESSES[0]))]
+        )
+        start = min((fit.refined(each, 3) for each in tries), key=fit.loss)
     start = structs.replace(start, **{name: getattr(known, name) for name in _DRAFTING})
     replica = start = fit.refined(fit.chosen(start), 4)
     if (replica := fit.chosen(replica)) != start:

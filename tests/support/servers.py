@@ -1,5 +1,6 @@
 """Real servers on loopback. `make test-real` installs them in .cache/."""
 
+import json
 import os
 import shutil
 import signal
@@ -7,8 +8,9 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -35,7 +37,7 @@ def serving(command: Sequence[object], folder: Path, ready_route: str = "/health
             [*map(str, command), "--host", "127.0.0.1", "--port", str(port)], stdout=out, stderr=out, process_group=0
         )
     try:
-        deadline = time.monotonic() + 180
+        deadline = time.monotonic() + 300
         while True:
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()
             with suppress(httpx.HTTPError):
@@ -79,3 +81,25 @@ def timed_vllm_environment() -> Path:
 def timed_vllm_server(folder: Path, *flags: object) -> AbstractContextManager[str]:
     """vLLM's own server, scheduler and KV cache, on a device that computes nothing and takes a stated time a step."""
     return serving([TIMED_VLLM / "serve", timed_vllm_environment(), *flags], folder)
+
+
+@contextmanager
+def timed_vllm_replicas(folder: Path, devices: Sequence[Mapping[str, float]]) -> Iterator[list[str]]:
+    """Started side by side. Each names itself in the reply header x-replica."""
+
+    def start(number: int) -> str:
+        (own := folder / f"replica-{number}").mkdir(parents=True, exist_ok=True)
+        flags = "--max-model-len", 32_768, "--middleware", "replica_header.ReplicaHeader"
+        serve = "env", f"PYTHONPATH={folder}", TIMED_VLLM / "serve", installed
+        return stack.enter_context(serving([*serve, *flags, "--additional-config", json.dumps(devices[number])], own))
+
+    installed = timed_vllm_environment()
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(Path(__file__).with_name("replica_header.py"), folder)
+    with ExitStack() as stack, ThreadPoolExecutor(len(devices)) as pool:
+        yield list(pool.map(start, range(len(devices))))
+
+
+def vllm_router(folder: Path, policy: str, urls: Sequence[str]) -> AbstractContextManager[str]:
+    program = environment("router", "vllm-router==0.1.17") / "vllm-router"
+    return serving([program, "--policy", policy, "--prometheus-port", free_port(), "--worker-urls", *urls], folder)
