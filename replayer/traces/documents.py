@@ -7,8 +7,10 @@ from itertools import accumulate
 from typing import Any, TextIO
 
 from replayer.core.errors import InputError
+from replayer.traces import weka
 from replayer.traces.cells import Column, Picker, RawTable, RowOrigin, Skipped, shown
 from replayer.traces.jsonlines import tabulate
+from replayer.traces.layouts import SPAN_TEXTS
 from replayer.traces.roles import first_spellings, key
 from replayer.traces.sources import Source, stem
 from replayer.traces.text import blocks
@@ -16,6 +18,7 @@ from replayer.traces.text import blocks
 MAX_CHARS = 2**30
 Record = dict[str, Any]
 _BETWEEN = re.compile(r"[\s\ufeff]*")
+_IDS = ("traceid", "spanid", "parentid", "parentspanid", "endtime", "endtimeunixnano")  # never an attribute's
 _NESTS = ("resourceSpans", "resource_spans", "batches", "spans", "requests", "turns")
 
 
@@ -29,7 +32,7 @@ def is_document(file: TextIO, picker: Picker) -> bool:
         record = json.loads(first)
     except (ValueError, RecursionError):
         return first == "{" or (first.startswith("{") and next(lines, "{").startswith(('"', "]", "}")))
-    return isinstance(record, dict) and (_is_span(record) or _rows_within(record, picker) is not None)
+    return isinstance(record, dict) and (_is_span(record, picker) or _rows_within(record, picker) is not None)
 
 
 def read_document(file: TextIO, source: Source, picker: Picker, skipped: Skipped) -> RawTable:
@@ -52,14 +55,12 @@ def read_values(values: Iterable[Any], source: Source, picker: Picker, skipped: 
     if not records:
         raise InputError(f"{source} has no rows. Check the export.")
     names = first_spellings(name for record in records for name in record)
+    if "span_id" in names and not any("token" in name.lower() for name in names):
+        names += ["gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens"]  # a service that calls no model itself
     wanted = picker.pick(names, source)
-    flat = {
-        number: each.items() for number, each in enumerate(records, 1) if not isinstance(each.get("requests"), list)
-    }
-    table, positions = tabulate(flat.items(), "record", wanted, source, skipped)
-    origin, nested = RowOrigin(source, positions, "record"), len(records) - len(flat)
-    notes = (f"Left out {nested} sub-agent entries, whose times count from their own start.",) if nested else ()
-    return RawTable(names, {slot: Column(name, table[name], origin) for slot, name in wanted.items()}, notes)
+    table, positions = tabulate(enumerate((each.items() for each in records), 1), "record", wanted, source, skipped)
+    origin = RowOrigin(source, positions, "record")
+    return RawTable(names, {slot: Column(name, table[name], origin) for slot, name in wanted.items()})
 
 
 def _values(text: str, source: Source, skipped: Skipped) -> Iterator[Any]:
@@ -94,11 +95,11 @@ def _records(value: Any, picker: Picker, name: str) -> Iterator[Record]:
     elif not isinstance(value, dict):
         yield {"value": value}
     elif (rows := _rows_within(value, picker)) is None:
-        yield _span(value) if _is_span(value) else value
-    elif rows and {"in", "out"} <= rows[0].keys() | rows[-1].keys():  # one of WEKA's conversations
-        conversation = str(value.get("id", name))
-        shared = {"id": conversation, "hash_scope": "global" if value.get("hash_id_scope") == "global" else name}
-        yield from (row | shared for row in rows)
+        yield _span(value) if _is_span(value, picker) else value
+    elif weka.is_conversation(rows):
+        yield from weka.conversation_rows(value, rows, name)
+    elif "spans" in value and (trace := value.get("trace_id") or value.get("traceId")):
+        yield from (_span(row, trace) if _is_span(row, picker) else row for row in rows)
     elif "turns" in value:
         yield from ({"session_id": value.get("session_id", name)} | row for row in rows)
     else:
@@ -109,7 +110,7 @@ def _rows_within(record: Record, picker: Picker) -> list[Record] | None:
     """None if the record is a row itself."""
     lists = {name: value for name, value in record.items() if isinstance(value, list)}
     tables = {name: value for name, value in lists.items() if all(isinstance(item, dict) for item in value)}
-    if _is_span(record):
+    if _is_span(record, picker):
         return None
     for name in filter(tables.__contains__, _NESTS):
         if name in _NESTS[:3]:
@@ -126,11 +127,16 @@ def _rows_within(record: Record, picker: Picker) -> list[Record] | None:
     return tables["data"] if tables.get("data") and not picker.fits(record) else None
 
 
-def _is_span(record: Record) -> bool:
-    timed = not {"starttime", "starttimeunixnano"}.isdisjoint(map(key, record))
-    spanned = not {"spanid", "traceid", "context", "starttimeunixnano"}.isdisjoint(map(key, record))
-    attributes = record.get("attributes")
-    return timed and isinstance(attributes, list | dict) and (spanned or "gen_ai." in str(attributes))
+def _is_span(record: Record, picker: Picker) -> bool:
+    keys, attributes = set(map(key, record)), record.get("attributes")
+    if keys.isdisjoint(("starttime", "starttimeunixnano")):
+        return False
+    if isinstance(attributes, list | dict):
+        return not keys.isdisjoint(("spanid", "traceid", "context", "starttimeunixnano")) or "gen_ai." in str(
+            attributes
+        )
+    # A span that calls no model may have no attributes.
+    return {"spanid", "traceid"} <= keys and not any("." in name for name in record) and not picker.fits(record)
 
 
 def _spans_of(resource: Record) -> Iterator[Record]:
@@ -142,13 +148,22 @@ def _spans_of(resource: Record) -> Iterator[Record]:
                 yield {"attributes": [], **span, "resource": resource.get("resource")}
 
 
-def _span(span: Record) -> Record:
-    """Its start and its attributes, and those of the service that sent it."""
-    start = {name: value for name, value in span.items() if key(name).startswith("starttime")}
+def _span(span: Record, trace: object = None) -> Record:
+    """Its times, ids and attributes, and the attributes of the service that sent it."""
+    times = {name: value for name, value in span.items() if key(name).startswith(("starttime", "endtime"))}
+    context = span.get("context")
+    ids = {key(name): value for name, value in (span | (context if isinstance(context, dict) else {})).items()}
     attributes = _attributes(span.get("resource") or {}) | _attributes(span)
-    # Long values are prompts and answers, which are not needed.
-    short = {name: value for name, value in attributes.items() if not isinstance(value, str) or len(value) < 256}
-    return short | start | {"span_id": None}
+    # Long values are prompts and answers, of which only those that show what prompts share are needed.
+    short = {
+        name: value
+        for name, value in attributes.items()
+        if (not isinstance(value, str) or len(value) < 256 or name in SPAN_TEXTS.values()) and key(name) not in _IDS
+    }
+    # Some libraries write a count under two spellings, such as `cache_read.input_tokens` and `cache_read_input_tokens`.
+    short = {name: short[name] for name in first_spellings(short)}
+    parent = ids.get("parentspanid") or ids.get("parentid")
+    return short | times | {"trace_id": ids.get("traceid") or trace, "span_id": ids.get("spanid"), "parent_id": parent}
 
 
 def _attributes(holder: Record) -> Record:

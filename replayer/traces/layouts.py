@@ -13,6 +13,7 @@ COUNTS = ("input_tokens", "output_tokens")
 REQUIRED = ("time", *COUNTS)
 # What `replayer compose` writes besides, which plan_columns.py reads.
 PLAN_COLUMNS = ("prefix_path", "prefix_tokens", "cancel_tokens", "waits_for_answer", "carries_history")
+OF_TASKS = ("task", "call", "after")
 TEXT_OF = {"input_tokens": "input_text", "output_tokens": "output_text"}
 
 
@@ -82,6 +83,7 @@ USUAL: Names = {
     "parent_id": "parent_chat_id",
     "think_s": "think_s",
     "blocks": "hash_ids total_hashes",
+    **{role: role for role in OF_TASKS},
 }
 _GEN_AI = {
     "model": "gen_ai.request.model gen_ai.response.model",
@@ -90,6 +92,22 @@ _GEN_AI = {
     "tenant": "tenant tenant.id x-tenant-id user.id enduser.id",
     "region": "region cloud.region",
     "kind": "gen_ai.operation.name",
+}
+SPAN_TEXTS = {
+    "span_system": "gen_ai.system_instructions",
+    "span_tools": "gen_ai.tool.definitions",
+    "span_messages": "gen_ai.input.messages",
+}
+# What spans.py reads of every span, be it a call or not.
+OF_SPANS = {
+    "span_trace": "trace_id",
+    "span_id": "span_id",
+    "span_parent": "parent_span_id parent_id",
+    "span_end": "endTimeUnixNano end_time",
+    "cached_tokens": "gen_ai.usage.cache_read.input_tokens gen_ai.usage.cached_tokens "
+    "gen_ai.usage.cached_input_tokens gen_ai.usage.input_tokens.cached",
+    "cache_written_tokens": "gen_ai.usage.cache_creation.input_tokens",
+    **SPAN_TEXTS,
 }
 _GEN_AI_COUNTS = (
     "gen_ai.usage.input_tokens|gen_ai.usage.prompt_tokens gen_ai.usage.output_tokens|gen_ai.usage.completion_tokens"
@@ -114,6 +132,7 @@ _LANGFUSE = {
     "end": "end_time",
 }
 _WEKA = {"session": "id session", "scope": "hash_scope id", "think_s": "think_time", "kind": "type"}
+_WEKA |= {"conversation": "conversation_key", "agent": "agent_path", "took_s": "api_time"}  # for weka.py
 _MOONCAKE = "timestamp input_length output_length"
 
 LAYOUTS = (
@@ -137,7 +156,7 @@ LAYOUTS = (
         "otel",
         f"startTimeUnixNano|start_time {_GEN_AI_COUNTS}",
         "span_id startTimeUnixNano",
-        others=_GEN_AI | {"tenant": f"{_GEN_AI['tenant']} service.name"},
+        others=_GEN_AI | OF_SPANS | {"tenant": f"{_GEN_AI['tenant']} service.name"},
         gateway=True,
         streams=False,
     ),

@@ -1,5 +1,6 @@
 """One file of a trace, with its columns converted."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,15 +16,18 @@ from replayer.traces.layouts import COUNTS, Layout
 from replayer.traces.numbers import read_counts, read_pauses
 from replayer.traces.reading import Reading
 from replayer.traces.roles import TraceColumns
-from replayer.traces.settle import Columns, settle
+from replayer.traces.settle import Columns, NoCallsError, settle
 from replayer.traces.sharing import Blocks, read_blocks
 from replayer.traces.sources import Source
+from replayer.traces.spans import Span, take_spans
 from replayer.traces.times import Times, read_times
 from replayer.traces.tokens import count_texts
 
 
 class NoRowsError(InputError):
-    pass
+    def __init__(self, message: str, spans: Sequence[Span] = ()) -> None:
+        super().__init__(message)
+        self.spans = spans  # which may be the parents of calls in other files
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class TraceFile:
     blocks: Blocks | None
     notes: list[str]
     skipped: int = 0
+    spans: Sequence[Span] = ()  # also those that are no rows
 
 
 def read_part(source: Source, reading: Reading) -> TraceFile:
@@ -47,22 +52,29 @@ def read_part(source: Source, reading: Reading) -> TraceFile:
 def converted_part(table: RawTable, source: Source, reading: Reading, skipped: Skipped) -> TraceFile:
     picker = TraceColumns.of(reading)
     layout = picker.layout(table.names)
-    columns, notes = settle(table, layout)
+    spans = take_spans(table)
+    try:
+        columns, notes = settle(table, layout)
+    except NoCallsError as error:
+        raise NoRowsError(str(error), list(spans.values())) if spans else error from None
     notes += picker.unused_notes(table.names, {role: column.name for role, column in columns.items()})
     notes += count_texts(columns, reading.tokenizer)
     while True:
         if not (rows := len(columns["time"].cells)) and not skipped.count:
             raise NoRowsError(f"{source} has column names but no rows. Check the export.")
         skipped.require_few(rows)
+        positions = columns["time"].origin.positions
         try:
             # Conversion uses its columns up, since their text is the larger part of the memory used.
             part = _convert(dict(columns) if skipped.allowed else columns, source, layout, reading)
-            return replace(
-                part, notes=[*skipped.notes(source), *table.notes, *notes, *part.notes], skipped=skipped.count
-            )
+            for row, position in enumerate(positions.tolist()) if spans else ():
+                if position in spans:
+                    spans[position].row = row
+            notes = [*skipped.notes(source), *table.notes, *notes, *part.notes]
+            return replace(part, notes=notes, skipped=skipped.count, spans=list(spans.values()))
         except BadRows as bad:
             skipped.add_rows(bad)
-            kept = ~np.isin(columns["time"].origin.positions, bad.positions)
+            kept = ~np.isin(positions, bad.positions)
             columns = {role: column.keep(kept) for role, column in columns.items()}
 
 
@@ -78,8 +90,7 @@ def _convert(columns: Columns, source: Source, layout: Layout, reading: Reading)
         values["text"] = columns.pop("text").cells.to_numpy()
     if "stream" in columns:
         values["stream"] = read_flags(columns.pop("stream"))
-    if "think_s" in columns:
-        values["think_s"] = read_pauses(columns.pop("think_s"))
+    values |= {role: read_pauses(columns.pop(role)) for role in ("think_s", "took_s") if role in columns}
     blocks, notes = read_blocks(columns.pop("blocks"), values["input_tokens"]) if "blocks" in columns else (None, [])
     if layout.name == "aiperf" and "session" in columns:
         notes.append(

@@ -24,6 +24,8 @@ from replayer.traces.roles import TraceColumns
 from replayer.traces.settle import settle
 from replayer.traces.sharing import linked_sessions, prefix_tree
 from replayer.traces.sources import Source, Sources, find_sources, in_memory, listed, one_download, public_name
+from replayer.traces.spans import Span
+from replayer.traces.tasks import read_tasks
 from replayer.traces.times import MAX_DURATION_S
 from replayer.traces.tokens import count_texts
 
@@ -49,7 +51,9 @@ def _checked(trace: Trace, reading: Reading) -> Trace:
     if "arrival_s" not in trace.rows:
         raise InputError(f"The Trace of {trace.source} has no column 'arrival_s'.")
     ordered = replace(trace, rows=trace.rows.sort_values("arrival_s", kind="stable", ignore_index=True))
-    checked = _read_files(listed(ordered), Reading(time_unit="s", allow_strays=reading.allow_strays)).rows
+    # Its tasks were checked when it was read, and any part of a task is still a graph.
+    again = Reading(time_unit="s", columns={"task": "-"}, allow_strays=reading.allow_strays)
+    checked = _read_files(listed(ordered), again).rows
     start_unix_s = trace.start_unix_s and trace.start_unix_s + float(ordered.rows["arrival_s"].iloc[0])
     return replace(
         trace, rows=ordered.rows.assign(**{str(name): checked[name] for name in checked}), start_unix_s=start_unix_s
@@ -79,10 +83,14 @@ def joined_parts(
     start_us = times_us.min()
     values: dict[str, Any] = {"arrival_s": times_us - start_us}
     values["arrival_s"] /= 1e6
-    if (duration_s := float(values["arrival_s"].max())) > MAX_DURATION_S:
+    if values["arrival_s"].max() > MAX_DURATION_S:
         raise InputError(f"{first.source} and the other files span over five years. Name only those of one period.")
     how = "; ".join(dict.fromkeys(part.times.description for part in parts))
-    notes.insert(0, f"{how}, so the trace lasts {format_duration(duration_s)}.")
+    spans, rows_before = [span for part in parts for span in part.spans], 0
+    for part in parts:
+        for span in part.spans:
+            span.row += rows_before * (span.row >= 0)
+        rows_before += len(part.times.us)
 
     prefixes = None
     if any(part.blocks for part in parts):
@@ -91,10 +99,10 @@ def joined_parts(
         notes.append(note)
         if len(parts) > 1 and not consecutive and not any("scope" in part.values for part in parts):
             notes.append("The files overlap in time, so equal block ids in different files are taken to be unrelated.")
-    if not consecutive:
-        for number, part in enumerate(parts, 1):
-            for role in part.values.keys() & {"turn_id", "parent_id"}:
-                part.values[role] = part.values[role].rename_categories(f"{number}:{{}}".format)
+    of_one_file = {"conversation"} if consecutive else {"conversation", "turn_id", "parent_id", "task"}
+    for number, part in enumerate(parts, 1):
+        for role in part.values.keys() & of_one_file:
+            part.values[role] = part.values[role].rename_categories(f"{number}:{{}}".format)
     for role in dict.fromkeys(role for part in parts for role in part.values if role != "scope"):
         values[role] = _joined([_column(part, role) for part in parts])
     turns, parents, trace_ids = (values.pop(role, None) for role in ("turn_id", "parent_id", "trace_id"))
@@ -105,6 +113,11 @@ def joined_parts(
     if prefixes:
         values["prefix"] = nodes
     prefixes = read_plan_columns(values) or prefixes
+    name = ", ".join(map(public_name, listed(sources)))
+    of_spans, remarks = read_tasks(values, spans, float(start_us), name, skip=reading.skip_bad_rows)
+    if first_s := values["arrival_s"].min():  # the first rows were left out
+        values["arrival_s"], start_us = (values["arrival_s"] - first_s).round(6), start_us + round(first_s * 1e6)
+    notes = [f"{how}, so the trace lasts {format_duration(float(values['arrival_s'].max()))}.", *notes, *remarks]
 
     layout = "+".join(dict.fromkeys(part.layout.name for part in parts))
     start_unix_s = float(start_us) / 1e6 if first.times.dated else None
@@ -113,8 +126,7 @@ def joined_parts(
         order = np.argsort(values["arrival_s"], kind="stable")
         for role in values:
             values[role] = values[role][order]
-    name = ", ".join(map(public_name, listed(sources)))
-    return Trace(pd.DataFrame(values, copy=False), name, layout, tuple(notes), prefixes, start_unix_s)
+    return Trace(pd.DataFrame(values, copy=False), name, layout, tuple(notes), prefixes or of_spans, start_unix_s)
 
 
 @one_download()
@@ -138,15 +150,17 @@ def _read_parts(sources: Sources, reading: Reading) -> tuple[list[TraceFile], li
     files, identities = split_export(found)
     parts: dict[Source, TraceFile] = {}
     unclear: dict[Source, InputError] = {}
+    spans: list[Span] = []
     for source in files:
         try:
             parts[source] = read_part(source, reading)
         except UnclearError as error:
             unclear[source] = error
-        except NoRowsError:
+        except NoRowsError as error:
             if source == files[-1] and not parts and not unclear:
                 raise
-            notes.append(f"{source} has no rows.")
+            notes.append(f"{source} has no {'calls' if error.spans else 'rows'}.")
+            spans += error.spans
     # A file that cannot tell its unit, or its day from its month, goes by the others if they agree.
     units = {part.times.unit for part in parts.values() if not part.times.dated}
     orders = {part.times.order for part in parts.values()} - {None}
@@ -162,7 +176,8 @@ def _read_parts(sources: Sources, reading: Reading) -> tuple[list[TraceFile], li
         if part.times.unit:
             part = replace(part, times=part.times._replace(evidence="as in the other files"))
         parts[source] = part
-    return [parts[source] for source in files if source in parts], identities, notes
+    first, *others = (parts[source] for source in files if source in parts)
+    return [replace(first, spans=[*first.spans, *spans]), *others], identities, notes
 
 
 def _require_one_clock(parts: list[TraceFile]) -> None:
@@ -205,7 +220,7 @@ def _column(part: TraceFile, role: str) -> Any:
     if role in part.values:
         return part.values.pop(role)
     count = len(part.times.us)
-    if role in ("stream", "think_s"):
+    if role in ("stream", "think_s", "took_s"):
         return np.full(count, True if role == "stream" else np.nan)
     return pd.Categorical.from_codes(np.full(count, -1), pd.Index([], dtype=str))
 

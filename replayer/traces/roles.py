@@ -10,12 +10,12 @@ from functools import lru_cache
 from replayer.core.errors import InputError, suggest
 from replayer.core.tables import LABELS
 from replayer.traces.cells import MissingColumnsError, Picker, Slot, shown
-from replayer.traces.layouts import COUNTS, LAYOUTS, REQUIRED, TABLE, TEXT_OF, USUAL, Layout
+from replayer.traces.layouts import COUNTS, LAYOUTS, OF_TASKS, REQUIRED, SPAN_TEXTS, TABLE, TEXT_OF, USUAL, Layout
 from replayer.traces.reading import Reading
 from replayer.traces.sources import Source
 
 _CODED = ("stream", *LABELS, "region", "session", "turn_id", "parent_id", "think_s")
-_ROLES = (*REQUIRED, *TEXT_OF.values(), "stream", *LABELS, "region", "session", "think_s", "blocks")
+_ROLES = (*REQUIRED, *TEXT_OF.values(), "stream", *LABELS, "region", "session", "think_s", "blocks", *OF_TASKS)
 _VALUES = (*REQUIRED, "date", "first_token", "end")
 _ALSO = {"input": "input_tokens", "output": "output_tokens", "prompt": "input_text", "completion": "output_text"}
 _ALSO |= dict.fromkeys(("conversations", "turns", "body"), "input_text")
@@ -135,6 +135,8 @@ class TraceColumns(Picker):
         # Many logs write the flag only where it is true.
         flags = self.layout(names).names["stream"].split()[:_LATE_FLAGS]
         late |= {Slot("stream", rank, "label"): name for rank, name in enumerate(flags)}
+        if {"task", "call"} <= self._found(self.layout(names), set(map(key, names)), OF_TASKS).keys():
+            late[Slot("after", form="object")] = "after"
         return {slot: name for slot, name in late.items() if slot.role not in self.stated}
 
     def unused_notes(self, names: Sequence[str], used: Mapping[str, str]) -> list[str]:
@@ -191,7 +193,7 @@ class TraceColumns(Picker):
             for rank, (column, inside) in enumerate(places):
                 exact = self.stated.get(role)
                 name = exact if exact and names.count(exact) == 1 else spelled(column, names, source)
-                if inside or role in (*TEXT_OF.values(), "usage"):
+                if inside or role in (*TEXT_OF.values(), *SPAN_TEXTS, "usage", "after"):
                     slots[Slot(role, rank, "object", inside)] = name
                 else:
                     form = "ids" if role == "blocks" else "value" if role in _VALUES else "label"
@@ -239,4 +241,10 @@ class TraceColumns(Picker):
                 places = [place for place in places if not place[1]][:1] or places
             if places:
                 found[role] = places
+        # One of these names by itself is some other column, such as a benchmark's `task`.
+        unwanted = list(OF_TASKS) if len(found.keys() & OF_TASKS) < 2 or layout.gateway else []
+        if self.stated.get("task") == _NONE:
+            unwanted = [*OF_TASKS, "span_trace", "conversation"]
+        for role in unwanted:
+            found.pop(role, None)
         return found

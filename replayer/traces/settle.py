@@ -19,9 +19,22 @@ from replayer.traces.roles import key
 Columns = dict[str, Column]
 # What gateways call a request for generated text. LiteLLM puts an "a" before the asynchronous ones.
 _GENERATIONS = {
-    *("", "generation", "chat", "generatecontent", "generatecontentstream", "anthropicmessages", "messages"),
+    *(
+        "",
+        "generation",
+        "generate",
+        "chat",
+        "generatecontent",
+        "generatecontentstream",
+        "anthropicmessages",
+        "messages",
+    ),
     *("completion", "completions", "textcompletion", "chatcompletion", "chatcompletions", "responses"),
 }
+
+
+class NoCallsError(InputError):
+    """A gateway's log has rows, but none is a request."""
 
 
 def settle(table: RawTable, layout: Layout) -> tuple[Columns, list[str]]:
@@ -173,5 +186,6 @@ def _requests_only(columns: Columns, notes: list[str]) -> Columns:
             notes.append(f"Left out {count:,} of {len(kept):,} rows, which {reason}.")
             kept &= ~rows
     if len(kept) and not kept.any():
-        raise InputError(f"{columns['input_tokens'].origin.source} has no request with token counts. {' '.join(notes)}")
+        source = columns["input_tokens"].origin.source
+        raise NoCallsError(f"{source} has no request with token counts. {' '.join(notes)}")
     return {role: column.keep(kept) for role, column in columns.items()}

@@ -17,7 +17,7 @@ from replayer.traces.reading import PER_SECOND, Reading
 from replayer.traces.roles import name_words
 
 _WORDS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
-_EPOCH_S = (1e9, 4.1e9)  # the years 2001 to 2099
+EPOCH_S = (1e9, 4.1e9)  # the years 2001 to 2099
 MAX_DURATION_S = 5 * 365 * 86400
 _DATE_LIKE = re.compile(r"\d[:/]\d|\d-\d")
 _ORDERS = {"dmy": ", day first", "mdy": ", month first", None: ""}
@@ -111,7 +111,7 @@ def require_precision(column: Column, values: Floats) -> None:
     cells = column.cells
     if cells.type == pa.float32():
         column.require(values < 2**24, "is a 32-bit float, too coarse for a time this large. Export it as 64-bit.")
-    elif is_text(cells) and len(values) > 1 and values.min() >= _EPOCH_S[0]:
+    elif is_text(cells) and len(values) > 1 and values.min() >= EPOCH_S[0]:
         rounded = r"^\s*\d([.,]\d{1,5})?[eE]"
         if all(pc.all(pc.match_substring_regex(part, rounded)).as_py() for part in (cells.slice(0, 1), cells)):
             column.refuse(0, "has lost its last digits, as when a spreadsheet saves it. Export the times in full.")
@@ -171,4 +171,4 @@ def epoch_unit(values: Floats) -> str | None:
     middle = np.median(sample)
     if np.median(np.abs(sample - middle)) > middle / 20:
         return None
-    return next((unit for unit, scale in PER_SECOND.items() if _EPOCH_S[0] <= middle / scale <= _EPOCH_S[1]), None)
+    return next((unit for unit, scale in PER_SECOND.items() if EPOCH_S[0] <= middle / scale <= EPOCH_S[1]), None)

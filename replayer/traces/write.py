@@ -71,9 +71,25 @@ def _footprints(rows: pd.DataFrame, prefixes: Prefixes | None) -> pa.Table:
     if "history" in rows and "think_s" in rows:
         columns["waits_for_answer"] = pa.array(rows["think_s"].notna())
         columns["carries_history"] = pa.array(rows["history"], pa.bool_())
+    if "task" in rows:
+        alone = rows["task"].to_numpy() < 0
+        columns |= {name: pa.array(rows[name].to_numpy(), mask=alone) for name in ("task", "call")}
+        columns["after"] = _labels(_after(rows))
     if prefixes:
         columns["prefix_path"] = _labels(prefix_paths(rows, prefixes))
     return pa.table(columns)
+
+
+def _after(rows: pd.DataFrame) -> "pd.Categorical[str]":
+    """Without the calls that a window has cut off, which a reader would refuse as missing."""
+    texts = np.full(len(rows), None)
+    if "after" in rows:
+        tasks = rows["task"].tolist()
+        present = set(zip(tasks, rows["call"].tolist(), strict=True))
+        for row, text in enumerate(rows["after"].tolist()):
+            if text:
+                texts[row] = " ".join(call for call in text.split() if (tasks[row], int(call)) in present) or None
+    return pd.Categorical(texts)
 
 
 def _write_parquet(table: pa.Table, file: BinaryIO) -> None:

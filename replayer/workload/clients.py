@@ -85,7 +85,7 @@ def recorded_source(client: Client, file: Trace | Texts | list[servegen.Chunk], 
         notes.append(
             f"The arrivals of {client.name} were each delayed by a random time of up to {format_duration(spread_s)}."
         )
-    elif tick_s:
+    elif tick_s and not ("task" in trace.rows and waits_for_answers(client, trace)):
         notes.append(
             f"The timestamps of {client.name} come from a clock that ticks every {format_duration(tick_s)}, so many "
             "requests are sent at the same instant. If the real ones were not, add --spread auto."
@@ -93,7 +93,7 @@ def recorded_source(client: Client, file: Trace | Texts | list[servegen.Chunk], 
     if waits_for_answers(client, trace):
         requests = _waiting(requests, trace, client)
     if client.only:
-        requests = requests.take(_kept(trace, client.only, client.name))
+        requests = tasks.without(requests, ~_kept(trace, client.only, client.name))
     requests = replace(
         requests,
         input_tokens=scaled(requests.input_tokens, client.input_scale),
@@ -228,8 +228,6 @@ def _kept(trace: Trace, only: LabelFilter, name: str) -> Flags:
 
 def _waiting(requests: ClientRequests, trace: Trace, client: Client) -> ClientRequests:
     """A turn thinks as long as the trace says, or else for its whole recorded gap."""
-    if "task" in trace.rows:
-        return _of_tasks(requests, trace)
     if "session" not in requests.extras:
         raise InputError(f"{client.name!r} has wait_for_answers, but {trace.source} has no sessions.")
     sessions = requests.extras["session"]
@@ -245,17 +243,24 @@ def _waiting(requests: ClientRequests, trace: Trace, client: Client) -> ClientRe
     if "waits_for_answer" in trace.rows and not client.wait_for_answers:
         think_s = think_s.where(trace.rows["waits_for_answer"])
         history &= think_s.notna().to_numpy()
-    return requests.having(think_s=think_s.to_numpy(float), history=history)
+    requests = requests.having(think_s=think_s.to_numpy(float), history=history)
+    return _of_tasks(requests, trace) if "task" in trace.rows else requests
 
 
 def _of_tasks(requests: ClientRequests, trace: Trace) -> ClientRequests:
-    """The reader has settled what each call waits for, and for how long."""
+    """The reader has settled what each call waits for, and for how long. Rows outside tasks stay as they are."""
     rows = trace.rows
-    carries = rows["carries_history"].to_numpy(bool) if "carries_history" in rows else np.zeros(len(rows), bool)
+    numbers, calls = rows["task"].cat.codes.to_numpy(np.int64), rows["call"].to_numpy(np.int64)
+    if "carries_history" in rows:
+        carries = rows["carries_history"].to_numpy(bool)
+    else:
+        totals = pd.Series(requests.input_tokens + requests.output_tokens).iloc[np.argsort(calls, kind="stable")]
+        earlier = totals.groupby(requests.extras["session"][totals.index]).shift().sort_index().to_numpy()
+        carries = (requests.input_tokens > earlier) & (trace.prefixes is None)
     return requests.having(
-        task=rows["task"].cat.codes.to_numpy(np.int64),
-        call=rows["call"].to_numpy(np.int64),
+        task=numbers,
+        call=calls,
         after=rows["after"].to_numpy(object),
-        think_s=rows["think_s"].to_numpy(float),
-        history=carries,
+        think_s=np.where(numbers >= 0, rows["think_s"].to_numpy(float), requests.extras["think_s"]),
+        history=np.where(numbers >= 0, carries, requests.extras["history"]),
     )

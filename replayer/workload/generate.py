@@ -86,6 +86,11 @@ def _own(
     extras: dict[str, Any] = {"copy": copies[owners], "text": rows, "natural_end": natural}
     if len(texts.requests) >= len(texts.firsts):
         extras |= {"session": owners, "think_s": think_s, "history": texts.carries[rows]}
+    if links := texts.links:
+        calls = np.arange(len(rows)) - np.searchsorted(owners, owners)
+        extras |= {"task": owners, "call": calls, "after": links.after[rows], "think_s": think_s}
+        extras |= {"session": np.arange(len(rows)) - calls + links.session[rows], "history": texts.carries[rows]}
+        waited_s = np.zeros(len(rows))
     inputs, streams = texts.inputs(rows, outputs), texts.stream[rows] != 0
     return ClientRequests(starts_s[owners] + waited_s, inputs, outputs, streams, rows, duration_s, extras).in_order()
 

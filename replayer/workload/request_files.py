@@ -32,11 +32,13 @@ from replayer.traces.sources import (
     one_download,
     public_name,
 )
+from replayer.traces.task_graph import after_texts
 from replayer.traces.tokens import load_tokenizer, prompt_tokens
+from replayer.workload.dag_jsonl import Dag, has_graph
 from replayer.workload.messages import OwnRequest, estimated_tokens, has_media, packed, plain_text, unpacked
 from replayer.workload.request_rows import BadRowError, NoRequestError, RowReader, Turn, flat, measuring
 from replayer.workload.shared_prefixes import find_sharing
-from replayer.workload.texts import UNKNOWN_OUTPUT_TOKENS, Texts, at_logged_times
+from replayer.workload.texts import UNKNOWN_OUTPUT_TOKENS, TaskLinks, Texts, at_logged_times, with_history
 
 _SAMPLE_ROWS = 200
 _TEMPLATE_TOKENS = 50
@@ -44,9 +46,11 @@ _NUMBER = re.compile(r"[\s\d.,'+eE-]*")
 _WITHHELD = re.compile(rb"redacted-by-litellm|litellm_truncated")
 # What a row of some unforeseen shape raises.
 _MISSHAPEN = (AttributeError, LookupError, TypeError, RecursionError, OverflowError)
-_NUMBERS = ("conversation", "recorded", "limit", "grammar", "carries", "think_us", "stream", "model", "system", "tools")
+_OF_BODIES = ("recorded", "limit", "grammar", "stream", "model", "system", "tools")
+_NUMBERS = ("conversation", "back", "think_us", "session", "after", *_OF_BODIES)
 _RECORD = struct.Struct(f"{len(_NUMBERS)}q")
 _NO_CELLS, _NO_LAYOUT = [None], "it is not a request in any known layout"
+_Measured = tuple[OwnRequest, tuple[int, ...]]  # with its _OF_BODIES
 
 
 class _File(NamedTuple):
@@ -109,6 +113,8 @@ def kind_of(sources: Sources, reading: Reading) -> Literal["trace", "requests", 
     # A fault is for the reader to report.
     with suppress(InputError), _opened(source, reading, Skipped(allowed=True), timed=True, sample=True) as file:
         for _, row in file.records.rows:
+            if has_graph(row):
+                return "requests"
             with suppress(BadRowError):
                 if not all(_NUMBER.fullmatch(str(t.body.get("prompt"))) for t in _turns(row, file.reader, file.log)):
                     return "log" if file.log else "requests"
@@ -141,8 +147,11 @@ class _Table:
         self._frames: dict[bytes, bytes] = {}  # most are alike, and are held once
         self._models: dict[str, int] = {}
         self._unsent: dict[str, None] = {}
+        self._afters, self._has_tasks = {"": 0}, False
 
     def read(self, source: Source, *, timed: bool) -> TraceFile | None:
+        if not timed and self._read_dag(source):
+            return None
         skipped, left_out, good = Skipped(self._reading.skip_bad_rows), Counter[str](), 0
         with _opened(source, self._reading, skipped, timed=timed, sample=False) as file:
             records, where, sessions = file.records, f"{source}, {file.records.counted_in}", dict[str, int]()
@@ -168,6 +177,42 @@ class _Table:
         self.notes += skipped.notes(source)
         return None
 
+    def _read_dag(self, source: Source) -> bool:
+        """Whether it is dag_jsonl, which any one of its rows may show."""
+        with _opened(source, self._reading, Skipped(allowed=True), timed=False, sample=False) as file:
+            if {"turns", "orchestrator"}.isdisjoint(file.names) or not any(
+                has_graph(row) for _, row in file.records.rows
+            ):
+                return False
+        with _opened(source, self._reading, skipped := Skipped(allowed=True), timed=False, sample=False) as file:
+            dag = Dag(file.records.rows, str(source), file.records.counted_in)
+        if skipped.count:
+            raise InputError(f"{skipped.first} No line of a graph can be left out, since others may depend on it.")
+        where, measured = f"{source}, {file.records.counted_in}", list[_Measured]()
+        for calls in dag.tasks():
+            for body, carries, line in dag.requests[len(measured) :]:
+                try:
+                    (turn,) = file.reader.turns({"body": msgspec.json.decode(body)})
+                    measured.append(self._measured(replace(turn, carries=carries), where, line))
+                except (ValueError, *_MISSHAPEN) as error:
+                    why = error if isinstance(error, BadRowError) else _NO_LAYOUT
+                    raise InputError(f"{where} {line}: {why}.") from None
+            sessions: dict[str, int] = {}
+            for place, (call, after) in enumerate(zip(calls, after_texts(calls), strict=True)):
+                back = place - call.parents[0] if dag.requests[call.row].carries else 0
+                # A task starts with its first call, so the others that wait for none count their time from that.
+                think_s = call.think_s if call.parents else max(0.0, call.think_s - calls[0].think_s)
+                links = (
+                    sessions.setdefault(call.session, len(sessions)),
+                    self._afters.setdefault(after, len(self._afters)),
+                )
+                self._append(measured[call.row], self._conversations, back, think_s, *links)
+            self._conversations += 1
+        self._unsent |= file.reader.unsent
+        self.notes += dag.notes
+        self._has_tasks = True
+        return True
+
     def _add(self, row: Any, file: _File, sessions: dict[str, int], source: str, number: int) -> None:
         log, conversation, before = file.log, self._conversations, len(self.requests)
         turns = _turns(row, file.reader, log)
@@ -180,7 +225,7 @@ class _Table:
             raise BadRowError("it has no time, and follows no earlier turn of a session")
         try:
             for turn in turns:
-                self._add_turn(turn, conversation, source, number)
+                self._append(self._measured(turn, source, number), conversation, turn.carries, turn.think_s)
         except (ValueError, *_MISSHAPEN) as error:
             del self.requests[before:], self._numbers[before * _RECORD.size :]
             if isinstance(error, UnicodeError):
@@ -193,7 +238,13 @@ class _Table:
         if log and not follows:
             log.add(number, cells, conversation if turns else -1)
 
-    def _add_turn(self, turn: Turn, conversation: int, source: str, number: int) -> None:
+    def _append(
+        self, measured: _Measured, conversation: int, back: int, think_s: float, session: int = 0, after: int = 0
+    ) -> None:
+        self.requests.append(measured[0])
+        self._numbers += _RECORD.pack(conversation, back, int(think_s * 1e6), session, after, *measured[1])
+
+    def _measured(self, turn: Turn, source: str, number: int) -> _Measured:
         body, tokenizer, carries, recorded = turn.body, self._tokenizer, turn.carries, turn.output_tokens
         limit, grammar, stream = measuring(body, self._unsent)
         model = self._models.setdefault(name, len(self._models)) if type(name := body.get("model")) is str else -1
@@ -208,19 +259,7 @@ class _Table:
         if tokenizer:
             tokens = prompt_tokens(tokenizer, text, None if carries else unpacked(request))
             request = msgspec.structs.replace(request, input_tokens=tokens)
-        self.requests.append(request)
-        self._numbers += _RECORD.pack(
-            conversation,
-            recorded,
-            limit,
-            grammar,
-            carries,
-            int(turn.think_s * 1e6),
-            stream,
-            model,
-            system_end,
-            tools_end,
-        )
+        return request, (recorded, limit, grammar, stream, model, system_end, tools_end)
 
     def texts(self, notes: list[str]) -> Texts:
         requests, numbers = self.requests, np.frombuffer(self._numbers, np.int64).reshape(-1, len(_NUMBERS))
@@ -228,8 +267,9 @@ class _Table:
             order = np.argsort(numbers[:, 0], kind="stable")
             requests, numbers = [requests[i] for i in order.data], numbers[order]
         column = dict(zip(_NUMBERS, numbers.T, strict=True))
-        carries = column["carries"] > 0
-        alone, owner = np.flatnonzero(~carries), np.cumsum(~carries) - 1
+        opens = column["back"] == 0
+        alone, owner = np.flatnonzero(opens), with_history((np.cumsum(opens) - 1) * opens, column["back"])
+        links = TaskLinks(column["session"], np.array(list(self._afters), object)[column["after"]])
         prompts = [requests[i].prompt for i in alone.data]
         systems, tools = column["system"][alone], column["tools"][alone]
         openings, prefixes, nodes = find_sharing(prompts, systems, np.where(tools > systems, tools, 0))
@@ -240,13 +280,14 @@ class _Table:
             recorded_tokens=column["recorded"],
             limit_tokens=column["limit"],
             has_grammar=column["grammar"] > 0,
-            carries=carries,
+            back=column["back"],
             think_s=column["think_us"] / 1e6,
             stream=column["stream"],
             labels=pd.DataFrame({"model": pd.Categorical.from_codes(column["model"], pd.Index(list(self._models)))}),
             opening_bytes=openings[owner],
             prefixes=prefixes,
             nodes=nodes[owner],
+            links=links if self._has_tasks else None,
         )
         notes = [*notes, *self.notes]
         if self._unsent:

@@ -30,10 +30,14 @@ def gathered(requests: ClientRequests) -> ClientRequests:
 
 def sessions_as_tasks(requests: ClientRequests) -> ClientRequests:
     """For an SLO on tasks, which would mean nothing if a search shortened their think times."""
-    if "task" in requests.extras or "think_s" not in requests.extras:
+    if "think_s" not in requests.extras:
         return requests
-    sessions = requests.extras["session"]
-    return requests.having(task=sessions, call=pd.Series(sessions).groupby(sessions).cumcount().to_numpy())
+    sessions, tasks = requests.extras["session"], requests.extra("task")
+    plain, turns = (tasks < 0) & (sessions >= 0), pd.Series(sessions).groupby(sessions).cumcount().to_numpy()
+    return requests.having(
+        task=np.where(plain, tasks.max(initial=-1) + 1 + sessions, tasks),
+        call=np.where(plain, turns, requests.extra("call")),
+    )
 
 
 def without(requests: ClientRequests, dropped: Flags) -> ClientRequests:
@@ -45,6 +49,7 @@ def without(requests: ClientRequests, dropped: Flags) -> ClientRequests:
     order = np.lexsort((calls, requests.extras["task"]))
     parents, children = (order[side] for side in graph.edges(requests.take(order).table))
     touched = np.isin(children, children[dropped[parents]]) | dropped[children]
+    touched &= requests.extras["task"][children] >= 0
     waits: dict[int, dict[int, None]] = {}
     for parent, child in zip(parents[touched].tolist(), children[touched].tolist(), strict=True):
         waits.setdefault(child, {}).update(waits.get(parent, {}) if dropped[parent] else {parent: None})
@@ -72,7 +77,8 @@ def count_tasks(client: Client, trace: Trace) -> int:
             f"The client {client.name!r} has a rate and a trace, so it starts the trace's tasks or sessions at that "
             f"rate, but {trace.source} has none that wait for answers. Remove its rate."
         )
-    return int(trace.rows[names[0]].nunique() + trace.rows[names[0]].isna().sum())
+    numbers = pd.DataFrame({name: trace.rows[name].cat.codes for name in names})
+    return len(np.unique(graph.openers(numbers)))
 
 
 def with_arrivals(client: Client, trace: object, rate_rps: float | None) -> Client:

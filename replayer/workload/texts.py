@@ -4,9 +4,11 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from replayer.core.prefixes import Prefixes
 from replayer.core.tables import Flags, Floats, Ints, Trace
@@ -15,6 +17,13 @@ from replayer.workload.messages import Body, OwnRequest, unpacked
 
 UNKNOWN_OUTPUT_TOKENS = 256  # planned for a request that has no length and no limit
 _NEAR = 0.03  # prompts this close to a wanted length are all as good
+
+
+class TaskLinks(NamedTuple):
+    """For each turn, where conversations are task graphs."""
+
+    session: Ints  # within its task
+    after: NDArray[np.object_]
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,7 @@ class Texts:
     recorded_tokens: Ints  # of the answer, or 0; as is the next
     limit_tokens: Ints
     has_grammar: Flags
-    carries: Flags  # the earlier turns, with the server's answers
+    back: Ints  # how many rows before it is the turn that it carries, with that one's history and answer; or 0
     think_s: Floats
     stream: Ints  # -1 where the body does not say
     labels: pd.DataFrame
@@ -36,11 +45,19 @@ class Texts:
     nodes: Ints
     notes: tuple[str, ...] = ()
     trace: Trace | None = None  # says when each is sent, by its column `text`
+    links: TaskLinks | None = None
+
+    @cached_property
+    def carries(self) -> Flags:
+        return self.back > 0
 
     @cached_property
     def digest(self) -> str:
-        numbers = self.firsts, self.recorded_tokens, self.carries, np.rint(self.think_s * 1e6)
-        return digest_of(self.requests) + hashlib.sha256(np.concatenate(numbers).astype("<i8").data).hexdigest()
+        numbers = self.firsts, self.recorded_tokens, self.back, np.rint(self.think_s * 1e6)
+        digest = hashlib.sha256(np.concatenate(numbers).astype("<i8").data)
+        if self.links:
+            digest.update(self.links.session.astype("<i8").tobytes() + ",".join(self.links.after).encode())
+        return digest_of(self.requests) + digest.hexdigest()
 
     @property
     def prompts(self) -> list[object]:
@@ -65,9 +82,7 @@ class Texts:
 
     def inputs(self, rows: Ints, outputs: Ints) -> Ints:
         """With the history. `rows` are whole conversations."""
-        added = self.input_tokens[rows]
-        before = np.cumsum(added + outputs) - added - outputs
-        return added + before - np.maximum.accumulate(np.where(self.carries[rows], 0, before))
+        return with_history(self.input_tokens[rows] + outputs, self.back[rows]) - outputs
 
     def waited_s(self, rows: Ints, owners: Ints) -> tuple[Floats, Floats]:
         """For each turn, its think time, which is NaN for a first, and their sum since the first."""
@@ -80,6 +95,17 @@ class Texts:
         rows = requests.extras["text"]
         extras = {"copy": requests.extra("copy"), "opening_chars": np.append(self.opening_bytes, 0)[rows]}
         return requests.having(**extras, **({"prefix": np.append(self.nodes, -1)[rows]} if self.prefixes else {}))
+
+
+def with_history(values: Ints, back: Ints) -> Ints:
+    """Each turn's value, plus those of all the turns that it carries."""
+    sums, sources = values.copy(), np.where(back > 0, np.arange(len(back)) - back, -1)
+    rows = np.flatnonzero(sources >= 0)
+    while len(rows):  # each round doubles the reach
+        sums[rows] += sums[sources[rows]]
+        sources[rows] = sources[sources[rows]]
+        rows = rows[sources[rows] >= 0]
+    return sums
 
 
 def digest_of(requests: Sequence[OwnRequest]) -> str:

@@ -151,7 +151,7 @@ BAD_FILES = {
     "clients[0].stream: expected a number <= 1": WHOLE + "    stream: 80",
     "'cv' go together": WHOLE + "    cv: 2",
     "clients[0].time_unit: this key is only": WHOLE + "    time_unit: s",
-    "clients[0].rate: a client with a trace": WHOLE + "    trace: t.csv",
+    "clients[0].input_tokens: a client with a trace": WHOLE + "    trace: t.csv",
     "line 7: the key 'rate' is already on line 4": WHOLE + "    rate: 3",
     "2 clients are named 'a'": WHOLE + "  - {name: a, trace: t.csv}",
     "rate and time_scale both": WHOLE + "rate: 1\ntime_scale: 1",
