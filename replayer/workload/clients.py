@@ -102,6 +102,9 @@ def recorded_source(client: Client, file: Trace | Texts | list[servegen.Chunk], 
     for name, scale in ("prefix_tokens", client.input_scale), ("cancel_tokens", client.output_scale):
         if name in requests.extras:
             requests = requests.having(**{name: scaled(requests.extras[name], scale)})
+    # Tasks that all start at once can be cut only call by call. Others are kept whole, by their starts.
+    if "task" in requests.extras and (whole := tasks.gathered(requests)).due_s.any():
+        requests = whole
     if prefixes := trace.prefixes:
         ends = np.where(prefixes.end == ENDLESS, ENDLESS, scaled(prefixes.end, client.input_scale))
         prefixes = replace(prefixes, end=ends)

@@ -1,10 +1,12 @@
 """What the tests of task graphs share."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 
 from replayer.core import graph
+from replayer.traces import read_trace
 from replayer.workload.agenda import Agenda
 from replayer.workload.clients import read_files
 from replayer.workload.compose import compose
@@ -13,6 +15,14 @@ from replayer.workload.load import load_scenario
 
 def lines(records):
     return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def as_published(path):
+    """The reference figures of WEKA's files are of the main agent alone."""
+    if "weka" not in path.parent.name:
+        return path
+    trace = read_trace(path)
+    return replace(trace, rows=trace.rows[trace.rows["session"] == path.stem])
 
 
 def planned(path, context_tokens=None, **flags):

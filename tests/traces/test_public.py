@@ -49,8 +49,8 @@ def test_bailian_shares_mooncakes_names_but_counts_in_seconds(public_traces):
     [
         ("burstgpt/burstgpt3_slice.head58.csv", ("burstgpt", 57, 14736)),
         ("burstgpt/burstgpt_slice.head103.csv", ("burstgpt", 102, 28824)),
-        ("weka-agentic/trace_0014.json", ("weka", 121, 17671)),
-        ("weka-agentic", ("weka", 33 + 14 + 121 + 48 + 66, 17671)),
+        ("weka-agentic/trace_0014.json", ("weka", 121 + 2, 17671)),  # two are a sub-agent's
+        ("weka-agentic", ("weka", 33 + 14 + 123 + 48 + 66, 17671)),
     ],
 )
 def test_rows_and_duration(public_traces, name, expected):

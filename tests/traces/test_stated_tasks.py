@@ -106,6 +106,13 @@ def test_a_written_plan_reads_back_the_same(tmp_path, seed):
     assert again.shared_tokens.tolist() == plan.shared_tokens.tolist()
 
 
+def test_a_window_and_a_loop_keep_tasks_whole(tmp_path):
+    rows = (f"{n}000,9,1,t{n},a,,\n{n + 5}000,9,2,t{n},b,a,\n" for n in range(10))
+    (path := tmp_path / "a.csv").write_text(HEADER + "".join(rows))
+    assert planned(path, window="3s..7s").rows.groupby("task").size().tolist() == [2] * 4
+    assert set(planned(path, loop="20s").rows.groupby("task").size()) == {2}
+
+
 def test_a_window_that_cuts_a_task_still_writes_a_sound_file(tmp_path):
     (path := tmp_path / "a.csv").write_text(HEADER + "0,9,1,t,a,,\n2000,9,2,t,b,a,1\n5000,9,3,t,c,a b,2\n")
     replayer.compose(path, window="1s..", out=tmp_path / "plan.csv")

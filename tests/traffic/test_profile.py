@@ -14,6 +14,7 @@ import replayer
 from replayer.core.history import History
 from replayer.traffic.profile.result import Event
 from replayer.traffic.profile.synthesis import synthesised_event
+from tests.traces.graphs import as_published
 
 # Rows, duration, rate, input and output percentiles, gap CV, the busiest minute's start and count, and hit tokens.
 REFERENCE = {
@@ -39,7 +40,7 @@ def percentiles(found):
 @pytest.mark.parametrize("pattern", REFERENCE)
 def test_reference_figures(public_traces, tmp_path, pattern):
     (file,) = public_traces.glob(pattern)
-    found = replayer.profile(file, out=tmp_path, window="busiest:60s")
+    found = replayer.profile(as_published(file), out=tmp_path, window="busiest:60s")
     figures = [float(text) for text in REFERENCE[pattern].split()]
     assert (found.requests, found.busiest.requests) == (figures[0], figures[11])
     assert (found.duration_s, found.busiest.start_s) == approx((figures[1], figures[10]), abs=5e-4)

@@ -2,6 +2,7 @@
 
 import pytest
 
+import replayer
 from replayer.core.errors import InputError
 from replayer.workload.messages import unpacked
 from tests.helpers import command
@@ -90,6 +91,12 @@ def test_an_slo_on_tasks(tmp_path, limit, code):
     flags = "--rate", 9, "--duration", "99s", "--slo", f"task:p95={limit}", "--out", tmp_path / "out"
     done = command("run", path, "--virtual", *flags)
     assert (done.returncode, "99 of 99 tasks" in done.stdout) == (code, True), done.stderr
+
+
+def test_a_profile_has_the_lengths(tmp_path):
+    (path := tmp_path / "dag.jsonl").write_text(lines(GRAPH))
+    found = replayer.profile(path, out=tmp_path / "out")
+    assert (found.requests, found.rate_rps, found.input_tokens.p50, found.output_tokens.p50) == (9, None, 22, 12)
 
 
 def test_a_deep_chain(plan_of):

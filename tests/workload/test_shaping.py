@@ -11,6 +11,7 @@ import replayer
 from replayer.core.prefixes import from_blocks
 from tests.helpers import command, write_trace
 from tests.plans import composed
+from tests.traces.graphs import as_published
 
 SEEDS = range(4)
 SMALL = {"rate": 50, "input_tokens": 100, "output_tokens": 10}
@@ -177,7 +178,7 @@ def test_the_prefix_tree_hits_what_counting_block_by_block_does(seed):
 )
 def test_public_traces_share_what_is_published_and_copies_add_nothing(public_traces, file, hit_tokens, tokens):
     for copies in 1, 3:
-        made = composed(public_traces / file, amplify=copies)
+        made = composed(as_published(public_traces / file), amplify=copies)
         assert made.rows.input_tokens.sum() == copies * tokens
         assert made.shared_tokens.sum() == pytest.approx(copies * hit_tokens, rel=1e-4 * (copies > 1))
 

@@ -23,7 +23,7 @@ from replayer.traffic.inputs import check_one_source, query_history, reading_key
 from replayer.traffic.options import PROFILE, ProfileOptions, PrometheusOptions
 from replayer.traffic.profile import scenarios
 from replayer.traffic.profile.build import Scope, profile_history, profile_trace
-from replayer.traffic.profile.inputs import read_events, servegen_history
+from replayer.traffic.profile.inputs import dag_lengths, read_events, servegen_history
 from replayer.traffic.profile.result import Event, ProfileManifest, ProfileResult
 from replayer.workload import servegen
 from replayer.workload.window import Span, parse_window
@@ -83,6 +83,8 @@ def _load(sources: list[str | Path], given: Given) -> _Traffic:
     try:
         trace = read_trace(sources, Reading(**reading))
     except MissingColumnsError as error:
+        if "session_id" in error.present and (lengths := dag_lengths(sources, Reading(**reading))):
+            return _Traffic(lengths, [], reading)
         # Only Vidur's tables are known to have no times. In any other, the time column has an unusual name.
         if error.lacking != ("time",) or "num_prefill_tokens" not in error.present:
             raise

@@ -1,4 +1,4 @@
-"""What `profile` reads besides traces: lists of events, and ServeGen's rates."""
+"""What `profile` reads besides traces: lists of events, dag_jsonl's lengths, and ServeGen's rates."""
 
 from pathlib import Path
 
@@ -7,11 +7,13 @@ import pandas as pd
 
 from replayer.core.errors import InputError
 from replayer.core.history import History
-from replayer.traces import read_text
+from replayer.core.tables import Trace
+from replayer.traces import Reading, read_text
 from replayer.traces.events import event_rows, tidy_events
-from replayer.traces.sources import Source
+from replayer.traces.sources import Source, Sources, listed, public_name
 from replayer.workload import servegen
 from replayer.workload.document import parse_document
+from replayer.workload.request_files import kind_of, read_texts
 
 _MOST_EVENTS, _MOST_BYTES, _MOST_WINDOWS = 200, 1_000_000, 300_000
 
@@ -35,6 +37,17 @@ def read_events(path: Path, date_order: str | None = None) -> list[dict[str, str
     if len(rows) > _MOST_EVENTS:
         raise InputError(f"--events: {path} lists {len(rows):,} events, and the most is {_MOST_EVENTS}.")
     return tidy_events(rows, source, date_order)
+
+
+def dag_lengths(sources: Sources, reading: Reading) -> Trace | None:
+    """The planned lengths of the calls, if the files are dag_jsonl."""
+    if kind_of(sources, reading) != "requests" or not (texts := read_texts(sources, reading)).links:
+        return None
+    turns = np.arange(len(texts.requests))
+    outputs = texts.outputs(turns)[0]
+    rows = pd.DataFrame({"input_tokens": texts.inputs(turns, outputs), "output_tokens": outputs, "arrival_s": 0.0})
+    note = "Input lengths include the history, and output lengths are the calls' limits."
+    return Trace(rows, ", ".join(map(public_name, listed(sources))), "lengths", (*texts.notes, note))
 
 
 def servegen_history(path: Path) -> History:
