@@ -127,8 +127,9 @@ def _tree(spans: list[Span]) -> tuple[list[Span], list[int]]:
     """The spans with parents first, and the place of each one's parent, or -1."""
     ids = [span.id or f"(span {place + 1})" for place, span in enumerate(spans)]
     places = places_of(ids, "span")
-    # An export of one service lacks the span of its caller.
-    remote = sum(span.parent not in places for span in spans) == 1
+    # An export of one service lacks the span of its caller, and one of model calls alone lacks every parent.
+    outermost = [span for span in spans if span.parent not in places]
+    remote = len(outermost) == 1 or (len(outermost) == len(spans) and all(span.parent for span in spans))
     parents = [
         [find(places, span.parent, f"the span {shown(name)} has the parent")]
         if span.parent and (span.parent in places or not remote)

@@ -147,7 +147,7 @@ def test_messages_give_the_sharing_and_reach_no_result(plan_of, tmp_path):
     [
         ([span("a", "b", 0, 9), span("b", "a", 0, 9), chat(1, "a", 1, 2)], "spans 'a' -> 'b' -> 'a' form a cycle"),
         ([span("a", None, 0, 9), chat(1, "gone", 1, 2)], "span 'c1' has the parent 'gone', which is missing"),
-        ([chat(1, "gone", 1, 2), chat(2, "gone", 3, 4)], "span 'c1' has the parent 'gone', which is missing"),
+        ([chat(1, "gone", 1, 2), chat(2, None, 3, 4)], "span 'c1' has the parent 'gone', which is missing"),
         ([chat(1, None, 1, 2), chat(1, None, 3, 4)], "two spans have the id 'c1'"),
     ],
 )
@@ -200,3 +200,8 @@ def test_deep_nesting_is_read_and_too_many_edges_are_refused(read, refusal):
     nested = [span(f"s{n}", f"s{n - 1}" if n else None, n, 9999, "invoke_agent") for n in range(3000)]
     assert len(read(lines([*nested, *(chat(n + 1, f"s{n}", n, n + 0.5) for n in range(3000))])).rows) == 3000
     assert "which is the limit" in refusal(lines(chat(n + 1, None, n % 2 * 2, n % 2 * 2 + 1) for n in range(2200)))
+
+
+def test_an_export_of_model_calls_alone_is_ordered_by_its_times(read):
+    rows = read(lines([chat(1, "gone", 1, 2), chat(2, "lost", 3, 4)])).rows
+    assert (rows["task"].nunique(), rows["think_s"].tolist()[1]) == (1, 1)
