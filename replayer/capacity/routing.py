@@ -50,7 +50,7 @@ class Layout:
             return None
         names = pd.Index(self.names if set(placed.categories) <= set(self.names) else placed.categories)
         numbers: Ints = np.append(names.get_indexer(placed.categories), 0) % self.replicas
-        return numbers[placed.codes]
+        return numbers.take(placed.codes)
 
     def placement(self, recording: Recording) -> Ints:
         """The same, or else as such a router may have chosen."""

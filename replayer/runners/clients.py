@@ -33,11 +33,12 @@ def request_maker(plan: Plan) -> Callable[[int, float], Request]:
     ranks = plan.by_label("priority", plan.ranks).data
     if plan.prefixes is None and "history" not in plan.rows:
         return lambda i, arrival_s: Request(arrival_s, prompts[i], outputs[i], ranks[i])
-    nodes, shared, copies = (plan.column(name).data for name in ("prefix", "prefix_tokens", "copy"))
+    prefix, prefix_tokens = plan.column("prefix"), plan.column("prefix_tokens")
     if tree := plan.prefixes:
-        shared = np.minimum(shared, np.append(tree.end, 0)[nodes]).data
+        prefix_tokens = np.minimum(prefix_tokens, np.append(tree.end, 0)[prefix])
         tree, heads = tree.chained()
-        nodes = np.append(heads, -1)[nodes].data
+        prefix = np.append(heads, -1)[prefix]
+    nodes, shared, copies = prefix.data, prefix_tokens.data, plan.column("copy").data
     # A history is the text of the turn that began it, going on. A fork branches off where its parent ended.
     sources, sessions = graph.history_sources(plan.rows), plan.column("session")
     openers, continued, source_of = list(range(len(prompts))), set(sources.tolist()), sources.tolist()

@@ -1,6 +1,5 @@
 """Task graphs and routers, through sockets."""
 
-import html
 import json
 
 import pandas as pd
@@ -8,6 +7,9 @@ import pytest
 
 import replayer
 from replayer.core import graph
+from replayer.report.document import describe
+from replayer.report.html import to_html
+from replayer.report.tables import run_tables
 from tests.helpers import command
 from tests.scripted import DONE, answer, delta, usage
 
@@ -135,7 +137,7 @@ def test_a_reply_header_names_each_requests_replica(serve, play, transport, monk
     groups = run.result.breakdown["replica"].groups
     assert [(group.name, group.requests) for group in groups] == [("<b>pod ***", 1), ("pod-a", 2)]
     assert run.result.manifest.server.replicas == 2
-    assert "&lt;b&gt;pod" in (page := html.unescape(run.result._repr_html_())) and "<b>pod" not in page
+    assert "&lt;b&gt;pod" in (page := to_html(describe(run.result), [*run_tables(run.result)])) and "<b>pod" not in page
 
 
 def test_a_task_slo_needs_tasks(tmp_path):

@@ -43,7 +43,8 @@ def test_a_fleet_of_one_is_the_single_replica(replica):
     config = configure(Replica(**replica))
     for plan in (busy_plan(1), composed("agents", duration="40s", amplify=3)):
         alone, fleet = play_virtual(plan, config, 3), simulate(plan, config, Fleet((1,), timeout_s=3)).run
-        pd.testing.assert_frame_equal(alone.rows, fleet.rows, rtol=1e-6)
+        assert set(fleet.rows.pop("replica").dropna()) == {"1"}
+        pd.testing.assert_frame_equal(alone.rows.drop(columns="replica"), fleet.rows, rtol=1e-6)
         gaps = [np.concatenate([[], *(batch.gaps_us for batch in run.gaps())]) for run in (alone, fleet)]
         np.testing.assert_allclose(*gaps, atol=1)
 
@@ -87,15 +88,16 @@ def test_least_loaded_passes_over_a_busy_replica():
     assert ends_s == pytest.approx({"round-robin": 5.1, "least-loaded": 0.6}, abs=1e-3)
 
 
-def test_prefix_aware_routing_hits_nearly_all_that_can_be_hit():
+def test_routing_by_session_hits_nearly_all_that_can_be_hit():
     plan = composed("agents", duration="1m", amplify=5)
 
     def hits(router):
         return analyse(simulate(plan, configure(Replica()), Fleet((6,), router)).run, []).summary.prefix_hits
 
-    aware = hits("prefix-aware")
-    assert aware.planned - 0.03 < aware.observed <= aware.planned
-    assert hits("round-robin").observed < aware.observed - 0.1
+    hashed = hits("session-hash")
+    assert hashed.planned - 0.01 < hashed.observed <= hashed.planned
+    # Routing by prefix gives up some hits to spread a burst of sub-agents.
+    assert hits("round-robin").observed + 0.1 < hits("prefix-aware").observed <= hashed.observed
 
 
 def test_a_controller_adds_after_a_delay_and_drains():

@@ -112,7 +112,7 @@ def test_a_presets_transfer_carries_its_kv_cache():
         ({"replace_after": "5"}, "--replace-after"),
         ({"timeout": "0"}, "above zero"),
         ({"queue_limit": 0}, "--queue-limit"),
-        ({"router": "random"}, "random"),
+        ({"router": "fastest"}, "fastest"),
     ],
 )
 def test_bad_input_is_named(given, message):

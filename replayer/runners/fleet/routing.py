@@ -36,9 +36,7 @@ class Pool:
         self._joined: list[FleetReplica] = []  # also those that have left
         self.ready: list[FleetReplica] = []
         self.starting: list[FleetReplica] = []
-        self.loads: list[
-            int
-        ] = []  # `open_requests` of each that is ready, as a list since that is searched much faster
+        self.loads: list[int] = []  # `open_requests` of each that is ready: a list is searched much faster
         self.queue: OrderedDict[Request, None] = OrderedDict()  # those that no replica can take yet
         self._router, self._turn = router, -1
         self._random = random.Random(0)
