@@ -9,8 +9,9 @@ demo: .venv/installed
 test: bytecode
 	$(BIN)/pytest -q -n 2
 
-# Needs root on Debian, micromamba, chromium, Prometheus and a way to huggingface.co: see docs/architecture.md.
+# Needs root on Debian, micromamba, chromium, espeak-ng, Prometheus and a way to huggingface.co: see docs/architecture.md.
 test-real: bytecode .venv/installed-ray .cache/llama/bin/llama-server .cache/tiny.gguf .cache/whole.gguf \
+		.cache/embedding.gguf .cache/rerank.gguf \
 		.cache/lint/bin/actionlint .cache/compose/bin/docker-compose .cache/image/base.done
 	$(BIN)/pytest -q -m real
 	$(BIN)/pytest -q -n 2 -m "slow and not real"
@@ -71,6 +72,13 @@ $(BIN)/python:
 .cache/whole.gguf: | .venv/installed-dev
 	mkdir -p .cache
 	$(BIN)/python tests/real/make_gguf.py $@.draft 30
+	mv $@.draft $@
+
+.cache/embedding.gguf: ENCODER := sentence-transformers/all-MiniLM-L6-v2
+.cache/rerank.gguf: ENCODER := cross-encoder/ms-marco-MiniLM-L6-v2
+.cache/embedding.gguf .cache/rerank.gguf: | .venv/installed-dev
+	mkdir -p .cache
+	$(BIN)/python tests/real/make_bert_gguf.py $(ENCODER) $@.draft
 	mv $@.draft $@
 
 benchmark: bytecode

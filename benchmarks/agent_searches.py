@@ -9,19 +9,29 @@ import numpy as np
 
 from benchmarks.publish import publish, table
 from replayer.core.units import format_number as number
-from tests.support.agents import FLEETS, search, true_rps
+from tests.support.agents import FLEETS, limit_rps, search
 
 
 def row(name: str, seeds: int) -> list[str]:
-    truth, found = true_rps(name), [search(name, seed) for seed in range(seeds)]
-    errors = [(each.level or 0) / truth - 1 for each in found]
+    limits, found = (
+        np.array([limit_rps(name, seed) for seed in range(9)]),
+        [search(name, seed) for seed in range(seeds)],
+    )
+    truth, levels = float(np.median(limits)), np.array([each.level or 0 for each in found])
     covered = sum(bool(each.interval and each.interval[0] <= truth <= each.interval[1]) for each in found)
-    limits = ", ".join(sorted({f"`{each.diagnosis.limit}`" if each.diagnosis else "none" for each in found}))
-    cells = [name, number(truth), f"{np.median(errors):+.1%}", f"{min(errors):+.1%} to {max(errors):+.1%}"]
-    print(cells := [*cells, f"{covered} of {seeds}", limits], flush=True)
+    named = ", ".join(sorted({f"`{each.diagnosis.limit}`" if each.diagnosis else "none" for each in found}))
+    cells = [
+        name,
+        f"{number(truth)} ({number(limits.min())} to {number(limits.max())})",
+        ", ".join(f"{error:+.0%}" for error in sorted(levels / truth - 1)),
+        f"{covered} of {seeds}",
+        f"{(levels[:, None] <= limits).mean():.0%}",
+        named,
+    ]
+    print(cells, flush=True)
     return cells
 
 
 if __name__ == "__main__":
-    head = ["Fleet", "Truth, requests/s", "Median error", "Range", "Interval holds it", "Limit named"]
-    publish("agent-searches", table(head, [row(name, int(sys.argv[1]) if sys.argv[1:] else 4) for name in FLEETS]))
+    head = ["Fleet", "Truth, requests/s", "Errors", "Interval holds it", "Replays that pass", "Limit named"]
+    publish("agent-searches", table(head, [row(name, int(sys.argv[1]) if sys.argv[1:] else 3) for name in FLEETS]))

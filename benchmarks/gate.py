@@ -18,7 +18,8 @@ from replayer.capacity.find import search_manifest
 from replayer.capacity.loads import Loads
 from replayer.capacity.periods import Period
 from replayer.capacity.result import capacity_result
-from replayer.capacity.search import CapacitySearch, KnownServer
+from replayer.capacity.search import CapacitySearch
+from replayer.capacity.twins import KnownServer
 from replayer.core.settings import Replica, Target
 from replayer.core.slo import parse_slos
 from replayer.core.tables import Plan, Run

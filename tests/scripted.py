@@ -72,7 +72,7 @@ class Call:
     def __init__(self, sock, connection, method, path, headers, body):
         self.at = time.time()
         self.sock, self.connection, self.method, self.path, self.headers = sock, connection, method, path, headers
-        self.json = json.loads(body) if body else {}
+        self.body, self.json = body, json.loads(body) if body and "form" not in headers.get("content-type", "") else {}
         self.writes = []  # the time just before each piece of the body was written
         self.hung_up_at = None
         self._chunked = True

@@ -1,11 +1,16 @@
 import asyncio
+import base64
+import io
 import json
 import os
 import random
 import socket
+import struct
 import subprocess
 import sys
 import threading
+import tracemalloc
+import wave
 from contextlib import contextmanager
 
 import httpx
@@ -153,11 +158,159 @@ def test_usage_is_found_however_a_stream_is_cut(tmp_path):
         ({"pieces": ["not bytes"]}, "unreadable"),
         ({"pieces": [b"\x1f\x8b"], "headers": [(b"content-encoding", b"gzip")]}, "compressed"),
         ({"pieces": [b"x" * 2**20] * 17}, "too_large"),
-        ({"pieces": [event(USAGE)], "path": "/v1/messages"}, "other_api"),
+        ({"pieces": [event(USAGE)], "body": b'{"messages": [{"content": [{"type": "image"}, 1]}, 2]}'}, "recorded"),
+        ({"pieces": [b'[{"index": 0, "score": 1}]'], "path": "/v1/rerank"}, "no_usage"),
     ],
 )
 def test_odd_bodies_pass_untouched(tmp_path, given, outcome):
     assert exchange(tmp_path / "f.jsonl", **given).counts == {outcome: 1}
+
+
+def footprint(tmp_path, path, body, answer, headers=()):
+    body = body if isinstance(body, bytes) else json.dumps(body).encode()
+    answer = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
+    pieces = [answer[at : at + 5000] for at in range(0, len(answer), 5000)]
+    exchange(tmp_path / "f.jsonl", pieces, headers, body, path)
+    assert "private" not in (tmp_path / "f.jsonl").read_text()
+    return load_trace(tmp_path / "f.jsonl").rows.iloc[-1]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "kind", "items"),
+    [
+        ("/v1/embeddings", {"input": "private"}, "embeddings", 1),
+        ("/v1/embeddings", {"input": ["private, a", "b", "c"]}, "embeddings", 3),
+        ("/v1/embeddings", {"input": [5, 6, 7]}, "embeddings", 1),
+        ("/v1/embeddings", {"input": [[5, 6, 7], [8]]}, "embeddings", 2),
+        ("/v2/rerank", {"query": "private", "documents": [{"text": "private"}] * 4}, "rerank", 4),
+    ],
+)
+@pytest.mark.parametrize("usage_first", [False, True])
+def test_embeddings_and_rerank_have_their_items(tmp_path, path, body, kind, items, usage_first):
+    fields = [("data", [0.5] * 20_000 + ['"usage": {"prompt_tokens": 1}']), ("usage", {"total_tokens": 31})]
+    row = footprint(tmp_path, path, body | {"model": "m"}, dict(fields[::-1] if usage_first else fields))
+    assert row[["kind", "items", "input_tokens", "output_tokens", "model"]].tolist() == [kind, items, 31, 0, "m"]
+
+
+def png(width, height):
+    return b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", width, height)
+
+
+def data_url(head):
+    return "data:image/x;base64," + base64.b64encode(head + b"\xff" * 999).decode()
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        png(640, 480),
+        b"GIF89a\x80\x02\xe0\x01",
+        b"\xff\xd8\xff\xe1\xff\xff" + b"\xff\xc0" * 32766 + b"\0\xff\xc2\0\x11\x08\x01\xe0\x02\x80",
+        b"RIFF\0\0\0\0WEBPVP8 \0\0\0\0\0\0\0\x9d\x01\x2a\x80\x02\xe0\x01",
+        b"RIFF\0\0\0\0WEBPVP8L\0\0\0\0\x2f" + struct.pack("<I", 639 | 479 << 14),
+        b"RIFF\0\0\0\0WEBPVP8X\0\0\0\0\0\0\0\0\x7f\x02\0\xdf\x01\0",
+    ],
+    ids=["png", "gif", "jpeg", "webp", "lossless webp", "extended webp"],
+)
+def test_an_images_size_is_read_from_its_head(tmp_path, head):
+    body = {"messages": [{"content": [{"type": "image_url", "image_url": {"url": data_url(head)}}]}]}
+    row = footprint(tmp_path, CHAT, json.dumps(body).replace("/", "\\/").encode(), USAGE)
+    assert row[["images", "image_width", "image_height"]].tolist() == [1, 640, 480]
+
+
+def test_images_are_counted_in_each_api_and_keep_their_pixels(tmp_path):
+    urls = [data_url(png(100, 100)), data_url(png(700, 700)), "https://private.example/a.png", "data:;base64,!"]
+    usage = {"usage": {"input_tokens": 9, "output_tokens": 2}}
+    sources = [{"type": "image", "source": {"type": "base64", "data": url.partition(",")[2]}} for url in urls]
+    bodies = {
+        CHAT: {"messages": [{"content": [{"type": "image_url", "image_url": {"url": url}}]} for url in urls]},
+        "/v1/responses": {"input": [{"content": [{"type": "input_image", "image_url": url} for url in urls]}]},
+        "/v1/messages": {"messages": [{"content": [{"type": "tool_result", "content": sources}]}]},
+    }
+    for path, body in bodies.items():
+        assert footprint(tmp_path, path, body, usage)[["images", "image_width", "image_height"]].tolist() == [
+            4,
+            500,
+            500,
+        ]
+    footprint(tmp_path, CHAT, {"messages": [{"content": json.dumps(bodies[CHAT])}]}, USAGE)
+    assert "images" not in rows(tmp_path / "f.jsonl")[-1]
+
+
+def test_a_messages_stream_counts_its_input_first(tmp_path):
+    opening = {"model": "m", "usage": {"input_tokens": 9, "cache_read_input_tokens": 30, "output_tokens": 1}}
+    pieces = [b"event: message_start\n" + event({"message": opening}), event({"usage": {"output_tokens": 7}})]
+    exchange(tmp_path / "f.jsonl", pieces, path="/v1/messages")
+    assert [(row["model"], row["input_tokens"], row["output_tokens"]) for row in rows(tmp_path / "f.jsonl")] == [
+        ("m", 39, 7)
+    ]
+
+
+def wav(seconds):
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((2, 2, 22_050, 0, "NONE", ""))
+        sound.writeframes(bytes(int(seconds * 22_050) * 4))
+    return file.getvalue()
+
+
+def upload(audio):
+    files = {"file": ("private.wav", audio), "model": (None, "whisper")}
+    return httpx.Request("POST", "http://127.0.0.1", files=files).read()
+
+
+@pytest.mark.parametrize(
+    ("audio", "answer", "expected"),
+    [
+        (wav(2.5), {"text": "private", "usage": {"type": "duration", "seconds": 3}}, [2.5, 0, 0]),
+        (wav(2.5)[:40] + b"\xff" * 4 + wav(2.5)[44:], {"text": "private"}, [2.5, 0, 0]),
+        (b"ID3", {"text": "private", "usage": {"type": "duration", "seconds": 3}}, [3, 0, 0]),
+        (b"ID3", {"duration": "7.25", "text": "private " * 9999}, [7.25, 0, 0]),
+        (wav(1), event({"usage": None}) + event(USAGE) + b"data: [DONE]\n\n", [1, 9, 2]),
+    ],
+    ids=["wav", "wav of no stated length", "seconds", "duration", "stream"],
+)
+def test_a_transcription_has_its_seconds(tmp_path, audio, answer, expected):
+    row = footprint(tmp_path, "/v1/audio/transcriptions", upload(audio), answer)
+    assert row[["audio_s", "input_tokens", "output_tokens"]].tolist() == pytest.approx(expected, abs=0.01)
+    assert row[["kind", "model"]].tolist() == ["transcriptions", "whisper"]
+
+
+def test_large_uploads_and_answers_are_not_held(tmp_path):
+    body, vectors = upload(wav(300)), [b"0.5," * 2**18] * 40
+    tracemalloc.start()
+    exchange(tmp_path / "f.jsonl", [b"{}"], (), body, "/v1/audio/transcriptions")
+    exchange(tmp_path / "f.jsonl", [*vectors, json.dumps(USAGE).encode()], (), b"{}", "/v1/embeddings")
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    transcription, embeddings = rows(tmp_path / "f.jsonl")
+    assert (transcription["audio_s"], embeddings["input_tokens"]) == (300, 9) and peak_bytes < 2**20
+
+
+def test_a_realtime_session_has_the_audio_that_was_appended(tmp_path):
+    append = {"type": "input_audio_buffer.append", "audio": base64.b64encode(b"\xff" * 3200).decode()}
+    texts = [json.dumps({"type": "session.update", "model": "m"}), "{", *[json.dumps(append)] * 25]
+    done = {"type": "websocket.send", "text": json.dumps({"type": "transcription.done", "text": "private"} | USAGE)}
+    waiting, passed = [{"type": "websocket.receive", "text": text} for text in texts], []
+
+    async def app(scope, receive, send):
+        while waiting:
+            expected = waiting[0]
+            assert await receive() is expected
+        await send(done)
+
+    async def receive():
+        return waiting.pop(0)
+
+    async def send(message):
+        passed.append(message)
+
+    recorder = Footprints(app, tmp_path / "f.jsonl")
+    for _ in range(2):
+        asyncio.run(recorder({"type": "websocket", "path": "/v1/realtime"}, receive, send))
+    recorder.flush()
+    assert passed == [done, done] and recorder.counts == {"recorded": 1, "no_audio": 1}
+    row = load_trace(tmp_path / "f.jsonl").rows.iloc[0]
+    assert row[["kind", "model", "audio_s", "input_tokens", "output_tokens"]].tolist() == ["realtime", "m", 2.5, 9, 2]
 
 
 def test_the_applications_own_error_is_not_swallowed(tmp_path):

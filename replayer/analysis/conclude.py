@@ -41,7 +41,14 @@ def run_result(manifest: Manifest, slos: Sequence[Slo], summary: Summary) -> Run
         parts[0] += f" in a closed loop of {summary.concurrency:,}"
     if summary.offered_rps:
         parts[0] += f" at {format_number(summary.offered_rps)} requests/s"
-    for name, p99 in ("TTFT", summary.ttft_ms.p99), ("E2E", summary.e2e_ms.p99):
+    if summary.items_per_s:
+        parts.append(f"{format_number(summary.items_per_s)} items/s")
+    if summary.real_time_factor.p50:
+        parts.append(f"{format_number(summary.audio_s_per_s)} seconds of audio a second")
+    shown = {"TTFT": summary.ttft_ms.p99, "E2E": summary.e2e_ms.p99}
+    if summary.only_kind == "realtime":
+        shown = {"first text": summary.ttft_ms.p99, "final text": summary.final_ms.p99, "lag": summary.lag_ms.p99}
+    for name, p99 in shown.items():
         if p99 is not None:
             parts.append(f"p99 {name} {format_duration(p99 / 1000)}")
     if (tasks := summary.tasks) and summary.task_ms.p95 is not None:

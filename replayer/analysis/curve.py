@@ -10,7 +10,8 @@ import numpy as np
 from replayer.analysis.results import CurvePoint, Point, Speculation, Verdict
 from replayer.analysis.samples import pooled, tidy
 from replayer.analysis.trial import Trial
-from replayer.core.slo import TIMES, Slo
+from replayer.core.metrics import TIMES
+from replayer.core.slo import Slo
 
 FEWEST_FOR_P99 = 100
 PERCENTILES = (1, 25, 50, 75, 90, 95, 98, 99, 99.5, 99.9, 100)

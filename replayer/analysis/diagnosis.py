@@ -66,6 +66,11 @@ _FINDINGS: dict[Limit, tuple[str, str]] = {
         "The router sends turns away from the replica that has their history cached.",
         "Route by the session header (--policy consistent_hash in vllm-router), or by prefix.",
     ),
+    "compute": (
+        "The model's computation is the limit.",
+        "Add compute or replicas, send less in each request, or let the server batch more.",
+    ),
+    "endpoint": ("One of the workload's servers is the limit.", "Add replicas of that one first."),
     "answers": (
         "The server's answers break under load.",
         "Read them with --keep-answers. Suspect what changes with the batch: kernels, a quantised KV cache, "
@@ -168,7 +173,8 @@ def diagnose(
     if not missed.any():
         return None
     misses = _Misses(columns, everything, missed, checks, server, itl_ms)
-    for limit, rule in _RULES:
+    is_text = columns.of_kind("")[missed].mean() >= 0.5
+    for limit, rule in _RULES if is_text else (*_RULES[:2], ("compute", _not_text)):
         if evidence := rule(misses):
             return named(limit, [evidence, *_surroundings(misses)])
     unknown = named("unknown", list(_surroundings(misses)) or [_NO_METRICS])
@@ -200,6 +206,15 @@ def _errors(misses: _Misses) -> str | None:
     if broken <= misses.missed.sum() / 2:
         return None
     return f"{broken:,} requests failed with errors, which may have nothing to do with the load."
+
+
+def _not_text(misses: _Misses) -> str:
+    everything, due_s = misses.everything, misses.columns.due_s[misses.missed]
+    ends_s = np.sort(np.fmax(everything["end_s"], everything.due_s))
+    ahead = np.median(np.searchsorted(everything.due_s, due_s) - np.searchsorted(ends_s, due_s))
+    if ahead < 1:
+        return "Most requests that missed found the server idle, so they are too large for this bound."
+    return f"The requests that missed found a median of {ahead:,.0f} others in flight."
 
 
 def _slow_start(misses: _Misses) -> str | None:

@@ -20,12 +20,14 @@ def backlog_growing(columns: Columns) -> bool:
     So this looks at the luckiest tenth of each quarter of the run. A burst delays only its own requests, and then
     clears; a backlog delays even the luckiest, and more in each quarter.
     """
-    for metric in "ttft", "e2e":
+    if "kind" in columns.rows and len(kinds := columns.rows["kind"].unique()) > 1:  # each has a server of its own
+        return any(backlog_growing(columns.where(columns.of_kind(kind))) for kind in kinds)
+    for metric in "ttft", "final" if columns.of_kind("realtime").any() else "e2e":
         waits_s = columns.judged(metric)
         timed_out = columns.ended_as(Outcome.TIMEOUT)
         waits_s = np.where(timed_out, columns.since_due("end_s"), waits_s)
         # The wait of an unfinished request is cut short by the end of the run, which would hide the growth.
-        known = np.isfinite(waits_s) & ~(columns.unfinished & (np.isnan(columns["first_token_s"]) | (metric == "e2e")))
+        known = np.isfinite(waits_s) & ~(columns.unfinished & (np.isnan(columns["first_token_s"]) | (metric != "ttft")))
         if known.sum() < 5 * _QUARTERS:
             continue
         floor_s = np.array([np.percentile(part, 10) for part in np.array_split(waits_s[known], _QUARTERS)])

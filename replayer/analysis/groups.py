@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from replayer.analysis.kinds import image_tokens
 from replayer.analysis.replicas import placement
 from replayer.analysis.results import Breakdown, Group
 from replayer.analysis.samples import Columns
@@ -10,6 +11,7 @@ from replayer.core.tables import UNLABELLED, Flags, Floats
 from replayer.traces.buckets import token_buckets
 
 MOST_GROUPS = 20
+_BY_SIZE = ("tenant", "client", "model", "scenario")  # the others have an order of their own
 OTHERS = "(others)"
 INPUT_BUCKETS = pd.Index(["up to 256", "256 to 1K", "1K to 4K", "4K to 16K", "16K to 64K", "over 64K"])
 _INPUT_EDGES = 256 * 4 ** np.arange(5)
@@ -17,6 +19,22 @@ _INPUT_EDGES = 256 * 4 ** np.arange(5)
 
 def input_buckets(columns: Columns) -> "pd.Categorical[str]":
     return pd.Categorical.from_codes(np.searchsorted(_INPUT_EDGES, columns["input_tokens"]), INPUT_BUCKETS)
+
+
+def _by_content(columns: Columns) -> "dict[str, pd.Categorical[str]]":
+    found, rows = {}, columns.rows
+    for label, name, unit in ("items", "items", ""), ("audio", "audio_s", " s"):
+        if name in rows:
+            powers = np.where(columns[name] > 0, np.ceil(np.log2(columns[name].clip(min=1))), -1).astype(int)
+            names = [f"up to {2**each:,}{unit}" for each in range(powers.max(initial=0) + 1)]
+            found[label] = pd.Categorical.from_codes(powers, pd.Index(names))
+    if "images" in rows:
+        codes, keys = pd.MultiIndex.from_frame(rows[["images", "image_width", "image_height"]]).factorize(sort=True)
+        if len(keys) > MOST_GROUPS:
+            codes, keys = pd.MultiIndex.from_frame(rows[["images"]]).factorize(sort=True)
+        names = [f"{count} of {size[0]}x{size[1]}" if count and size else str(count) for count, *size in keys]
+        found["images"] = pd.Categorical.from_codes(codes, pd.Index(names))
+    return found
 
 
 def breakdown(columns: Columns, good: Flags, counted: Flags) -> dict[str, Breakdown]:
@@ -27,8 +45,11 @@ def breakdown(columns: Columns, good: Flags, counted: Flags) -> dict[str, Breakd
         del labels["client"]
     if (replicas := placement(columns)) is not None:
         labels["replica"] = replicas
-    labels["tokens"] = token_buckets(rows["input_tokens"].to_numpy(), rows["output_tokens"].to_numpy())
-    labels["input"] = input_buckets(columns)
+    if columns.of_kind("").all():
+        labels["tokens"] = token_buckets(rows["input_tokens"].to_numpy(), rows["output_tokens"].to_numpy())
+    if not (columns["audio_s"] > 0).any():
+        labels["input"] = input_buckets(columns)
+    labels |= _by_content(columns)
     tokens = columns["input_tokens"] + columns["output_tokens"]
     waits_s = {metric: np.where(columns.ok, columns.measured(metric), np.nan) for metric in ("ttft", "tpot", "e2e")}
 
@@ -46,6 +67,7 @@ def breakdown(columns: Columns, good: Flags, counted: Flags) -> dict[str, Breakd
             tpot_p99_ms=tpot[1],
             e2e_p50_ms=e2e[0],
             e2e_p99_ms=e2e[1],
+            image_tokens=image_tokens(columns.where(members)) if "images" in rows and members.any() else None,
         )
 
     found = {}
@@ -55,7 +77,7 @@ def breakdown(columns: Columns, good: Flags, counted: Flags) -> dict[str, Breakd
         used = np.flatnonzero(sizes)
         if len(used) < 2:
             continue
-        if label not in ("tokens", "input", "replica") or len(used) > MOST_GROUPS:
+        if label in _BY_SIZE or len(used) > MOST_GROUPS:
             used = used[np.argsort(-sizes[used], kind="stable")]
         groups = [group(names[code], codes == code) for code in used[:MOST_GROUPS]]
         if len(used) > MOST_GROUPS:

@@ -69,6 +69,8 @@ def server_load(run: Run, start_s: float, end_s: float) -> ServerLoad | None:
 
 def split(columns: Columns, server: ServerLoad | None) -> list[Part]:
     """The successes' E2E, in parts. `network` is the rest: the wire, the server's front end, and our own lag."""
+    if not columns.of_kind("").all():
+        return []
     decode_s = np.where(np.isnan(columns["decode_s"]), columns["end_s"] - columns["first_token_s"], columns["decode_s"])
     reported = {"queue": columns["queue_s"], "prefill": columns["prefill_s"], "decode": decode_s}
     reported = {name: seconds for name, seconds in reported.items() if not np.isnan(seconds[columns.ok]).all()}

@@ -18,6 +18,7 @@ _NO_SAMPLES = {
     "itl": "no answer came in more than one chunk",
     "tpot": "no answer was streamed with its token count",
     "task": "no task finished",
+    "lag": "no live session gave any text",
     "queue": "the server gave no queue times (vLLM needs --enable-per-request-metrics)",
 }
 

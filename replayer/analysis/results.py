@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import field
 
 from replayer.core.answers import Fault
+from replayer.core.metrics import LATENCIES, LIVE
 from replayer.core.records import Record, Result
 from replayer.core.settings import Router
 from replayer.core.tables import Ending, Worker
@@ -52,6 +53,17 @@ class TaskFigures(Record, frozen=True, kw_only=True):
     cached_share: float | None  # of their prompt tokens, by the server's counts
     critical_path: CriticalPath | None
     slowest_critical_path: CriticalPath | None  # of the slowest 5%
+
+
+class KindFigures(Record, frozen=True, kw_only=True):
+    """Of the requests of one kind. Rates are of the successes."""
+
+    requests: int
+    throughput_rps: float | None
+    items_per_s: float | None
+    tokens_per_s: float | None
+    audio_s_per_s: float | None  # for live audio, this is the mean number of sessions at once
+    e2e_ms: Distribution
 
 
 class Failure(Record, frozen=True, kw_only=True):
@@ -113,6 +125,7 @@ class Group(Record, frozen=True, kw_only=True):
     tpot_p99_ms: float | None
     e2e_p50_ms: float | None
     e2e_p99_ms: float | None
+    image_tokens: float | None = None  # for each image, as the server counted
 
 
 class Breakdown(Record, frozen=True, kw_only=True):
@@ -260,6 +273,8 @@ Limit = Literal[
     "imbalance",
     "slow_replica",
     "affinity",
+    "compute",
+    "endpoint",
     "unknown",
 ]
 
@@ -313,12 +328,38 @@ class Summary(Record, frozen=True, kw_only=True):
     occupancy: Occupancy | None
     slowest: list[SlowRequest]
     diagnosis: Diagnosis | None  # if it failed, or was invalid
+    kinds: dict[str, KindFigures] = field(default_factory=dict)  # other than text generation
+    items_per_s: float | None = None
+    audio_s_per_s: float | None = None
+    real_time_factor: Distribution = Distribution()  # of transcriptions
+    final_ms: Distribution = Distribution()  # from a live session's last audio to its final text
+    lag_ms: Distribution = Distribution()  # of its text behind the speaker
+    image_tokens: float | None = None  # for each image, as the server counted
     routing: Routing | None = None
     tasks: TaskFigures | None = None
     task_ms: Distribution = Distribution()
     answers: AnswerCheck | None = None
     speculation: Speculation = Speculation()
     workers: tuple[Worker, ...] = ()  # none in virtual time
+
+    @property
+    def only_kind(self) -> str | None:
+        """If every request was of the one kind, and that is not text generation."""
+        return next((kind for kind, each in self.kinds.items() if each.requests == self.requests.planned), None)
+
+    @property
+    def has_ttft(self) -> bool:
+        return not self.kinds or sum(each.requests for each in self.kinds.values()) < self.requests.planned
+
+    @property
+    def is_mixed(self) -> bool:
+        return len(self.kinds) + self.has_ttft > 1
+
+    @property
+    def latencies(self) -> tuple[str, ...]:
+        """Those that mean something for its requests. A live session's `ttft` is the time to its first text."""
+        own = LATENCIES if self.has_ttft else ("ttft",) if self.only_kind == "realtime" else ("e2e",)
+        return *own, *(("task",) if self.tasks else ()), *(LIVE if "realtime" in self.kinds else ())
 
 
 class Allowance(Record, frozen=True, kw_only=True):
@@ -376,6 +417,8 @@ class Point(Record, frozen=True, kw_only=True):
     output_tokens_per_s: float | None
     speculation: Speculation = Speculation()
     task_p99_ms: float | None = None
+    final_p99_ms: float | None = None
+    lag_p99_ms: float | None = None
 
 
 class CurvePoint(Record, frozen=True, kw_only=True):
@@ -469,6 +512,9 @@ class CapacityResult(Result, frozen=True, kw_only=True):
     binding_slo: str | None = None
     capacity_tasks_per_s: float | None = None
     capacity_agents: float | None = None  # the tasks in progress at the capacity, on average
+    capacity_items_per_s: float | None = None
+    capacity_audio_s_per_s: float | None = None  # of transcriptions
+    capacity_sessions: float | None = None  # of live audio at once, on average
     cache_thrash_rps: float | None = None  # from which the cache evicts what will be needed again
     sustained_rps: float | None = None  # with the same requests arriving as a Poisson process
     server_time_s: float | None = None

@@ -10,6 +10,7 @@ import pandas as pd
 from replayer.analysis.results import Distribution
 from replayer.analysis.tasks import Tasks
 from replayer.core.latency import latency_s, tokens_after_first
+from replayer.core.metrics import LIVE
 from replayer.core.tables import Flags, Floats, Ints, Outcome, Run
 
 PERCENTILES = (50, 90, 95, 99)
@@ -132,6 +133,10 @@ class Columns:
         found = np.append(values(tasks), np.nan)[places]
         return found if every_call else np.where(np.append(tasks.first, -1)[places] == ids, found, np.nan)
 
+    def of_kind(self, kind: str) -> Flags:
+        """Text generation has the empty one."""
+        return (self.rows["kind"] == kind).to_numpy() if "kind" in self.rows else np.full(self.size, not kind)
+
     def succeeded(self, metric: str) -> Flags:
         return self.of_task(lambda tasks: tasks.ok) == 1 if metric == "task" else self.ok
 
@@ -145,6 +150,8 @@ class Columns:
         """The requests that have this figure if they succeed. Only their failures are among its samples."""
         if metric == "task":
             return ~np.isnan(self.of_task(lambda tasks: tasks.ok))
+        if metric in LIVE:
+            return self.of_kind("realtime")
         kept = self.stream if metric in ("ttft", "tpot", "itl") else np.ones(self.size, bool)
         if metric in ("tpot", "itl"):
             kept = kept & (self["output_tokens"] > 1)
@@ -154,6 +161,9 @@ class Columns:
         """Seconds for each request, whatever its outcome. NaN where there is no such figure."""
         if metric == "task":
             return self.of_task(lambda tasks: tasks.time_s)
+        if metric in LIVE:
+            seconds = self["lag_s"] if metric == "lag" else self.since_due("end_s") - self["audio_s"]
+            return np.where(self.of_kind("realtime"), seconds.clip(min=0), np.nan)
         return self["queue_s"] if metric == "queue" else latency_s(metric, self.__getitem__)
 
     def judged(self, metric: str) -> Floats:

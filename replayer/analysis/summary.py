@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from replayer.analysis import kinds
 from replayer.analysis.answers import check_answers, describe_breakage
 from replayer.analysis.diagnosis import diagnose, named
 from replayer.analysis.flow import backlog_growing, offered_rps, recovery, throughput_rps, timeline, window_s
@@ -22,6 +23,7 @@ from replayer.analysis.validity import MATERIAL_LAG_S, remedy
 from replayer.core.slo import Slo
 from replayer.core.tables import PLANNED_ENDINGS, Flags, Floats, Run
 from replayer.core.units import format_duration
+from replayer.workload.served import has_estimates
 
 ENDINGS = {
     "gave_up": "it had already failed, and was stopped",
@@ -129,6 +131,13 @@ def analyse(run: Run, slos: Sequence[Slo]) -> Analysis:
         occupancy=occupancy(columns, everything, start_s, end_s),
         slowest=slowest(columns),
         diagnosis=diagnosis,
+        kinds=kinds.by_kind(columns, done_rps),
+        items_per_s=kinds.per_second(columns, columns["items"], done_rps),
+        audio_s_per_s=kinds.per_second(columns, columns["audio_s"], done_rps),
+        real_time_factor=kinds.real_time_factor(columns),
+        final_ms=figures(columns.measured("final")),
+        lag_ms=figures(columns.measured("lag")),
+        image_tokens=kinds.image_tokens(columns),
         routing=routing(everything),
         tasks=task_figures(columns, (start_s, end_s), server),
         task_ms=distribution(columns.measured("task")[columns.succeeded("task")]),
@@ -151,12 +160,16 @@ def _failures(columns: Columns) -> list[Failure]:
     return sorted(failures, key=lambda failure: -failure.count)
 
 
+def _estimated(columns: Columns, side: str) -> Flags:
+    """A user's own texts, media, and answers that are not pinned."""
+    if not has_estimates(columns.rows):
+        return np.zeros(columns.size, bool)
+    return (columns["text"] >= 0) | (columns["content"] >= 0) if side == "input" else columns["natural_end"] > 0
+
+
 def _planned(columns: Columns, side: str) -> Floats:
-    """The server's count takes the place of an estimate: of a user's own prompt, or of an answer that is not pinned."""
-    planned, counted = columns[f"{side}_tokens"], columns[_COUNTS[side]]
-    if (name := "text" if side == "input" else "natural_end") not in columns.rows:
-        return planned
-    estimated = columns[name] >= 0 if side == "input" else columns[name] > 0
+    """The server's count takes the place of an estimate."""
+    planned, counted, estimated = columns[f"{side}_tokens"], columns[_COUNTS[side]], _estimated(columns, side)
     if not (known := estimated & columns.ok & ~np.isnan(counted)).any():
         return planned
     return np.where(known, counted, np.where(estimated, planned * counted[known].sum() / planned[known].sum(), planned))
@@ -175,7 +188,8 @@ def _lengths(columns: Columns) -> Lengths:
         counted, known = _counted(columns, side)
         every = _planned(columns, side)
         planned = every[known]
-        exact[side] = tidy((counted == planned).mean()) if len(counted) else None
+        stated = ~_estimated(columns, side)[known]
+        exact[side] = tidy((counted == planned)[stated].mean()) if stated.any() else None
         ratio[side] = tidy(counted.sum() / planned.sum()) if planned.sum() else None
         mean[side] = tidy(every.mean() * (ratio[side] or 1))
         tail[side] = tidy(np.percentile(every, 95)) if columns.size else None
@@ -217,10 +231,16 @@ def _warnings(columns: Columns, lengths: Lengths, itl_ms: float | None, server: 
     }
     for side in _COUNTS:
         ratio, exact = getattr(lengths.ratio, side), getattr(lengths.exact_share, side)
-        if ratio is not None and (abs(ratio - 1) > _STRAY or (side == "output" and exact < EXACT_SHARE)):
+        if (
+            exact is not None
+            and ratio is not None
+            and (abs(ratio - 1) > _STRAY or (side == "output" and exact < EXACT_SHARE))
+        ):
             yield f"The server's {side} token counts stray to {ratio:.1%} of the plan. {advice[side]}"
-    if columns.ok.any() and lengths.ratio.output is None:
+    if (columns.ok & columns.of_kind("")).any() and lengths.ratio.output is None:
         yield "The server sent no usage, so token counts, token rates and TPOT are not measured."
+    if (columns.of_kind("realtime") & columns.ok & np.isnan(columns["first_token_s"])).mean() > 0.5:
+        yield "Most live sessions gave no text before their end, so they have no lag. Does the audio hold speech?"
     several = columns.ok & columns.stream & (np.fmin(columns["completion_tokens"], columns["output_tokens"]) > 8)
     if several.any() and (columns["chunks"][several] == 1).mean() > 0.5:
         yield "Streamed answers came in one piece, so TTFT is the whole wait. Is a proxy buffering them?"

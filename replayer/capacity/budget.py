@@ -29,8 +29,10 @@ def sized(effort: Effort, loads: Loads, slos: Sequence[Slo], settings: Search) -
     """With requests enough for each SLO's percentile."""
     rows = loads.workload.rows
     needed = max(20 * slo.least_samples / max(sample_share(slo, slos, rows), 1e-3) for slo in slos)
-    if "task" in rows:  # the twin takes twice as long over a call that it must look up in its cache
-        effort = effort._replace(small=effort.small // 2, large=effort.large // 2)
+    # A call takes the twin twice as long. And a cache that thrashes may never recover, so in a sample of many hours
+    # one rare burst would decide the capacity.
+    if "task" in rows:
+        effort = effort._replace(small=effort.small // 2, large=min(effort.large, 2 * effort.small))
     small = max(effort.small * (2 if loads.recorded else 1), min(round(needed), 100_000), len(rows) * settings.whole)
     return effort._replace(small=small, large=max(effort.large, small))
 

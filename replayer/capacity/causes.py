@@ -11,6 +11,7 @@ from replayer.analysis.diagnosis import named
 from replayer.analysis.results import Cause, Diagnosis, IdleMiss, Limit
 from replayer.capacity.loads import Sample
 from replayer.capacity.prediction import Prediction, TwinRun, excess
+from replayer.capacity.split_twin import SplitTwin
 from replayer.capacity.twin import EngineTwin, Twin
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
@@ -20,7 +21,7 @@ _LONG = 8  # times the median prompt
 _WORTH_NAMING = 0.2
 _MOST_GAIN = 9.0
 ROUTING: tuple[Limit, ...] = ("slow_replica", "imbalance", "affinity")
-_COMPUTE: tuple[Limit, ...] = ("prefill", "decode")
+_COMPUTE: tuple[Limit, ...] = ("prefill", "decode", "compute")
 
 Change = Callable[[Sample], Sample]
 
@@ -51,6 +52,17 @@ def _suspects(base: Prediction, played: TwinRun) -> Iterator[tuple[Limit, str, T
     def same(sample: Sample) -> Sample:
         return sample
 
+    if isinstance(twin, SplitTwin):
+        endpoints, which = plan.by_endpoint()
+        for number, endpoint in enumerate(endpoints):
+            names = " and ".join(map(repr, plan.rows["client"][which == number].unique()))
+            yield "endpoint", f"the server of {names} twice as fast", twin.faster(endpoint), same
+        return
+    if not columns.of_kind("").any():
+        slow = ", ".join(twin.layout.slow_names if isinstance(twin, EngineTwin) else ())
+        yield "slow_replica", f"replica {slow} as fast as the others", twin.without("slow_replica"), same
+        yield "compute", "the model twice as fast", twin.without("compute"), same
+        return
     yield "admission", "no limit on the requests served at once", twin.without("admission"), same
     # An unlimited KV cache also keeps every prefix, so the hit rate says which of the two is meant.
     shared, cached = plan.shared_tokens.sum(), np.nansum(columns["cached_tokens"])
@@ -141,8 +153,9 @@ def _longest(alone: TwinRun, slo: Slo, slowdown: float) -> int | None:
     return int(within.max()) if len(within) else None
 
 
-def idle_diagnosis(miss: IdleMiss) -> Diagnosis:
+def idle_diagnosis(miss: IdleMiss, *, is_text: bool = True) -> Diagnosis:
     limit: Limit = "long_prompts" if miss.prompt_tokens else "prefill" if miss.slo.startswith("ttft") else "decode"
+    limit = limit if is_text else "compute"
     return named(
         limit, [f"One request at a time, the twin predicts {format_duration(miss.idle_ms / 1000)} for {miss.slo}."]
     )

@@ -7,13 +7,13 @@ from typing import Any
 import altair as alt
 
 from replayer.analysis.results import CapacityResult, Point
-from replayer.capacity.tables import curve_metrics
+from replayer.capacity.tables import curve_metrics, metric_name
 from replayer.capacity.thrash import thrash_level
 from replayer.core.slo import Slo, parse_slos
 from replayer.core.units import format_number
 from replayer.report.charts.drawing import BLUE, GREY, INK, ORANGE, chart, drawn, latency_y, layered
 from replayer.report.charts.frame import WIDE_PX, Frame, framed_title, load_frame, zone_bands, zone_strip
-from replayer.report.wording import METRICS, labelled, latency, subject
+from replayer.report.wording import labelled, latency, subject
 
 _SHAPES = {"Load passed": "circle", "Load failed": "square", "Inconclusive": "diamond", "Lower bound": "triangle-up"}
 _LONG_NAMES = {
@@ -22,6 +22,8 @@ _LONG_NAMES = {
     "itl": "gap between tokens",
     "tpot": "time per output token",
     "queue": "wait in the server's queue",
+    "final": "from the last audio",
+    "lag": "behind the speaker",
     "task": "from its first call to its last answer",
 }
 _LABEL_PX = 70
@@ -133,7 +135,8 @@ def _panel(result: CapacityResult, frame: Frame, metric: str, height_px: int) ->
     ends = [row | {"ms": max(row["low"], low_ms), "high": min(row["high"], high_ms)} for row in fitted]
     band = chart(ends).mark_area(color=BLUE, opacity=0.18, interpolate="monotone")
     line, points = (chart(each).encode(x=frame.x(), y=y) for each in (fitted or rows, rows))
-    name = f"p99 {METRICS[metric]}: {_LONG_NAMES[metric] if rows or fitted else 'not measured'}"
+    long_name = "from the session's start" if metric_name(result, metric) == "first text" else _LONG_NAMES[metric]
+    name = f"p99 {metric_name(result, metric)}: {long_name if rows or fitted else 'not measured'}"
     layers = [
         zone_bands(result, frame),
         chart({"level": rate} for rate in frame.marks.values()).mark_rule(color=GREY, opacity=0.7).encode(x=frame.x()),
@@ -153,7 +156,7 @@ def latency_chart(result: CapacityResult, width_px: int = WIDE_PX, *, standalone
     """A panel for each metric. A `standalone` picture has no page around it, so it gives the answer too."""
     frame = load_frame(result, width_px, reach=1.5)
     metrics = curve_metrics(result)
-    height_px = 170 if len(metrics) == 2 else 140
+    height_px = {1: 260, 2: 170}.get(len(metrics), 140)
     parts = [_mark_labels(frame)] if frame.marks else []
     for metric in metrics:
         parts.append(_panel(result, frame, metric, height_px))

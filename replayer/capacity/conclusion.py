@@ -18,9 +18,10 @@ from replayer.capacity.loads import Loads, Sample
 from replayer.capacity.measurer import Spoiler
 from replayer.capacity.periods import nearness
 from replayer.capacity.prediction import Prediction
-from replayer.capacity.queue_twin import QueueTwin
 from replayer.capacity.search import CapacitySearch
 from replayer.capacity.twin import EngineTwin
+from replayer.capacity.twins import has_queue
+from replayer.core.kinds import AUDIO
 from replayer.core.records import SEARCH_FORMAT, Record
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
@@ -53,6 +54,7 @@ class Conclusion(Record, frozen=True, kw_only=True):
     spoiled: dict[int, Spoiler] = field(default_factory=dict)  # by step, as is the next
     replayed_rows: dict[int, tuple[int, int]] = field(default_factory=dict)
     calls: float | None = None  # the workload's requests for each task
+    holds: dict[str, float] = field(default_factory=dict)  # a mean request's items, and seconds of each kind of audio
     outage: bool = False  # whether a lasting one ended the search
 
 
@@ -63,6 +65,7 @@ def brief(limit: Limit, loads: Loads, slos: Sequence[Slo]) -> Conclusion:
         interval=limit.interval,
         given_level=loads.given,
         calls=_calls(loads),
+        holds=_holds(loads),
         binding_slo=None if limit.binding is None else str(slos[limit.binding]),
         errors=(round(limit.error, 5), round(limit.sample_error, 5)),
     )
@@ -75,6 +78,16 @@ def _calls(loads: Loads) -> float | None:
     plan, weights = loads.sample(loads.snap(loads.given), 20_000)
     opens = (np.diff(plan.column("task"), prepend=-1) != 0) & (plan.column("task") >= 0)
     return round(1 / float(np.average(opens, weights=weights)), 4)
+
+
+def _holds(loads: Loads) -> dict[str, float]:
+    if "kind" not in loads.workload.rows:
+        return {}
+    plan, weights = loads.sample(loads.snap(loads.given), 20_000)
+    amounts = {"items": plan.column("items")} | {
+        kind: plan.column("audio_s") * (plan.column("kind") == kind) for kind in AUDIO
+    }
+    return {name: float(np.average(each, weights=weights)) for name, each in amounts.items() if each.any()}
 
 
 def of_search(search: CapacitySearch, limit: Limit, *, explain: bool) -> Conclusion:
@@ -112,11 +125,16 @@ def in_full(
         points = curve.measured_points(raw, comparisons, edge, is_rate=is_rate)
     shifted = [curve.moved(point, factor, is_rate=is_rate) for point in raw]
     line = curve.through(shifted, points or (), math.hypot(limit.error, limit.sample_error), misfit)
-    found = replace(found, curve=line, points=points, tiers=curve.tiers(line, misses, max(slo.allowed for slo in slos)))
+    found = replace(
+        found,
+        curve=line,
+        points=points,
+        tiers=[] if found.holds else curve.tiers(line, misses, max(slo.allowed for slo in slos)),
+    )
     slowdown = math.exp(_log_slowdown(comparisons or (), slos[limit.binding or 0]))
     if limit.finding == "everything_failed":
         miss = causes.idle_miss(prediction, slowdown)
-        return replace(found, idle_miss=miss, diagnosis=miss and causes.idle_diagnosis(miss))
+        return replace(found, idle_miss=miss, diagnosis=miss and causes.idle_diagnosis(miss, is_text=not found.holds))
     if not limit.level:
         return found
     rate_rps = limit.level if is_rate else value_at(line, limit.level, lambda point: point.rate_rps) or 0
@@ -131,7 +149,7 @@ def in_full(
         # A twin that far off would name the limit of some other server.
         if misfit < POOR_FIT and 0.7 < factor < 1.4:
             tested = causes.causes(prediction, own)
-            found = replace(found, causes=tested, diagnosis=causes.diagnosis(tested))
+            found = replace(found, causes=tested, diagnosis=causes.diagnosis(tested) if tested else None)
     return found
 
 
@@ -172,7 +190,7 @@ def _evidence(search: CapacitySearch, prediction: Prediction, limit: Limit) -> E
     replayed = search.times_played(played.columns.size) > 0
     errors = {name: [each[name] for each in search.errors if each[name] is not None] for name in ("ttft", "e2e")}
     return Evidence(
-        twin="queue" if isinstance(prediction.twin, QueueTwin) else "engine",
+        twin="queue" if has_queue(prediction.twin) else "engine",
         periods=len(search.replays),
         requests=sum(each.columns.size for each in search.replays),
         slow_share=round(float(slow[replayed].sum() / max(slow.sum(), 1e-300)), 4),

@@ -19,7 +19,9 @@ from replayer.capacity.knee import find_knee
 from replayer.capacity.loads import Sample, at_rate
 from replayer.capacity.periods import nearness
 from replayer.capacity.prediction import Prediction, TwinRun, metrics_of, samples_of
-from replayer.core.slo import TIMES
+from replayer.capacity.split_twin import SplitTwin, unstaged
+from replayer.capacity.twin import Twin
+from replayer.core.metrics import TIMES
 from replayer.core.tables import Plan
 
 _SHARES = (0.08, 0.16, 0.3, 0.45, 0.6, 0.73, 0.85, 0.93, 1.06, 1.15, 1.3, 1.5)
@@ -135,15 +137,28 @@ def steady(plan: Plan, rate_rps: float) -> Plan:
 
 def saturation_rps(prediction: Prediction, near: float) -> float | None:
     """What the twin completes when it has more than it can do."""
-    loads, best = prediction.loads, 0.0
-    plan = prediction.sample(loads.snap(near)).plan
+    twin, plan = prediction.twin, prediction.sample(prediction.loads.snap(near)).plan
     plan = replace(plan, rows=plan.rows.head(6_000), duration_s=float(plan.rows["due_s"].head(6_000).max()))
+    if not isinstance(twin, SplitTwin):
+        return _saturation_rps(twin, plan, near)
+    (endpoints, which), rates_rps = plan.by_endpoint(), []
+    for number, endpoint in enumerate(endpoints):
+        own, share = (
+            replace(plan, rows=unstaged(plan)[which == number].reset_index(drop=True)),
+            np.mean(which == number),
+        )
+        rates_rps.append((_saturation_rps(twin.parts[endpoint], own, near * share) or 0) / share)
+    return min(filter(None, rates_rps), default=None)
+
+
+def _saturation_rps(twin: Twin, plan: Plan, near: float) -> float | None:
+    best = 0.0
     for users in (16, 64, 256, 1024):
-        columns = TwinRun(prediction.twin, Sample(replace(steady(plan, 1e6), concurrency=users)), ()).columns
+        columns = TwinRun(twin, Sample(replace(steady(plan, 1e6), concurrency=users)), ()).columns
         ends_s = np.sort(columns["end_s"][columns.ok])
         ends_s = ends_s[ends_s < columns.due_s.max()][users // 2 :]
         if columns.failed.mean() > 0.5:  # it refuses what it cannot hold, and a closed loop then only spins
-            return _shedding_rps(prediction, plan, best or near)
+            return _shedding_rps(twin, plan, best or near)
         if len(ends_s) < 100 or not np.ptp(ends_s):
             return None
         if (rate_rps := len(ends_s) / float(np.ptp(ends_s))) < 1.5 * best:
@@ -152,8 +167,8 @@ def saturation_rps(prediction: Prediction, near: float) -> float | None:
     return None
 
 
-def _shedding_rps(prediction: Prediction, plan: Plan, near_rps: float) -> float | None:
-    columns = TwinRun(prediction.twin, Sample(steady(replace(plan, concurrency=None), 6 * near_rps)), ()).columns
+def _shedding_rps(twin: Twin, plan: Plan, near_rps: float) -> float | None:
+    columns = TwinRun(twin, Sample(steady(replace(plan, concurrency=None), 6 * near_rps)), ()).columns
     return float(columns.ok.sum() / np.ptp(columns.due_s)) or None
 
 
@@ -248,11 +263,13 @@ def through(
 
 
 def knee(curve: Sequence[CurvePoint]) -> tuple[float, str] | None:
-    """The lower of the knees in TTFT and in E2E, and which it is."""
-    found = []
-    for metric in (metric for metric in ("ttft", "e2e") if all(metric in point.p99_ms for point in curve)):
+    """The lower of the knees in TTFT and in E2E, and which it is. A live session's E2E is its speaker's doing."""
+    found, known = [], set.intersection(*(set(point.p99_ms) for point in curve))
+    live = "final" in known
+    for metric in filter(known.__contains__, ("ttft", "final" if live else "e2e")):
         p99s_ms = [point.p99_ms[metric] for point in curve]
-        if level := find_knee([point.level for point in curve], p99s_ms, curve[0].e2e_mean_ms or 0):
+        usual_ms = p99s_ms[0] if live else curve[0].e2e_mean_ms or 0
+        if level := find_knee([point.level for point in curve], p99s_ms, usual_ms):
             found.append((level, metric))
     return min(found, default=None)
 

@@ -19,8 +19,9 @@ from replayer.capacity.measurer import StoppedError
 from replayer.capacity.prediction import Prediction
 from replayer.capacity.recording import Recording
 from replayer.capacity.result import capacity_result
-from replayer.capacity.search import CapacitySearch, KnownServer
+from replayer.capacity.search import CapacitySearch
 from replayer.capacity.twin import EngineTwin, slowed
+from replayer.capacity.twins import KnownServer
 from replayer.core.records import SEARCH_FORMAT
 from replayer.core.settings import Replica, Target
 from replayer.core.slo import Slo
@@ -119,7 +120,7 @@ def measure(search: CapacitySearch, runner: LiveStepRunner, folder: Path, *, exp
             search.refit()
         found = limit.of_search(search, precise=finished)
         concluded = saved(conclusion.of_search(search, found, explain=explain and finished))
-        if search.prediction:
+        if search.prediction and search.prediction.twin.replica.timing:
             replica = slowed(search.prediction.twin.replica, min(max(conclusion.slowdown(search, found), 0.5), 2))
             stored.save_replica(
                 folder,

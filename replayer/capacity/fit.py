@@ -226,6 +226,8 @@ def _choices(
         "max_num_seqs": [2048 if streams > 1000 else None, *sorted(seats)],
         "kv_blocks": blocks if pool else [None, *blocks],
     }
+    if not any(each.columns.of_kind("").any() for each in recordings):  # whose tokens are not what a pool holds
+        choices["kv_blocks"] = [None]
     if known.max_num_batched_tokens is None:
         choices["max_num_batched_tokens"] = [2048, *(budget for budget in _TOKEN_BUDGETS if budget > streams)]
     choices = {name: list(dict.fromkeys(values)) for name, values in choices.items() if getattr(known, name) is None}

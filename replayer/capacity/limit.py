@@ -70,9 +70,10 @@ def of_search(search: CapacitySearch, *, precise: bool) -> Limit:
     level = loads.snap(centre * math.exp(-min(max(0.3 * doubt, 2 * doubt - 0.05), _MOST_CAUTION)))
     if search.settings.rates:
         level = max((rate for rate in search.settings.rates if rate <= level), default=min(search.settings.rates))
-    low, high = (
-        float(f"{end:.4g}") for end in (whole.quantile(_SIDE), whole.quantile(1 - _SIDE) * math.exp(abs(moved)))
-    )
+    # Agents' limit may hang on one burst that makes the cache thrash, and the small sample is as likely as the large.
+    luck = (min(1 / factor, 1), max(1 / factor, 1)) if "task" in loads.workload.rows else (1, 1)
+    ends = whole.quantile(_SIDE) * luck[0], whole.quantile(1 - _SIDE) * math.exp(abs(moved)) * luck[1]
+    low, high = (float(f"{end:.4g}") for end in ends)
     return Limit(
         "found",
         level,

@@ -72,6 +72,8 @@ class Loads:
             )
         fixed_rps = float(fixed.sum()) / workload.duration_s
         self._own_rps = len(workload.rows) / workload.duration_s - fixed_rps
+        if name == "concurrency" and workload.by_endpoint()[0][1:]:
+            raise InputError("A search of several servers needs arrival times. Leave out the concurrency.")
         self._plain = name == "time" and not fixed_rps  # only the clock changes
         if scenario.rate and not self._plain:  # or growing would not change the rate
             natural_s = self._compose(structs.replace(scenario, rate=None)).duration_s

@@ -15,10 +15,11 @@ from replayer.core.units import format_duration, format_number
 from replayer.report import reasons, tables
 from replayer.report.document import Block, Bullets, Chart, Document, Figure, Only, Spec, Table, Text
 from replayer.report.measurement import document, explanation, timeline_section, timelines
-from replayer.report.wording import NOT_FOUND, percent, span
+from replayer.report.wording import NOT_FOUND, first_name, percent, span
 from replayer.report.zones import marks_rps, zone_of
 
 _EXIT_CODES = {"found": 0, "nothing_failed": 0, "everything_failed": 1, "generator_limit": 3, "unfinished": 3}
+_LATER_COLUMNS = ("task_p99_ms", "final_p99_ms", "lag_p99_ms")  # last, so that the others keep their places
 _TERMS = {
     "Capacity": "The mean rate of the whole workload, bursts included, at the highest load that meets every SLO "
     "with no growing backlog.",
@@ -94,9 +95,17 @@ def _figures(result: CapacityResult) -> list[Figure]:
         value, unit = (rate_rps, "requests/s") if name == "saturation" else (result.levels[name], result.axis.unit)
         shown = (NOT_FOUND,) if rate_rps is None else (format_number(value), unit, remarks[name])
         figures.append(Figure(name.capitalize(), *shown))
+    for name, amount, unit in (
+        ("Live sessions", result.capacity_sessions, "at once"),
+        ("Audio", result.capacity_audio_s_per_s, "seconds/s"),
+        ("Items", result.capacity_items_per_s, "a second"),
+    ):
+        if amount and not result.capacity_tasks_per_s:
+            figures.insert(1, Figure(name, format_number(amount), unit, "At the capacity"))
     if result.capacity_tasks_per_s:
         remark = f"At work at once at the capacity, which is {format_number(result.capacity_tasks_per_s)} tasks/s"
-        figures.insert(1, Figure("Agents", format_number(result.capacity_agents), remark=remark))
+        name = "Tasks" if any(step.kinds for step in result.steps) else "Agents"
+        figures.insert(1, Figure(name, format_number(result.capacity_agents), remark=remark))
     return figures
 
 
@@ -149,7 +158,7 @@ def evidence(result: CapacityResult) -> str | None:
     )
     errors = [
         f"{name} within {percent(round(share, 3))}"
-        for name, share in (("TTFT", found.ttft_error), ("E2E", found.e2e_error))
+        for name, share in ((first_name(result.steps), found.ttft_error), ("E2E", found.e2e_error))
         if share is not None
     ]
     if errors:
@@ -165,11 +174,12 @@ def curve_csv(result: CapacityResult) -> bytes:
 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    names = [name for name in Point.__struct_fields__ if name not in ("speculation", "task_p99_ms")]
-    writer.writerow([*names, "zone", "simulated", *Speculation.__struct_fields__, "task_p99_ms"])
+    names = [name for name in Point.__struct_fields__ if name not in ("speculation", *_LATER_COLUMNS)]
+    writer.writerow([*names, "zone", "simulated", *Speculation.__struct_fields__, *_LATER_COLUMNS])
     for point in result.curve:
         values = *(getattr(point, name) for name in names), zone_of(result.zones, point.level), result.simulated
-        writer.writerow(map(cell, (*values, *msgspec.structs.astuple(point.speculation), point.task_p99_ms)))
+        later = (getattr(point, name) for name in _LATER_COLUMNS)
+        writer.writerow(map(cell, (*values, *msgspec.structs.astuple(point.speculation), *later)))
     return text.getvalue().encode()
 
 

@@ -12,7 +12,8 @@ from replayer.analysis.samples import Columns, Samples, count_gaps
 from replayer.capacity.loads import Loads, Sample
 from replayer.capacity.twin import Twin
 from replayer.core import graph
-from replayer.core.slo import LATENCIES, TIMES, Slo, covered
+from replayer.core.metrics import LATENCIES, LIVE
+from replayer.core.slo import Slo, covered
 from replayer.core.tables import Flags, Floats
 from replayer.workload.served import as_served
 from replayer.workload.stretch import looped
@@ -34,7 +35,8 @@ def samples_of(columns: Columns, metric: str, kept: Flags, weights: Floats | Non
 
 
 def metrics_of(columns: Columns) -> tuple[str, ...]:
-    return TIMES if "task" in columns.rows else LATENCIES
+    tasks = ("task",) if "task" in columns.rows else ()
+    return *LATENCIES, *tasks, *(LIVE if columns.of_kind("realtime").any() else ())
 
 
 def miss_share(samples: Samples, slo: Slo) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from replayer.capacity.loads import Loads
 from replayer.capacity.measurer import Measurer, StepRunner
@@ -16,6 +17,9 @@ from replayer.workload.stretch import uncached
 
 _PROBING = 0.15  # of the time
 _SHORT_PROMPT = 32
+_LIVE_ALONE_S, _LIVE_VOLLEY_S = 0.5, 3.0
+_OF_GRAPHS = [*GROUPS, "call", "after", "history", "prefix", "prefix_tokens", "think_s", "cancel_tokens"]
+_FRESH = 1 << 20  # a copy that no step has
 _VOLLEY_RPS = 400.0  # any faster, and the server's front end is what is measured
 
 
@@ -67,6 +71,8 @@ def probe(loads: Loads, settings: Search, measurer: Measurer, requests: int) -> 
 
 
 def _one_at_a_time(workload: Plan, prompts: list[int], max_rps: float | None) -> Plan:
+    if workload.contents or workload.endpoints:
+        return _own_one_at_a_time(workload, prompts, max_rps)
     outputs = min(int(workload.rows["output_tokens"].max()), 8)
     labels = workload.rows[["client", *LABELS]].iloc[[0] * len(prompts)].reset_index(drop=True)
     rows = labels.assign(
@@ -77,6 +83,28 @@ def _one_at_a_time(workload: Plan, prompts: list[int], max_rps: float | None) ->
     return Plan(
         rows, len(prompts), concurrency=1, headers=workload.headers, models=workload.models, ranks=workload.ranks
     )
+
+
+def _own_one_at_a_time(workload: Plan, prompts: list[int], max_rps: float | None) -> Plan:
+    """For requests that are more than a prompt: at each endpoint, those that rank in length as the prompts do."""
+    lengths, (endpoints, which) = workload.column("input_tokens"), workload.by_endpoint()
+    shares = np.searchsorted(np.sort(lengths), prompts) / len(lengths)
+    ranked = [np.flatnonzero(which == n)[np.argsort(lengths[which == n], kind="stable")] for n in range(len(endpoints))]
+    chosen = np.column_stack([own[(shares * len(own)).astype(int).clip(max=len(own) - 1)] for own in ranked]).ravel()
+    rows = _shortened(workload.rows.iloc[chosen].drop(columns=_OF_GRAPHS, errors="ignore"), 8, _LIVE_ALONE_S)
+    rows = rows.assign(due_s=np.arange(len(rows), dtype=float), copy=_FRESH + np.arange(len(rows)))
+    if max_rps:
+        rows = rows.assign(session=0, think_s=1 / max_rps)
+    return replace(workload, rows=rows, duration_s=len(rows), concurrency=1, prefixes=None, retries={}, peak_s=None)
+
+
+def _shortened(rows: pd.DataFrame, longest_answer: int, live_s: float) -> pd.DataFrame:
+    """Streamed where they can be, and with short answers and short live sessions."""
+    kinds = rows["kind"] if "kind" in rows else pd.Series("", rows.index)
+    if "audio_s" in rows:
+        rows = rows.assign(audio_s=rows["audio_s"].mask(kinds == "realtime", rows["audio_s"].clip(upper=live_s)))
+    outputs = rows["output_tokens"].clip(upper=longest_answer)
+    return rows.assign(output_tokens=outputs, stream=kinds.isin(("", "realtime"))).reset_index(drop=True)
 
 
 def _alone(workload: Plan, max_rps: float | None) -> Plan:
@@ -91,11 +119,10 @@ def _volley(workload: Plan, first: int, count: int, longest_answer: int, max_rps
     gap_s = 1 / min(max_rps or _VOLLEY_RPS, _VOLLEY_RPS)
     rows = workload.rows.iloc[first : first + count].drop(columns=["think_s", "cancel_tokens"], errors="ignore")
     if "task" in rows:  # a task's calls cannot be sent at once, so they go as lone requests
-        rows = rows.drop(columns=[*GROUPS, "call", "after", "history", "prefix", "prefix_tokens"], errors="ignore")
-        rows = rows.assign(copy=first + np.arange(len(rows)) + (1 << 20)) if workload.texts else rows
+        rows = rows.drop(columns=_OF_GRAPHS, errors="ignore")
+        rows = rows.assign(copy=first + np.arange(len(rows)) + 2 * _FRESH) if workload.texts else rows
         workload = replace(workload, prefixes=None)
-    outputs = rows["output_tokens"].clip(upper=longest_answer)
-    rows = rows.assign(due_s=gap_s * np.arange(len(rows)), output_tokens=outputs, stream=True).reset_index(drop=True)
+    rows = _shortened(rows, longest_answer, _LIVE_VOLLEY_S).assign(due_s=gap_s * np.arange(len(rows)))
     return uncached(
         replace(workload, rows=rows, duration_s=gap_s * len(rows), concurrency=None, retries={}, peak_s=None)
     )

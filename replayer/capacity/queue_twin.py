@@ -27,8 +27,9 @@ _LOAD_BINS = 3
 def _lengths(plan: Plan) -> tuple[Floats, Floats]:
     """What the time to the first token, and the time after it, are lines in."""
     ones, shared, cancels = np.ones(len(plan.rows)), plan.shared_tokens, plan.column("cancel_tokens")
-    later = np.where(cancels > 0, cancels, plan.column("output_tokens")) - 1
-    return np.column_stack([ones, plan.column("input_tokens") - shared, shared]), np.column_stack([ones, later])
+    later, items = (np.where(cancels > 0, cancels, plan.column("output_tokens")) - 1).clip(min=0), plan.column("items")
+    first = [ones, plan.column("input_tokens") - shared, shared, items + plan.column("images")]
+    return np.column_stack(first), np.column_stack([ones, later])
 
 
 def _starts_s(recording: Recording, seats: int) -> Floats:
@@ -46,10 +47,12 @@ def _starts_s(recording: Recording, seats: int) -> Floats:
 
 
 def _service_s(recording: Recording, seats: int) -> Floats:
-    """Two rows: up to the first token, and after it. An unstreamed answer has it all in the second."""
+    """Up to the first token, and after it. Unstreamed text has it all in the second row, other kinds in the first."""
     columns, starts_s = recording.columns, _starts_s(recording, seats)
     first_s = np.fmin(np.where(columns.stream, columns["first_token_s"], np.nan), columns["end_s"])
-    times_s = np.array([np.where(columns.stream, first_s - starts_s, np.nan), columns["end_s"] - starts_s])
+    times_s = np.array(
+        [np.where(columns.stream | ~columns.of_kind(""), first_s - starts_s, np.nan), columns["end_s"] - starts_s]
+    )
     times_s[1] -= np.nan_to_num(times_s[0])
     return np.where(columns.ok, times_s, np.nan)
 
@@ -111,7 +114,7 @@ class QueueTwin:
     def without(self, limit: Limit) -> "QueueTwin | None":
         if limit == "admission":
             return replace(self, seats=UNLIMITED, room=UNLIMITED)
-        speeds = {"prefill": (2.0, 1.0), "decode": (1.0, 2.0)}.get(limit)
+        speeds = {"prefill": (2.0, 1.0), "decode": (1.0, 2.0), "compute": (2.0, 2.0)}.get(limit)
         return replace(self, speeds=speeds) if speeds else None
 
     def _expected_s(self, plan: Plan) -> Floats:
@@ -160,7 +163,7 @@ class QueueTwin:
         def gaps() -> Iterator[Gaps]:
             streamed = np.flatnonzero(stream & (outcomes == "ok"))
             for ids in np.array_split(streamed, 1 + len(streamed) // _GAP_BATCH):
-                counts = outputs[ids] - 1
+                counts = (outputs[ids] - 1).clip(min=0)
                 yield Gaps(
                     ids, np.append(0, np.cumsum(counts)), np.repeat(paces_s[ids] * 1e6, counts).astype(np.uint32)
                 )

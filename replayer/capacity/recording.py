@@ -11,6 +11,7 @@ from replayer.analysis.routing import routing
 from replayer.analysis.samples import Columns
 from replayer.analysis.speculation import DraftCounts, draft_counts
 from replayer.analysis.validity import MATERIAL_LAG_S, Lag
+from replayer.core.kinds import Endpoint
 from replayer.core.slo import Slo
 from replayer.core.tables import EXTRAS, LABELS, Flags, Floats, Outcome, Plan, Run
 from replayer.results.manifest import Role
@@ -51,7 +52,23 @@ class Recording:
         if like is None:
             return replace(plan, rows=rows.drop(columns=["history"], errors="ignore"))
         known = like.prefixes is not None and "prefix" in rows and rows["prefix"].max() < len(like.prefixes)
-        return replace(plan, prefixes=like.prefixes if known else None, retries=like.retries, ranks=like.ranks)
+        return replace(
+            plan,
+            prefixes=like.prefixes if known else None,
+            retries=like.retries,
+            ranks=like.ranks,
+            endpoints=like.endpoints,
+        )
+
+    def of_endpoint(self, endpoint: Endpoint) -> "Recording":
+        """As if no other's requests had been sent. The server's metrics are the main endpoint's."""
+        assert self.workload
+        endpoints, which = replace(self.workload, rows=self.run.rows).by_endpoint()
+        others = np.array([each != endpoint for each in endpoints])[which]
+        outcomes = self.run.rows["outcome"].astype(str).mask(others, Outcome.NOT_SENT.value).astype("category")
+        run = replace(self.run, rows=self.run.rows.assign(outcome=outcomes))
+        is_main = endpoint == self.workload.by_endpoint()[0][0]
+        return replace(self, run=run if is_main else replace(run, metrics=None, replica_metrics=None))
 
     def as_counted(self) -> "Recording":
         """With the lengths that the server counted in place of the planned ones.
@@ -109,7 +126,9 @@ class Recording:
         """Whether the generator was too late, in sending or reading, for the step to tell of the server."""
         lag = Lag(Columns(self.run, (self.run.rows["outcome"] != Outcome.NOT_SENT).to_numpy()))
         lags_s = np.append(lag.send_s + lag.read_s, 0)
-        bound_s = min((slo.bound_s for slo in slos if slo.metric in ("ttft", "e2e", "queue", "task")), default=1.0)
+        bound_s = min(
+            (slo.bound_s for slo in slos if slo.metric in ("ttft", "e2e", "queue", "task", "final")), default=1.0
+        )
         stalled = np.nanmax(self.columns["stall_s"], initial=lags_s.max()) > _STALL_S
         return bool(lag.spoils_load() or stalled or np.percentile(lags_s, 95) > max(2 * MATERIAL_LAG_S, bound_s / 5))
 

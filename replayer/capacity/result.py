@@ -18,6 +18,7 @@ from replayer.analysis.validity import REMEDY
 from replayer.capacity.answer_limit import AnswerLimit, answer_limit
 from replayer.capacity.conclusion import POOR_FIT, Conclusion
 from replayer.capacity.thrash import thrash_level
+from replayer.core.kinds import AUDIO
 from replayer.core.records import SEARCH_FORMAT
 from replayer.core.slo import Slo, parse_slo
 from replayer.core.units import format_duration, format_number
@@ -44,6 +45,8 @@ def capacity_result(
         return tidy(level if axis.is_rate or not level else value_at(line, level, lambda point: point.rate_rps))
 
     def tokens(rate_rps: float, level: float | None) -> Tokens:
+        if found.holds.keys() & AUDIO:  # its tokens are only the twin's
+            return Tokens(input=None, output=None)
         if not found.curve:
             means = min(steps, key=lambda step: abs(step.level - (level or 0))).lengths.mean
             return Tokens(input=tidy((means.input or 0) * rate_rps), output=tidy((means.output or 0) * rate_rps))
@@ -64,6 +67,7 @@ def capacity_result(
     marks = {name: rps(level) for name, level in places.items()} | {"saturation": tidy(found.saturation_rps)}
     worst = _worst_step(steps, found.level)
     tasks_per_s = marks["capacity"] / found.calls if marks["capacity"] and found.calls else None
+    held = {name: float(f"{each * rate:.4g}") for name, each in found.holds.items() if (rate := marks["capacity"])}
     task_ms = found.level and value_at(found.curve, found.level, lambda point: point.task_mean_ms)
     result = CapacityResult(
         format=manifest.format,
@@ -81,6 +85,9 @@ def capacity_result(
         binding_slo=found.binding_slo and _as_typed(found.binding_slo, manifest),
         capacity_tasks_per_s=tasks_per_s and float(f"{tasks_per_s:.4g}"),
         capacity_agents=float(f"{tasks_per_s * task_ms / 1000:.4g}") if tasks_per_s and task_ms else None,
+        capacity_items_per_s=held.get("items"),
+        capacity_audio_s_per_s=held.get("transcriptions"),
+        capacity_sessions=held.get("realtime"),
         cache_thrash_rps=rps(thrash_level(found.curve)),
         sustained_rps=found.sustained_rps and float(f"{found.sustained_rps:.4g}"),
         server_time_s=found.server_time_s,
@@ -220,7 +227,8 @@ def describe_slo(text: str) -> str:
     scope = f" for {slo.scope}" if slo.scope else ""
     if slo.metric == "errors":
         return f"The share of errors{scope} ({100 * slo.allowed:g}%)"
-    metric = f"{slo.metric} time" if slo.metric in ("queue", "task") else slo.metric.upper()
+    names = {"queue": "queue time", "task": "task time", "final": "time to the final text", "lag": "lag"}
+    metric = names.get(slo.metric, slo.metric.upper())
     return f"p{slo.percentile:g} {metric}{scope} ({format_duration(slo.bound_s)})"
 
 
@@ -236,8 +244,18 @@ def _answer(result: CapacityResult) -> str:
         return f"No capacity was found, because answers broke at every load, down to {shown(answers.broken)}."
     if level := result.levels["capacity"]:
         answer = f"These {replicas} replicas take " if replicas > 1 else "One replica takes "
+        amounts = {
+            "live sessions at once": result.capacity_sessions,
+            "seconds of audio a second": result.capacity_audio_s_per_s,
+            "items/s": result.capacity_items_per_s,
+        }
+        if any(step.is_mixed for step in result.steps):
+            answer, amounts = "These servers take ", {}
+        for unit, amount in amounts.items():
+            answer += f"{format_number(amount)} {unit}. That is " if amount and not result.capacity_tasks_per_s else ""
         if result.capacity_tasks_per_s:
-            agents = f", or {format_number(result.capacity_agents)} agents at once" if result.capacity_agents else ""
+            noun = "" if any(step.kinds for step in result.steps) else "agents "
+            agents = f", or {format_number(result.capacity_agents)} {noun}at once" if result.capacity_agents else ""
             answer += f"{format_number(result.capacity_tasks_per_s)} tasks/s{agents}. That is "
         answer += shown(level)
         if not axis.is_rate:

@@ -17,18 +17,19 @@ from replayer.capacity import periods, probes
 from replayer.capacity.budget import Effort
 from replayer.capacity.comparison import Comparison
 from replayer.capacity.estimate import FAR, Belief, Observation, belief, change
-from replayer.capacity.fit import FEWEST_TO_FIT, fit_twin, latency_error
+from replayer.capacity.fit import latency_error
 from replayer.capacity.loads import Loads, Sample
 from replayer.capacity.measurer import Measurer, StepRunner
 from replayer.capacity.prediction import Prediction, TwinRun, samples_of
 from replayer.capacity.queue_twin import QueueTwin
 from replayer.capacity.recording import Recording
-from replayer.capacity.routing import layout_of
-from replayer.core.settings import Replica, Search
+from replayer.capacity.twins import KnownServer, fit_servers, has_queue
+from replayer.core.settings import Search
 from replayer.core.slo import Slo, covered
 from replayer.core.tables import Floats, Ints
 from replayer.core.units import parse_duration
 from replayer.results.manifest import Role
+from replayer.workload.served import has_estimates
 from replayer.workload.stretch import uncached
 
 # What each step plays, and at what share of the estimated limit. The low ones are for the curve.
@@ -43,17 +44,6 @@ _PRESSURES = (1, 1.04, 1.1, 1.2)
 _NEIGHBOURS = (0.6, 0.85, 1.15, 1.5)
 _SHORTEST_S = 0.5
 _CLOSING_RUNS = 50  # of the twin, that the curve and the causes take
-
-
-@dataclass
-class KnownServer:
-    """What is known of the server beforehand."""
-
-    known: Replica
-    timeout_s: float
-    replicas: int = 1
-    needs_warming: bool = True
-    urls: int | None = None  # if fewer than the replicas, which are then behind a router
 
 
 @dataclass
@@ -88,7 +78,7 @@ class CapacitySearch:
         if not self.prediction:
             return 1.0
         twin, errors = self.prediction.twin, [each["e2e"] or 0 for each in self.errors[-4:]]
-        return twin.misfit if isinstance(twin, QueueTwin) else max(twin.misfit, float(np.median(errors or [0])))
+        return twin.misfit if has_queue(twin) else max(twin.misfit, float(np.median(errors or [0])))
 
     def run(self) -> None:
         probes.warm_up(self.loads, self.settings, self.runner, needed=self.server.needs_warming)
@@ -104,21 +94,19 @@ class CapacitySearch:
         if found := self.belief():
             self.changed = since, _ = change(self.observations(found[1]))
             # A queue gains from every request, and no twin can be two servers at once.
-            if since or (self.prediction and isinstance(self.prediction.twin, QueueTwin)):
+            if since or (self.prediction and has_queue(self.prediction.twin)):
                 self.refit(since)
 
     def refit(self, since: int = 0) -> None:
         """To the probes, and to the replays from step `since` on."""
         usable = [r for r in self.recordings if r.columns.ok.any() and (r.role == "probe" or r.number >= since)]
-        if sum(each.columns.ok.sum() for each in usable) < FEWEST_TO_FIT:
-            return
-        server, last = self.server, self.prediction.twin if self.prediction else None
+        last = self.prediction.twin if self.prediction else None
         # Probes cut answers short, so they count only until there is a replay.
-        if own := [each for each in usable if "text" in each.run.rows]:
+        if own := [each for each in usable if has_estimates(each.run.rows)]:
             self.loads.served = pd.concat(each.run.rows for each in [r for r in own if r.role != "probe"] or own)
         requests = min(self.effort.small // 4, 3_000)
-        layout = layout_of(usable, server.urls or server.replicas, server.replicas)
-        twin = fit_twin(usable, server.known, server.timeout_s, layout, requests, last)
+        if not (twin := fit_servers(usable, self.loads.workload.by_endpoint()[0], self.server, requests, last)):
+            return
         cheap = isinstance(twin, QueueTwin) and self.loads.random  # so a larger sample steadies the curve
         sample = partial(self.loads.sample, requests=self.effort.small * (3 if cheap else 1))
         prediction = Prediction(twin, self.loads, self._less_background(), sample)
@@ -326,7 +314,7 @@ class CapacitySearch:
         off = math.inf
         if self.prediction:
             twin = self.prediction.twin
-            run = twin.play(recording.plan) if isinstance(twin, QueueTwin) else twin.replay(recording, 1)
+            run = twin.play(recording.plan) if has_queue(twin) else twin.replay(recording, 1)
             predicted = Columns(run, np.ones(recording.columns.size, bool))
             self.errors.append({metric: latency_error(recording, predicted, metric) for metric in ("ttft", "e2e")})
             self.comparisons.append(comparison := Comparison(recording, twin, self.slos))

@@ -34,6 +34,9 @@ class Supply(Record, frozen=True, kw_only=True):
     prefix_hit_rate: float | None = None
     calls: float | None = None  # for each task
     task_s: float | None = None  # the mean time of one
+    generates_text: bool = True
+    is_mixed: bool = False  # whether it is several servers, of different kinds
+    audio_s: float | None = None  # of a mean request or live session
     attempts_per_success: float = 1
     kv_tokens: float | None = None  # what its cache holds
     slots: int | None = None  # the most requests that it serves at once
@@ -103,10 +106,13 @@ def of_search(result: CapacityResult, source: str, utilization: float | None) ->
         waiting=waiting and waiting / replicas,
         kv_usage=kv_usage,
         input_tokens=tokens.input and tokens.input / result.capacity_rps,
-        output_tokens=tokens.output and tokens.output / result.capacity_rps,
-        prefix_hit_rate=near.prefix_hits.planned if near.prefix_hits else 0.0,
+        output_tokens=tokens.output / result.capacity_rps if tokens.output else None,
+        prefix_hit_rate=near.prefix_hits.planned if near.prefix_hits else 0.0 if near.has_ttft else None,
+        generates_text=near.has_ttft,
+        is_mixed=near.is_mixed,
         calls=result.capacity_tasks_per_s and round(result.capacity_rps / result.capacity_tasks_per_s, 4),
         task_s=task_ms and task_ms / 1000,
+        audio_s=(result.capacity_sessions or result.capacity_audio_s_per_s or 0) / result.capacity_rps or None,
         attempts_per_success=near.attempts_per_success or 1,
         kv_tokens=kv_tokens,
         slots=server.slots or (server.simulator or {}).get("max_num_seqs"),

@@ -5,11 +5,12 @@ from replayer.analysis.results import CapacityResult, Point, Step, Tokens
 from replayer.capacity.causes import ROUTING
 from replayer.capacity.thrash import FALL, thrash_level
 from replayer.core.units import format_number
-from replayer.report.document import Table
+from replayer.report.document import Table, compact
+from replayer.report.kinds import kinds
 from replayer.report.routing import POLICIES, replica_tables
 from replayer.report.tables import behaviour, breakdowns, level_name, workers
 from replayer.report.tasks import critical_path, tasks
-from replayer.report.wording import METRICS, NOT_FOUND, latency, percent, span
+from replayer.report.wording import METRICS, NOT_FOUND, first_name, latency, percent, span
 from replayer.report.zones import marks_rps, zone_of, zone_ranges
 
 _UNKNOWN = Tokens(input=None, output=None)
@@ -27,14 +28,22 @@ def at_capacity(result: CapacityResult) -> list[Table]:
     where = f" in step {step.number}, near capacity" if step and result.evidence else " at capacity"
     if not step:
         return []
-    tables = (build(step, where) for build in (tasks, critical_path, behaviour, workers))
+    tables = (build(step, where) for build in (tasks, critical_path, kinds, behaviour, workers))
     return [*filter(None, tables), *replica_tables(step, where), *breakdowns(step, where)]
 
 
 def curve_metrics(result: CapacityResult) -> list[str]:
     """TTFT and E2E, and any other latency that has an SLO."""
     judged = {slo.partition(":")[0] for slo in result.slo} - {"ttft", "e2e"}
-    return ["ttft", "e2e", *(metric for metric in METRICS if metric in judged)]
+    usual = ["ttft", "e2e"] if any(step.has_ttft for step in result.steps) or not result.steps else ["e2e"]
+    if first_name(result.steps) != "TTFT":
+        usual, judged = ["ttft"], judged | {"final"}
+    return [*usual, *(metric for metric in METRICS if metric in judged)]
+
+
+def metric_name(result: CapacityResult, metric: str) -> str:
+    name = first_name(result.steps) if metric == "ttft" else METRICS[metric]
+    return name if name.isupper() else name.lower()
 
 
 def curve(result: CapacityResult) -> Table:
@@ -54,7 +63,7 @@ def curve(result: CapacityResult) -> Table:
     ]
     columns = [
         level_name(result),
-        *(f"p99 {METRICS[m]}" for m in metrics),
+        *(f"p99 {metric_name(result, m)}" for m in metrics),
         "Done/s",
         "Good/s",
         "Failed",
@@ -118,7 +127,7 @@ def findings(result: CapacityResult) -> Table:
 
     def at(name: str, rate_rps: float | None) -> list[float | None]:
         tokens_per_s = result.tokens_per_s.get(name, _UNKNOWN)
-        return [rate_rps, tokens_per_s.input, tokens_per_s.output]
+        return [rate_rps, tokens_per_s.input, tokens_per_s.output or None]
 
     def between(name: str, edges_rps: tuple[float, float | None]) -> list[str]:
         # The mix is the same at every rate, so tokens/s are in proportion to any one mark's.
@@ -147,7 +156,10 @@ def findings(result: CapacityResult) -> Table:
     for name, edges_rps in zone_ranges(result.zones).items():
         title = f"{name.capitalize()} zone"
         rows.append(between(title, edges_rps) if edges_rps else [title, NOT_FOUND, "-", "-"])
-    return Table("Findings", ["", "Requests/s", "Input tokens/s", "Output tokens/s"], rows, note=_findings_note(result))
+    table = Table(
+        "Findings", ["", "Requests/s", "Input tokens/s", "Output tokens/s"], rows, note=_findings_note(result)
+    )
+    return compact(table) if any(step.kinds for step in result.steps) else table
 
 
 def _findings_by_level(result: CapacityResult) -> Table:
@@ -174,7 +186,7 @@ def _findings_note(result: CapacityResult) -> str:
             else "Capacity is unconfirmed under this SLO."
         )
     if result.knee_metric:
-        parts.append(f"The knee is in p99 {METRICS[result.knee_metric]}.")
+        parts.append(f"The knee is in p99 {metric_name(result, result.knee_metric)}.")
     if result.watermark_rps is not None:
         parts.append(f"The watermark leaves {format_number(100 * result.headroom)}% headroom.")
     return " ".join(parts)

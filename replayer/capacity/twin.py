@@ -70,6 +70,8 @@ class EngineTwin:
     def without(self, limit: Limit) -> "EngineTwin | None":
         if limit in ("slow_replica", "affinity", "imbalance"):
             return self._better_routed(limit)
+        if limit == "compute":
+            return replace(self, config=self.config.slowed(0.5))
         if limit == "admission":
             return self._with(max_num_seqs=self.config.max_num_batched_tokens, max_num_queued_reqs=math.inf)
         if limit == "kv_cache":

@@ -47,7 +47,12 @@ class Answer:
 class AnswerSample:
     def __init__(self, plan: Plan, server: Server, sampling: Sampling) -> None:
         """A simulated server's text means nothing, so none of it is taken."""
-        measured, self._api, self._keep_text = np.flatnonzero(plan.measured), server.api, sampling.keep_text
+        # Only a text's answer is checked, and only the main endpoint's.
+        of_text = plan.is_text
+        if server.others:
+            endpoints, which = plan.by_endpoint()
+            of_text &= np.array([each == server.endpoints[0] for each in endpoints])[which]
+        measured, self._api, self._keep_text = np.flatnonzero(plan.measured & of_text), server.api, sampling.keep_text
         room = _MOST_BODY_BYTES / _BYTES_A_TOKEN / plan.rows["input_tokens"].mean()
         size = 0 if server.identity.simulated else min(sampling.answers, math.ceil(room), len(measured))
         # At random, since a stride could fall in step with a file of requests or a round of replicas.

@@ -5,18 +5,25 @@ from functools import cache
 import msgspec
 import numpy as np
 
+from replayer.client.contents import Contents, Media
 from replayer.client.own_bodies import OwnBodies
-from replayer.client.server import Server
+from replayer.client.server import Server, generated_tokens
 from replayer.client.transport import Exchange
 from replayer.core import graph
+from replayer.core.pieces import Pieces
 from replayer.core.tables import Plan, trace_id
 from replayer.protocols.api import RequestTemplate
+from replayer.protocols.embeddings import Pooling
+from replayer.protocols.realtime import Realtime
 from replayer.protocols.reply import Reply
-from replayer.workload.prompts import Pieces, Prompts
+from replayer.protocols.transcriptions import FORM, Transcriptions
+from replayer.workload.prompts import Prompts
 
 
 class Bodies:
-    def __init__(self, plan: Plan, server: Server, run_id: str) -> None:
+    def __init__(self, plan: Plan, server: Server, media: Media, run_id: str, endpoint: int) -> None:
+        """For those of the plan's requests that go to this server, which is that number among the endpoints."""
+        self._endpoint = endpoint
         self._run_id, self._urls, self._traceparent = run_id, len(server.link.addresses), server.link.traceparent
         self._plan, self._api, self._turn_tokens = plan, server.api, server.counting.turn_tokens
         # Memory views give Python numbers without copying the plan.
@@ -29,10 +36,17 @@ class Bodies:
             "copy",
             "text",
             "request_id",
+            "cancel_tokens",
+            "images",
+            "media_tokens",
         )
         self._columns = {name: plan.column(name).data for name in names if name in plan.rows}
-        sides = ["input_tokens", "output_tokens"] if plan.texts and "history" in plan.rows else ["input_tokens"]
-        self._prompts = Prompts(server.counting, max(int(plan.rows[side].max()) for side in sides), int(run_id, 16))
+        # An own request's turn may need text in place of its history or its answer.
+        longest = plan.rows[["input_tokens", "output_tokens"]].to_numpy() if plan.texts else generated_tokens(plan)
+        self._prompts = Prompts(
+            server.counting, int(max(longest.max(), plan.column("query_tokens").max())), int(run_id, 16)
+        )
+        self._contents = Contents(plan, media, self._prompts, int(run_id, 16)) if plan.contents else None
         self._headers = [*server.link.client_headers.values(), {}]
         self._client = plan.by_label("client", {name: i for i, name in enumerate(server.link.client_headers)}, -1).data
         models, sign = [*server.models.values(), None], server.identity.priority_sign
@@ -55,30 +69,68 @@ class Bodies:
         self._asked: dict[int, Pieces] = {}
         self._history: dict[int, tuple[Pieces, float]] = {}  # with its tokens
 
-    def is_carried(self, i: int) -> bool:
-        return i in self._carriers
-
-    def exchange(self, i: int, due_at: float, reply: Reply) -> Exchange:
+    def exchange(self, i: int, due_at: float, *, keep_text: bool = False) -> Exchange:
         """Another attempt gets the same prompt. A task or session stays with one URL, which has it cached."""
-        columns = self._columns
-        number, tokens = columns["request_id"][i] if "request_id" in columns else i, columns["output_tokens"][i]
-        # Only a stream can be ended at its planned length by hanging up.
-        stream = columns["stream"][i] or self._overruns(tokens)
-        if self._is_own(i):
-            model, priority = self._models[self._model[i]], self._sign * self._rank[i]
-            route, body = self._own.encoded(i, number, stream=stream, model=model, priority=priority)
-        else:
-            template = self._template(stream, self._model[i], self._rank[i])
-            route, body = template.route, template.body(self._prompt(i, number), tokens)
+        columns, api = self._columns, self._api
+        number, tokens = self._number(i), columns["output_tokens"][i]
+        reply = Reply(
+            api.decoder,
+            tokens,
+            cancel_chunks=columns["cancel_tokens"][i] if "cancel_tokens" in columns else 0,
+            keep_text=keep_text or i in self._carriers,
+            overruns=self._overruns(tokens),
+        )
         group = self._groups[i] if self._groups else -1
-        exchange = Exchange(i, due_at, (number if group < 0 else group // 2) % self._urls, route, body, reply)
-        name = trace_id(self._run_id, number)
+        exchange = Exchange(i, due_at, (number if group < 0 else group // 2) % self._urls, api.route, b"", reply)
+        name, exchange.endpoint = trace_id(self._run_id, number), self._endpoint
         exchange.headers = {"x-request-id": name} | self._headers[self._client[i]]
         if group >= 0 and self._session_header:
             exchange.headers.setdefault(self._session_header, f"{self._run_id}-{group:x}")
         if self._traceparent:
             exchange.headers["traceparent"] = f"00-{name}-{number + 1:016x}-01"
+        if api.generates_text:
+            self._add_prompt(exchange, number, tokens)
+        else:
+            self._add_content(exchange, number)
         return exchange
+
+    def _number(self, i: int) -> int:
+        return int(self._columns["request_id"][i]) if "request_id" in self._columns else i
+
+    def _add_prompt(self, exchange: Exchange, number: int, tokens: int) -> None:
+        i, columns = exchange.request_id, self._columns
+        # Only a stream can be ended at its planned length by hanging up.
+        stream = columns["stream"][i] or self._overruns(tokens)
+        if self._is_own(i):
+            model, priority = self._models[self._model[i]], self._sign * self._rank[i]
+            exchange.route, exchange.body = self._own.encoded(i, number, stream=stream, model=model, priority=priority)
+            return
+        template, prompt = self._template(stream, self._model[i], self._rank[i]), self._prompt(i, number)
+        exchange.route = template.route
+        if self._contents and "images" in columns and columns["images"][i]:
+            shares = "prefix" in columns and columns["prefix"][i] >= 0  # which new images in front would undo
+            exchange.upload = template.with_images(
+                prompt, self._contents.image_urls(i, number), tokens, text_first=shares
+            )
+        else:
+            exchange.body = template.body(prompt, tokens)
+
+    def _add_content(self, exchange: Exchange, number: int) -> None:
+        i, api, contents = exchange.request_id, self._api, self._contents
+        assert contents
+        if isinstance(api, Realtime):
+            exchange.speech = contents.speech(api, i, number)
+        elif isinstance(api, Transcriptions):
+            exchange.upload, exchange.headers = api.request(contents.wav(i, number)), exchange.headers | FORM
+        elif isinstance(api, Pooling):
+            exchange.body, exchange.reply.items = b"".join(contents.batch(api, i, number)), contents.results(i)
+
+    def quotable(self, i: int) -> bytes:
+        """JSON that has all the text of a request."""
+        exchange = self.exchange(i, 0.0)
+        if exchange.upload and self._api.generates_text:
+            return b'"%b"' % b"".join(self._prompt(i, self._number(i)))
+        return exchange.body or b"[]"
 
     def answered(self, i: int, reply: Reply) -> None:
         """After a failure there is no answer to carry, so new text takes its place, and the prompt stays cached."""
@@ -98,7 +150,7 @@ class Bodies:
 
     def _prompt(self, i: int, number: int) -> Pieces:
         columns = self._columns
-        tokens = columns["input_tokens"][i]
+        tokens = columns["input_tokens"][i] - (columns["media_tokens"][i] if "media_tokens" in columns else 0)
         if i in self._history:
             before, spent = self._history[i]
             prompt = before + self._prompts.addition(number, tokens - spent)

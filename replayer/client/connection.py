@@ -81,9 +81,13 @@ class Connection(asyncio.Protocol):
     def send(self, exchange: Exchange, head: bytes, *, was_idle: bool) -> None:
         self.exchange, self._was_idle, self._framing_bytes = exchange, was_idle, 0
         exchange.hang_up = self.close
-        request = b"%b%d\r\n\r\n%b" % (head, len(exchange.body), exchange.body)
-        exchange.sent_at = self._at = clock()
-        self.transport.write(request)
+        if upload := exchange.upload:
+            exchange.sent_at = self._at = clock()
+            self.transport.writelines([b"%b%d\r\n\r\n" % (head, sum(map(len, upload))), *upload])
+        else:
+            request = b"%b%d\r\n\r\n%b" % (head, len(exchange.body), exchange.body)
+            exchange.sent_at = self._at = clock()
+            self.transport.write(request)
         if self._owner.reader:
             self._owner.reader.hurry(self._fd, wanted=True)
 
@@ -140,7 +144,7 @@ class Connection(asyncio.Protocol):
         headers, self._headers = self._headers, []
         if self.exchange and (status := self._parser.get_status_code()) >= 200:
             self.exchange.reply.begin(status, headers)
-            self.exchange.body = b""  # it can no longer need sending again
+            self.exchange.body, self.exchange.upload = b"", None  # it can no longer need sending again
 
     def on_body(self, data: bytes) -> None:
         self._framing_bytes = 0

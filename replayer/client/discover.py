@@ -51,7 +51,9 @@ def unreachable(link: Link, address: Address, error: Exception) -> NoAnswerError
 def check_access(link: Link, address: Address, status: int | None, message: str) -> None:
     """Raise for the statuses that mean a wrong key or address, whatever was asked."""
     if status in (401, 403):
-        if link.headers.keys() & {"authorization", "api-key", "x-api-key"}:
+        if not link.keyed:
+            advice = "A client's own url gets only that client's 'headers', such as Authorization: Bearer ${KEY}."
+        elif link.headers.keys() & {"authorization", "api-key", "x-api-key"}:
             advice = "A key was sent. Check the one in REPLAYER_API_KEY, --api-key-env or --header."
         else:
             advice = "No key was sent. Put it in REPLAYER_API_KEY, or name its variable with --api-key-env."

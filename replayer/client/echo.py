@@ -17,6 +17,8 @@ _NOT_TEXT = ("model", "role", "type")
 # A letter of a script without spaces is a word by itself.
 _WORD = re.compile(r"[0-9A-Za-z]+|[^\W_]")
 _ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|[nrt]|(?=\W))")
+# Base64, and bytes as Python writes them.
+_MEDIA = re.compile(r"(?<=base64,)[\w+/=\\.]+|(?=[a-z+/]*[A-Z0-9])[A-Za-z0-9+/]{40,}=*|\bb(['\"]).*?(\1|$)")
 _OF_ERRORS = """
 again allowed available because busy cannot content context could error exceeded exceeds failed found from full have
 http input internal invalid length less limit long many maximum message messages model more must only output overloaded
@@ -32,6 +34,7 @@ def without_echo(message: str, request_body: bytes, *, public: bool = False) -> 
 
     A `public` request is of Python's own text, which has most words that an error has. Only long phrases of it count.
     """
+    message = _MEDIA.sub("[media]", message)
     least = _PUBLIC_PHRASE_CHARS if public else _PHRASE_CHARS
     texts = [text.lower() for text in _texts(msgspec.json.decode(request_body))]
     sent = "\n".join(texts)

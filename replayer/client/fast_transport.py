@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from replayer.client import kernel
@@ -163,20 +163,27 @@ class ConnectionPool:
 
 
 class FastTransport:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, links: Sequence[Link]) -> None:
+        """A link for each endpoint."""
         self.finished: list[Exchange] = []
         # The loop decrypts TLS, so it must do that reading itself.
-        stamped = kernel.stamps_packets() and not any(address.secure for address in link.addresses)
+        stamped = kernel.stamps_packets() and not any(address.secure for link in links for address in link.addresses)
         self._reader = kernel.StampedReader() if stamped else None
         self.timestamps: Literal["kernel", "user"] = "kernel" if stamped else "user"
-        self._pools = [ConnectionPool(link, address, self._reader, self.finished) for address in link.addresses]
-        link.tls.set_alpn_protocols(["http/1.1"])
+        self._of = [
+            [ConnectionPool(link, each, self._reader, self.finished) for each in link.addresses] for link in links
+        ]
+        self._pools = [pool for pools in self._of for pool in pools]
+        self._posted_to = [pools for link, pools in zip(links, self._of, strict=True) if not link.websocket]
+        for link in links:
+            link.tls.set_alpn_protocols(["http/1.1"])
 
     def send(self, exchange: Exchange) -> None:
-        self._pools[exchange.url_index].send(exchange)
+        self._of[exchange.endpoint][exchange.url_index].send(exchange)
 
     def expect(self, requests: int) -> bool:
-        return all([pool.expect(-(-requests // len(self._pools))) for pool in self._pools])  # noqa: C419 (no short cut)
+        ready = [pool.expect(-(-requests // len(pools))) for pools in self._posted_to for pool in pools]
+        return all(ready)
 
     def read(self, between: Callable[[], None]) -> None:
         if self._reader:

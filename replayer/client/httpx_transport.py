@@ -1,14 +1,14 @@
 """The httpx transport: for proxies and HTTP/2, and the reference that the fast one is tested against."""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import httpx
 
 from replayer.client.link import Link
-from replayer.client.transport import DONE_GRACE_S, IDLE_S, Exchange, clock, loop_pause
+from replayer.client.transport import DONE_GRACE_S, IDLE_S, Exchange, clock, loop_pause, start_task
 from replayer.core.tables import Outcome
 
 _LEAST_CLIENTS = 32  # used in turn, so that a balancer which chooses by connection has enough to spread
@@ -20,33 +20,26 @@ class HttpxTransport:
 
     timestamps: Literal["kernel", "user"] = "user"
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, links: Sequence[Link]) -> None:
+        """A link for each endpoint."""
         self.finished: list[Exchange] = []
-        self._link = link
-        self._idle: list[deque[httpx.AsyncClient]] = [deque() for _ in link.addresses]
+        self._links = links
+        self._idle = defaultdict[tuple[int, int], deque[httpx.AsyncClient]](deque)  # by endpoint and URL
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def _client(self) -> httpx.AsyncClient:
+    def _client(self, endpoint: int) -> httpx.AsyncClient:
         limits = httpx.Limits(keepalive_expiry=IDLE_S)
-        return httpx.AsyncClient(http2=True, timeout=None, limits=limits, **self._link.httpx_options())
+        return httpx.AsyncClient(http2=True, timeout=None, limits=limits, **self._links[endpoint].httpx_options())
 
     def send(self, exchange: Exchange) -> None:
-        task = asyncio.create_task(self._exchange(exchange))
-
-        def finish(_: object) -> None:
-            self._tasks.discard(task)
-            exchange.hang_up = None
-            self.finished.append(exchange)
-
-        self._tasks.add(task)
-        task.add_done_callback(finish)
-        exchange.hang_up = task.cancel
+        start_task(self._exchange(exchange), exchange, self._tasks, self.finished)
 
     async def _exchange(self, exchange: Exchange) -> None:
-        idle, reply = self._idle[exchange.url_index], exchange.reply
+        idle, reply = self._idle[exchange.endpoint, exchange.url_index], exchange.reply
         client: httpx.AsyncClient | None = None
         reusable = False
-        url = self._link.addresses[exchange.url_index].url(exchange.route)
+        url = self._links[exchange.endpoint].addresses[exchange.url_index].url(exchange.route)
+        body = exchange.body if exchange.upload is None else b"".join(exchange.upload)
         dialled_at: float | None = None
 
         async def trace(event: str, _: Any) -> None:
@@ -58,11 +51,11 @@ class HttpxTransport:
                 exchange.connect_s = exchange.sent_at - (dialled_at or exchange.sent_at)
 
         try:
-            client = idle.popleft() if len(idle) >= _LEAST_CLIENTS else self._client()
+            client = idle.popleft() if len(idle) >= _LEAST_CLIENTS else self._client(exchange.endpoint)
             async with (
                 asyncio.timeout(None) as grace,
                 client.stream(
-                    "POST", url, content=exchange.body, headers=exchange.headers, extensions={"trace": trace}
+                    "POST", url, content=body, headers=exchange.headers, extensions={"trace": trace}
                 ) as response,
             ):
                 reply.begin(response.status_code, response.headers.raw)
@@ -88,8 +81,6 @@ class HttpxTransport:
             elif isinstance(error, httpx.RemoteProtocolError) and str(error).startswith(_NOT_HTTP):
                 reply.fail(Outcome.MALFORMED, f"not valid HTTP: {error}", clock())
             reply.end(clock(), broken=True)
-        except Exception as error:  # a request must never be left without an outcome
-            reply.fail(Outcome.MALFORMED, f"{type(error).__name__}: {error}", clock())
         finally:
             if client and reusable:
                 idle.append(client)
@@ -98,8 +89,8 @@ class HttpxTransport:
 
     def expect(self, requests: int) -> bool:
         # httpx cannot connect ahead, but making its first client imports a good deal.
-        if not self._idle[0] and not self._tasks:
-            self._idle[0].append(self._client())
+        if not self._idle[0, 0] and not self._tasks:
+            self._idle[0, 0].append(self._client(0))
         return True
 
     def read(self, between: Callable[[], None]) -> None:
@@ -112,6 +103,6 @@ class HttpxTransport:
         while self._tasks:
             for task in (await asyncio.wait(self._tasks, timeout=0.5))[1]:
                 task.cancel()  # again: one that lands while httpx connects can be lost
-        for idle in self._idle:
+        for idle in self._idle.values():
             for client in idle:
                 await client.aclose()

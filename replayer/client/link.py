@@ -65,6 +65,8 @@ class Link:
     timeout_s: float
     transport: str
     traceparent: bool
+    websocket: bool
+    keyed: bool  # whether the user's key and headers go to it
     session_header: str | None
     replica_header: bytes | None
     notes: tuple[str, ...]
@@ -133,15 +135,22 @@ def fetch(client: httpx.Client, url: str, body: object = None) -> tuple[int, byt
     return response.status_code, bytes(data)
 
 
-def make_link(target: Target, client_headers: Mapping[str, Mapping[str, str]], *, embedded: bool = False) -> Link:
-    """`embedded` is our own simulator, which gets neither the user's key nor a proxy."""
+def make_link(
+    target: Target, client_headers: Mapping[str, Mapping[str, str]], *, embedded: bool = False, owner: str | None = None
+) -> Link:
+    """Our `embedded` simulator gets no key and no proxy.
+
+    A server that only a scenario names gets the headers of its `owner`, which is a client, in place of the user's.
+    """
+    keyed = owner is None
     own = {
         client: dict(parse_header(f"{name}: {expanded(value)}") for name, value in headers.items())
         for client, headers in client_headers.items()
     }
     addresses = tuple(parse_address(url) for url in target.urls)
-    given, api = dict(parse_header(text) for text in target.headers), chosen_api(target, addresses)
-    if not embedded and (key := _api_key(target.api_key_env, addresses)):
+    given = dict(map(parse_header, target.headers)) if owner is None else dict(own.get(owner, {}))
+    api = chosen_api(target, addresses)
+    if keyed and not embedded and (key := _api_key(target.api_key_env, addresses)):
         given.setdefault("authorization", f"Bearer {key}")
         if api.key_header:
             given.setdefault(api.key_header, key)
@@ -162,6 +171,8 @@ def make_link(target: Target, client_headers: Mapping[str, Mapping[str, str]], *
         timeout_s=target.timeout_s,
         transport=target.transport,
         traceparent=target.traceparent,
+        websocket=api.name == "realtime",
+        keyed=keyed,
         session_header=None if session_header in ("none", *given) else session_header,
         replica_header=replica_header,
         notes=notes,

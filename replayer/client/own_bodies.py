@@ -65,7 +65,7 @@ def _encoded(api: Api, request: OwnRequest, body: Body, tokens: int, *, natural:
 
 def added_fields(plan: Plan, api: Api) -> list[str]:
     """The fields that are added or changed. If this API cannot carry some request, InputError names its line."""
-    if not plan.texts:
+    if not plan.texts or not (plan.column("text") >= 0).any():
         return []
     names = "text", "natural_end", "stream", "output_tokens"
     texts, natural, streams, outputs = (plan.column(name).data for name in names)

@@ -10,8 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from replayer.client.answers import AnswerSample
-from replayer.client.bodies import Bodies
-from replayer.client.echo import without_echo
+from replayer.client.requests import Requests
 from replayer.client.server import Server
 from replayer.client.stalls import Stalls
 from replayer.client.tally import GiveUp, RunStats, Tally
@@ -20,7 +19,7 @@ from replayer.core.answers import Sampling
 from replayer.core.journal import Row
 from replayer.core.tables import Ending, Outcome, Plan
 from replayer.core.units import format_duration
-from replayer.protocols.reply import QUOTING_OUTCOMES, Reply
+from replayer.protocols.reply import Reply
 from replayer.workload.agenda import Agenda
 
 _HOUSEKEEPING_S = 0.01
@@ -53,12 +52,10 @@ class RunControl(Protocol):
 class Scheduler:
     def __init__(self, plan: Plan, server: Server, transport: Transport, control: RunControl) -> None:
         self.stalls, self.answers = Stalls(), AnswerSample(plan, server, control.sampling)
-        self._decoder, self._overruns, self._public_prompts = server.api.decoder, server.overruns, server.public_prompts
+        self._decoder = server.api.decoder
         self._plan, self._link, self._transport, self._control = plan, server.link, transport, control
-        self._output_tokens, self._stream, self._cancel_tokens = (
-            plan.column(name).data for name in ("output_tokens", "stream", "cancel_tokens")
-        )
-        self._agenda, self._bodies = Agenda(plan), Bodies(plan, server, control.run_id)
+        self._stream = plan.column("stream").data
+        self._agenda, self._requests = Agenda(plan), Requests(plan, server, control.run_id)
         self._starts_s = plan.column("due_s")[self._agenda.starts].data
         self._followers: dict[int, int] = {}  # of the open requests: how many are due as soon as each ends
         measured = np.flatnonzero(plan.measured)
@@ -125,17 +122,10 @@ class Scheduler:
         agenda, sends = self._agenda, 0
         while clock() >= (due_at := self._start + agenda.next_s) and sends < _SENDS_A_TURN:
             i, sends = agenda.pop(), sends + 1
-            tokens, sampled = self._output_tokens[i], i in self.answers.chosen
-            reply = Reply(
-                self._decoder,
-                tokens,
-                cancel_chunks=self._cancel_tokens[i],
-                keep_text=sampled or self._bodies.is_carried(i),
-                overruns=self._overruns(tokens),
-            )
-            self._open[i] = exchange = self._bodies.exchange(i, due_at, reply)
+            sampled = i in self.answers.chosen
+            self._open[i] = exchange = self._requests.exchange(i, due_at, keep_text=sampled)
             if sampled:
-                self.answers.add(exchange, tokens)
+                self.answers.add(exchange, exchange.reply.output_tokens)
             self._transport.send(exchange)
             if followers := agenda.followers(i, _LOOK_AHEAD_S):
                 self._followers[i] = followers
@@ -193,23 +183,12 @@ class Scheduler:
             if waits and self._agenda.retried(i, end_s, reply.outcome, reply.status, reply.retry_after_s):
                 self._first_attempts.setdefault(i, exchange)
             else:
-                reply.error = self._scrubbed_error(exchange)
-                self._bodies.answered(i, reply)
+                self._requests.answered(exchange)
                 self._agenda.ended(i, end_s)
                 between()
                 self._record(exchange)
             between()
         finished.clear()
-
-    def _scrubbed_error(self, exchange: Exchange) -> str | None:
-        """The reply's error, with no key and no prompt."""
-        reply = exchange.reply
-        message = reply.error and self._link.scrub(reply.error)
-        if not message or reply.outcome not in QUOTING_OUTCOMES:
-            return message
-        # Made anew, since keeping the body of every open request would cost far more.
-        body = self._bodies.exchange(exchange.request_id, exchange.due_at, reply).body
-        return without_echo(message, body, public=self._public_prompts)
 
     def _record(self, exchange: Exchange) -> None:
         row = self._row(exchange, self._first_attempts.pop(exchange.request_id, exchange))
@@ -225,20 +204,21 @@ class Scheduler:
         # A reply that was not asked to stream has no first token to time.
         stamps = reply.stamps if self._stream[exchange.request_id] else reply.stamps[:0]
         gaps_us, max_gap_s = b"", None
-        if len(stamps) > 1 and reply.outcome is Outcome.OK:
+        if len(stamps) > 1 and reply.outcome is Outcome.OK and exchange.speech is None:
             times = np.frombuffer(stamps)
             gaps_s = times[1:] - times[:-1]
             gaps_us, max_gap_s = np.minimum(gaps_s * 1e6 + 0.5, 2**32 - 1).astype("<u4").tobytes(), float(gaps_s.max())
-        if self._transport.timestamps == "user":
+        if self._transport.timestamps == "user" or exchange.speech:
             read_lag_s = max(stalls.blur_s(reply.end_at), stalls.blur_s(stamps[0]) if stamps else 0.0)
         else:  # the kernel's stamp is that of a read's last packet: exact, unless later tokens shared the read
             read_lag_s = stalls.blur_s(stamps[0]) if len(stamps) > 1 and stamps[0] == stamps[1] else 0.0
         stall_count, stall_s = stalls.during(first.due_at, reply.end_at)
         if (connect_s := first.connect_s) and first.sent_at is not None:
             connect_s = max(0.0, connect_s - stalls.of_dial_s(first.sent_at - connect_s, first.sent_at))
+        names_replica = self._link.replica_header and not exchange.endpoint
         return Row(
             request_id=exchange.request_id,
-            url_index=exchange.url_index,
+            url_index=None if exchange.endpoint else exchange.url_index,
             sent_s=None if first.sent_at is None else first.sent_at - start,
             first_token_s=stamps[0] - start if stamps else None,
             first_answer_s=reply.first_answer_at - start if stamps and reply.first_answer_at else None,
@@ -264,5 +244,6 @@ class Scheduler:
             attempts=self._agenda.attempts.get(exchange.request_id, 1),
             prefill_s=reply.prefill_s,
             decode_s=reply.decode_s,
-            replica=self._link.replica_of(reply.headers) if self._link.replica_header else None,
+            replica=self._link.replica_of(reply.headers) if names_replica else None,
+            lag_s=reply.lag_s,
         )

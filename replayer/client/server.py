@@ -6,24 +6,29 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Annotated
 
 import httpx
 import msgspec
+import numpy as np
 
+from replayer.client import realtime
 from replayer.client.address import Address
+from replayer.client.contents import Media
 from replayer.client.discover import Identity, check_access, identify, least_count, unreachable
 from replayer.client.echo import without_echo
 from replayer.client.link import FETCH_TIMEOUT_S, Link, chosen_api, fetch
 from replayer.client.passages import with_text
 from replayer.client.tokenizer import FEWEST_WORDS, local_counting, local_ids
 from replayer.core.errors import InputError
+from replayer.core.kinds import AUDIO, Endpoint
 from replayer.core.settings import Target
-from replayer.core.tables import Outcome, Plan
+from replayer.core.tables import Ints, Outcome, Plan
 from replayer.protocols import APIS
 from replayer.protocols.api import Api
+from replayer.protocols.realtime import Realtime
 from replayer.protocols.reply import QUOTING_OUTCOMES, Reply
 from replayer.protocols.servers import SERVERS
 from replayer.workload.corpus import read_corpus
@@ -39,6 +44,7 @@ _LOST_WITHOUT = {
     "ignore_eos": "answers may be shorter than planned",
     "priority": "it will treat every request alike",
     "min_tokens": "some tokens may stream as no text",
+    "encoding_format": "vectors come as decimal numbers",
     "response_format": "it may ignore JSON schemas",
 }
 
@@ -65,6 +71,17 @@ class Server:
     trial_latencies_s: tuple[float, ...]  # of those that succeeded
     notes: tuple[str, ...]
     public_prompts: bool = False  # all are Python's own text, and none is the user's
+    # Only the main endpoint's has these. Its own endpoint is the first.
+    endpoints: tuple[Endpoint, ...] = ()
+    others: tuple["Server", ...] = ()
+    media: Media = field(default_factory=Media)
+
+    @property
+    def every(self) -> tuple["Server", ...]:
+        return self, *self.others
+
+    def describe(self) -> str:
+        return f"Server for {self.api.name}: {self.api.model} at {self.link.addresses[0]} ({self.identity.dialect})."
 
     @property
     def idle_latency_s(self) -> float:
@@ -76,7 +93,7 @@ class Server:
         return 0 < size < output_tokens and output_tokens % size > 0
 
     def trial_latency_s(self, timeout_s: float = _TRIAL_TIMEOUT_S) -> float | None:
-        """How long the slowest address takes over a one-token request, up to a timeout. None if any fails."""
+        """How long the slowest address takes over the smallest request, up to a timeout. None if any fails."""
         with self.link.client(FETCH_TIMEOUT_S) as client, suppress(httpx.HTTPError):
             replies = [_trial(client, self.link, a, self.api, _trial_text(), timeout_s) for a in self.link.addresses]
             if all(reply.outcome in (Outcome.OK, Outcome.TIMEOUT) for reply in replies):
@@ -89,15 +106,17 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
 
     No trial request is given longer than `timeout_s`. The `seed` chooses the text of generated prompts.
     """
-    if own := [name for name in target.extra_body if any(name in api.planned_fields for api in APIS.values())]:
+    chosen = chosen_api(target, link.addresses)
+    alike = [api for api in APIS.values() if api is chosen or (api.generates_text and chosen.generates_text)]
+    if own := [name for name in target.extra_body if any(name in api.planned_fields for api in alike)]:
         raise InputError(f"--extra-body cannot set {own[0]!r}: the workload and the other flags decide it.")
     try:
         msgspec.json.encode(target.extra_body)
     except (TypeError, ValueError) as error:
         raise InputError(f"--extra-body cannot be sent as JSON: {error}.") from None
-    target = msgspec.structs.replace(target, api=chosen_api(target, link.addresses).name)
+    target = msgspec.structs.replace(target, api=chosen.name)
     trial_s = timeout_s or _TRIAL_TIMEOUT_S
-    longest_tokens = int(plan.rows["input_tokens"].to_numpy()[plan.column("text") < 0].max(initial=0))
+    longest_tokens = int(generated_tokens(plan).max(initial=0))
     corpus = read_corpus(plan.text, longest_tokens) if longest_tokens and plan.text != "random" else None
     with link.client(FETCH_TIMEOUT_S) as client:
         labels = plan.rows["model"].dropna().unique().tolist()
@@ -115,6 +134,8 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
             with _reaching(link, address):
                 reply = _trial(client, link, address, api, prompt, trial_s)
             trials.append(reply)
+            if api.name == "realtime" and reply.status == 403 and not link.headers.get("authorization"):
+                reply.status = 404  # as ASGI servers refuse a WebSocket that they have no route for
             check_access(link, address, reply.status, reply.error or "")
             if reply.encoding:
                 raise InputError(f"{address} cannot be measured: {link.scrub(reply.error or '')}.")
@@ -127,7 +148,7 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
                 )
             return reply
 
-        extras = ["stream_options", *in_api.fields]
+        extras = ["stream_options", "encoding_format", *in_api.fields]
         if plan.ranks and identity.priority_sign:
             extras.append("priority")
         optional = tuple(name for name in extras if name in plainest.optional_fields and name not in target.extra_body)
@@ -137,12 +158,17 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
         models, model_notes = _models(plan, labels, identity, forced=target.model is not None)
         for name in set(models.values()) - set(identity.models):
             send(replace(api, model=name), _trial_text())
-        counting = counting or _route_counting(client, link.addresses[0], identity) or TokenCounting()
+        counting = (
+            counting
+            or (None if api.name in AUDIO else _route_counting(client, link.addresses[0], identity))
+            or TokenCounting()
+        )
         cold = len(trials)
         if first.outcome is Outcome.OK:
-            counting = _calibrated(
-                counting, lambda text: send(api, text.encode()).prompt_tokens, identity.context_tokens
-            )
+            if api.name not in AUDIO:
+                counting = _calibrated(
+                    counting, lambda text: send(api, text.encode()).prompt_tokens, identity.context_tokens
+                )
             if "history" in plan.rows and api.has_chat_template and counting.from_usage:
                 counting = _with_turns(counting, api, lambda text: send(api, text).prompt_tokens)
         else:
@@ -160,24 +186,39 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
                 longest_tokens=min(longest_tokens, (most_tokens or longest_tokens + 1) - 1),
                 is_slow=max(warm_s) - min(warm_s) > _SLOW_PREFILL_S,
             )
-            notes += text_notes
-    if not counting.from_usage:
+            notes += text_notes if api.generates_text else []
+    if not counting.from_usage and api.name not in AUDIO:
         notes.append("The server reports no usable prompt_tokens, so prompt lengths could not be checked in advance.")
-    if api.pin_field not in in_api.fields:
-        cause = "This server has no way to force an output length in this API"
-        notes.append(f"{cause}, so answers may be shorter than planned.")
-    elif api.answer_format({}).has_grammar:
-        notes.append("--extra-body has a grammar or tools, so lengths are not forced and answers may be shorter.")
-    if in_api.note and not identity.simulated:
-        notes.append(in_api.note)
-    if plan.rows["output_tokens"].min() < api.least_tokens:
-        notes.append(f"The server refuses outputs under {api.least_tokens} tokens, so shorter ones are raised to that.")
+    if api.generates_text:
+        notes += _length_notes(api, identity, int(plan.rows["output_tokens"].min()))
     if plan.ranks and identity.priority_note:
         notes.append(identity.priority_note)
     every_note = *link.notes, *identity.notes, *notes, *model_notes
     latencies_s = tuple(reply.end_at for reply in trials if reply.outcome is Outcome.OK and reply.end_at)
     public = plan.text in ("prose", "code") and counting.passages is not None and not len(plan.texts)
+    public = public and not any(content.batches for content in plan.contents.values())
     return Server(link, identity, api, counting, models, len(trials), latencies_s, every_note, public)
+
+
+def generated_tokens(plan: Plan) -> Ints:
+    """The longest text that has to be generated for each request."""
+    prompts: Ints = (plan.column("input_tokens") - plan.column("media_tokens")) * (plan.column("text") < 0)
+    if "items" not in plan.rows:
+        return prompts
+    texts: Ints = plan.column("longest_tokens") * (plan.column("content") < 0)
+    return np.where(plan.column("items") > 0, texts, prompts)
+
+
+def _length_notes(api: Api, identity: Identity, shortest_tokens: int) -> Iterator[str]:
+    in_api = SERVERS[identity.dialect].in_api(api.name)
+    if api.pin_field not in in_api.fields:
+        yield "This server has no way to force an output length in this API, so answers may be shorter than planned."
+    elif api.answer_format({}).has_grammar:
+        yield "--extra-body has a grammar or tools, so lengths are not forced and answers may be shorter."
+    if in_api.note and not identity.simulated:
+        yield in_api.note
+    if shortest_tokens < api.least_tokens:
+        yield f"The server refuses outputs under {api.least_tokens} tokens, so shorter ones are raised to that."
 
 
 def _find_layout(
@@ -247,11 +288,12 @@ def _trial_text() -> bytes:
 
 def _trial(client: httpx.Client, link: Link, address: Address, api: Api, prompt: bytes, timeout_s: float) -> Reply:
     """Ask for one token, or the fewest that the server gives. The reply's times count from the sending."""
-    template, reply, started = api.template(stream=True), Reply(api.decoder, 1), time.perf_counter()
-    body = template.body([prompt], 1)
     timeout_s = min(link.timeout_s, timeout_s, _TRIAL_TIMEOUT_S)
+    if isinstance(api, Realtime):
+        return realtime.trial(link, address, api, timeout_s)
+    (route, body, headers), reply, started = api.trial(prompt), Reply(api.decoder, 1), time.perf_counter()
     try:
-        with client.stream("POST", address.url(template.route), content=body, timeout=timeout_s) as response:
+        with client.stream("POST", address.url(route), content=body, headers=headers, timeout=timeout_s) as response:
             reply.begin(response.status_code, response.headers.raw)
             for data in response.iter_raw():
                 reply.feed(data, time.perf_counter() - started)
@@ -264,7 +306,7 @@ def _trial(client: httpx.Client, link: Link, address: Address, api: Api, prompt:
     except (httpx.ReadError, httpx.RemoteProtocolError):
         reply.end(time.perf_counter() - started, broken=True)
     reply.end(time.perf_counter() - started)
-    reply.error = reply.error and without_echo(link.scrub(reply.error), body)
+    reply.error = reply.error and without_echo(link.scrub(reply.error), b"[]" if headers else body)
     return reply
 
 
@@ -273,7 +315,7 @@ def _accepted_fields(send: SendTrial, link: Link, wanted: Api) -> tuple[Api, Rep
 
     def refused(reply: Reply) -> bool:
         # Gateways pass a refusal on as a 500, or inside a stream. Then only the field's name gives it away.
-        named = any(name in (reply.error or "") for name in (*wanted.optional, wanted.length_field))
+        named = any(name in (reply.error or "") for name in (*wanted.optional, wanted.length_field) if name)
         return reply.status in (400, 422) or (named and reply.outcome in QUOTING_OUTCOMES)
 
     first = send(wanted, _trial_text())
@@ -299,7 +341,7 @@ def _accepted_length(send: SendTrial, link: Link, plainest: Api, refused: Callab
             return api, answer
         errors.append((answer.error or "").removeprefix(f"HTTP {answer.status}: "))
     named = sorted({int(number) for number in re.findall(r"\b\d{1,3}\b", " ".join(errors))} - {0, 1})
-    for least_tokens in sorted({*named[:3], *_LEAST_LENGTHS}):
+    for least_tokens in sorted({*named[:3], *_LEAST_LENGTHS}) if plainest.generates_text else ():
         for api in (replace(each, least_tokens=least_tokens) for each in variants):
             if not refused(answer := send(api, _trial_text())):
                 return api, answer

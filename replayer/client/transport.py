@@ -3,9 +3,10 @@
 import asyncio
 import errno
 import time
-from collections.abc import Callable
-from typing import Literal, Protocol
+from collections.abc import Callable, Coroutine
+from typing import Any, Literal, Protocol
 
+from replayer.core.pieces import Pieces
 from replayer.core.tables import Outcome
 from replayer.protocols.reply import Reply
 
@@ -23,12 +24,15 @@ class Exchange:
         "body",
         "connect_s",
         "due_at",
+        "endpoint",
         "hang_up",
         "headers",
         "reply",
         "request_id",
         "route",
         "sent_at",
+        "speech",
+        "upload",
         "url_index",
     )
 
@@ -38,6 +42,9 @@ class Exchange:
         self.url_index = url_index
         self.route = route
         self.body = body
+        self.upload: Pieces | None = None  # in place of the body, for one that is too large to join
+        self.speech: Any = None  # likewise, the `realtime.Speech` of a live session
+        self.endpoint = 0
         self.reply = reply
         self.headers: dict[str, str] = {}  # beyond the link's, or in place of them
         self.sent_at: float | None = None
@@ -77,6 +84,23 @@ class Transport(Protocol):
         """Let the loop run for `most_s` at most, and return how long it meant to."""
 
     async def close(self) -> None: ...
+
+
+def start_task(
+    work: Coroutine[Any, Any, None], exchange: Exchange, tasks: set[asyncio.Task[None]], finished: list[Exchange]
+) -> None:
+    """For a transport with a task for each exchange. To hang up is to cancel it."""
+
+    def finish(_: object) -> None:
+        tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):  # a request must never be left without an outcome
+            exchange.reply.fail(Outcome.MALFORMED, f"{type(error).__name__}: {error}", clock())
+        exchange.hang_up = None
+        finished.append(exchange)
+
+    tasks.add(task := asyncio.create_task(work))
+    task.add_done_callback(finish)
+    exchange.hang_up = task.cancel
 
 
 async def loop_pause(most_s: float) -> float:

@@ -7,14 +7,13 @@ from replayer.compare.result import CompareResult, RankedCandidate
 from replayer.core.labels import figure
 from replayer.core.slo import parse_slos
 from replayer.core.units import format_number as number
-from replayer.report.document import Bullets, Chart, Document, Figure, Spec, Table
+from replayer.report.document import Bullets, Chart, Document, Figure, Spec, Table, compact
 from replayer.report.wording import METRICS, labelled, latency, money, span
 
 _BASES = {
     "price": "capacity for the price",
     "gpu": "capacity per GPU",
     "replica": "capacity",
-    "latency": "p99 E2E at this load",
 }
 
 
@@ -53,14 +52,14 @@ def _figure(candidate: RankedCandidate, result: CompareResult) -> Figure:
         return Figure(candidate.name, "not ranked")
     cost = candidate.cost_per_million_tokens
     remark = f"{money(cost, result.currency)} per million tokens" if cost else ""
+    if candidate.cost_per_audio_hour:
+        remark = f"{money(candidate.cost_per_audio_hour, result.currency)} per hour of audio"
     return Figure(f"{candidate.rank}. {candidate.name}", number(candidate.capacity), _unit(result), remark)
 
 
-def _without_empty_columns(title: str, columns: list[str], rows: list[list[str]], note: str, names: int) -> Table:
-    """The first `names` columns only say whose row it is."""
-    used = [i for i in range(len(columns)) if i < names or any(row[i] != "-" for row in rows)]
-    shown = [[row[i] for i in used] for row in rows] if len(used) > names else []
-    return Table(title, [columns[i] for i in used], shown, tuple(range(names)), note)
+def _p99(result: CompareResult) -> str:
+    name = METRICS[result.metric]
+    return f"p99 {name if name.isupper() else name.lower()}"
 
 
 def _ranking(result: CompareResult) -> Table:
@@ -72,30 +71,34 @@ def _ranking(result: CompareResult) -> Table:
             number(each.capacity),
             span(*each.interval) if each.interval else "-",
             number(each.capacity_per_gpu_rps),
-            number(each.total_tokens_per_s),
+            *map(number, (each.total_tokens_per_s, each.items_per_s, each.audio_s_per_s)),
             latency(each.p99_ms),
         ]
         for each in result.candidates
     ]
     measure = "Capacity" if result.of == "capacity" else "Goodput"
-    columns = ["", "", measure, "Interval", "Per GPU", "Tokens/s", f"p99 {METRICS[result.metric]}"]
-    note = f"{measure} is in {_unit(result)}, for one replica. Tokens count both input and output."
-    return _without_empty_columns(f"Ranked by {_BASES[result.basis]}", columns, rows, note, 2)
+    columns = ["", "", measure, "Interval", "Per GPU", "Tokens/s", "Items/s", "Audio seconds/s", _p99(result)]
+    note = f"{measure} is in {_unit(result)}, for one replica."
+    if not any(each.items_per_s or each.audio_s_per_s for each in result.candidates):
+        note += " Tokens count both input and output."
+    basis = f"{_p99(result)} at this load" if result.basis == "latency" else _BASES[result.basis]
+    return compact(Table(f"Ranked by {basis}", columns, rows, (0, 1), note), names=2)
 
 
 def _costs(result: CompareResult) -> Table:
     rows = []
     for each in result.candidates:
-        costs = each.cost_per_million_tokens, each.cost_per_million_output_tokens, each.cost_per_thousand_good_requests
+        costs = [each.cost_per_million_tokens, each.cost_per_million_output_tokens, each.cost_per_audio_hour]
+        costs.append(each.cost_per_thousand_good_requests)
         amounts = [money(amount, result.currency) for amount in (figure(each.labels, "price"), *costs)]
         energy = number(each.tokens_per_joule)
         rows.append([each.name, *amounts, f"{energy} (estimate)" if each.energy == "estimated" else energy])
-    columns = ["", "One hour", "1M tokens", "1M output tokens", "1K good requests", "Tokens/joule"]
+    columns = ["", "One hour", "1M tokens", "1M output tokens", "An hour of audio", "1K good requests", "Tokens/joule"]
     load = "its capacity" if result.of == "capacity" else "this load"
     note = f"These assume that a replica runs at {load} all the time. A good request is one that meets the SLO."
     if any(each.energy == "estimated" for each in result.candidates):
         note += " Estimates of energy use the rated power; add --dcgm-url to measure it."
-    return _without_empty_columns("Cost and energy", columns, rows, note, 1)
+    return compact(Table("Cost and energy", columns, rows, note=note), names=1)
 
 
 def _tightening(result: CompareResult) -> Table | None:
@@ -150,7 +153,7 @@ def _charts(result: CompareResult) -> tuple[Chart | None, Chart | None]:
         by_cost[each.name] = [(point.cost, point.p99_ms) for point in each.curve if point.cost]
     frontier = sorted((p.cost or 0, p.p99_ms) for each in result.candidates for p in each.curve if p.on_frontier)
     load_title, cost_title = (
-        labelled(f"p99 {METRICS[result.metric]} against {what}", simulated=result.simulated)
+        labelled(f"{_p99(result)} against {what}", simulated=result.simulated)
         for what in ("load", "cost; the grey band is the lowest latency at each cost")
     )
     cost_unit = {"price": result.currency, "gpu": "GPU-hours"}.get(result.basis, "Replica-hours")

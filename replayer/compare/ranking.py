@@ -68,7 +68,8 @@ class _Merit(NamedTuple):
 def rank(entries: Sequence[Entry], currency: str, warnings: Sequence[str] = ()) -> CompareResult:
     results, first, basis = [entry.result for entry in entries], entries[0].result, _basis(entries)
     streamed = all(any(trial.step.ttft_ms.p99 for trial in entry.trials) for entry in entries)
-    metric = _binding_metric(results) if streamed and first.kind == "capacity" else "e2e"
+    usual = "final" if all(trial.step.only_kind == "realtime" for trial in entries[0].trials) else "e2e"
+    metric = _binding_metric(results) if streamed and first.kind == "capacity" else usual
     some_pass = any(result.kind == "run" and result.verdict == "pass" for result in results)
     candidates = _with_frontier([_candidate(entry, metric, basis, some_pass=some_pass) for entry in entries])
     unranked = [each for each in candidates if each.remark]
@@ -78,7 +79,7 @@ def rank(entries: Sequence[Entry], currency: str, warnings: Sequence[str] = ()) 
     return CompareResult(
         format=first.format,
         simulated=simulated,
-        answer=marked(simulated, _answer(ranked, leaders, basis, entries[0].axis, currency)),
+        answer=marked(simulated, _answer(ranked, leaders, basis, entries[0].axis, currency, metric)),
         workload=first.manifest.workload.name,
         of=first.kind,
         slo=first.slo,
@@ -119,7 +120,7 @@ def _binding_metric(results: Sequence[CapacityResult | RunResult]) -> str:
     """The one that came nearest its bound at any candidate's capacity."""
     searches = [each for each in results if each.kind == "capacity"]
     for slo in parse_slos(each.binding_slo for each in searches if each.binding_slo):
-        if slo.metric not in ("queue", "errors", "task"):
+        if slo.metric not in ("queue", "errors"):
             return slo.metric
     used = [
         (check.observed_ms / check.bound_ms, check.metric)
@@ -127,7 +128,7 @@ def _binding_metric(results: Sequence[CapacityResult | RunResult]) -> str:
         for step in search.steps
         if step.level == search.levels["capacity"]
         for check in step.checks
-        if check.observed_ms and check.bound_ms and check.metric not in ("queue", "task")
+        if check.observed_ms and check.bound_ms and check.metric != "queue"
     ]
     return max(used, default=(0, "ttft"))[1]
 
@@ -178,31 +179,43 @@ def _with_costs(candidate: RankedCandidate, entry: Entry, at: _OperatingPoint, m
     def cost(count: float, per_s: float) -> float | None:
         return tidy(price * count / (HOUR_S * per_s)) if price and per_s else None
 
+    result = entry.result
+    if result.kind == "run":
+        amounts = result.items_per_s, result.audio_s_per_s
+    else:
+        amounts = result.capacity_items_per_s, result.capacity_audio_s_per_s or result.capacity_sessions
+    items_per_s, audio_s_per_s = ((each or 0) / entry.replicas for each in amounts)
     return replace(
         candidate,
+        items_per_s=tidy(items_per_s) or None,
+        audio_s_per_s=tidy(audio_s_per_s) or None,
+        cost_per_audio_hour=cost(HOUR_S, audio_s_per_s),
         capacity_per_gpu_rps=tidy((candidate.capacity_rps or 0) / gpus) if gpus and not candidate.level else None,
-        total_tokens_per_s=tidy(tokens_per_s),
+        total_tokens_per_s=tidy(tokens_per_s) or None,
         cost_per_million_tokens=cost(1e6, tokens_per_s),
         cost_per_million_output_tokens=cost(1e6, at.rate_rps * at.output_tokens),
         cost_per_thousand_good_requests=cost(1e3, at.good_rps),
-        tokens_per_joule=tidy(tokens_per_s / watts) if watts else None,
+        tokens_per_joule=tidy(tokens_per_s / watts) if watts and tokens_per_s else None,
         energy="measured" if measured_w else "estimated" if watts else None,
         p99_ms=candidate.p99_ms or (tidy(np.mean(p99s_ms)) if p99s_ms else None),
     )
 
 
 def _mean_tokens(step: Summary) -> tuple[float, float]:
+    if step.audio_s_per_s:  # its tokens are only estimated
+        return 0.0, 0.0
     return step.lengths.mean.input or 0.0, step.lengths.mean.output or 0.0
 
 
 def _load_points(entry: Entry, search: CapacityResult, metric: str, divisor: float) -> list[LoadPoint]:
     """A load that the server does not keep up with has no cost."""
     points, levels = [], by_level(entry.trials)
+    has_tokens = not any(trial.step.audio_s_per_s for trial in entry.trials)
 
     def add(level: float, rate_rps: float, p99_ms: float | None, tokens: float, *, sustained: bool) -> None:
         if p99_ms:
             replica_rps, on_axis = rate_rps / entry.replicas, entry.replica_level(level)
-            cost = tidy(1e6 * divisor / (HOUR_S * replica_rps * tokens)) if sustained else None
+            cost = tidy(1e6 * divisor / (HOUR_S * replica_rps * tokens)) if sustained and has_tokens else None
             points.append(LoadPoint(rate_rps=tidy(replica_rps) or 0, level=on_axis, p99_ms=p99_ms, cost=cost))
 
     for p in search.estimated_curve:
@@ -329,17 +342,25 @@ def _warnings(entries: Sequence[Entry]) -> Iterator[str]:
 
 
 def _answer(
-    ranked: Sequence[RankedCandidate], leaders: Sequence[str], basis: Basis, axis: Axis | None, currency: str
+    ranked: Sequence[RankedCandidate],
+    leaders: Sequence[str],
+    basis: Basis,
+    axis: Axis | None,
+    currency: str,
+    metric: str,
 ) -> str:
     def score(each: RankedCandidate) -> str:
         if axis:
             per = {"price": f" per {currency} an hour", "gpu": " per GPU"}.get(basis, "")
             return f"{format_number(_merit(each, basis).value)} {axis.unit}{per}"
+        cost, unit = each.cost_per_million_tokens, "million tokens"
+        if each.cost_per_audio_hour:
+            cost, unit = each.cost_per_audio_hour, "hour of audio"
         return {
-            "price": f"{money(each.cost_per_million_tokens, currency)} per million tokens",
+            "price": f"{money(cost, currency)} per {unit}",
             "gpu": f"{format_number(each.capacity_per_gpu_rps)} requests/s per GPU",
             "replica": f"{format_number(each.capacity_rps)} requests/s",
-            "latency": f"a p99 E2E of {latency(each.p99_ms)}",
+            "latency": f"a p99 {'E2E' if metric == 'e2e' else 'time to the final text'} of {latency(each.p99_ms)}",
         }[basis]
 
     if not ranked:

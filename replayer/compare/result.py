@@ -34,6 +34,9 @@ class RankedCandidate(Record, frozen=True, kw_only=True):
     capacity_interval_rps: Range | None = None
     capacity_per_gpu_rps: float | None = None
     total_tokens_per_s: float | None = None
+    items_per_s: float | None = None
+    audio_s_per_s: float | None = None
+    cost_per_audio_hour: float | None = None
     cost_per_million_tokens: float | None = None
     cost_per_million_output_tokens: float | None = None
     cost_per_thousand_good_requests: float | None = None

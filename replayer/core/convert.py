@@ -122,7 +122,7 @@ def _interpret_scalar(text: str, kinds: Sequence[inspect.Type], place: str) -> o
         if DURATION.fullmatch((pointed := re.sub(r"(?<=\d),(?=\d\d?(?!\d))", ".", text)).strip().lower()):
             return pointed
         # Labels must match a trace's, whose accents are normalised. A file's name must stay as it is.
-        return text if name in FILE_KEYS else unicodedata.normalize("NFC", text)
+        return text if name in (*FILE_KEYS, "folder") else unicodedata.normalize("NFC", text)
     literal = next((kind for kind in kinds if isinstance(kind, inspect.LiteralType)), None)
     if literal and (literal is kinds[0] or word in literal.values):
         choices = {str(value): value for value in literal.values}

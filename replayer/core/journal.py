@@ -49,6 +49,7 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     draft_tokens: int | None = None
     accepted_tokens: int | None = None
     replica: str | None = None
+    lag_s: float | None = None
 
 
 def packed(row: Row) -> bytes:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from replayer.core.errors import InputError
+from replayer.core.kinds import ApiName
 from replayer.core.labels import parse_labels
 from replayer.core.options import Settings, option, verbatim
 from replayer.core.units import parse_duration, parse_share, positive_duration
@@ -202,8 +203,12 @@ class Target(Settings, frozen=True, kw_only=True):
     ] = None
     tokenizer: str | None = None
     api: Annotated[
-        Literal["chat", "completions", "responses", "messages", "generate"],
-        option("NAME", "chat (the default), completions, responses, messages, or generate, which is TGI's own."),
+        ApiName,
+        option(
+            "NAME",
+            "chat (the default), completions, responses, messages, TGI's generate; or embeddings, rerank, "
+            "transcriptions, realtime.",
+        ),
     ] = "chat"
     dialect: Annotated[
         Literal["auto", "vllm", "tgi", "sglang", "llamacpp", "ollama", "openai"],

@@ -10,11 +10,10 @@ import pandas as pd
 
 from replayer.core import graph
 from replayer.core.errors import InputError, suggest
+from replayer.core.metrics import LIVE, TIMES
 from replayer.core.tables import Flags
 from replayer.core.units import parse_duration
 
-LATENCIES = ("ttft", "itl", "tpot", "e2e", "queue")
-TIMES = (*LATENCIES, "task")
 _FORM = re.compile(r"(?P<metric>\w+)(?::(?P<quantile>[^<=]+))?<?=(?P<bound>.+)")
 
 
@@ -88,6 +87,8 @@ def covered(slo: Slo, slos: Iterable[Slo], rows: pd.DataFrame) -> Flags:
     for label in ("client", "tenant") if names else ():
         named |= rows[label].isin(names).to_numpy()
     kept = named if slo.scope else ~named
+    if "kind" in rows and slo.metric in ("e2e", *LIVE):  # a live session lasts as long as its speaker does
+        kept = kept & ((rows["kind"] == "realtime").to_numpy() == (slo.metric in LIVE))
     return kept & (graph.groups(rows) >= 0) if slo.metric == "task" else kept
 
 

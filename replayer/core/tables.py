@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from replayer.core import graph
+from replayer.core.kinds import Endpoint, main_endpoint
 from replayer.core.prefixes import Prefixes
 
 Floats = NDArray[np.float64]
@@ -57,7 +58,19 @@ EXTRAS: dict[str, Any] = {
     "opening_chars": np.int64(0),  # of that text, which all copies share
     "natural_end": np.False_,  # the model ends its answer, so `output_tokens` is only a ceiling or a guess
     "cancel_tokens": np.int64(0),  # its client hangs up after this many
+    "kind": np.str_(""),  # one of KINDS, if it is not for text generation. It then has no output tokens.
+    "items": np.int64(0),  # texts to embed, or documents to rerank. `input_tokens` is their total, with a query each.
+    "longest_tokens": np.int64(0),  # of one of those
+    "query_tokens": np.int64(0),
+    "images": np.int64(0),
+    "image_width": np.int64(0),
+    "image_height": np.int64(0),
+    "reused": np.int64(-1),  # requests with the same number have the same images
+    "audio_s": np.float64(0),
+    "media_tokens": np.int64(0),  # the part of `input_tokens` that stands for its images or audio: an estimate
+    "content": np.int64(-1),  # its place in its client's `contents`
 }
+TEXT_EXTRAS = [name for name, value in EXTRAS.items() if isinstance(value, str)]
 
 
 class Retry(NamedTuple):
@@ -86,6 +99,8 @@ class Plan:
     prefixes: Prefixes | None = None
     texts: Sequence[Any] = ()  # users' own requests, each a `workload.messages.OwnRequest`
     text: str = "prose"  # what generated prompts are made of: prose, code, random, or a path
+    contents: Mapping[str, Any] = field(default_factory=dict)  # by client, each a `workload.content.Content`
+    endpoints: Mapping[str, Endpoint] = field(default_factory=dict, repr=False)  # of clients that name their own
     retries: Mapping[str, Retry] = field(default_factory=dict)  # by client, as are the headers
     headers: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
     models: Mapping[str, str] = field(default_factory=dict)  # the server's name for a `model` label
@@ -109,6 +124,25 @@ class Plan:
         labels = self.rows[label].cat
         known: Ints = np.array([*(values.get(name, default) for name in labels.categories), default])
         return known[labels.codes.to_numpy()]
+
+    @property
+    def is_text(self) -> Flags:
+        """For each request, whether it is text in and text out."""
+        plain: Flags = (self.column("kind") == "") & (self.column("images") == 0)
+        return plain
+
+    def by_endpoint(self) -> tuple[list[Endpoint], Ints]:
+        """The endpoints that its requests go to, with the main one first, and each request's."""
+        if not self.endpoints and "kind" not in self.rows:
+            return [Endpoint()], np.zeros(len(self.rows), np.int64)
+        clients, (kinds, names) = self.rows["client"].cat, pd.factorize(self.column("kind"))
+        pairs, which = np.unique(clients.codes.to_numpy(np.int64) * len(names) + kinds, return_inverse=True)
+        own = [
+            self.endpoints.get(clients.categories[pair // len(names)], Endpoint()).for_kind(names[pair % len(names)])
+            for pair in pairs.tolist()
+        ]
+        found = list(dict.fromkeys([main_endpoint(own), *own]))
+        return found, np.array([found.index(each) for each in own])[which]
 
     @property
     def shared_tokens(self) -> Ints:
@@ -179,6 +213,7 @@ OBSERVED = {
     "attempts": "Int16",
     "max_gap_s": "float32",
     "connect_s": "float32",  # the part of the send lag spent waiting for a connection
+    "lag_s": "float32",  # how far a live session's text was behind the speaker, on average
     "read_lag_s": "float32",  # how late our own stalls may have stamped the first or last token
     "stall_s": "float32",  # our longest stall while the request was open
     "stalls": "Int32",

@@ -17,6 +17,7 @@ _TITLES = {
     "peak_multiplier": "The ratio of peak to mean",
     "input_tokens": "The mean prompt (tokens)",
     "output_tokens": "The mean answer (tokens)",
+    "audio_s": "The mean clip (seconds)",
     "input_tokens_p95": "The p95 prompt (tokens)",
     "output_tokens_p95": "The p95 answer (tokens)",
     "prefix_hit_rate": "The prefix hit rate",
@@ -46,6 +47,7 @@ def assumptions(demand: Demand, supply: Supply, working: int) -> list[Assumption
     values = _figures(demand) | {"attempts_per_success": supply.attempts_per_success}
     # The capacity holds for the traffic that it was measured on.
     values["input_tokens"], values["output_tokens"] = demand.lengths(supply)
+    values["audio_s"] = demand.audio_s or supply.audio_s
     values["prefix_hit_rate"] = demand.prefix_hit_rate if supply.prefix_hit_rate is None else supply.prefix_hit_rate
     found = []
     for name, value in ((name, value) for name, value in values.items() if value is not None):

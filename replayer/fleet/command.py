@@ -24,7 +24,7 @@ from replayer.replay.reread import saved_capacity
 from replayer.report.files import save_result
 from replayer.results.folder import ResultSource, choose_folder
 from replayer.runners.listener import Listener
-from replayer.runners.manifest import DEFAULT_SLOS, slos_for
+from replayer.runners.manifest import default_slos, slos_for
 from replayer.runners.options import CURRENCY, SIMULATOR, SLO
 from replayer.runners.settings import replica_keys
 from replayer.traces.sources import Sources
@@ -69,9 +69,13 @@ def size(
     policy = derive_policy(traffic, supply, sizing.planned.replicas, settings.spare, scaling)
     verification, policy_replay = None, None
     if is_replayed and requests:
+        if "realtime" in requests.plan.column("kind") or requests.plan.by_endpoint()[0][1:]:
+            raise InputError(
+                "A replay simulates one kind of replica, and no live audio. Leave out --verify and --autoscale."
+            )
         config, replica_notes = load_replica(search, replica_keys(given.value(SIMULATOR)), listener)
         plan = requests.within(config.context_tokens)
-        notes, slos = [*plan.notes, *replica_notes], slos_for(supply.slo or DEFAULT_SLOS, plan.rows)
+        notes, slos = [*plan.notes, *replica_notes], slos_for(supply.slo or default_slos(plan), plan.rows)
         if given.get("verify"):
             verification = verify_fleet(plan, config, slos, sizing.cases[0].working, verifying, listener.note)
         if given.get("autoscale"):

@@ -50,6 +50,7 @@ class Demand(Record, frozen=True, kw_only=True):
     prefill_tokens_per_s: float | None = None  # the p95 over time, as is the next
     decode_tokens_per_s: float | None = None
     prefix_hit_rate: float | None = None  # with an unlimited cache
+    audio_s: float | None = None  # of a mean request
 
     def lengths(self, supply: Supply) -> tuple[float | None, float | None]:
         """The mean prompt and answer: its own, or else those that the capacity was measured on."""
@@ -112,6 +113,11 @@ def of_plan(plan: Plan, source: str, window_s: float | None, bursts: Bursts, rec
         decode_tokens_per_s=float(np.percentile(rates(window_s, outputs), 95)),
         prefix_hit_rate=float(plan.shared_tokens.sum() / inputs.sum()) if shared else None,
     )
+    if "kind" in rows and not outputs.any():
+        demand = replace(demand, output_tokens=None, output_tokens_p95=None, decode_tokens_per_s=None)
+    if (audio_s := plan.column("audio_s")).any():  # its tokens are only estimated
+        unknown = dict.fromkeys(("input_tokens", "input_tokens_p95", "prefill_tokens_per_s"))
+        demand = replace(demand, audio_s=float(audio_s.mean()), **unknown)
     return _by_shorter_window(demand, {length_s: peak_rps(due_s, length_s) for length_s, _ in bursts}, bursts)
 
 
@@ -119,7 +125,9 @@ def _region_peaks_rps(trace: Trace, window_s: float, requests: int) -> dict[str,
     """Scaled to that many requests, since the plan may amplify the trace."""
     if "region" not in trace.rows or not trace.rows["region"].notna().any():
         return None
-    sent = trace.rows[trace.rows["output_tokens"] > 0]
+    sent = trace.rows[
+        (trace.rows["output_tokens"] > 0) | (trace.rows["kind"].notna() if "kind" in trace.rows else False)
+    ]
     times_s = sent["arrival_s"].groupby(sent["region"].astype("string").fillna(UNLABELLED))
     return {str(name): peak_rps(each.to_numpy(), window_s) * requests / len(sent) for name, each in times_s}
 

@@ -164,11 +164,17 @@ def load_demand(
 
 def _in_requests(settings: SizeSettings, supply: Supply) -> SizeSettings:
     """With any peak in requests. By Little's law, the agents at work are the tasks a second times a task's time."""
-    stated = [name for name in ("peak_rps", "peak_tasks_per_s", "peak_agents") if getattr(settings, name)]
+    stated = [
+        name for name in ("peak_rps", "peak_tasks_per_s", "peak_agents", "peak_sessions") if getattr(settings, name)
+    ]
     if stated[1:]:
         raise InputError(f"{' and '.join(map(flag_name, stated))} each give the peak. Keep one.")
     if stated in ([], ["peak_rps"]):
         return settings
+    if settings.peak_sessions:
+        if not supply.audio_s:
+            raise InputError("--peak-sessions needs a result of `replayer capacity` on audio.")
+        return replace(settings, peak_rps=settings.peak_sessions / supply.audio_s)
     if not (supply.calls and supply.task_s):
         raise InputError(f"{flag_name(stated[0])} needs a result of `replayer capacity` on a workload of tasks.")
     tasks_per_s = settings.peak_tasks_per_s or (settings.peak_agents or 0) / supply.task_s

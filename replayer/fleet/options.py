@@ -104,6 +104,7 @@ class SizeSettings(Settings, frozen=True, kw_only=True):
         None
     )
     peak_agents: Annotated[Amount | None, option("N", "The peak in agents at work at once, likewise.")] = None
+    peak_sessions: Annotated[Amount | None, option("N", "The peak in live audio sessions at once, likewise.")] = None
     mean_rps: Annotated[Amount | None, option("R", "The mean rate, for the cost of a request.")] = None
     burst_rps: Annotated[Amount | None, option("R", "The rate in a short burst.")] = None
     input_tokens: Annotated[Amount | None, option("N", "The mean length of a prompt.")] = None

@@ -109,7 +109,7 @@ def size_fleet(demand: Demand, supply: Supply, settings: SizeSettings, today: da
         _littles_law(supply, planned, in_flight),
         _kv_memory(demand, supply, in_flight, kv_bytes, settings.kv_memory_gib),
         _token_formula(demand, supply, growth_factor, settings.safety),
-    ]
+    ][: None if supply.generates_text else 1]
     asked = {REQUEST_RATE: planned.working} | {check.name: check.replicas for check in checks if check.replicas}
     binding, power = max(asked, key=asked.__getitem__), _power(supply.watts, planned.replicas, settings.power_kw)
     if power.replicas is not None and power.replicas < asked[binding] + spare:
@@ -191,12 +191,18 @@ def _power(watts: float | None, replicas: int, limit_kw: float | None) -> CrossC
 
 def mismatches(demand: Demand, supply: Supply) -> Iterator[str]:
     """Ways in which the capacity may not apply to this demand."""
-    for side, name in ("input_tokens", "prompts"), ("output_tokens", "answers"):
+    if supply.is_mixed:
+        yield (
+            "A replica here is one of each of the workload's servers, and only one of them is the limit. To size "
+            "each by itself, search it alone."
+        )
+    sides = {"input_tokens": ("prompts", "tokens"), "output_tokens": ("answers", "tokens"), "audio_s": ("clips", "s")}
+    for side, (name, unit) in sides.items():
         expected, measured = getattr(demand, side), getattr(supply, side)
         if expected and measured and not 1 / LENGTH_TOLERANCE < expected / measured < LENGTH_TOLERANCE:
             yield (
-                f"The demand's token mix is not the one that was measured: its {name} average {expected:,.0f} tokens, "
-                f"against {measured:,.0f}. Measure the capacity on this traffic."
+                f"The demand's {'token ' * (unit == 'tokens')}mix is not the one that was measured: its {name} average "
+                f"{expected:,.0f} {unit}, against {measured:,.0f}. Measure the capacity on this traffic."
             )
     if (supply.prefix_hit_rate or 0) > (demand.prefix_hit_rate or 0) + 0.05 and demand.duration_s:
         share = "shows none" if demand.prefix_hit_rate is None else f"has only {demand.prefix_hit_rate:.0%}"

@@ -18,6 +18,7 @@ from replayer.gate.shifts import RunPairs, Shift, Transform, as_load, pair_up, p
 from replayer.gate.slos import slo_checks
 from replayer.gate.statistics import MOST_SLO_RATIO, P99_MS, Statistic, StepRows
 from replayer.gate.verdicts import CheckVerdict, GateCheck, decide
+from replayer.report.wording import first_name
 from replayer.results.manifest import Manifest
 
 BothRuns = list[list[StepRows]]  # the baseline's, and the candidate's
@@ -27,6 +28,9 @@ _TITLES = {
     "knee": "Knee",
     **{metric: f"p99 {metric.upper()}" for metric in P99_MS},
     "queue": "p99 queue time",
+    "task": "p99 task time",
+    "final": "p99 final text",
+    "lag": "p99 lag",
     "errors": "Failed requests",
     "slo": "SLO",
     "squeeze": "Short requests behind long ones",
@@ -37,7 +41,8 @@ _TITLES = {
 }
 _GROUP_TITLES = {"usual": "", "peak": " at peak", "failed": " where the baseline failed"}
 _PEAK_CASES = {"peak", "growth", "spike"}
-_JITTER_MS = {"ttft": 5, "itl": 2, "tpot": 1, "e2e": 5, "queue": 5}  # a host's own, below which no rise counts
+_JITTER_MS = dict.fromkeys(P99_MS, 5) | {"itl": 2, "tpot": 1}  # a host's own, below which no rise counts
+_OF_TEXT = ("squeeze", "tokens", "answers", "cache")
 _MOST_INFERRED = 0.3  # in log load: pairs lie too close together to measure a larger shift
 
 
@@ -52,6 +57,15 @@ class ServerRuns:
     @property
     def requests(self) -> int:
         return sum(run.columns.size for run in self.runs)
+
+    @property
+    def latencies(self) -> list[str]:
+        return [metric for metric in P99_MS if any(metric in run.step.latencies for run in self.runs)]
+
+    @property
+    def charted(self) -> list[str]:
+        """Those in which a knee shows."""
+        return [metric for metric in ("ttft", "e2e", "final") if metric in self.latencies]
 
 
 def _offered_rps(runs: Sequence[StepRows]) -> Range | None:
@@ -95,6 +109,8 @@ class Checks:
             self._cold_start(),
             self._overload(),
         ]
+        if not any(run.step.has_ttft for run in self._baseline.runs):
+            found = [check for check in found if check.name not in _OF_TEXT or self._rules.requires(check.name)]
         skipped = {"verdict": "skipped", "detail": "Left out by --skip.", "more": None}
         return [replace(check, **skipped) if check.name in self._rules.skip else check for check in found]
 
@@ -187,8 +203,8 @@ class Checks:
             return self._known_shift("knee", baseline.axis.unit, self._shifts)
         level = min(knee, capacity)
         pairs = self._pairs_between(level / 1.6, level * 1.3)
-        shifts = (self._load_shift(P99_MS[metric], level, pairs) for metric in ("ttft", "e2e"))
-        # The knee is the lower of those two metrics', and the candidate may bend first in the other.
+        shifts = (self._load_shift(P99_MS[metric], level, pairs) for metric in self._baseline.charted)
+        # The knee is the lowest of those metrics', and the candidate may bend first in another.
         if not (shift := min(filter(None, shifts), key=lambda each: each.change, default=None)):
             return self._not_compared("knee", [True, True])
         shift = shift._replace(baseline=knee, candidate=knee * math.exp(shift.change))
@@ -232,14 +248,15 @@ class Checks:
         return replace(check, candidate=None, ratio=None, interval=None, detail=detail)
 
     def _latencies(self) -> Iterator[GateCheck]:
+        own, first = self._baseline.latencies, first_name([run.step for run in self._baseline.runs])
         for group, both in self._groups.items():
             ttft_ms = 0.0
-            for metric in P99_MS:
+            for metric in (metric for metric in P99_MS if metric in own or self._rules.requires(metric)):
                 # A queue time may be zero, so it is judged by what it adds to the TTFT.
                 check = self._latency(metric, both, max(ttft_ms, 1) if metric == "queue" else 1e-3)
                 if metric == "ttft":
                     ttft_ms = check.baseline or 0
-                yield replace(check, title=check.title + _GROUP_TITLES[group])
+                yield replace(check, title=check.title.replace("TTFT", first) + _GROUP_TITLES[group])
 
     def _latency(self, metric: str, both: BothRuns, offset_ms: float) -> GateCheck:
         have, rates = self._have(P99_MS[metric]), _offered_rps(both[1])

@@ -49,7 +49,7 @@ class SearchCurves:
         """How much sooner the candidate's p99 reaches what the baseline's is at its knee."""
         baseline, candidate = self._searches
         knee, changes = baseline.levels["knee"], []
-        for metric in "ttft", "e2e":
+        for metric in "ttft", "e2e", "final":
             curve = [point for point in candidate.estimated_curve if metric in point.p99_ms]
             if knee and curve and (at_ms := p99_ms(baseline, metric, knee)):
                 # A flat curve that is a little higher would reach it at no load at all, so only a rise counts.

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, NamedTuple
 
 from replayer.core.errors import InputError, suggest
+from replayer.core.metrics import LATENCIES, TIMES
 from replayer.core.options import Argument, Command, Option, Settings, option, options_of, without
 from replayer.core.units import parse_share
 from replayer.runners.options import LOAD, OUT, SEARCH, SLO, TARGET
@@ -12,11 +13,7 @@ from replayer.runners.options import LOAD, OUT, SEARCH, SLO, TARGET
 _TOLERANCES = {
     "capacity": 0.06,
     "knee": 0.2,
-    "ttft": 0.15,
-    "itl": 0.15,
-    "tpot": 0.15,
-    "e2e": 0.15,
-    "queue": 0.15,
+    **dict.fromkeys(TIMES, 0.15),
     "errors": 0.005,
     "slo": 0.0,
     "squeeze": 0.2,
@@ -26,7 +23,6 @@ _TOLERANCES = {
     "cold_start": 0.25,
     "overload": 0.25,
 }
-_LATENCIES = ("ttft", "itl", "tpot", "e2e", "queue")
 
 
 class Tolerance(NamedTuple):
@@ -39,7 +35,7 @@ def _checks(texts: Iterable[Any], flag: str) -> tuple[str, ...]:
     for name in (part.strip().lower().replace("-", "_") for text in texts for part in str(text).split(",")):
         if name not in known:
             raise InputError(f"{flag}: there is no check {name!r}. {suggest(name, known)}")
-        names += _LATENCIES if name == "latency" else [name]
+        names += (LATENCIES if flag == "--require" else TIMES) if name == "latency" else [name]
     return tuple(names)
 
 

@@ -35,8 +35,7 @@ def describe_gate(result: GateResult) -> Document:
         ],
         blocks=[
             checks_table(result),
-            _chart(result, "ttft"),
-            _chart(result, "e2e"),
+            *(_chart(result, metric) for metric in result.baseline.curves),
             remarks_table(result),
             differences_table(result.differences),
         ],
@@ -100,10 +99,11 @@ def _loads_note(checks: list[GateCheck]) -> str:
 
 def _chart(result: GateResult, metric: str) -> Chart | None:
     curves = {"Baseline": result.baseline.curves[metric], "Candidate": result.candidate.curves[metric]}
-    title, x_title = f"{METRICS[metric]} at each percentile", "Percentile"
+    name = METRICS[metric] if metric != "ttft" or "e2e" in result.baseline.curves else "First text"
+    title, x_title = f"{name} at each percentile", "Percentile"
     if result.curves_by == "load":
         axis = result.baseline.manifest.axis
-        title, x_title = f"p99 {METRICS[metric]} against load", f"{axis.title} ({axis.unit})"
+        title, x_title = f"p99 {name if name.isupper() else name.lower()} against load", f"{axis.title} ({axis.unit})"
     return latency_chart(labelled(title, simulated=result.simulated), x_title, curves, result.slo, metric)
 
 

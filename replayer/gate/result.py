@@ -24,7 +24,7 @@ _MOST_NAMED = 4
 class GatedServer(Record, frozen=True, kw_only=True):
     name: str
     requests: int
-    # For TTFT and E2E: the p99 in ms at each load or, for a single load, the latency at each percentile.
+    # By metric: the p99 in ms at each load or, for a single load, the latency at each percentile.
     curves: dict[str, list[tuple[float, float]]]
     manifest: Manifest
 
@@ -57,7 +57,9 @@ def gate_result(
         GatedServer(
             name=name,
             requests=server.requests,
-            curves={metric: _curve(server, metric, by_load=by_load, searched=searched) for metric in ("ttft", "e2e")},
+            curves={
+                metric: _curve(server, metric, by_load=by_load, searched=searched) for metric in servers[0].charted
+            },
             manifest=server.manifest,
         )
         for server, name in zip(servers, names, strict=True)

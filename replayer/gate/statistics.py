@@ -13,6 +13,7 @@ import numpy as np
 
 from replayer.analysis.results import Step
 from replayer.analysis.samples import Columns, Samples, count_gaps
+from replayer.core.metrics import TIMES
 from replayer.core.slo import Slo, covered
 from replayer.core.tables import Flags, Floats, Run
 
@@ -97,7 +98,7 @@ def _p99_ms(metric: str, run: StepRows) -> Bootstrap | None:
     return Bootstrap(p99_ms, 1000 * found.resampled, found.samples) if found else None
 
 
-P99_MS: dict[str, Statistic] = {metric: partial(_p99_ms, metric) for metric in ("ttft", "itl", "tpot", "e2e", "queue")}
+P99_MS: dict[str, Statistic] = {metric: partial(_p99_ms, metric) for metric in TIMES}
 
 
 def slo_ratio(slos: Sequence[Slo], run: StepRows) -> Bootstrap | None:

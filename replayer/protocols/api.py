@@ -8,11 +8,12 @@ from typing import Any, ClassVar, NamedTuple
 import msgspec
 
 from replayer.core.errors import InputError
+from replayer.core.pieces import Pieces
 from replayer.protocols.answer_format import AnswerFormat, read_format
 from replayer.protocols.forms import Body
 from replayer.protocols.reply import Decoder
 
-__all__ = ["AnswerFormat", "Api", "RequestTemplate"]
+__all__ = ["AnswerFormat", "Api", "OtherApi", "RequestTemplate"]
 
 # Placeholders in a template, which each request fills in.
 _PROMPT, _LENGTH = "\0prompt", "\0length"
@@ -30,6 +31,13 @@ class RequestTemplate(NamedTuple):
     def body(self, prompt: Iterable[bytes | memoryview], output_tokens: int) -> bytes:
         return b"".join((self.before, *prompt, (b"%d" % max(output_tokens, self.least_tokens)).join(self.after)))
 
+    def with_images(self, prompt: Pieces, urls: Iterable[Pieces], output_tokens: int, *, text_first: bool) -> Pieces:
+        """For a chat, whose one message then has parts in place of a string."""
+        parts = [[b'{"type":"image_url","image_url":{"url":"', *url, b'"}}'] for url in urls]
+        parts.insert(0 if text_first else len(parts), [b'{"type":"text","text":"', *prompt, b'"}'])
+        after = (b"%d" % max(output_tokens, self.least_tokens)).join(self.after)
+        return [self.before[:-1], b"[", *[piece for part in parts for piece in (*part, b",")][:-1], b"]", after[1:]]
+
 
 @dataclass(frozen=True)
 class Api(ABC):
@@ -46,6 +54,7 @@ class Api(ABC):
     has_chat_template: ClassVar[bool] = False
     headers: ClassVar[tuple[tuple[str, str], ...]] = ()
     key_header: ClassVar[str | None] = None  # that takes the key, beside Authorization
+    generates_text: ClassVar[bool] = True
 
     model: str
     extra_body: Mapping[str, Any]
@@ -123,6 +132,11 @@ class Api(ABC):
         route = self.stream_route if stream else self.route
         return RequestTemplate(route, before, after.split(msgspec.json.encode(_LENGTH)), self.least_tokens)
 
+    def trial(self, prompt: bytes) -> tuple[str, bytes, dict[str, str]]:
+        """The route, body and headers of the smallest request."""
+        template = self.template(stream=True)
+        return template.route, template.body([prompt], 1), {}
+
     def with_extra_body(self, fields: Mapping[str, Any]) -> Body:
         """A null in --extra-body takes a field out."""
         merged = {**fields, **self.extra_body}
@@ -138,3 +152,16 @@ def _check_one_answer(body: Mapping[str, Any]) -> None:
             f"The request's {'prompt' if is_batch else 'n'!r} asks for several answers, whose tokens cannot be timed "
             "apart. Write one request for each."
         )
+
+
+class OtherApi(Api):
+    """One that generates no text, and so has no length to ask for."""
+
+    generates_text = False
+    length_fields = ("",)
+
+    def native(self, body: Mapping[str, Any]) -> Body:
+        raise InputError(f"The API {self.name} cannot carry a prompt or a chat.")
+
+    def with_model(self, fields: Mapping[str, Any]) -> Body:
+        return self.with_extra_body({**fields, "model": self.model})

@@ -14,6 +14,7 @@ import msgspec
 from replayer.core.tables import Outcome
 
 MAX_EVENT_BYTES = 8 << 20  # one line, one event, or a body that is not a stream
+_MAX_VECTOR_BYTES = 256 << 10  # 8,192 dimensions, written out in JSON
 _MAX_ERROR_BYTES = 64 << 10
 _MAX_EXTRA_CHUNKS = 65_536
 _MAX_COUNT = 2**31 - 1
@@ -129,6 +130,8 @@ class Reply:
         self.decode_s: float | None = None
         self.retry_after_s = 0.0
         self.encoding: str | None = None  # if the body is compressed
+        self.items = 0  # that the answer must have, for a batch
+        self.lag_s: float | None = None
         self.text_bytes = 0
         self.done = False  # the server has said that the stream is over
         self.streaming = False
@@ -214,6 +217,11 @@ class Reply:
         alone = between_events and data.count(b"\n") == lines and data.endswith(b"\n\n") and b"\r" not in data
         return self.lone_text if alone and self.outcome is None else None
 
+    def event(self, payload: bytes, at: float) -> None:
+        """In place of `feed`, where the transport has whole events."""
+        if not self._event(payload, at):
+            self.fail(Outcome.MALFORMED, "an event is not a JSON object", at)
+
     def end(self, at: float, *, broken: bool = False) -> None:
         """No more will come. `broken` says that the connection ended where HTTP expected more."""
         if self.outcome is not None:
@@ -277,6 +285,12 @@ class Reply:
         if reason in ("abort", "error"):
             self.fail(Outcome.ABORTED if reason == "abort" else Outcome.STREAM_ERROR, f"finish_reason: {reason}", at)
 
+    def answered(self, at: float, items: int = 0) -> None:
+        """For decoders of an API that generates no text: the whole answer came, with that many items."""
+        if items < self.items:
+            self.fail(Outcome.CUT, f"the reply has {items:,} results for {self.items:,} inputs", at)
+        self.finish("length", at)
+
     def server_error(self, payload: bytes, at: float) -> None:
         """For decoders: `payload` is an error, inside a reply of status 200."""
         refused = not self.stamps and _REFUSAL.search(payload)
@@ -300,8 +314,8 @@ class Reply:
                 self.end_at = max(self.end_at, self.silent_at)
 
     def _check_size(self, at: float) -> None:
-        if len(self._buffer) + len(self._data) > MAX_EVENT_BYTES:
-            self.fail(Outcome.TOO_LARGE, f"a line, event or body passed the limit of {MAX_EVENT_BYTES >> 20} MiB", at)
+        if len(self._buffer) + len(self._data) > (most := MAX_EVENT_BYTES + self.items * _MAX_VECTOR_BYTES):
+            self.fail(Outcome.TOO_LARGE, f"a line, event or body passed the limit of {most >> 20} MiB", at)
 
     def _feed_stream(self, data: bytes, at: float) -> None:
         if self._after_cr and data:

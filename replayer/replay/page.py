@@ -4,6 +4,7 @@ from replayer.analysis.results import RunResult
 from replayer.core.units import format_number
 from replayer.report import reasons, tables
 from replayer.report.document import EXIT_CODES, Block, Bullets, Document, Figure, Only
+from replayer.report.kinds import kind_figures
 from replayer.report.measurement import document, explanation, timeline_section
 from replayer.report.routing import routing_faults
 from replayer.report.wording import latency, percent
@@ -18,6 +19,7 @@ def describe_run(result: RunResult) -> Document:
         Figure("p99 E2E", latency(result.e2e_ms.p99), remark=f"median {latency(result.e2e_ms.p50)}"),
         Figure("Goodput", format_number(result.goodput_rps), "requests/s", good),
     ]
+    figures[1:3] = [*figures[2 - result.has_ttft : 3 - (result.only_kind == "realtime")], *kind_figures(result)]
     if tasks := result.tasks:
         figures.insert(
             1, Figure("p95 task", latency(result.task_ms.p95), remark=f"{tasks.ok:,} of {tasks.planned:,} succeeded")

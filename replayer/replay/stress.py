@@ -62,6 +62,10 @@ class _Matrix:
                 "Lower --step-duration, the rate, the factors or the SLO's percentile."
             )
         self._cases: Sequence[str] = settings.cases or (() if settings.soak else get_args(Case))
+        if not steps.workload.is_text.any():
+            if "long-tail" in (settings.cases or ()):
+                raise InputError("The case long-tail lengthens prompts of text, and this workload has none.")
+            self._cases = [case for case in self._cases if case != "long-tail"]
 
     def probes(self) -> Iterator[Probe]:
         """Repeats go round the cases, so that a bad minute does not fall on one case alone."""

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from replayer.analysis.results import Diagnosis, Range, StressResult
 from replayer.core.units import format_duration, format_number
 from replayer.report import tables
-from replayer.report.document import EXIT_CODES, Document, Figure, Only, Table
+from replayer.report.document import EXIT_CODES, Document, Figure, Only, Table, compact
 from replayer.report.measurement import document, explanation, timeline_section
-from replayer.report.wording import NOT_FOUND, latency, percent
+from replayer.report.wording import NOT_FOUND, first_name, latency, percent
 
 CASES = {
     "baseline": "One user at a time, for 20 requests. It passes if none misses a bound.",
@@ -78,13 +78,13 @@ def cases(result: StressResult) -> Table:
         ]
         for case in result.cases
     ]
-    columns = ["Case", "Verdict", "Req/s", "p99 TTFT", "p99 E2E", "Failed", "Good", "Margin"]
+    columns = ["Case", "Verdict", "Req/s", f"p99 {first_name(result.steps)}", "p99 E2E", "Failed", "Good", "Margin"]
     note = "Ranges are over the repeats, and the verdict is the worst. Margin is what was left of the tightest bound."
     for case in result.cases:
         if case.name == "spike":
             back = f"{_range(case.recovery_s, format_duration)} after it" if case.recovery_s else "not seen"
             note += f" Recovery from the spike: {back}."
-    return Table("Cases", columns, rows, (0, 1), note)
+    return compact(Table("Cases", columns, rows, (0, 1), note))
 
 
 def tenants(result: StressResult) -> Table:

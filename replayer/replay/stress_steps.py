@@ -78,7 +78,7 @@ class StressSteps:
 
     def give_up(self, plan: Plan) -> GiveUp | None:
         """Stop only a step that has surely failed, and only once it has shown what the server can complete."""
-        if plan.concurrency or plan.peak_s or any(slo.scope for slo in self._slos):
+        if plan.concurrency or plan.peak_s or any(slo.scope for slo in self._slos) or "realtime" in plan.column("kind"):
             return None
         start_s, end_s = plan.measured_s or (0, plan.duration_s)
         waits = {metric: [slo for slo in self._slos if slo.metric == metric] for metric in ("ttft", "e2e")}

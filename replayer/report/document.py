@@ -1,7 +1,7 @@
 """A result as people read it. Each feature describes its result once, and a renderer for each medium shows that."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
@@ -125,6 +125,17 @@ def _shown(blocks: Iterable[Block | None], medium: Medium) -> Iterator[Block]:
                 pass
             case _:
                 yield block
+
+
+def compact(table: Table, names: int = 0) -> Table:
+    """Without the columns that have no figure. The first `names` only say whose row it is, and are no table alone."""
+    kept = [i for i in range(len(table.columns)) if i < names or any(row[i] != "-" for row in table.rows)]
+    return replace(
+        table,
+        columns=[table.columns[i] for i in kept],
+        rows=[[row[i] for i in kept] for row in table.rows if len(kept) > names],
+        words=tuple(place for place, i in enumerate(kept) if i in table.words),
+    )
 
 
 def as_lines(block: Block) -> list[str]:

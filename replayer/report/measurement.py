@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from replayer.analysis.results import Diagnosis, Measurement, Summary
+from replayer.core.kinds import AUDIO, KINDS
 from replayer.core.tables import PLANNED_ENDINGS
 from replayer.core.units import format_duration, format_number
 from replayer.report import reasons
@@ -33,7 +34,7 @@ _TERMS = {
     "Fairness": "Jain's index of the share of good requests across groups.",
     "p99": "The value that 99 in 100 stay within. It describes successes; an SLO also counts each failure as a miss.",
     "TTFT": "Time to first token, counted from when the request was due, so that no wait is hidden.",
-    "E2E": "End to end: from when the request was due to its last token.",
+    "E2E": "End to end: from when the request was due to the end of its answer.",
     "ITL, TPOT": "Each gap between chunks of an answer; and a request's mean time for each token after its first.",
     "Throughput": "The requests that succeed each second.",
     "Goodput": "The good requests each second.",
@@ -41,6 +42,10 @@ _TERMS = {
     "They measure this tool, not the server.",
     "Verdict": "Pass or fail; inconclusive with too few samples; invalid if the generator's own lag could have "
     "changed the answer.",
+}
+_LIVE_TERMS = {
+    "First text, final text": "From a live session's start to its first text; and from its last audio to its end.",
+    "Lag": "How far a session's text was behind the speaker, on average. It takes the words to be evenly spaced.",
 }
 _MODES = {
     "remote": "over HTTP",
@@ -66,7 +71,10 @@ def document(
     about.append(
         Text(yaml.safe_dump(_given(manifest.scenario), sort_keys=False, allow_unicode=True), "Scenario", "code")
     )
-    about.append(Pairs("What the terms mean", {**(terms or {}), **_TERMS}))
+    summaries: Sequence[Summary] = [result] if result.kind == "run" else result.steps
+    terms = {**(terms or {}), **_TERMS, **(_LIVE_TERMS if any("realtime" in each.kinds for each in summaries) else {})}
+    unused = () if any(each.has_ttft for each in summaries) else ("TTFT", "ITL, TPOT")
+    about.append(Pairs("What the terms mean", {term: text for term, text in terms.items() if term not in unused}))
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
     return Document(
         kind=result.kind.capitalize(),
@@ -148,9 +156,9 @@ def _facts(manifest: Manifest) -> dict[str, dict[str, str]]:
             "Transport": client.transport,
             "Timeout": format_duration(client.timeout_s),
             "Tokenizer": client.tokenizer,
-            "Text of generated prompts": client.text,
-            "Prompts": client.prompt_method,
-            "Output length": "pinned" if client.pins_output_length else "only capped",
+            "Text of generated prompts": None if client.api in AUDIO else client.text,
+            "Prompts": None if client.api in AUDIO else client.prompt_method,
+            "Output length": None if client.api in KINDS else "pinned" if client.pins_output_length else "only capped",
             "Added to your requests": ", ".join(client.added_fields),
             "Extra body": client.extra_body and json.dumps(client.extra_body, ensure_ascii=False),
         }

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from replayer.analysis.results import Allowance, Measurement, Summary
+from replayer.core.kinds import AUDIO
 from replayer.core.units import format_duration, format_number
-from replayer.report.document import Table
-from replayer.report.wording import latency, percent
+from replayer.report.document import Table, compact
+from replayer.report.wording import first_name, latency, percent
 
 
 def split(summary: Summary, budget: Sequence[Allowance], where: str = "") -> Table:
@@ -51,8 +52,8 @@ def slowest(summary: Summary, where: str = "") -> Table:
         [
             each.trace_id or str(each.request_id),
             each.tenant,
-            f"{each.input_tokens:,}",
-            f"{each.output_tokens:,}",
+            "-" if summary.only_kind in AUDIO else f"{each.input_tokens:,}",
+            f"{each.output_tokens:,}" if each.output_tokens else "-",
             *map(latency, (each.ttft_ms, each.e2e_ms)),
             each.outcome,
         ]
@@ -60,17 +61,16 @@ def slowest(summary: Summary, where: str = "") -> Table:
     ]
     sent = any(each.trace_id for each in summary.slowest)
     note = "Each id was the request's x-request-id and, with --traceparent, its trace id." if sent else ""
-    return Table(
-        f"Slowest requests{where}", ["Id", "Tenant", "In", "Out", "TTFT", "E2E", "Outcome"], rows, (0, 1, 6), note
-    )
+    columns = ["Id", "Tenant", "In", "Out", first_name([summary]).replace("first", "First"), "E2E", "Outcome"]
+    return compact(Table(f"Slowest requests{where}", columns, rows, (0, 1, 6), note))
 
 
 def start(result: Measurement) -> Table:
     rows = []
     if cold := result.manifest.server.cold_start:
         rows += [["Ready after", format_duration(cold.ready_s)]] if cold.ready_s else []
-        rows.append(["First token, first request", latency(cold.first_request_ms)])
-        rows.append(["First token, warm and idle", latency(cold.warm_request_ms)])
+        rows.append(["Smallest request, at first", latency(cold.first_request_ms)])
+        rows.append(["Smallest request, warm and idle", latency(cold.warm_request_ms)])
     if result.kind == "capacity" and result.warm_up_s:
         rows.append(["Warm-up, which no figure includes", format_duration(result.warm_up_s)])
     return Table("Cold start", ["", ""], rows)

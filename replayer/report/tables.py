@@ -15,14 +15,19 @@ from replayer.analysis.results import (
 )
 from replayer.core.answers import FAULTS
 from replayer.core.units import format_duration, format_number
-from replayer.report.document import Table
+from replayer.report.document import Table, compact
+from replayer.report.kinds import kinds, real_time_factor
 from replayer.report.routing import replica_tables
 from replayer.report.tasks import critical_path, tasks
-from replayer.report.wording import METRICS, latency, percent
+from replayer.report.wording import METRICS, first_name, latency, percent
+
+_LABELS = {"input": "prompt length", "audio": "length of audio", "items": "batch size"}
 
 
 def latencies(summary: Summary) -> Table:
     named = {name: getattr(summary, f"{metric}_ms") for metric, name in METRICS.items()}
+    if summary.only_kind == "realtime":
+        named = {"First text": summary.ttft_ms, "Lag": summary.lag_ms, "Final text": summary.final_ms}
     named |= {"Send lag": summary.send_lag_ms, "Loop lag": summary.loop_lag_ms}
     columns = Distribution.__struct_fields__
     rows = [
@@ -68,15 +73,14 @@ def tokens(summary: Summary) -> Table:
         [
             side.capitalize(),
             format_number(getattr(summary.tokens_per_s, side)),
-            percent(getattr(lengths.ratio, side)),
-            percent(getattr(lengths.exact_share, side)),
+            percent(None if (exact := getattr(lengths.exact_share, side)) is None else getattr(lengths.ratio, side)),
+            percent(exact),
         ]
         for side in Tokens.__struct_fields__
         if getattr(lengths.ratio, side) is not None
     ]
-    return Table(
-        "Tokens, as the server counted them", ["", "Tokens/s", "Total against plan", "Exactly as planned"], rows
-    )
+    columns = ["", "Tokens/s", "Total against plan", "Exactly as planned"]
+    return compact(Table("Tokens, as the server counted them", columns, rows))
 
 
 def checks(summary: Summary) -> Table:
@@ -111,7 +115,8 @@ def workers(summary: Summary, where: str = "") -> Table:
 
 
 def run_tables(result: RunResult) -> list[Table]:
-    builders = latencies, requests, tasks, critical_path, failures, rates, tokens, checks, behaviour, workers
+    of_run = latencies, requests, tasks, critical_path, failures, rates
+    builders = *of_run, kinds, real_time_factor, tokens, checks, behaviour, workers
     return [*(table for build in builders if (table := build(result))), *replica_tables(result), *breakdowns(result)]
 
 
@@ -126,20 +131,23 @@ def breakdowns(summary: Summary, where: str = "") -> list[Table]:
             [
                 group.name,
                 f"{group.requests:,}",
-                percent(group.token_share),
+                percent(None if summary.audio_s_per_s else group.token_share),
                 f"{group.failed:,}",
                 percent(group.attainment),
-                *map(latency, (group.ttft_p99_ms, group.tpot_p99_ms, group.e2e_p99_ms)),
+                *map(latency, (group.ttft_p99_ms, group.tpot_p99_ms)),
+                latency(group.e2e_p99_ms if "e2e" in summary.latencies else None),
+                format_number(group.image_tokens),
             ]
             for group in parts.groups
         ]
-        columns = ["", "Requests", "Tokens", "Failed", "Good", "p99 TTFT", "p99 TPOT", "p99 E2E"]
+        p99s = (f"p99 {name}" for name in (first_name([summary]), "TPOT", "E2E"))
+        columns = ["", "Requests", "Tokens", "Failed", "Good", *p99s, "Tokens an image"]
         note = (
             ""
             if parts.fairness is None
             else f"Fairness is {parts.fairness:.3f}; it is 1 when every group has the same share of good requests."
         )
-        found.append(Table(f"By {'prompt length' if label == 'input' else label}{where}", columns, rows, note=note))
+        found.append(compact(Table(f"By {_LABELS.get(label, label)}{where}", columns, rows, note=note)))
     return found
 
 
@@ -147,6 +155,8 @@ def behaviour(summary: Summary, where: str = "") -> Table:
     rows = []
     if hits := summary.prefix_hits:
         rows.append(["Prefix hit rate", f"{percent(hits.planned)} planned, {percent(hits.observed)} observed"])
+    if summary.image_tokens:
+        rows.append(["Tokens of an image", f"{format_number(summary.image_tokens)}, as the server counted"])
     if answers := summary.answers:
         for name, counts in ("Answers checked", answers.loaded), ("The same requests when idle", answers.idle):
             faults = ", ".join(f"{count:,} {FAULTS[fault]}" for fault, count in counts.faults.items())
@@ -203,12 +213,12 @@ def steps(result: CapacityResult | StressResult) -> Table:
         level_name(result),
         "Requests",
         "Failed",
-        "p99 TTFT",
+        f"p99 {first_name(result.steps)}",
         "p99 E2E",
         "p99 send lag",
         "Verdict",
     ]
-    return Table("Steps", columns, rows, words=(0, 1, 8), note="TTFT and E2E are of successes only.")
+    return compact(Table("Steps", columns, rows, words=(0, 1, 8), note="Latencies are of successes only."))
 
 
 def by_step(steps: Iterable[Step], build: Callable[[Step], Table], title: str) -> Table:

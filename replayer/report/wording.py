@@ -1,10 +1,27 @@
 """Figures and names, written the same way in every report."""
 
+from collections.abc import Sequence
+
+from replayer.analysis.results import Summary
 from replayer.core.units import format_duration, format_number
 from replayer.results.manifest import Manifest
 
 NOT_FOUND = "not found"
-METRICS = {"ttft": "TTFT", "itl": "ITL", "tpot": "TPOT", "e2e": "E2E", "queue": "Queue", "task": "Task"}
+METRICS = {
+    "ttft": "TTFT",
+    "itl": "ITL",
+    "tpot": "TPOT",
+    "e2e": "E2E",
+    "queue": "Queue",
+    "task": "Task",
+    "final": "Final text",
+    "lag": "Lag",
+}
+
+
+def first_name(summaries: Sequence[Summary]) -> str:
+    """Of `ttft`, which for live audio is the time to the first text."""
+    return "first text" if summaries and all(each.only_kind == "realtime" for each in summaries) else "TTFT"
 
 
 def latency(value_ms: float | None, *, at_least: bool = False) -> str:

@@ -20,16 +20,25 @@ from replayer.simulator.tokens import TokenTimes
 from replayer.workload.agenda import Agenda
 
 GAUGE_SAMPLES = 400
+_SPOKEN_TOKENS_PER_S = 3
 _GAUGES = ("time_s", "waiting", "running", "kv_usage", "preemptions", "cache_hits", "cache_queries")
 _KEPT = ("scheduled_s", "first_token_s", "end_s", "rejected", "refused", "cached_tokens")
 _kept = attrgetter(*_KEPT)
 _LEDGER = ("row", "stints", "sent_s", *_KEPT)
 
 
+def decode_steps(plan: Plan) -> Ints:
+    """The tokens that an engine generates for each request. To pool is one step, and speech has some words a second."""
+    if "kind" not in plan.rows:
+        return plan.column("output_tokens")
+    spoken: Ints = (_SPOKEN_TOKENS_PER_S * plan.column("audio_s")).astype(np.int64)
+    return np.where(plan.column("kind") == "", plan.column("output_tokens"), 1 + spoken)
+
+
 def request_maker(plan: Plan) -> Callable[[int, float], Request]:
     """From a row and the time at which it reaches the scheduler, to the engine's request."""
     prompts, cancels = plan.column("input_tokens").data, plan.column("cancel_tokens")
-    outputs = np.where(cancels > 0, cancels, plan.column("output_tokens")).data
+    outputs = np.where(cancels > 0, cancels, decode_steps(plan)).data
     ranks = plan.by_label("priority", plan.ranks).data
     if plan.prefixes is None and "history" not in plan.rows:
         return lambda i, arrival_s: Request(arrival_s, prompts[i], outputs[i], ranks[i])
@@ -76,6 +85,8 @@ class Clients:
         self._plan, self._config, self._timeout_s = plan, config, timeout_s
         self._hand_over, self._take_back = hand_over, take_back
         self._make, self._stream = request_maker(plan), plan.column("stream").data
+        texts = plan.column("input_tokens") - plan.column("media_tokens")
+        self._longest = np.where(plan.column("items") > 0, plan.column("longest_tokens"), texts).data
         self._deadline_s = array("d", bytes(8 * len(plan.rows)))
         self._errors: dict[int, tuple[Outcome, str]] = {}
         self._alarms: list[tuple[float, int, Request]] = []
@@ -97,7 +108,9 @@ class Clients:
         if retry := agenda.retry_of(i):
             patience_s = min(patience_s, due_s + retry.patience_s)
         self.open[request] = i, due_s, patience_s
-        if refusal := config.refusal(request.prompt_tokens, request.output_tokens):
+        # The context limits each text of a batch, and the pool all of them.
+        fits = request.prompt_tokens + request.output_tokens <= config.kv_blocks * BLOCK_TOKENS
+        if refusal := config.refusal((self._longest[i] or 1) if fits else request.prompt_tokens, request.output_tokens):
             request.refused = True
             self.fail(request, due_s, Outcome.HTTP_ERROR, refusal)
         else:
@@ -176,8 +189,8 @@ class Clients:
                 "queue_s": scheduled_s - (column("sent_s") + self._config.front_end_s),
                 "prefill_s": first_s - scheduled_s,
                 "decode_s": end_s - first_s,
-                "prompt_tokens": plan.column("input_tokens"),
-                "completion_tokens": plan.column("output_tokens"),
+                "prompt_tokens": np.where(plan.column("audio_s") > 0, np.nan, plan.column("input_tokens")),
+                "completion_tokens": np.where(plan.column("output_tokens") > 0, plan.column("output_tokens"), np.nan),
                 "cached_tokens": column("cached_tokens"),
             }
         first_s[~streamed | np.isinf(first_s) | (first_s > deadline_s)] = np.nan

@@ -15,11 +15,12 @@ import anyio
 from replayer.client.answers import Answer
 from replayer.client.fast_transport import FastTransport
 from replayer.client.httpx_transport import HttpxTransport
+from replayer.client.realtime import WithRealtime
 from replayer.client.scheduler import RunControl, Scheduler
 from replayer.client.server import Server
 from replayer.client.stalls import loop_lag_ms
 from replayer.client.tally import RunStats
-from replayer.client.transport import clock
+from replayer.client.transport import Transport, clock
 from replayer.core.limits import raise_file_limit
 from replayer.core.tables import Ending, Plan, RunInfo, Worker
 from replayer.runners.recorder import Recorder
@@ -48,10 +49,12 @@ def play_local(plan: Plan, server: Server, recorder: Recorder) -> RunInfo:
 
 
 def play_shard(plan: Plan, server: Server, control: RunControl) -> ShardResult:
-    link = server.link
+    link, links = server.link, [each.link for each in server.every]
+    live = any(each.websocket for each in links)
 
     async def play() -> ShardResult:
-        transport = HttpxTransport(link) if link.transport == "httpx" else FastTransport(link)
+        transport: Transport = HttpxTransport(links) if link.transport == "httpx" else FastTransport(links)
+        transport = WithRealtime(transport, links) if live else transport
         scheduler = Scheduler(plan, server, transport, control)
         began, spent_s = clock(), time.thread_time()
         ending = await scheduler.play()
@@ -60,7 +63,7 @@ def play_shard(plan: Plan, server: Server, control: RunControl) -> ShardResult:
         return ShardResult(ending, stats, transport.timestamps, lags, busy, scheduler.answers.checked())
 
     raise_file_limit()
-    with _quiet_collector(off=link.transport == "fast"):
+    with _quiet_collector(off=link.transport == "fast" and not live):
         return _run_loop(play)
 
 
@@ -80,7 +83,7 @@ def _run_loop(play: Callable[[], Awaitable[ShardResult]]) -> ShardResult:
 
 @contextmanager
 def _quiet_collector(*, off: bool) -> Iterator[None]:
-    """A full collection stalls the loop for tens of milliseconds. httpx makes cycles, so it only gets a freeze."""
+    """A full collection stalls the loop for tens of ms. httpx and websockets make cycles, so they get only a freeze."""
     enabled = gc.isenabled()
     gc.freeze()
     if off:

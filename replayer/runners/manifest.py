@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from replayer.core.errors import InputError, suggest
+from replayer.core.metrics import LIVE
 from replayer.core.records import FORMAT
 from replayer.core.slo import Slo, covered, parse_slos
 from replayer.core.tables import Plan, Trace
@@ -20,7 +21,13 @@ from replayer.workload.fingerprint import file_traits, fingerprint
 from replayer.workload.scenario import Scenario
 from replayer.workload.texts import Texts
 
-DEFAULT_SLOS = ("ttft:p99=800ms", "e2e:p99=12s")
+_DEFAULT_SLOS = {
+    "": ("ttft:p99=800ms", "e2e:p99=12s"),
+    "embeddings": ("e2e:p99=500ms",),
+    "rerank": ("e2e:p99=1s",),
+    "transcriptions": ("e2e:p99=5s",),
+    "realtime": ("final:p99=1s", "lag:p99=3s"),
+}
 
 
 def make_manifest(
@@ -37,6 +44,8 @@ def make_manifest(
     for client in stated["clients"]:
         if "headers" in client:
             client["headers"] = dict.fromkeys(client["headers"], "***")
+        if "url" in client:
+            client["url"] = client["url"].partition("?")[0]
     stated.pop("candidates", None)  # their addresses may hold keys
     traits = {OUTLINE: _outline(stated, files), **file_traits(scenario, files)}
     return Manifest(
@@ -67,7 +76,8 @@ def make_manifest(
 
 def _outline(stated: dict[str, Any], files: Files) -> str:
     """Of the settings, times, lengths and prompts. It must not change, since older results are known by it alone."""
-    aside = ("name", "slo", "headers", "trace", "servegen", "lengths_from", "prompts", "requests")
+    aside = ("name", "slo", "headers", "trace", "servegen", "lengths_from", "prompts", "requests", "url")
+    stated = _without_folders(stated)
     clients = [{key: value for key, value in client.items() if key not in aside} for client in stated["clients"]]
     keys = {key: value for key, value in stated.items() if key not in NOT_TRAFFIC and value not in (None, {}, [])}
     digest = hashlib.sha256(msgspec.json.encode(keys | {"clients": clients}, order="sorted"))
@@ -79,9 +89,16 @@ def _outline(stated: dict[str, Any], files: Files) -> str:
         elif isinstance(file, Trace):
             for column in "arrival_s", "input_tokens", "output_tokens":
                 digest.update(np.rint(file.rows[column].to_numpy(float) * 1e6).astype("<f8").data)
-        else:
+        elif isinstance(file, list | Texts):
             digest.update(msgspec.json.encode(len(file) if isinstance(file, list) else file.prompts))
     return digest.hexdigest()[:16]
+
+
+def _without_folders(value: Any) -> Any:
+    """Media count by what they hold."""
+    if isinstance(value, dict):
+        return {key: _without_folders(each) for key, each in value.items() if key != "folder"}
+    return list(map(_without_folders, value)) if isinstance(value, list) else value
 
 
 def slos_for(texts: Iterable[str], rows: pd.DataFrame) -> tuple[Slo, ...]:
@@ -92,6 +109,10 @@ def slos_for(texts: Iterable[str], rows: pd.DataFrame) -> tuple[Slo, ...]:
             known = [*rows["client"].unique(), *rows["tenant"].unique()[:50]]
             advice = suggest(slo.scope, dict.fromkeys(known))
             raise InputError(f"SLO {slo}: no request is from a client or tenant {slo.scope!r}. {advice}")
+        if slo.metric in LIVE and "realtime" not in set(rows.get("kind", ())):
+            raise InputError(f"SLO {slo} is for live audio, and this workload has none. Add --api realtime.")
+        if slo.metric in ("ttft", "tpot", "itl") and "kind" in rows and not rows["stream"].any():
+            raise InputError(f"SLO {slo} is for streamed text, and this workload has none. Write e2e:p99=1s.")
         if slo.metric == "task" and "think_s" not in rows:
             raise InputError(
                 f"SLO {slo} is for tasks, and this workload has none. Use a trace of agents, or a scenario whose "
@@ -100,12 +121,22 @@ def slos_for(texts: Iterable[str], rows: pd.DataFrame) -> tuple[Slo, ...]:
     return tuple(slo for slo in slos if covered(slo, slos, rows).any())
 
 
+def default_slos(plan: Plan) -> list[str]:
+    """Those of text generation where there is any, and each other client's own."""
+    kinds = {str(name): set(own) for name, own in pd.Series(plan.column("kind")).groupby(plan.column("client"))}
+    every = set[str]().union(*kinds.values())
+    general = next(kind for kind in _DEFAULT_SLOS if kind in every)
+    # A workload that streams nothing has no TTFT.
+    texts = [text for text in _DEFAULT_SLOS[general] if plan.rows["stream"].any() or not text.startswith("ttft")]
+    alone = {name: own.pop() for name, own in kinds.items() if len(own) == 1 and general not in own}
+    return texts + [f"{text}@{name}" for name, kind in alone.items() for text in _DEFAULT_SLOS[kind]]
+
+
 def slos_or_default(scenario: Scenario, plan: Plan) -> tuple[tuple[Slo, ...], str]:
     """The SLOs, and the sentence that states them."""
     if not plan.rate_rps:
         raise InputError("The workload's requests all arrive at once, so it has no rate to vary. Use a longer one.")
-    # A workload that streams nothing has no TTFT.
-    slos = slos_for(scenario.slo_texts or DEFAULT_SLOS[not plan.rows["stream"].any() :], plan.rows)
+    slos = slos_for(scenario.slo_texts or default_slos(plan), plan.rows)
     default = "" if scenario.slo_texts else " (the default; set your own with --slo)"
     return slos, f"SLO: {', '.join(map(str, slos))}{default}."
 

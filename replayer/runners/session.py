@@ -14,11 +14,12 @@ from msgspec.structs import replace
 
 from replayer.analysis.trial import Trial
 from replayer.client.answers import Answer
-from replayer.client.link import Link, chosen_api, make_link
+from replayer.client.endpoints import connect_all, needs_simulator
+from replayer.client.link import Link
 from replayer.client.live import LiveMetrics, serve_metrics
 from replayer.client.own_bodies import added_fields
 from replayer.client.scraper import Sample, scraping
-from replayer.client.server import Server, connect
+from replayer.client.server import Server
 from replayer.client.tally import GiveUp, RunStats
 from replayer.core.answers import Sampling
 from replayer.core.errors import InputError, flag_name
@@ -41,6 +42,7 @@ from replayer.workload.policy import TokenLimits
 from replayer.workload.scenario import Scenario
 
 _ALSO_VIRTUAL = ("url", "virtual", "model", "context_tokens", "timeout", "label")
+_STILL_SLOW = "The server is still slower than it was at the start. Is something else using it?"
 _FOR_SOCKETS = {each.field: flag_name(each.name) for each in options_of(Target) if each.name not in _ALSO_VIRTUAL}
 _DRAIN_S = 120.0
 IDLE_CHECK_S = 60.0
@@ -146,6 +148,8 @@ def open_sessions(
     if first.virtual:
         if unused := [flag for key, flag in _FOR_SOCKETS.items() if getattr(first, key) != getattr(Target(), key)]:
             listener.note(f"--virtual sends no real requests, so it ignores {', '.join(unused)}.")
+        if "realtime" in plan.column("kind") or plan.by_endpoint()[0][1:]:
+            raise InputError("--virtual simulates one server, and no live audio. Send this workload to real servers.")
         yield [_VirtualSession(target, scenario.simulator, folder, listener) for target in targets]
         return
     with ExitStack() as stack:
@@ -155,13 +159,10 @@ def open_sessions(
         pool = stack.enter_context(open_pool(first, listener.note))
         sessions: list[Session] = []
         for target in targets:
-            replica = None if target.urls else scenario.simulator
+            replica = scenario.simulator if not target.urls and needs_simulator(plan) else None
             if replica:
                 target = replace(target, urls=(stack.enter_context(embedded(replica)),))
-            link = make_link(target, plan.headers, embedded=replica is not None)
-            api = chosen_api(target, link.addresses)
-            added_fields(plan, api("", {}, api.length_fields[0]))  # so that a bad row is named before any trial request
-            server = connect(link, target, plan, trial_timeout_s, scenario.seed)
+            server = connect_all(target, plan, trial_timeout_s, scenario.seed, embedded=replica is not None)
             scrape = stack.enter_context(scraping(server.link, target))
             pool.add_server(server)
             sessions.append(_HttpSession(target, replica, folder, listener, server, plan, pool, scrape, live))
@@ -201,21 +202,24 @@ class _HttpSession(Session):
             replicas_seen=len(set(target.metrics_urls)) if target.metrics_urls[1:] else None,
             cold_start=None if replica else _cold_start(server),
         )
-        self.client, self.simulated, self.notes = _client_facts(server, target, plan), identity.simulated, server.notes
+        self.client, self.notes = _client_facts(server, target, plan), server.notes
+        self.simulated = any(each.identity.simulated for each in server.every)
         if added := self.client.added_fields:
             self.notes += (f"Your requests are sent as they are, except for these fields: {', '.join(added)}.",)
         self.labels = (_preset_labels(replica) if replica else {}) | target.labels
 
     def drain(self, most_s: float) -> None:
         """Not every server drops a request whose socket has closed. One that is idle answers as it did at first."""
-        server, deadline = self._server, time.monotonic() + most_s
-        while (server.trial_latency_s(max(deadline - time.monotonic(), 0.1)) or 0) > 2 * server.idle_latency_s + 0.02:
-            if time.monotonic() > deadline:
-                self.listener.note("The server is still slower than it was at the start. Is something else using it?")
-                return
+        deadline = time.monotonic() + most_s
+        for server in self._server.every:
+            idle_s = 2 * server.idle_latency_s + 0.02
+            while (server.trial_latency_s(max(deadline - time.monotonic(), 0.1)) or 0) > idle_s:
+                if time.monotonic() > deadline:
+                    self.listener.note(_STILL_SLOW)
+                    return
 
     def responds(self, within_s: float) -> bool:
-        return (self._server.trial_latency_s(within_s) or within_s) < within_s
+        return all((each.trial_latency_s(within_s) or within_s) < within_s for each in self._server.every)
 
     def _play(self, plan: Plan, folder: Path, give_up: GiveUp | None) -> Run:
         def report(stats: RunStats) -> None:
@@ -300,7 +304,7 @@ def _client_facts(server: Server, target: Target, plan: Plan) -> ClientFacts:
         prompt_method=server.counting.method,
         template_tokens=round(server.counting.template_tokens, 2),
         pins_output_length=server.api.pins_length and not plan.column("natural_end").any(),
-        added_fields=added_fields(plan, server.api),
+        added_fields=added_fields(plan, server.api) if server.api.generates_text else [],
         trial_requests=server.trials,
         header_names=sorted(server.link.headers),
         extra_body=_without_secrets(target.extra_body, server.link),

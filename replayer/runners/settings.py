@@ -6,7 +6,10 @@ from typing import Any
 
 import msgspec
 
+from replayer.client.address import parse_address
+from replayer.client.link import chosen_api
 from replayer.core.errors import refuse_unused
+from replayer.core.kinds import KINDS
 from replayer.core.options import Given
 from replayer.core.settings import Search, Stress, Target
 from replayer.traces.sources import Sources
@@ -33,4 +36,7 @@ def scenario_and_target(workload: Sources, given: Given) -> tuple[Scenario, Targ
     if target.model and not target.urls:  # the only server is the simulated one
         keys["simulator"] = {"model": target.model} | keys["simulator"]
         target = msgspec.structs.replace(target, model=None)
+    # What is not text generation changes the workload itself, so the scenario has to know.
+    if (api := chosen_api(target, tuple(map(parse_address, target.urls[:1]))).name) in KINDS:
+        keys["api"], target = api, msgspec.structs.replace(target, api="chat")
     return load_scenario(workload, search=given.fields(Search), stress=given.fields(Stress), **keys), target

@@ -11,6 +11,8 @@ from replayer.core.tables import Flags, Ints, Plan
 TOKENS_PER_S = 25_000
 _REQUESTS_PER_S = 2_000
 _PROMPT_TOKENS_PER_S = 20_000_000
+_TEXTS_PER_S = 25_000
+_LIVE_SESSIONS = 200
 _USER_TOKENS_PER_S = 100  # a closed loop's pace is the server's, and not known beforehand
 _PEAK_S = 5.0
 _ROUNDS = 16  # of all the users, within which sessions are sorted by their work
@@ -22,6 +24,12 @@ def workers_needed(plan: Plan) -> float:
         return plan.concurrency * _USER_TOKENS_PER_S / TOKENS_PER_S
     chunks = np.where(plan.column("stream"), plan.column("output_tokens"), 1)
     costs_s = chunks / TOKENS_PER_S + plan.column("input_tokens") / _PROMPT_TOKENS_PER_S + 1 / _REQUESTS_PER_S
+    if "content" in plan.rows or "items" in plan.rows:
+        costs_s = (
+            costs_s
+            + plan.column("items") / _TEXTS_PER_S
+            + plan.column("audio_s") * plan.column("stream") / _LIVE_SESSIONS
+        )
     due_s = plan.column("due_s")
     if "task" in plan.rows:  # its calls all have the time of its start
         calls_s = plan.rows["think_s"].fillna(0) + plan.rows["output_tokens"] / _USER_TOKENS_PER_S

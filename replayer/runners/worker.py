@@ -101,7 +101,7 @@ class WorkerService:
     def check_reach(self, server: Server) -> tuple[str, str | None]:
         """This host's address, and why it cannot reach the server, if so."""
         try:
-            return server.link.check_reach(), None
+            return [each.link.check_reach() for each in server.every][0], None  # noqa: RUF015 (all must be tried)
         except OSError as error:
             return socket.gethostname(), str(error)
 

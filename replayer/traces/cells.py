@@ -18,6 +18,7 @@ from replayer.traces.sources import Source
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 100
+NOT_A_VALUE = "[...]"
 _NAMED_ROWS = 10
 
 
@@ -81,7 +82,9 @@ class Slot(NamedTuple):
 
     role: str
     rank: int = 0  # among the columns that could fill the role
-    form: str = "value"  # or `label` (few distinct texts), `ids` (lists), or `object` (anything, as JSON or text)
+    # Or `label` (few distinct texts), `ids` (lists), `object` (anything, as JSON or text), or `loose` (a value of a
+    # column that may be about something else, so that a list or an object is only NOT_A_VALUE).
+    form: str = "value"
     inside: str = ""  # a path within an object
 
 
@@ -173,6 +176,9 @@ class Column:
     def _time_text(self, row: int) -> object:
         # Python's datetime cannot hold every time that Arrow can.
         return self.cells.slice(row, 1).cast(pa.string())[0].as_py()
+
+
+Columns = dict[str, Column]  # by role
 
 
 @dataclass(frozen=True)

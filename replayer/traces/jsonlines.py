@@ -12,10 +12,12 @@ from typing import TextIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
 from replayer.core.tables import Ints
-from replayer.traces.cells import Column, Picker, RawTable, RowOrigin, Skipped, Slot, shown
+from replayer.traces.cells import NOT_A_VALUE, Column, Picker, RawTable, RowOrigin, Skipped, Slot, shown
+from replayer.traces.layouts import COUNTS, SIZES
 from replayer.traces.roles import first_spellings, key
 from replayer.traces.sharing import BLOCKS_TYPE, NOT_IDS, as_ids
 from replayer.traces.sources import Source
@@ -79,7 +81,7 @@ def read_json_lines(file: TextIO, source: Source, picker: Picker, skipped: Skipp
 def _likely_type(slot: Slot, example: object) -> pa.DataType:
     if slot.form == "ids":
         return BLOCKS_TYPE
-    if isinstance(example, _Number):
+    if isinstance(example, _Number) or (example is None and slot.role in (*COUNTS, *SIZES) and slot.form != "object"):
         return pa.int64() if slot.form == "label" else pa.float64()
     return pa.bool_() if slot.role == "stream" and not isinstance(example, str) else pa.string()
 
@@ -106,11 +108,17 @@ def _parse_by_arrow(block: str, line_count: int, schema: pa.Schema) -> pa.Table 
         return None
     # Arrow matches keys exactly, so a null may hide a value under a key in another letter case.
     lowered = data.lower()
-    for name in schema.names:
-        if table[name].null_count and (lowered != data or not name.islower()):
-            quoted = f'"{name}"'.encode()
-            if (count := lowered.count(quoted.lower())) and count != data.count(quoted):
-                return None
+    doubted = [name for name in schema.names if table[name].null_count and (lowered != data or not name.islower())]
+    # Most of the late keys are absent, which one search shows for all of them.
+    absent = [
+        name for name in doubted if table[name].null_count == len(table) and name.isascii() and name.isidentifier()
+    ]
+    if absent and not pc.match_substring_regex(pa.scalar(lowered), f'"({"|".join(absent).lower()})"').as_py():
+        doubted = [name for name in doubted if name not in absent]
+    for name in doubted:
+        quoted = f'"{name}"'.encode()
+        if (count := lowered.count(quoted.lower())) and count != data.count(quoted):
+            return None
     return table if len(table) == line_count else None
 
 
@@ -153,9 +161,11 @@ def _cell(value: object, form: str) -> object:
     if isinstance(value, list | tuple | dict):
         if form == "object":
             return json.dumps(_plain(value), default=str)
+        if form == "loose":
+            return NOT_A_VALUE
         raise ValueError(f"{shown(_plain(value))} is not a single value.")
     if isinstance(value, str) and _SURROGATE.search(value):
-        if form == "object":
+        if form in ("object", "loose"):
             return _SURROGATE.sub("?", value)
         raise ValueError(f"{shown(value)} holds half of a Unicode character.")
     return json.dumps(value) if isinstance(value, bool) else str(value)

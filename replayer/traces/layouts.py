@@ -13,6 +13,8 @@ COUNTS = ("input_tokens", "output_tokens")
 REQUIRED = ("time", *COUNTS)
 # What `replayer compose` writes besides, which plan_columns.py reads.
 PLAN_COLUMNS = ("prefix_path", "prefix_tokens", "cancel_tokens", "waits_for_answer", "carries_history")
+# What kinds.py reads besides `kind`. The images come before what describes them.
+SIZES = ("items", "audio_s", "images", "image_width", "image_height", "media_tokens")
 OF_TASKS = ("task", "call", "after")
 TEXT_OF = {"input_tokens": "input_text", "output_tokens": "output_text"}
 
@@ -84,6 +86,14 @@ USUAL: Names = {
     "think_s": "think_s",
     "blocks": "hash_ids total_hashes",
     **{role: role for role in OF_TASKS},
+    "kind": "kind api",
+    "items": "items batch_size num_items item_count num_documents document_count num_docs documents",
+    "audio_s": "audio_s audio_seconds audio_secs audio_sec audio_duration audio_duration_s audio_duration_seconds "
+    "audio_length_s",
+    "images": "images num_images image_count n_images",
+    "image_width": "image_width",
+    "image_height": "image_height",
+    "media_tokens": "media_tokens image_tokens",
 }
 _GEN_AI = {
     "model": "gen_ai.request.model gen_ai.response.model",

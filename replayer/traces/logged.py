@@ -28,7 +28,7 @@ class LogColumns:
         picker = TraceColumns.of(reading)
         self._source, self._names, self._reading = source, names, reading
         self.layout = picker.layout(names)
-        self._slots = picker.places(names, (*_ROLES, *_OF_GATEWAYS, *COUNTS))
+        self._slots = picker.places(names, (*_ROLES, *(_OF_GATEWAYS if self.layout.gateway else ()), *COUNTS))
         self.has_time, self.bodiless = Slot("time") in self._slots, 0
         self._paths = [(name, slot.inside) for slot, name in self._slots.items()]
         self._inputs = [(name, slot.inside) for slot, name in self._slots.items() if slot.role == "input_tokens"]

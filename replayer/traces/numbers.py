@@ -15,7 +15,7 @@ MOST_RECORDED_TOKENS = 100_000_000  # far beyond any context window, and within 
 _SPACERS = "[ '_\u00a0\u2009\u202f\u2019]"  # between thousands, and never a decimal mark
 
 
-def read_counts(column: Column) -> Ints:
+def read_counts(column: Column, unit: str = "token") -> Ints:
     cells = column.cells
     # Tidy counts skip the copies that floats would take.
     if pa.types.is_integer(cells.type) or (is_text(cells) and pc.all(pc.ascii_is_decimal(cells)).as_py()):
@@ -24,12 +24,13 @@ def read_counts(column: Column) -> Ints:
             if not cells.null_count and len(counts) and counts.min() >= 0 and counts.max() <= MOST_RECORDED_TOKENS:
                 return counts
     values = read_numbers(column, whole=True)
-    column.require(values >= 0, "is negative, which a token count cannot be. Correct or remove the row.")
+    count = f"{'an' if unit[0] in 'aeiou' else 'a'} {unit} count"
+    column.require(values >= 0, f"is negative, which {count} cannot be. Correct or remove the row.")
     column.require(
         values <= MOST_RECORDED_TOKENS,
-        f"is over {MOST_RECORDED_TOKENS:,}, too large for a token count. Correct the row.",
+        f"is over {MOST_RECORDED_TOKENS:,}, too large for {count}. Correct the row.",
     )
-    column.require(values == np.floor(values), "is not a whole number of tokens. Correct or remove the row.")
+    column.require(values == np.floor(values), f"is not a whole number of {unit}s. Correct or remove the row.")
     return values.astype(np.int64)
 
 

@@ -8,10 +8,11 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from replayer.core.errors import InputError
-from replayer.traces.cells import Column, Picker, RawTable, RowOrigin, Skipped, Slot, shown
+from replayer.traces.cells import NOT_A_VALUE, Column, Picker, RawTable, RowOrigin, Skipped, Slot, shown
 from replayer.traces.documents import read_values
 from replayer.traces.sharing import BLOCKS_TYPE
 from replayer.traces.sources import Source
@@ -77,6 +78,8 @@ def typed_column(name: str, cells: pa.ChunkedArray, slot: Slot, origin: RowOrigi
     try:
         return Column(name, cells if keep else cells.cast(pa.string()), origin)
     except pa.ArrowException:
+        if slot.form == "loose":
+            return Column(name, pc.if_else(cells.is_valid(), NOT_A_VALUE, ""), origin)
         raise InputError(
             f"{origin.source}, column {shown(name)}: its type {shown(str(kind))} holds neither numbers nor text."
         ) from None

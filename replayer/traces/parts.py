@@ -9,14 +9,15 @@ import pandas as pd
 
 from replayer.core.errors import InputError
 from replayer.core.tables import LABELS
-from replayer.traces.cells import BadRows, RawTable, Skipped, blank
+from replayer.traces.cells import BadRows, Columns, RawTable, Skipped, blank
 from replayer.traces.containers import read_table
+from replayer.traces.kinds import read_kinds, settle_kinds
 from replayer.traces.labels import lookalike_notes, read_flags, read_labels
 from replayer.traces.layouts import COUNTS, Layout
 from replayer.traces.numbers import read_counts, read_pauses
 from replayer.traces.reading import Reading
 from replayer.traces.roles import TraceColumns
-from replayer.traces.settle import Columns, NoCallsError, settle
+from replayer.traces.settle import NoCallsError, settle
 from replayer.traces.sharing import Blocks, read_blocks
 from replayer.traces.sources import Source
 from replayer.traces.spans import Span, take_spans
@@ -54,11 +55,14 @@ def converted_part(table: RawTable, source: Source, reading: Reading, skipped: S
     layout = picker.layout(table.names)
     spans = take_spans(table)
     try:
-        columns, notes = settle(table, layout)
+        columns, notes = settle(table, layout, reading.kind)
     except NoCallsError as error:
         raise NoRowsError(str(error), list(spans.values())) if spans else error from None
     notes += picker.unused_notes(table.names, {role: column.name for role, column in columns.items()})
     notes += count_texts(columns, reading.tokenizer)
+    notes += settle_kinds(columns, picker)
+    if len(columns["time"].cells):
+        picker.require_counts(columns, table.names, source)
     while True:
         if not (rows := len(columns["time"].cells)) and not skipped.count:
             raise NoRowsError(f"{source} has column names but no rows. Check the export.")
@@ -86,6 +90,7 @@ def _convert(columns: Columns, source: Source, layout: Layout, reading: Reading)
     else:
         times = read_times(columns.pop("time"), layout, reading, has_blocks="blocks" in columns)
     values |= {role: read_counts(columns.pop(role)) for role in COUNTS}
+    values |= read_kinds(columns, values["input_tokens"])
     if "text" in columns:
         values["text"] = columns.pop("text").cells.to_numpy()
     if "stream" in columns:

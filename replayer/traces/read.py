@@ -14,8 +14,9 @@ from replayer.core.tables import Ints, Trace
 from replayer.core.units import format_duration
 from replayer.traces.cells import Skipped, UnclearError
 from replayer.traces.containers import read_table
+from replayer.traces.kinds import read_kinds, settle_kinds
 from replayer.traces.langfuse import add_identities, split_export
-from replayer.traces.layouts import COUNTS
+from replayer.traces.layouts import COUNTS, SIZES
 from replayer.traces.numbers import read_counts
 from replayer.traces.parts import NoRowsError, TraceFile, read_part
 from replayer.traces.plan_columns import read_plan_columns
@@ -50,14 +51,17 @@ def _checked(trace: Trace, reading: Reading) -> Trace:
         raise InputError("A Trace is already read. Give time_unit, date_order, column and sheet to load_trace instead.")
     if "arrival_s" not in trace.rows:
         raise InputError(f"The Trace of {trace.source} has no column 'arrival_s'.")
-    ordered = replace(trace, rows=trace.rows.sort_values("arrival_s", kind="stable", ignore_index=True))
+    rows, own = trace.rows, [name for name in ("kind", *SIZES) if name in trace.rows]
+    if reading.kind and "kind" in rows and not len(rows := rows[rows["kind"] == reading.kind]):
+        raise InputError(f"The Trace of {trace.source} has no row of {reading.kind}.")
+    ordered = replace(trace, rows=rows.sort_values("arrival_s", kind="stable", ignore_index=True))
     # Its tasks were checked when it was read, and any part of a task is still a graph.
-    again = Reading(time_unit="s", columns={"task": "-"}, allow_strays=reading.allow_strays)
+    columns = {"task": "-"} | {name: name for name in own}
+    again = Reading(time_unit="s", columns=columns, allow_strays=reading.allow_strays, kind=reading.kind)
     checked = _read_files(listed(ordered), again).rows
     start_unix_s = trace.start_unix_s and trace.start_unix_s + float(ordered.rows["arrival_s"].iloc[0])
-    return replace(
-        trace, rows=ordered.rows.assign(**{str(name): checked[name] for name in checked}), start_unix_s=start_unix_s
-    )
+    rows = ordered.rows.drop(columns=own).assign(**{str(name): checked[name] for name in checked})
+    return replace(trace, rows=rows, start_unix_s=start_unix_s)
 
 
 def _read_files(sources: list[str | Path], reading: Reading) -> Trace:
@@ -131,16 +135,24 @@ def joined_parts(
 
 @one_download()
 def read_lengths(sources: Sources, reading: Reading | None = None) -> Trace:
-    """The pairs of lengths in a trace, or in a table that has the two counts and no time."""
+    """The pairs of lengths in a trace, or in a table that has the two counts and no time. All are of one kind."""
     reading = reading or Reading()
     picker, frames = replace(TraceColumns.of(reading), timed=False), []
     for source in find_sources(sources)[0]:
         table = read_table(source, picker, Skipped(), reading.sheet)
-        columns, _ = settle(table, picker.layout(table.names))
+        columns, _ = settle(table, picker.layout(table.names), reading.kind)
         count_texts(columns, reading.tokenizer)
-        frames.append(pd.DataFrame({role: read_counts(columns[role]) for role in COUNTS}))
+        settle_kinds(columns, picker)
+        picker.require_counts(columns, table.names, source)
+        counts = {role: read_counts(columns[role]) for role in COUNTS}
+        frame = pd.DataFrame(counts | read_kinds(columns, counts["input_tokens"]))
+        if not reading.kind:
+            frame = frame.loc[frame["kind"].isna() if "kind" in frame else frame.index, list(COUNTS)]
+        frames.append(frame)
     rows, name = pd.concat(frames), ", ".join(map(public_name, listed(sources)))
-    if not len(rows := rows[rows["output_tokens"] > 0]):
+    if reading.kind:
+        rows = rows.fillna(dict.fromkeys(SIZES, 0))
+    elif not len(rows := rows[rows["output_tokens"] > 0]):
         raise InputError(f"{name} has no row with output tokens.")
     return Trace(rows.assign(arrival_s=0.0), name, "lengths")
 
@@ -220,6 +232,8 @@ def _column(part: TraceFile, role: str) -> Any:
     if role in part.values:
         return part.values.pop(role)
     count = len(part.times.us)
+    if role in SIZES:
+        return np.zeros(count, np.float64 if role == "audio_s" else np.int64)
     if role in ("stream", "think_s", "took_s"):
         return np.full(count, True if role == "stream" else np.nan)
     return pd.Categorical.from_codes(np.full(count, -1), pd.Index([], dtype=str))

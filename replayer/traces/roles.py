@@ -3,19 +3,42 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from replayer.core.errors import InputError, suggest
 from replayer.core.tables import LABELS
 from replayer.traces.cells import MissingColumnsError, Picker, Slot, shown
-from replayer.traces.layouts import COUNTS, LAYOUTS, OF_TASKS, REQUIRED, SPAN_TEXTS, TABLE, TEXT_OF, USUAL, Layout
-from replayer.traces.reading import Reading
+from replayer.traces.layouts import (
+    COUNTS,
+    LAYOUTS,
+    OF_TASKS,
+    REQUIRED,
+    SIZES,
+    SPAN_TEXTS,
+    TABLE,
+    TEXT_OF,
+    USUAL,
+    Layout,
+)
+from replayer.traces.reading import AUDIO_KINDS, Reading
 from replayer.traces.sources import Source
 
 _CODED = ("stream", *LABELS, "region", "session", "turn_id", "parent_id", "think_s")
-_ROLES = (*REQUIRED, *TEXT_OF.values(), "stream", *LABELS, "region", "session", "think_s", "blocks", *OF_TASKS)
+_ROLES: tuple[str, ...] = (
+    *REQUIRED,
+    *TEXT_OF.values(),
+    "stream",
+    *LABELS,
+    "region",
+    "session",
+    "think_s",
+    "blocks",
+    *OF_TASKS,
+)
+_OF_KINDS = ("kind", *SIZES)
+_ROLES += _OF_KINDS
 _VALUES = (*REQUIRED, "date", "first_token", "end")
 _ALSO = {"input": "input_tokens", "output": "output_tokens", "prompt": "input_text", "completion": "output_text"}
 _ALSO |= dict.fromkeys(("conversations", "turns", "body"), "input_text")
@@ -110,6 +133,21 @@ def _role(word: str) -> str:
     raise InputError(f"--column: unknown role {word!r}. {suggest(word, _ROLES)}")
 
 
+def _missing(lacking: Sequence[str], names: Sequence[str], source: Source) -> MissingColumnsError:
+    lack = "has none of a trace's columns" if len(lacking) == 3 else f"has no column {' or '.join(lacking)}"
+    guesses = {role: _lookalike(role, names) for role in lacking}
+    flags = " ".join(f"--column {role}=NAME" for role in lacking)
+    hints = "".join(f" Is {shown(name)} the {role}?" for role, name in guesses.items() if name)
+    other = " To send a column of prompts, name it with --column prompt=NAME." if len(lacking) == 3 else ""
+    if list(lacking) == ["output_tokens"] and _places(USUAL["items"], set(map(key, names))):
+        other = " If the rows are embeddings or rerank, say so in a column called kind, or with --api."
+    return MissingColumnsError(
+        f"{source} {lack}. It has {listing(names)}.{hints} Say which is which with {flags}.{other}",
+        lacking,
+        names,
+    )
+
+
 @dataclass(frozen=True)
 class TraceColumns(Picker):
     """Picks the columns of a trace."""
@@ -117,11 +155,12 @@ class TraceColumns(Picker):
     stated: Mapping[str, str]
     counts_text: bool = False
     timed: bool = True
+    kind: str | None = None
 
     @staticmethod
     def of(reading: Reading) -> "TraceColumns":
         stated = {_role(role): name for role, name in reading.columns.items()}
-        return TraceColumns(stated, reading.tokenizer is not None)
+        return TraceColumns(stated, reading.tokenizer is not None, kind=reading.kind)
 
     @staticmethod
     def parted(reading: Reading) -> tuple[Reading, Reading]:
@@ -137,6 +176,11 @@ class TraceColumns(Picker):
         late |= {Slot("stream", rank, "label"): name for rank, name in enumerate(flags)}
         if {"task", "call"} <= self._found(self.layout(names), set(map(key, names)), OF_TASKS).keys():
             late[Slot("after", form="object")] = "after"
+        if not (layout := self.layout(names)).gateway and layout.name != "weka":
+            late |= {Slot(role, form="loose"): role for role in _OF_KINDS}
+            # The first rows may all be of a kind that needs no counts.
+            found = self._found(layout, set(map(key, names)), (*COUNTS, *TEXT_OF.values()))
+            late |= {Slot(role): role for role in COUNTS if found.keys().isdisjoint((role, TEXT_OF[role]))}
         return {slot: name for slot, name in late.items() if slot.role not in self.stated}
 
     def unused_notes(self, names: Sequence[str], used: Mapping[str, str]) -> list[str]:
@@ -152,8 +196,10 @@ class TraceColumns(Picker):
     def layout(self, names: Iterable[str]) -> Layout:
         keys = set(map(key, names))
         for layout in LAYOUTS:
-            own = zip(REQUIRED, layout.required.split(), strict=True)
-            needs = [choices.split("|") for role, choices in own if role not in self.stated]
+            own = dict(zip(REQUIRED, layout.required.split(), strict=True))
+            if self.kind and layout.gateway:  # a log of embeddings alone may have no such field
+                del own["output_tokens"]
+            needs = [choices.split("|") for role, choices in own.items() if role not in self.stated]
             marked = not layout.marks or not keys.isdisjoint(map(key, layout.marks.split()))
             # A layout speaks for the unit of its own time column only.
             timed = key(self.stated.get("time", "")) in ("", *map(key, layout.names["time"].split()))
@@ -170,21 +216,14 @@ class TraceColumns(Picker):
             if name != _NONE and not locate(name, keys):
                 raise InputError(f"{source} has no column {shown(name)} for {role}. It has {listing(names)}.")
         if lacking := self._lacking(names):
-            lack = "has none of a trace's columns" if len(lacking) == 3 else f"has no column {' or '.join(lacking)}"
-            guesses = {role: _lookalike(role, names) for role in lacking}
-            flags = " ".join(f"--column {role}=NAME" for role in lacking)
-            hints = "".join(f" Is {shown(name)} the {role}?" for role, name in guesses.items() if name)
-            other = " To send a column of prompts, name it with --column prompt=NAME." if len(lacking) == 3 else ""
-            raise MissingColumnsError(
-                f"{source} {lack}. It has {listing(names)}.{hints} Say which is which with {flags}.{other}",
-                lacking,
-                names,
-            )
+            raise _missing(lacking, names, source)
         found = self._found(layout, keys)
         for count, text in TEXT_OF.items():
             # Prompts are most of a file, so they are read only if they may be needed.
             counted = layout.gateway or any(not inside for _, inside in found.get(count, ()))
-            if counted and (layout.gateway or not (self.counts_text or layout.name == "aiperf")):
+            if count in self._optional() or (
+                counted and (layout.gateway or not (self.counts_text or layout.name == "aiperf"))
+            ):
                 found.pop(text, None)
         if found.get("time") == [("time", "")] and "date" in keys:
             found["date"] = [("date", "")]
@@ -192,13 +231,21 @@ class TraceColumns(Picker):
         for role, places in found.items():
             for rank, (column, inside) in enumerate(places):
                 exact = self.stated.get(role)
+                loose = role in SIZES or (role == "kind" and not layout.gateway)
+                if loose and not exact and sum(key(name) == column for name in names) > 1:
+                    continue
                 name = exact if exact and names.count(exact) == 1 else spelled(column, names, source)
                 if inside or role in (*TEXT_OF.values(), *SPAN_TEXTS, "usage", "after"):
                     slots[Slot(role, rank, "object", inside)] = name
                 else:
                     form = "ids" if role == "blocks" else "value" if role in _VALUES else "label"
-                    slots[Slot(role, rank, form)] = name
+                    slots[Slot(role, rank, "loose" if loose else form)] = name
         return slots
+
+    def require_counts(self, roles: Collection[str], names: Sequence[str], source: Source) -> None:
+        """For when the rows have shown that they need the counts that `pick` went without."""
+        if lacking := [role for role in COUNTS if role not in roles]:
+            raise _missing(lacking, names, source)
 
     def places(self, names: Sequence[str], roles: Sequence[str]) -> dict[Slot, str]:
         """The columns of these roles, in their order. None is required."""
@@ -212,12 +259,20 @@ class TraceColumns(Picker):
             for rank, (column, inside) in enumerate(found.get(role, ()))
         }
 
+    def _optional(self, found: Collection[str] = ()) -> Sequence[str]:
+        """The counts that the stated kind does without, or that the kinds in these columns may."""
+        if self.kind in AUDIO_KINDS or "audio_s" in found:
+            return COUNTS
+        return ("output_tokens",) if self.kind or ("kind" in found and "input_tokens" in found) else ()
+
     def _lacking(self, names: Sequence[str]) -> list[str]:
-        found = self._found(self.layout(names), set(map(key, names)), (*REQUIRED, *TEXT_OF.values()))
+        layout = self.layout(names)
+        found = self._found(layout, set(map(key, names)), (*REQUIRED, *TEXT_OF.values(), "kind", "audio_s"))
+        optional = self._optional(() if layout.gateway else found)
         return [
             role
             for role in (REQUIRED if self.timed else COUNTS)
-            if role not in found and TEXT_OF.get(role) not in found
+            if role not in found and TEXT_OF.get(role) not in found and role not in optional
         ]
 
     def _found(self, layout: Layout, keys: set[str], roles: Sequence[str] = ()) -> dict[str, list[tuple[str, str]]]:
@@ -231,6 +286,11 @@ class TraceColumns(Picker):
             choices.pop("first_token", None)
         if self.stated.keys() & COUNTS:
             choices.pop("usage", None)
+        taken = set(map(key, self.stated.values()))
+        for role in SIZES:
+            # A gateway's own fields may have any name, and its calls are plain text unless another kind is asked for.
+            free = [name for name in choices[role].split() if key(name) not in taken]
+            choices[role] = "" if layout.gateway and not self.kind else " ".join(free)
         found = {}
         for role in roles or choices:
             if (name := self.stated.get(role)) is None:

@@ -12,32 +12,18 @@ import pyarrow.compute as pc
 
 from replayer.core.errors import InputError
 from replayer.core.tables import Flags
-from replayer.traces.cells import Column, RawTable, as_flags, as_text, blank, shown
+from replayer.traces.cells import Column, Columns, RawTable, as_flags, as_text, blank, shown
+from replayer.traces.kinds import answered, of_kinds
 from replayer.traces.layouts import COUNTS, REQUIRED, TEXT_OF, Layout
+from replayer.traces.reading import AUDIO_KINDS
 from replayer.traces.roles import key
-
-Columns = dict[str, Column]
-# What gateways call a request for generated text. LiteLLM puts an "a" before the asynchronous ones.
-_GENERATIONS = {
-    *(
-        "",
-        "generation",
-        "generate",
-        "chat",
-        "generatecontent",
-        "generatecontentstream",
-        "anthropicmessages",
-        "messages",
-    ),
-    *("completion", "completions", "textcompletion", "chatcompletion", "chatcompletions", "responses"),
-}
 
 
 class NoCallsError(InputError):
     """A gateway's log has rows, but none is a request."""
 
 
-def settle(table: RawTable, layout: Layout) -> tuple[Columns, list[str]]:
+def settle(table: RawTable, layout: Layout, kind: str | None = None) -> tuple[Columns, list[str]]:
     """Takes the table's columns. The notes say which were chosen, and which rows are not requests."""
     candidates: dict[str, list[Column]] = {}
     objects: dict[str, list[Any]] = {}
@@ -53,27 +39,24 @@ def settle(table: RawTable, layout: Layout) -> tuple[Columns, list[str]]:
         candidates.setdefault(slot.role, []).append(column)
     columns = {role: _first(role, each) for role, each in candidates.items()}
     if (usage := columns.pop("usage", None)) is not None:
-        for role in COUNTS:
+        for role in columns.keys() & COUNTS:
             sums = (_all_kinds(each, role.removesuffix("_tokens")) for each in objects[usage.name])
             columns[role] = replace(columns[role], cells=_text_cells(sums))
     if (date := columns.pop("date", None)) is not None:
         columns["time"] = with_date(columns["time"], date)
     notes = []
-    if layout.name == "table" and "text" not in columns:
-        counts = (columns.get(role) or columns[TEXT_OF[role]] for role in COUNTS)
-        notes.append(
-            "Input tokens are from column {}, and output tokens from column {}.".format(
-                *(shown(each.name) for each in counts)
-            )
-        )
+    counts = [found for role in COUNTS if (found := columns.get(role) or columns.get(TEXT_OF[role]))]
+    if layout.name == "table" and "text" not in columns and len(counts) == len(COUNTS):
+        inputs, outputs = (shown(each.name) for each in counts)
+        notes.append(f"Input tokens are from column {inputs}, and output tokens from column {outputs}.")
     if layout.gateway:
-        columns = _requests_only(columns, notes)
+        columns = _requests_only(columns, kind, notes)
         columns = {role: each for role, each in columns.items() if role in REQUIRED or not blank(each.cells).all()}
     notes += _settle_stream(columns, layout)
     if "tenant" in columns and key(columns["tenant"].name) != "tenant":
         notes.append(f"Tenants are from column {shown(columns['tenant'].name)}. For another, add --column tenant=NAME.")
-    if (kind := columns.pop("kind", None)) is not None and layout.name == "weka":
-        columns.setdefault("stream", replace(kind, cells=pc.not_equal(as_text(kind.cells), "n").cast(pa.string())))
+    if layout.name == "weka" and (types := columns.pop("kind", None)) is not None:
+        columns.setdefault("stream", replace(types, cells=pc.not_equal(as_text(types.cells), "n").cast(pa.string())))
     return columns, notes
 
 
@@ -163,29 +146,32 @@ def _first(role: str, candidates: list[Column]) -> Column:
     return best
 
 
-def _requests_only(columns: Columns, notes: list[str]) -> Columns:
+def _requests_only(columns: Columns, kind: str | None, notes: list[str]) -> Columns:
     """A gateway's log also has tools, agents, embeddings and calls that never reached a model."""
-
-    def among(role: str, words: set[str]) -> Flags:
-        cells = as_text(columns[role].cells).fill_null("")
-        chosen = [text for text in cells.unique().to_pylist() if {key(text), key(text).removeprefix("a")} & words]
-        return as_flags(pc.is_in(cells, pa.array(chosen, pa.string())))
-
     reasons = {}
-    if "kind" in columns:
-        reasons["are not calls that generate text"] = ~among("kind", _GENERATIONS)
+    kinds = columns.pop("kind", None)
+    if kinds is not None and not blank(kinds.cells).all():
+        reasons[f"are not {kind or 'calls that generate text'}"] = ~of_kinds(kinds, kind or "")
+    elif kind and kind not in AUDIO_KINDS:
+        reasons[f"have output tokens, so are not {kind}"] = answered(columns)
     if "cached" in columns:
-        reasons["were answered from the gateway's cache"] = among("cached", {"true", "t", "1"})
-        del columns["cached"]
-    inputs, outputs = (blank(columns[role].cells) | _dashed(columns[role]) for role in COUNTS)
-    reasons["have no token counts, as with failed calls and tools"] = inputs & outputs
-    reasons["have only one of the two token counts, as with embeddings and broken streams"] = inputs | outputs
-    kept = np.ones(len(inputs), bool)
+        cells = as_text(columns.pop("cached").cells).fill_null("")
+        hits = [text for text in cells.unique().to_pylist() if key(text) in ("true", "t", "1")]
+        reasons["were answered from the gateway's cache"] = as_flags(pc.is_in(cells, pa.array(hits, pa.string())))
+    uncounted = {role: blank(columns[role].cells) | _dashed(columns[role]) for role in COUNTS if role in columns}
+    if not kind:
+        inputs, outputs = uncounted.values()
+        reasons["have no token counts, as with failed calls and tools"] = inputs & outputs
+        reasons["have only one of the two token counts, as with embeddings and broken streams"] = inputs | outputs
+    elif kind not in AUDIO_KINDS:
+        reasons["have no token counts, as with failed calls"] = uncounted["input_tokens"]
+    first = next(iter(columns.values()))
+    kept = np.ones(len(first.cells), bool)
     for reason, rows in reasons.items():
         if count := int((rows & kept).sum()):
             notes.append(f"Left out {count:,} of {len(kept):,} rows, which {reason}.")
             kept &= ~rows
     if len(kept) and not kept.any():
-        source = columns["input_tokens"].origin.source
-        raise NoCallsError(f"{source} has no request with token counts. {' '.join(notes)}")
+        wanted = f"for {kind}" if kind else "with token counts"
+        raise NoCallsError(f"{first.origin.source} has no request {wanted}. {' '.join(notes)}")
     return {role: column.keep(kept) for role, column in columns.items()}

@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 
 from replayer.core.errors import InputError
 from replayer.core.text import printable
-from replayer.traces.cells import Column, as_flags, as_text, blank, shown
+from replayer.traces.cells import Column, Columns, as_flags, as_text, blank, shown
 from replayer.traces.layouts import TEXT_OF
-from replayer.traces.settle import Columns, parsed
+from replayer.traces.settle import parsed
 
 _BATCH_ROWS = 256
 

@@ -19,7 +19,9 @@ from replayer.core.prefixes import Prefixes
 from replayer.core.tables import EXTRAS, LABELS
 from replayer.core.text import escaped
 from replayer.traces.labels import guard
+from replayer.traces.layouts import SIZES
 from replayer.traces.plan_columns import prefix_paths
+from replayer.traces.reading import AUDIO_KINDS, KINDS
 
 _FIELDS = ("timestamp_ms", "tenant", "scenario", "model", "input_tokens", "output_tokens", "stream", "priority")
 _EXTRAS = ("session", "think_s", "prefix_tokens", "cancel_tokens")
@@ -68,6 +70,11 @@ def _footprints(rows: pd.DataFrame, prefixes: Prefixes | None) -> pa.Table:
         if name in rows:
             values = rows[name].to_numpy()
             columns[name] = pa.array(values, mask=np.isnan(values) if name == "think_s" else values == EXTRAS[name])
+    if "kind" in rows:
+        columns["kind"] = _labels(pd.Categorical(rows["kind"]).set_categories(pd.Index(KINDS)))
+        if rows["kind"].isin(AUDIO_KINDS).any():  # a reader believes these kinds only beside this column
+            columns["audio_s"] = pa.array(np.zeros(len(rows)))
+    columns |= {name: pa.array(rows[name].to_numpy()) for name in SIZES if name in rows}
     if "history" in rows and "think_s" in rows:
         columns["waits_for_answer"] = pa.array(rows["think_s"].notna())
         columns["carries_history"] = pa.array(rows["history"], pa.bool_())

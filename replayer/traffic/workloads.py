@@ -1,5 +1,6 @@
 """The commands that write a workload, and send nothing."""
 
+import dataclasses
 import shlex
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -9,6 +10,7 @@ from msgspec import field
 
 from replayer.core.errors import InputError
 from replayer.core.records import FORMAT, Origin, Result
+from replayer.core.tables import Trace
 from replayer.report.document import Bullets, Document, Table
 from replayer.results.store import refuse_to_overwrite
 from replayer.runners.listener import Listener
@@ -119,7 +121,7 @@ def fit(trace: Sources, *, out: str | Path | None = None, **options: Any) -> Fit
     if out is not None:
         refuse_to_overwrite(Path(out))
     window = parse_window(str(given["window"]), "--window") if "window" in given else None
-    recorded = read_trace(trace, Reading(**reading_keys(given)))
+    recorded = _text_only(read_trace(trace, Reading(**reading_keys(given))))
     clients, duration_s = fit_clients(recorded, window)
     text = scenario_text(Path(out).stem if out else "fitted", clients, duration_s)
     if out is not None:
@@ -139,6 +141,18 @@ def fit(trace: Sources, *, out: str | Path | None = None, **options: Any) -> Fit
         file=None if out is None else str(out),
         notes=list(recorded.notes),
     )
+
+
+def _text_only(trace: Trace) -> Trace:
+    """A fitted client has two lengths, which describe no other kind of request."""
+    rows, notes = trace.rows, list(trace.notes)
+    if "kind" in rows:
+        if not len(rows := rows[rows["kind"].isna()].reset_index(drop=True)):
+            raise InputError(f"{trace.source} has no text generation, which is all that can be fitted. Replay it.")
+        notes.append(f"Left out {len(trace.rows) - len(rows):,} requests that are not text generation.")
+    if "images" in rows:
+        notes.append("The tokens of images are fitted as text.")
+    return dataclasses.replace(trace, rows=rows, notes=tuple(notes))
 
 
 def fit_and_save(trace: list[str], *, out: str | None = None, **options: Any) -> FitResult:

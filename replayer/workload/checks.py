@@ -5,10 +5,12 @@ from itertools import product
 
 from replayer.core.convert import Naming
 from replayer.core.errors import InputError
+from replayer.core.kinds import AUDIO, KINDS, POOLING
 from replayer.core.options import Settings
 from replayer.core.slo import parse_slos
 from replayer.core.units import parse_duration
-from replayer.workload.scenario import Client, LogNormal, Scenario
+from replayer.workload.pipelines import pipelines
+from replayer.workload.scenario import ChatImages, Client, LogNormal, Scenario, image_size
 from replayer.workload.window import parse_window
 
 _LENGTHS = ("input_tokens", "output_tokens")
@@ -21,10 +23,16 @@ _EXCLUSIVE = (
     ("prompts", "servegen"),
     *(("requests", key) for key in ("trace", "servegen", "lengths_from", "prompts")),
     ("hit_rate", "system_prompt_tokens"),
+    *(
+        ("after", key)
+        for key in (*_ARRIVALS, "trace", "servegen", "session", "agent", "window", "offset", "time_scale")
+    ),
     *(("agent", key) for key in ("session", "prompts", "requests")),
     *(("lengths_from", key) for key in (*_LENGTHS, "prompts")),
     *product(("prompts", "requests"), ("input_tokens", "session", "hit_rate", "system_prompt_tokens", "input_scale")),
 )
+_USES = {"batch": "embeddings and rerank", "images": "chat", "audio": "transcriptions and realtime"}
+_OF_TEXT = ("session", "agent", "prompts", "cancel", "stream", "system_prompt_tokens", "hit_rate", "images")
 _POSITIVE_DURATIONS = (
     "duration",
     "step_duration",
@@ -59,13 +67,21 @@ def check_scenario(scenario: Scenario, naming: Naming) -> None:
     parse_slos(scenario.slo_texts)
     for index, client in enumerate(scenario.clients):
         _check_client(client, f"clients[{index}]")
+        _check_content(scenario.shaped(client), f"clients[{index}]")
     name, count = Counter(client.name for client in scenario.clients).most_common(1)[0]
     if count > 1:
         raise InputError(f"clients: {count} clients are named {name!r}. Give each its own name.")
+    pipelines(scenario.clients)
+    for key, use in _USES.items():
+        if getattr(scenario, key) and not any(getattr(scenario.shaped(each), key) for each in scenario.clients):
+            raise InputError(f"{naming(key)} is for {use}, and this workload has none. Check --api, or leave it out.")
     if len({candidate.name for candidate in scenario.candidates}) < len(scenario.candidates):
         raise InputError("candidates: two have the same name. Give each its own.")
-    recorded = [client.recorded for client in scenario.clients]
-    if scenario.duration is None and not any(each.servegen or each.trace or each.requests for each in scenario.clients):
+    recorded = [client.recorded for client in scenario.clients if not client.after]
+    folders = [media and media.folder for each in scenario.clients for media in (each.audio, each.images)]
+    if scenario.duration is None and not any(
+        [*folders, *(each.servegen or each.trace or each.requests for each in scenario.clients)]
+    ):
         raise InputError("Generated clients need a duration. Add one, such as 'duration: 10m'.")
     if scenario.duration is not None and all(recorded):
         raise InputError(
@@ -100,13 +116,32 @@ def _check_parts(part: Settings, path: str, naming: Naming) -> None:
             seconds = parse_duration(value, naming(place))
             if not seconds and key in _POSITIVE_DURATIONS:
                 raise InputError(f"{naming(place)}: must be above zero.")
+    for text in part.size if isinstance(part, ChatImages) else ():
+        image_size(text, naming(f"{path}.size"))
     if isinstance(part, LogNormal) and not part.min <= part.median <= part.max:
         raise InputError(f"{path}: the median {part.median:g} must lie between min and max.")
 
 
+def _check_content(client: Client, path: str) -> None:
+    unfit = [*_OF_TEXT, *(("batch", "requests") if client.api in AUDIO else ("audio",))] if client.api in KINDS else []
+    unfit += ["batch", "audio"] if client.api not in KINDS and (client.api or not client.trace) else []
+    unfit += ["query_tokens"] if client.api != "rerank" else []
+    for key in (key for key in unfit if getattr(client, key)):
+        raise InputError(f"{path}.{key}: the API {client.api or 'chat'} has no use for this. Remove it, or set 'api'.")
+    if client.think_time and not client.after:
+        raise InputError(f"{path}.think_time: this key is only for a client with 'after'. Remove it.")
+    if client.api in POOLING and client.requests and client.recorded:
+        raise InputError(f"{path}: a file of texts to embed or rerank has no times. Give the client a rate.")
+    for key in ("session", "agent", "requests", "prompts", "wait_for_answers") if client.images else ():
+        if getattr(client, key):
+            raise InputError(f"{path}: 'images' and {key!r} cannot go together. Remove one of them.")
+    if client.images and client.images.folder and client.images.size:
+        raise InputError(f"{path}.images: a folder's images are sent at their own size. Remove 'size'.")
+
+
 def _check_client(client: Client, path: str) -> None:
     def given(key: str) -> bool:
-        return getattr(client, key) is not None and getattr(client, key) is not False
+        return getattr(client, key) not in (None, ()) and getattr(client, key) is not False
 
     for one, other in _EXCLUSIVE:
         if given(one) and given(other):
@@ -125,7 +160,8 @@ def _check_client(client: Client, path: str) -> None:
             raise InputError(f"{path}.loop: with a rate, the trace's tasks repeat for the scenario's duration anyway.")
         return
     own = client.prompts or client.requests
-    needed = ("rate", *(() if client.lengths_from or own else _LENGTHS))
+    lengths = () if client.api in AUDIO else _LENGTHS[:1] if client.api in POOLING else _LENGTHS
+    needed = (*(() if client.after else ("rate",)), *(() if client.lengths_from or own else lengths))
     if missing := [key for key in needed if not given(key)]:
         raise InputError(f"{path}: {client.name!r} needs either a trace, or {' and '.join(missing)} to be generated.")
     allowed = ("columns", "sheet", "tokenizer") if client.lengths_from else _OF_FILES if own else ()

@@ -11,6 +11,7 @@ import pandas as pd
 from msgspec import structs
 
 from replayer.core.errors import InputError, suggest
+from replayer.core.kinds import KINDS
 from replayer.core.prefixes import ENDLESS, Prefixes
 from replayer.core.tables import Flags, Trace
 from replayer.core.units import format_duration, parse_duration
@@ -19,6 +20,7 @@ from replayer.traces.roles import TraceColumns
 from replayer.traces.sources import one_download
 from replayer.workload import retime, servegen, tasks
 from replayer.workload.columns import ClientRequests, from_trace, random_stream, scaled
+from replayer.workload.content import Content, read_content, with_content
 from replayer.workload.generate import arrivals, generate
 from replayer.workload.messages import OwnRequest
 from replayer.workload.request_files import read_texts
@@ -27,7 +29,12 @@ from replayer.workload.texts import UNKNOWN_OUTPUT_TOKENS, Texts, matched
 from replayer.workload.window import cut, parse_window, placed
 
 # By client, what its one file holds.
-Files = Mapping[str, Trace | Texts | list[servegen.Chunk]]
+Files = Mapping[str, Trace | Texts | list[servegen.Chunk] | Content]
+
+
+def content_key(client: Client) -> str:
+    """Where `Files` has its media or its batches. No client's name is empty, or starts as this does."""
+    return f"\0{client.name}"
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ class ClientSource:
     texts: Sequence[OwnRequest] = ()
     notes: tuple[str, ...] = ()
     labels: pd.DataFrame | None = None  # by `source_row`
+    content: Content | None = None
 
 
 @one_download()
@@ -49,6 +57,11 @@ def read_files(scenario: Scenario) -> Files:
     for client in scenario.clients:
         stated = {key: value for key in READING_KEYS if (value := getattr(client, key))}
         reading = Reading(**stated, allow_strays=any(each.max_gap or each.window for each in (client, scenario)))
+        reading = replace(reading, kind=client.api) if client.api in KINDS else reading
+        if len(content := read_content(scenario.shaped(client), reading)):
+            files[content_key(client)] = content
+        if content.batches:
+            continue
         if client.trace and (prompts := client.prompts or scenario.prompts):
             of_trace, of_prompts = TraceColumns.parted(reading)
             files[client.name] = matched(read_texts(prompts, of_prompts), read_trace(client.trace, of_trace))
@@ -70,7 +83,8 @@ def draws_at_random(client: Client) -> bool:
     traced = client.recorded and not client.servegen
     steady = traced or (client.arrivals == "constant" and fixed_lengths and not (client.session or client.agent))
     by_chance = client.stream not in (None, 0, 1) or client.cancel or client.prefix_groups > 1
-    return bool(not steady or by_chance or client.amplify != 1 or (traced and client.spread))
+    has_content = client.batch or client.images or client.audio
+    return bool(not steady or by_chance or has_content or client.amplify != 1 or (traced and client.spread))
 
 
 def recorded_source(client: Client, file: Trace | Texts | list[servegen.Chunk], seed: int, lap: int) -> ClientSource:
@@ -169,12 +183,37 @@ def _with_texts(source: ClientSource, texts: Texts) -> ClientSource:
     return replace(source, requests=requests, prefixes=texts.prefixes or None, texts=texts.requests, notes=tuple(notes))
 
 
+def follower_source(
+    client: Client, file: Trace | Texts | None, first: ClientRequests, seed: int, lap: int
+) -> ClientSource:
+    """A request for each of its pipeline's `first` client."""
+    requests = generate(client, first.duration_s, seed, lap, file, first.due_s)
+    source = ClientSource(client, requests, labels=file.labels if isinstance(file, Texts) else None)
+    return _with_texts(source, file) if isinstance(file, Texts) else source
+
+
+def with_own_content(source: ClientSource, files: Files, seed: int, lap: int) -> ClientSource:
+    client, read = source.client, files.get(content_key(source.client))
+    if not len(source.requests):
+        return source
+    random, read = partial(random_stream, seed, lap, client.name), read if isinstance(read, Content) else Content()
+    requests, content = with_content(client, source.requests, read, random, in_order=not lap)
+    if requests is source.requests:
+        return source
+    if "history" in requests.extras:  # only a chat of text is carried on
+        plain = (requests.extra("kind") == "").all() and not requests.extra("images").any()
+        requests = requests.having(history=requests.extras["history"] & plain)
+    notes = (*source.notes, *(content.batches.notes if content.batches else ()))
+    return replace(source, requests=requests, content=content, notes=notes)
+
+
 def finish(source: ClientSource, requests: ClientRequests, seed: int, lap: int) -> tuple[ClientSource, ClientRequests]:
     """What is settled last, once the client's requests and their lengths are final."""
     client, count = source.client, len(requests)
     random = partial(random_stream, seed, lap, client.name)
     if client.stream is not None:
-        requests = replace(requests, stream=random("stream").random(count) < client.stream)
+        chosen = random("stream").random(count) < client.stream
+        requests = replace(requests, stream=np.where(requests.extra("kind") == "", chosen, requests.stream))
     if client.cancel:
         leaves = (random("cancel").random(count) < client.cancel) & requests.stream & (requests.output_tokens > 1)
         tokens = random("cancel_tokens").integers(1, np.maximum(requests.output_tokens, 2))
@@ -195,7 +234,8 @@ def finish(source: ClientSource, requests: ClientRequests, seed: int, lap: int) 
         shared = requests.extras.get("prefix_tokens", np.append(source.prefixes.end, 0)[requests.extras["prefix"]])
     else:
         return source, requests
-    return source, requests.having(prefix_tokens=np.minimum(shared, requests.input_tokens).astype(np.int64))
+    text_tokens = (requests.input_tokens - requests.extra("media_tokens")) * (requests.extra("items") == 0)
+    return source, requests.having(prefix_tokens=np.minimum(shared, text_tokens).astype(np.int64))
 
 
 def _timed(requests: ClientRequests, client: Client) -> ClientRequests:

@@ -13,6 +13,7 @@ from replayer.core.errors import InputError
 from replayer.core.tables import EXTRAS, Flags, Floats, Ints, Trace
 
 MAX_REQUESTS = 50_000_000
+_SIZES = ("items", "images", "image_width", "image_height", "media_tokens", "audio_s")
 GROUPS = ("session", "task")  # numbers that copies and laps must not share
 
 
@@ -52,7 +53,7 @@ class ClientRequests:
         """Each as part of the copy of that number. Copies share neither sessions nor text, but copy 0 is unchanged."""
         count = int(numbers.max(initial=0)) + 1
         extras = {}
-        if self.extras.keys() & {"prefix", "text"}:
+        if self.extras.keys() & {"prefix", "text", "copy"}:
             extras["copy"] = self.extra("copy") * count + numbers
         for name in self.extras.keys() & GROUPS:
             extras[name] = np.where(self.extras[name] < 0, -1, self.extras[name] * count + numbers)
@@ -67,8 +68,10 @@ def random_stream(seed: int, lap: int, client: str, purpose: str) -> np.random.G
 
 def from_trace(trace: Trace) -> ClientRequests:
     rows = trace.rows
-    names = "prefix", "prefix_tokens", "cancel_tokens", "text", "copy", "natural_end"
+    names = "prefix", "prefix_tokens", "cancel_tokens", "text", "copy", "natural_end", *_SIZES
     extras = {name: rows[name].to_numpy(EXTRAS[name].dtype) for name in names if name in rows}
+    if "kind" in rows:
+        extras["kind"] = np.append(rows["kind"].cat.categories.to_numpy(object), "")[rows["kind"].cat.codes]
     if "session" in rows:
         extras["session"] = rows["session"].cat.codes.to_numpy(np.int64)
     return ClientRequests(

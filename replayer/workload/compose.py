@@ -1,25 +1,40 @@
 """Scenario to Plan: clients, row policy, window, amplify, then speed."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from msgspec import structs
 
 from replayer.core.errors import InputError, suggest
+from replayer.core.kinds import Endpoint, main_endpoint
 from replayer.core.slo import parse_slos
 from replayer.core.tables import Flags, Floats, Plan, Trace
 from replayer.core.units import format_duration, format_number, parse_duration
 from replayer.workload import tasks
 from replayer.workload.amplify import PlacedPeak, amplify, place_peak
-from replayer.workload.clients import ClientSource, Files, draws_at_random, finish, generated_source, recorded_source
+from replayer.workload.clients import (
+    ClientSource,
+    Files,
+    content_key,
+    draws_at_random,
+    finish,
+    follower_source,
+    generated_source,
+    recorded_source,
+    with_own_content,
+)
 from replayer.workload.columns import ClientRequests, check_size, random_stream
+from replayer.workload.content import Content
 from replayer.workload.generate import SIZE_ADVICE, expected_arrivals
 from replayer.workload.merge import merge
+from replayer.workload.pipelines import as_stage, pipelines
 from replayer.workload.policy import TokenLimits, account, apply_policy
 from replayer.workload.scenario import Client, Peak, Scenario
-from replayer.workload.sending import sending_fields
+from replayer.workload.sending import endpoint_of, sending_fields
 from replayer.workload.texts import Texts
 from replayer.workload.window import Span, busiest, cut, parse_window, trim
 
@@ -47,14 +62,27 @@ def compose(
     if scenario.rate:
         scenario = _with_task_arrivals(scenario, files)
     sources, limits = _sources(scenario, files, lap), TokenLimits(context_tokens, max_input_tokens)
-    clients, adjusted, notes = _select(scenario, {name: s.requests for name, s in sources.items()}, limits)
+    main = main_endpoint([*(each for s in sources.values() for each in _endpoints(s)), *_stated(scenario)])
+    clients, adjusted, notes = _select(scenario, {name: _limited(s, main) for name, s in sources.items()}, limits)
     duration_s = max(requests.duration_s for requests in clients.values())
     clients, peak = _amplified(scenario, sources, clients, duration_s, lap)
+    heads: dict[str, str] = {}
+    for pipeline in pipelines([scenario.shaped(client) for client in scenario.clients]):
+        heads |= {client.name: pipeline[0].name for client in pipeline}
+        sources |= _followers(pipeline, clients[pipeline[0].name], files, scenario.seed, lap)
+        stages = [clients[pipeline[0].name], *(_limited(sources[each.name], main) for each in pipeline[1:])]
+        # To skip a call would leave its task short, so it is clipped.
+        too_long = "clip" if scenario.too_long == "skip" else scenario.too_long
+        changed, remarks = account(stages[1:], too_long, limits)
+        adjusted, notes = dict(Counter(adjusted) + Counter(changed)), notes + remarks
+        for place, stage in enumerate(stages):
+            clients[pipeline[place].name] = as_stage(apply_policy(stage, too_long, limits), pipeline, place)
     judges_tasks = any(slo.metric == "task" for slo in parse_slos(scenario.slo_texts))
     for name, requests in clients.items():
-        whole = tasks.gathered(tasks.sessions_as_tasks(requests) if judges_tasks else requests)
+        whole = tasks.sessions_as_tasks(requests) if judges_tasks else requests
+        whole = whole if name in heads else tasks.gathered(whole)  # a stage holds only part of each task
         sources[name], clients[name] = finish(sources[name], whole, scenario.seed, lap)
-    merged = merge(clients, sources)
+    merged = merge(clients, sources, heads)
     del clients, requests, whole
     rows = merged["rows"]
     time_scale, scaled_s = _speed(scenario, len(rows), duration_s)
@@ -103,7 +131,10 @@ def _with_task_arrivals(scenario: Scenario, files: Files) -> Scenario:
 
 def _size(client: Client, files: Files) -> tuple[int, int]:
     """Of a file that is played at the client's rate: its requests, and the arrivals that it takes to send them."""
-    file = files.get(client.name)
+    file, content = files.get(client.name), files.get(content_key(client))
+    if isinstance(content, Content) and not client.trace:
+        each = client.images.count if client.images else client.batch
+        return (-(-len(content) // (each if isinstance(each, int) else 1)),) * 2
     trace = file.trace if isinstance(file, Texts) else file
     if client.trace and isinstance(trace, Trace):
         return len(trace.rows), tasks.count_tasks(client, trace)
@@ -117,15 +148,15 @@ def _per_arrival(client: Client, files: Files) -> float:
 
 def _pass_s(scenario: Scenario, files: Files) -> float:
     """Until each file of requests or tasks has been sent once."""
-    return max(_size(client, files)[1] / client.rate for client in scenario.clients if client.rate)
+    return max(_size(scenario.shaped(client), files)[1] / client.rate for client in scenario.clients if client.rate)
 
 
 def _sources(scenario: Scenario, files: Files, lap: int) -> dict[str, ClientSource]:
-    clients, seed = [scenario.shaped(client) for client in scenario.clients], scenario.seed
+    clients, seed = [scenario.shaped(client) for client in scenario.clients if not client.after], scenario.seed
     sources = {}
     for client in clients:
-        if client.recorded:
-            sources[client.name] = recorded_source(client, files[client.name], seed, lap)
+        if client.recorded and not isinstance(file := files[client.name], Content):
+            sources[client.name] = recorded_source(client, file, seed, lap)
     if scenario.duration is None:
         duration_s = max([source.requests.duration_s for source in sources.values()] or [_pass_s(scenario, files)])
     else:
@@ -139,9 +170,35 @@ def _sources(scenario: Scenario, files: Files, lap: int) -> dict[str, ClientSour
     copies = 1 if scenario.window else max(1, scenario.amplify)
     check_size(copies * sum(expected_arrivals(c, duration_s / (c.time_scale or 1)) for c in generated), SIZE_ADVICE)
     for client in generated:
-        if not isinstance(given := files.get(client.name), list):
+        if not isinstance(given := files.get(client.name), list | Content):
             sources[client.name] = generated_source(client, given, duration_s, seed, lap)
-    return {client.name: sources[client.name] for client in clients}
+    return {client.name: with_own_content(sources[client.name], files, seed, lap) for client in clients}
+
+
+def _followers(
+    pipeline: Sequence[Client], first: ClientRequests, files: Files, seed: int, lap: int
+) -> dict[str, ClientSource]:
+    sources = {}
+    for client in pipeline[1:]:
+        given = file if isinstance(file := files.get(client.name), Trace | Texts) else None
+        sources[client.name] = with_own_content(follower_source(client, given, first, seed, lap), files, seed, lap)
+    return sources
+
+
+def _endpoints(source: ClientSource) -> list[Endpoint]:
+    kinds = pd.unique(source.requests.extras["kind"]) if "kind" in source.requests.extras else [""]
+    return [endpoint_of(source.client).for_kind(kind) for kind in kinds]
+
+
+def _stated(scenario: Scenario) -> list[Endpoint]:
+    return [(own := endpoint_of(client)).for_kind(own.kind) for client in scenario.clients if client.after]
+
+
+def _limited(source: ClientSource, main: Endpoint) -> ClientRequests:
+    """The limits are those of the main endpoint, so other requests are marked as free of them."""
+    if (endpoints := _endpoints(source)) == [main]:
+        return source.requests
+    return source.requests.having(unlimited=(source.requests.extra("kind") != main.kind) | (main not in endpoints))
 
 
 def _select(scenario: Scenario, sources: Clients, limits: TokenLimits) -> tuple[Clients, dict[str, int], list[str]]:

@@ -11,8 +11,10 @@ import numpy as np
 import pandas as pd
 
 from replayer.core import graph
-from replayer.core.tables import EXTRAS, Plan, Trace
-from replayer.workload.clients import Files, waits_for_answers
+from replayer.core.kinds import KINDS
+from replayer.core.tables import EXTRAS, TEXT_EXTRAS, Plan, Trace
+from replayer.workload.clients import Files, content_key, waits_for_answers
+from replayer.workload.content import Content
 from replayer.workload.scenario import Client, Scenario
 from replayer.workload.texts import Texts, digest_of
 
@@ -32,9 +34,11 @@ def fingerprint(plan: Plan) -> str:
         codes, values = pd.factorize(plan.rows[label])
         digest.update(codes.astype("<i8").data)
         digest.update(json.dumps([str(value) for value in values]).encode())
+    if "kind" in plan.rows:
+        digest.update(pd.Index(KINDS).get_indexer(pd.Index(plan.rows["kind"])).astype("<i8").data)
     if "after" in plan.rows:
         digest.update(np.stack(graph.edges(plan.rows)).astype("<i8").data)
-    for column in plan.rows.columns.intersection([name for name in EXTRAS if name != "after"]):
+    for column in plan.rows.columns.intersection([name for name in EXTRAS if name not in TEXT_EXTRAS]):
         digest.update(np.rint(plan.rows[column].fillna(-1).to_numpy(float) * 1e6).astype("<f8").data)
     if plan.prefixes:
         digest.update(np.stack([plan.prefixes.parent, plan.prefixes.end]).astype("<i8").data)
@@ -57,7 +61,10 @@ def file_traits(scenario: Scenario, files: Files) -> dict[str, str]:
 
 
 def _traits(scenario: Scenario, client: Client, files: Files) -> Iterator[tuple[str, object]]:
-    file = files.get(client.name)
+    file, content = files.get(client.name), files.get(content_key(client))
+    if isinstance(content, Content):
+        media = [each[1:] for each in (*content.audio, *content.images)]
+        yield "media", [media, content.batches.digest if content.batches else None]
     if isinstance(file, Texts):
         yield "prompts", file.digest
         yield _LENGTHS, file.outputs(np.arange(len(file.requests)))[0]
@@ -65,7 +72,7 @@ def _traits(scenario: Scenario, client: Client, files: Files) -> Iterator[tuple[
     if isinstance(file, list):
         for chunk in file:
             yield _LENGTHS, [chunk.windows, chunk.dataset.is_file() and chunk.dataset.stat().st_size]
-    elif file is not None:
+    elif isinstance(file, Trace):
         for name in "arrival_s", "input_tokens", "output_tokens":
             yield _LENGTHS, np.rint(file.rows[name].to_numpy(float) * 1e6)
         yield from _of_trace(scenario, client, file)
@@ -86,6 +93,10 @@ def _of_trace(scenario: Scenario, client: Client, trace: Trace) -> Iterator[tupl
                 yield "sessions", [pd.factorize(rows["task"])[0].tolist(), rows["after"].tolist()]
             for name in filter(rows.__contains__, ("think_s", "waits_for_answer", "carries_history")):
                 yield "sessions", np.rint(np.nan_to_num(rows[name].to_numpy(float), nan=-1) * 1e6)
+    for name in filter(rows.__contains__, ("items", "images", "image_width", "image_height", "audio_s")):
+        yield "media", rows[name].to_numpy()
+    if "kind" in rows:
+        yield "media", pd.Index(KINDS).get_indexer(pd.Index(rows["kind"]))
     if "cancel_tokens" in rows and not client.cancel and rows["cancel_tokens"].any():
         yield "cancellations", rows["cancel_tokens"].to_numpy()
     labels = {"model": "models", "priority": "priorities"}

@@ -23,7 +23,8 @@ def expected_arrivals(client: Client, duration_s: float) -> float:
 
 def arrivals(client: Client, rate: float, duration_s: float, random: draws.Random) -> Floats:
     moments_s, plain_s = draws.curve_clock(client.curve, duration_s)
-    if (client.requests or client.trace) and not client.arrivals:
+    has_folder = any(media and media.folder for media in (client.audio, client.images))
+    if (client.requests or client.trace or has_folder) and not client.arrivals:
         # Poisson arrivals, given their count: so a file is played exactly once in its own duration.
         due_s = np.sort(random.uniform(0, plain_s[-1], math.ceil(round(rate * plain_s[-1], 3))))
     else:
@@ -36,21 +37,27 @@ def arrivals(client: Client, rate: float, duration_s: float, random: draws.Rando
 
 
 def generate(
-    client: Client, duration_s: float, seed: int, lap: int, given: Trace | Texts | None = None
+    client: Client,
+    duration_s: float,
+    seed: int,
+    lap: int,
+    given: Trace | Texts | None = None,
+    due_s: Floats | None = None,
 ) -> ClientRequests:
-    """`given` is what the client's `lengths_from`, `prompts` or `requests` names."""
-    assert client.rate, "validation requires it"
+    """`given` is what its `lengths_from`, `prompts` or `requests` names. One that follows another has `due_s`."""
     random = partial(random_stream, seed, lap, client.name)
-    rate_rps = client.rate
+    rate_rps = client.rate or 0
     if isinstance(given, Texts) and client.requests:  # its rate counts turns
         rate_rps *= (len(given.firsts) - 1) / len(given.requests)
-    due_s = arrivals(client, rate_rps, duration_s, random("arrivals"))
+    if due_s is None:
+        due_s = arrivals(client, rate_rps, duration_s, random("arrivals"))
     if isinstance(given, Texts):
         # Later laps start elsewhere, so that short steps do not all play the top of a long file.
         first = int(random("first").integers(len(given.firsts) - 1)) if lap and client.requests else 0
         return _own(client, given, due_s, first, duration_s, random("output_tokens"))
 
     def lengths(count: int, purpose: str = "") -> tuple[Ints, Ints]:
+        inputs = outputs = np.zeros(count, np.int64)
         if isinstance(given, Trace):
             pairs = given.rows[["input_tokens", "output_tokens"]].to_numpy()
             inputs, outputs = pairs[random(f"{purpose}pairs").integers(len(pairs), size=count)].T

@@ -39,6 +39,7 @@ def long_tailed(plan: Plan, limits: TokenLimits, seed: list[int]) -> Plan:
     prompt = int(min(4 * np.percentile(inputs, 95), limit - output, limits.max_input_tokens or np.inf))
     # Users' own prompts, and the turns of a conversation, have the lengths that they have.
     free = (plan.column("text") < 0) & (plan.column("session") < 0) & (inputs <= prompt) & (outputs <= output)
+    free &= plan.is_text
     chosen = free & (np.random.default_rng(seed).random(len(inputs)) < TAIL_SHARE)
     lengths = {"input_tokens": np.where(chosen, prompt, inputs), "output_tokens": np.where(chosen, output, outputs)}
     return replace(plan, rows=plan.rows.assign(**lengths))

@@ -1,5 +1,6 @@
 """WORKLOAD and the flags, to a Scenario."""
 
+import dataclasses
 import difflib
 import os
 import re
@@ -9,11 +10,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from replayer.core.convert import FILE_KEYS
+from replayer.core.convert import FILE_KEYS, convert
 from replayer.core.errors import InputError, flag_name, suggest
+from replayer.core.kinds import AUDIO, POOLING
+from replayer.media.files import media_kind
 from replayer.traces import Reading, read_text
 from replayer.traces.sources import Sources, is_stream, listed, stem, without_key
 from replayer.workload import servegen
+from replayer.workload.batches import holds_batches
 from replayer.workload.corpus import KINDS, require_text
 from replayer.workload.document import parse_document
 from replayer.workload.request_files import kind_of
@@ -21,7 +25,8 @@ from replayer.workload.scenario import READING_KEYS, Client, Scenario, Shaping
 from replayer.workload.validate import check_version, validate
 
 MAX_SCENARIO_BYTES = 2_000_000
-_OVERRIDES = (*Scenario.__struct_fields__, *READING_KEYS)
+_ABOUT_IMAGES = {"input_tokens": 64, "output_tokens": 128}  # for a workload that is only a folder of them
+_OVERRIDES = (*Scenario.__struct_fields__, *READING_KEYS, "api")
 
 
 def load_scenario(sources: Sources, **overrides: Any) -> Scenario:
@@ -37,6 +42,8 @@ def load_scenario(sources: Sources, **overrides: Any) -> Scenario:
         client = Client(name="servegen", servegen=str(workload), window=overrides.pop("window", None))
         return _override(Scenario(name=Path(workload).stem, clients=(client,)), overrides)
     path = _locate(workload)
+    if media := media_kind(path):
+        return _of_media(path, media, overrides)
     if _is_scenario(path):
         return _override(_read_scenario(path), overrides)
     return _of_files([str(path)], overrides)
@@ -44,11 +51,32 @@ def load_scenario(sources: Sources, **overrides: Any) -> Scenario:
 
 def _of_files(files: list[str], overrides: dict[str, Any]) -> Scenario:
     name, given = stem(files[0]), tuple(files) if files[1:] else files[0]
-    kind = "trace" if overrides.get("prompts") else kind_of(files, Reading(columns=overrides.get("columns") or {}))
+    reading, api = Reading(columns=overrides.get("columns") or {}), overrides.get("api") or holds_batches(files)
+    if api in POOLING and not _has_times(files, dataclasses.replace(reading, kind=api)):
+        return _at_its_rate(Client(name=name, requests=given, rate=1.0, api=api), overrides)
+    kind = "trace" if overrides.get("prompts") or api else kind_of(files, reading)
     if kind == "trace":
         return _override(Scenario(name=name, clients=(Client(name=name, trace=given),)), overrides)
-    client = Client(name=name, requests=given, rate=None if kind == "log" else 1.0)
-    scenario = _override(Scenario(name=name, clients=(client,)), overrides)
+    return _at_its_rate(Client(name=name, requests=given, rate=None if kind == "log" else 1.0), overrides)
+
+
+def _has_times(files: list[str], reading: Reading) -> bool:
+    return not holds_batches(files) and not files[0].lower().endswith(".txt") and kind_of(files, reading) == "trace"
+
+
+def _of_media(path: Path, media: str, overrides: dict[str, Any]) -> Scenario:
+    """A folder is sent once, unless there is a --duration."""
+    keys = overrides.pop(media, None) or {}
+    client: dict[str, Any] = {"name": stem(str(path.absolute())), "rate": 1.0, media: {**keys, "folder": str(path)}}
+    if media == "audio":
+        client["api"] = overrides.get("api") if overrides.get("api") in AUDIO else "transcriptions"
+    else:
+        client |= _ABOUT_IMAGES
+    return _at_its_rate(convert(client, Client, _flag_name), overrides)
+
+
+def _at_its_rate(client: Client, overrides: dict[str, Any]) -> Scenario:
+    scenario = _override(Scenario(name=client.name, clients=(client,)), overrides)
     if client.rate and scenario.rate:  # so that --duration is how long that rate lasts
         return replace(scenario, clients=(replace(scenario.clients[0], rate=scenario.rate),))
     return scenario
@@ -127,7 +155,11 @@ def _read_scenario(path: Path) -> Scenario:
         found: dict[str, Any] = {
             key: placed(file) if isinstance(file, str) else tuple(map(placed, file)) for key, file in files.items()
         }
-        return replace(client, **found)
+        return replace(client, **found, **folders(client))
+
+    def folders(part: Shaping) -> dict[str, Any]:
+        media = {key: own for key in ("images", "audio") if (own := getattr(part, key)) and own.folder}
+        return {key: replace(own, folder=placed(own.folder)) for key, own in media.items()}
 
     if scenario.text not in KINDS:
         scenario = replace(scenario, text=placed(scenario.text))
@@ -135,7 +167,9 @@ def _read_scenario(path: Path) -> Scenario:
         scenario = replace(scenario, prompts=placed(scenario.prompts))
     if os.path.exists(config := path.parent / scenario.simulator.model):  # noqa: PTH110
         scenario = replace(scenario, simulator=replace(scenario.simulator, model=str(config)))
-    return replace(scenario, name=scenario.name or path.stem, clients=tuple(map(beside, scenario.clients)))
+    return replace(
+        scenario, name=scenario.name or path.stem, clients=tuple(map(beside, scenario.clients)), **folders(scenario)
+    )
 
 
 def _override(scenario: Scenario, overrides: dict[str, Any]) -> Scenario:
@@ -152,12 +186,15 @@ def _override(scenario: Scenario, overrides: dict[str, Any]) -> Scenario:
         data |= {"rate": None, "time_scale": None}
     for section in "simulator", "search", "stress":
         data[section] |= _given(flags.pop(section, {}))
+    if api := flags.pop("api", None):
+        data["clients"] = [{"api": api} | client for client in data["clients"]]
     if "peak" in flags:
         peak = flags["peak"] if isinstance(flags["peak"], dict) else {"factor": flags["peak"]}
         flags["peak"] = (data["peak"] or {}) | peak
     for key in flags.keys() & Shaping.__struct_fields__:
         for client in data["clients"]:
-            client.pop(key, None)
+            if isinstance(own := client.pop(key, None), dict) and key in ("images", "audio"):
+                client[key] = own | flags[key]
     for key in filter(flags.__contains__, READING_KEYS):
         value = flags.pop(key)
         recorded = [client for client in data["clients"] if client.keys() & {"trace", "requests", "prompts"}]
@@ -180,4 +217,4 @@ def _given(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _flag_name(path: str) -> str:
-    return path if path.startswith(("simulator.", "peak.")) else flag_name(path)
+    return path if path.startswith(("simulator.", "peak.", "images.", "audio.")) else flag_name(path)

@@ -8,22 +8,31 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from replayer.core.prefixes import Prefixes, joined
-from replayer.core.tables import EXTRAS, LABELS, Ints
+from replayer.core.tables import EXTRAS, LABELS, TEXT_EXTRAS, Ints
 from replayer.workload.clients import ClientSource
 from replayer.workload.columns import GROUPS, ClientRequests
 
 
-def merge(clients: Mapping[str, ClientRequests], sources: Mapping[str, ClientSource]) -> dict[str, Any]:
-    """A plan's `rows`, `prefixes` and `texts`. Requests that are due together keep the order of the clients."""
+def merge(
+    clients: Mapping[str, ClientRequests], sources: Mapping[str, ClientSource], heads: Mapping[str, str]
+) -> dict[str, Any]:
+    """A plan's `rows`, `prefixes`, `texts` and `contents`. Requests due together keep the order of the clients.
+
+    `heads` has the first client of the pipeline that each is in, if any.
+    """
     parts, origins = list(clients.values()), [sources[name] for name in clients]
-    order = np.argsort(np.concatenate([requests.due_s for requests in parts]), kind="stable")
+    none, leaders = np.empty(0, np.int64), [list(clients).index(heads.get(name, name)) for name in clients]
+    due_s = np.concatenate([requests.due_s for requests in parts])
+    order = np.argsort(due_s, kind="stable")
+    if heads:  # the calls of a task stand together
+        places = np.concatenate([np.arange(len(part)) for part in parts])
+        order = np.lexsort((places, np.repeat(leaders, list(map(len, parts))), due_s))
     columns: dict[str, Any] = {
         column: np.concatenate([getattr(requests, column) for requests in parts])[order]
         for column in ("due_s", "input_tokens", "output_tokens", "stream")
     }
     for label in ("client", *LABELS):
         columns[label] = _label(label, parts, origins, order)
-    none = np.empty(0, np.int64)
     tree, first_nodes = joined([source.prefixes or Prefixes(none, none) for source in origins])
     # Each client numbers these from 0.
     firsts = {
@@ -32,15 +41,17 @@ def merge(clients: Mapping[str, ClientRequests], sources: Mapping[str, ClientSou
     }
     for name in GROUPS:
         firsts[name] = np.cumsum([0, *(part.extras.get(name, none).max(initial=-1) + 1 for part in parts)]).tolist()
+    firsts["task"] = [firsts["task"][leader] for leader in leaders]
     for name in EXTRAS:
         if any(name in requests.extras for requests in parts):
             values = [requests.extra(name) for requests in parts]
             columns[name] = np.concatenate(_renumbered(values, firsts[name]) if name in firsts else values)[order]
-    if "after" in columns:
-        columns["after"] = pd.Series(columns["after"], dtype="category")
+    columns |= {name: pd.Series(columns[name], dtype="category") for name in TEXT_EXTRAS if name in columns}
     own = [source.texts for source in origins if source.texts]
     texts = own[0] if len(own) == 1 else [text for each in own for text in each]
-    return {"rows": pd.DataFrame(columns, copy=False), "prefixes": tree if len(tree) else None, "texts": texts}
+    contents = {source.client.name: source.content for source in origins if source.content is not None}
+    rows = pd.DataFrame(columns, copy=False)
+    return {"rows": rows, "prefixes": tree if len(tree) else None, "texts": texts, "contents": contents}
 
 
 def _renumbered(parts: Sequence[NDArray[Any]], firsts: Sequence[int]) -> list[NDArray[Any]]:

@@ -41,6 +41,8 @@ def apply_policy(requests: ClientRequests, too_long: TooLong, limits: TokenLimit
     no_output, no_input, over = _faults(requests, limits)
     if no_input.any():
         requests = replace(requests, input_tokens=np.maximum(requests.input_tokens, 1))
+    if too_long == "clip" and over.any() and requests.extras.keys() & {"kind", "media_tokens", "unlimited"}:
+        return _clipped_texts(requests, over, limits).take(~no_output)
     if too_long == "clip" and limits.max_input_tokens and over.any():
         requests = replace(requests, input_tokens=np.minimum(requests.input_tokens, limits.max_input_tokens))
     if too_long == "clip" and (context_tokens := limits.context_tokens) and over.any():
@@ -75,8 +77,28 @@ def account(
     return adjusted, notes
 
 
+def _limited_tokens(requests: ClientRequests) -> Ints:
+    """A limit is on each text of a batch. The tokens of media are only estimated, so the server must judge those."""
+    text_tokens = requests.input_tokens - requests.extra("media_tokens")
+    return np.where(requests.extra("items") > 0, requests.extra("longest_tokens"), text_tokens)
+
+
+def _clipped_texts(requests: ClientRequests, over: Flags, limits: TokenLimits) -> ClientRequests:
+    context_tokens, tokens = limits.context_tokens or 2**40, _limited_tokens(requests)
+    outputs = np.minimum(requests.output_tokens, np.maximum(context_tokens - tokens, context_tokens // 2))
+    most = np.minimum(context_tokens - outputs, limits.max_input_tokens or 2**40)
+    excess, items = np.where(over, tokens - most, 0).clip(min=0), requests.extra("items")
+    inputs = np.where(
+        over & (items > 0), np.minimum(requests.input_tokens - excess, items * most), requests.input_tokens - excess
+    )
+    clipped = replace(requests, input_tokens=inputs, output_tokens=np.where(over, outputs, requests.output_tokens))
+    return clipped.having(longest_tokens=(tokens - excess) * (items > 0)) if items.any() else clipped
+
+
 def _faults(requests: ClientRequests, limits: TokenLimits) -> tuple[Flags, Flags, Flags]:
     """The rows with no output, with no input, and too long. A row with no output counts as nothing else."""
-    answered = requests.output_tokens > 0
-    over = limits.exceeded(np.maximum(requests.input_tokens, 1), requests.output_tokens)
+    answered, tokens = requests.output_tokens > 0, requests.input_tokens
+    if requests.extras.keys() & {"kind", "media_tokens"}:
+        answered, tokens = answered | (requests.extra("kind") != ""), _limited_tokens(requests)
+    over = limits.exceeded(np.maximum(tokens, 1), requests.output_tokens) & ~requests.extras.get("unlimited", np.False_)
     return ~answered, answered & (requests.input_tokens == 0), answered & over

@@ -9,13 +9,11 @@ from functools import lru_cache
 import msgspec
 import numpy as np
 
+from replayer.core.pieces import Pieces
 from replayer.workload.words import WORDS
 
 # It ends in a word, as every prompt does: a template's line break could merge with a full stop.
 CLOSING = " ...\n\nWrite a long and detailed explanation of the text above"
-
-# A prompt, to be joined. Its long pieces are views of the corpus, so keeping one takes next to no memory.
-Pieces = list[bytes | memoryview]
 
 _HEAD_WORDS = 7
 _CACHED_PREFIXES = 50_000

@@ -1,11 +1,15 @@
 """What a scenario may say. The docstrings and descriptions here are published in its JSON Schema."""
 
 import json
+import os
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
+from replayer.core.errors import InputError
+from replayer.core.kinds import AUDIO, KINDS, POOLING, ApiName
 from replayer.core.options import Settings, option, pairs, setting, verbatim
 from replayer.core.settings import Candidate, LatencyBudget, Positive, Replica, Search, Stress
 
@@ -154,6 +158,45 @@ class LabelFilter(Settings, frozen=True, kw_only=True, omit_defaults=True):
     region: tuple[str, ...] = ()
 
 
+class ChatImages(Settings, frozen=True, kw_only=True, omit_defaults=True):
+    """Images in chat requests. Their pixels are new in each request, unless it reuses them."""
+
+    count: Annotated[Lengths, Meta(description="In a request that has any.")] = 1
+    share: Annotated[Share, Meta(description="Of the requests, those that have images.")] = 1
+    size: Annotated[
+        tuple[str, ...], Meta(description="Such as 1024x768; or a list to draw from. Default: 512x512.")
+    ] = ()
+    folder: Annotated[Text | None, Meta(description="Of images to send, in place of generated ones.")] = None
+    reuse: Annotated[Share, Meta(description="Of the requests with images, those that take them from the pool.")] = 0
+    pool: Annotated[int, Meta(ge=1, le=1_000_000)] = 100
+    skew: Annotated[float, Meta(ge=0, le=20, description="The pool's k-th has a chance of 1 / k ** skew.")] = 1
+
+
+class AudioClips(Settings, frozen=True, kw_only=True, omit_defaults=True):
+    """The speech of transcriptions and live sessions."""
+
+    folder: Annotated[Text | None, Meta(description="Of audio, or one file. Default: speech from espeak-ng.")] = None
+    seconds: Annotated[Lengths | None, Meta(description="Cut clips to this. Default: a trace's, or whole files.")] = (
+        None
+    )
+
+
+def image_size(text: str, place: str) -> tuple[int, int]:
+    sides = re.fullmatch(r"(\d{1,5}) ?[x\u00d7] ?(\d{1,5})", text.strip().lower())
+    if not sides or not all(16 <= int(side) <= 8192 for side in sides.groups()):
+        raise InputError(f"{place}: {text!r} is not an image size. Write 1024x768, with sides from 16 to 8192.")
+    return int(sides[1]), int(sides[2])
+
+
+def _media(value: Any, flag: str) -> Any:
+    """A count of images, a folder, or keys with values."""
+    if not isinstance(value, str | int | os.PathLike):
+        return value
+    if re.match(r"\w+=", text := str(value)):
+        return dict(setting(part, flag, "folder=media") for part in text.split(","))
+    return {"count" if flag == "--images" and text.isdecimal() else "folder": text}
+
+
 def _peak(value: Any, flag: str) -> Any:
     if isinstance(value, str) and "=" in value:
         return dict(setting(part, flag, "hold=1m") for part in value.split(","))
@@ -183,6 +226,17 @@ class Shaping(Settings, frozen=True, kw_only=True):
         option("auto|DURATION", "Spread out the requests that share a time, in a trace whose clock is coarse."),
     ] = None
     loop: Annotated[str | None, option("DURATION", "Repeat a trace until it lasts this long.")] = None
+    batch: Annotated[Lengths | None, option("N", "Texts to embed, or documents to rerank, in each request.")] = None
+    images: Annotated[
+        ChatImages | None,
+        option(
+            "N|FOLDER|KEY=VALUE,...", "Images in each chat request, or such as count=2,size=1024x768.", parse=_media
+        ),
+    ] = None
+    audio: Annotated[
+        AudioClips | None,
+        option("FOLDER|KEY=VALUE,...", "The speech to send, or such as folder=calls,seconds=30.", parse=_media),
+    ] = None
 
 
 # One struct for every kind, so that nobody has to write a tag and a key can come to apply to several.
@@ -251,6 +305,11 @@ class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
         Text | None,
         Meta(description="A file of requests whose `max_tokens` are pinned, or that give a `trace` its prompts."),
     ] = None
+    api: Annotated[ApiName | None, Meta(description="Default: as --api.")] = None
+    url: Annotated[Text | None, Meta(description="A server of its own. It gets no key but those in `headers`.")] = None
+    after: Annotated[tuple[Text, ...], Meta(description="It sends a request when these clients' have ended.")] = ()
+    think_time: Annotated[str | None, Meta(description="How long it waits after those.")] = None
+    query_tokens: Annotated[Lengths | None, Meta(description="For rerank. Default: 16.")] = None
     session: Conversation | None = None
     agent: Agent | None = None
     system_prompt_tokens: Annotated[Tokens | None, Meta(description="Prompts open with this many shared ones.")] = None
@@ -273,7 +332,7 @@ class Client(Shaping, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def recorded(self) -> bool:
-        return bool(self.servegen or ((self.trace or self.requests) and not self.rate))
+        return bool(self.servegen or ((self.trace or self.requests) and not (self.rate or self.after)))
 
 
 class Scenario(Shaping, frozen=True, kw_only=True):
@@ -350,7 +409,12 @@ class Scenario(Shaping, frozen=True, kw_only=True):
 
     def shaped(self, client: Client) -> Client:
         """The client, with the scenario's shaping wherever it has none of its own."""
-        unset = (key for key in Shaping.__struct_fields__ if getattr(client, key) is None)
+        fits = {"batch": client.api in POOLING, "images": client.api not in KINDS, "audio": client.api in AUDIO}
+        unset = (
+            key
+            for key in Shaping.__struct_fields__
+            if getattr(client, key) is None and (fits.get(key, True) or (client.trace and not client.api))
+        )
         return msgspec.structs.replace(client, **{key: getattr(self, key) for key in unset})
 
     @property

@@ -8,9 +8,10 @@ from typing import Any
 import pandas as pd
 
 from replayer.core.errors import InputError
+from replayer.core.kinds import Endpoint
 from replayer.core.tables import Retry
 from replayer.core.units import parse_duration
-from replayer.workload.scenario import Scenario
+from replayer.workload.scenario import Client, Scenario
 
 _RANKS = {"critical": -2, "urgent": -2, "high": -1, "normal": 0, "default": 0, "standard": 0, "low": 1, "batch": 2}
 
@@ -32,12 +33,17 @@ def sending_fields(scenario: Scenario, rows: pd.DataFrame) -> tuple[dict[str, An
             for client in scenario.clients
             if (retry := client.retry)
         },
+        "endpoints": {each.name: endpoint_of(each) for each in scenario.clients if endpoint_of(each) != Endpoint()},
         "headers": {client.name: client.headers for client in scenario.clients if client.headers},
         "models": {client.model: client.model for client in scenario.clients if client.model} | scenario.models,
         "ranks": {label: rank for label, rank in ranks.items() if rank},
     }
     note = f"These priorities have no rank, and so count as normal: {unknown}. Rank them under 'priorities'."
     return fields, [note] if unknown else []
+
+
+def endpoint_of(client: Client) -> Endpoint:
+    return Endpoint(client.api, client.url, client.model if client.api or client.url else None)
 
 
 def _usual_rank(label: str) -> int | None:

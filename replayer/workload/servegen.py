@@ -5,6 +5,7 @@ import csv
 import json
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -24,6 +25,10 @@ STEP_S = 600
 _SUFFIX = "-trace.csv"
 _PATTERN = f"chunk-*{_SUFFIX}"
 _SIDES = ("input_tokens", "output_tokens")
+_TOKEN_SIDE_PX = 28  # as in Qwen2-VL
+_MOST_MEDIA = 1000  # in one request
+_SOME_LENGTH = re.compile(r"[{,]\s*[1-9]\d*\s*:")
+Random = Callable[[str], np.random.Generator]
 
 
 @dataclass(frozen=True)
@@ -99,8 +104,10 @@ def draw(client: Client, chunks: list[Chunk], seed: int, lap: int) -> Trace:
                 continue
             owner = _dataset_owner(chunks, number)
             borrowers |= {number} if owner is not chunks[number] else set()
-            values, chances = _nearest_lengths(owner.dataset, side, start_s)
-            frame[side] = random(side).choice(values, len(due_s), p=chances)
+            if side == "input_tokens" and _is_multimodal(owner.dataset):
+                frame |= _multimodal_inputs(owner.dataset, start_s, len(due_s), random)
+            else:
+                frame[side] = _drawn(owner.dataset, side, start_s, len(due_s), random)
         frames.append(pd.DataFrame(frame))
     if not sum(map(len, frames)):
         raise InputError(f"{client.servegen} has no request in the window {client.window}. Try busiest:10m.")
@@ -109,7 +116,48 @@ def draw(client: Client, chunks: list[Chunk], seed: int, lap: int) -> Trace:
     notes = [f"Requests are drawn from ServeGen's statistics for {span.start_s:,.0f} s to {span.end_s:,.0f} s."]
     if borrowers:
         notes.append(f"{len(borrowers)} ServeGen clients have no dataset file, so they use other clients' lengths.")
+    if "images" in rows:
+        rows, remarks = _with_image_sizes(rows)
+        notes += remarks
     return Trace(rows, str(client.servegen), "servegen", tuple(notes))
+
+
+def _drawn(dataset: Path, name: str, time_s: float, count: int, random: Random) -> Ints:
+    values, chances = _nearest_lengths(dataset, name, time_s)
+    return random(name).choice(values, count, p=chances)
+
+
+def _multimodal_inputs(dataset: Path, time_s: float, count: int, random: Random) -> dict[str, Ints]:
+    """A request has a number of images, clips and videos, and each of those has its own number of tokens."""
+    numbers, tokens = {}, {}
+    for medium in "image", "audio", "video":
+        numbers[medium] = _drawn(dataset, f"{medium}_count", time_s, count, random)
+        tokens[medium] = np.zeros(count, np.int64)
+        if total := int(numbers[medium].sum()):
+            each = _drawn(dataset, f"{medium}_tokens", time_s, total, random)
+            np.add.at(tokens[medium], np.repeat(np.arange(count), numbers[medium]), each)
+    return {
+        "input_tokens": _drawn(dataset, "text_tokens", time_s, count, random) + sum(tokens.values()),
+        "images": numbers["image"],
+        "media_tokens": tokens["image"],
+        "unsent_tokens": tokens["audio"] + tokens["video"],
+    }
+
+
+def _with_image_sizes(rows: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    names = ["images", "media_tokens", "unsent_tokens"]
+    images, tokens, unsent = (rows[name].fillna(0).to_numpy(np.int64) for name in names)
+    rows, notes = rows.drop(columns=names), []
+    if images.any():
+        side_px = np.rint(_TOKEN_SIDE_PX * np.sqrt(tokens / images.clip(min=1))).astype(np.int64)
+        rows = rows.assign(images=images, image_width=side_px, image_height=side_px, media_tokens=tokens)
+        notes.append(
+            "ServeGen gives an image's tokens and not its size, so images are taken to be square, "
+            f"with {_TOKEN_SIDE_PX}x{_TOKEN_SIDE_PX} pixels a token."
+        )
+    if count := np.count_nonzero(unsent):
+        notes.append(f"Audio and video in a chat are not sent, so {count:,} requests have text for those tokens.")
+    return rows, notes
 
 
 def _span(client: Client, total_rps: "pd.Series[float]") -> Span:
@@ -134,15 +182,24 @@ def _dataset_owner(chunks: list[Chunk], number: int) -> Chunk:
 
 
 @lru_cache(maxsize=256)
+def _is_multimodal(path: Path) -> bool:
+    return '"text_tokens"' in read_text(path)
+
+
+@lru_cache(maxsize=1024)
 def _nearest_lengths(path: Path, side: str, time_s: float) -> tuple[Ints, Floats]:
     """The lengths and their chances, from the last period that began by `time_s`; if it is empty, the nearest."""
     try:
-        periods = {float(start): period[side] for start, period in json.loads(read_text(path)).items()}
+        whole = {float(start): period for start, period in json.loads(read_text(path)).items()}
+        periods = {start: period[side] for start, period in whole.items()}
         filled = [start for start, text in periods.items() if re.search(r"\d", text)]
+        if _is_multimodal(path):  # an idle period is all zeros there, while a busy one may have no images
+            filled = [start for start in filled if _SOME_LENGTH.search(whole[start]["output_tokens"])] or filled
         current = max((start for start in periods if start <= time_s), default=0)
         table = ast.literal_eval(periods[min(filled, key=lambda start: abs(start - current))])
         values, chances = np.array(list(table), np.int64), np.array(list(table.values()), float)
-        if not (values.min() >= 0 and values.max() <= MAX_TOKENS and chances.min() >= 0 and 0 < chances.sum() < 2):
+        most = _MOST_MEDIA if side.endswith("_count") else MAX_TOKENS
+        if not (values.min() >= 0 and values.max() <= most and chances.min() >= 0 and 0 < chances.sum() < 2):
             raise ValueError
     except (ValueError, SyntaxError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         raise InputError(f"{path} is not a ServeGen dataset with {side}.") from None

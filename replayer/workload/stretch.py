@@ -52,9 +52,10 @@ def looped(plan: Plan, count: int) -> Plan:
 
 def uncached(plan: Plan) -> Plan:
     """With users' own prompts marked as copies, so that an earlier step has cached only their common openings."""
-    if not plan.texts:
+    if not plan.texts and "content" not in plan.rows:
         return plan
-    return replace(plan, rows=plan.rows.assign(copy=plan.column("copy") + (plan.column("text") >= 0)))
+    own = (plan.column("text") >= 0) | ((plan.column("content") >= 0) & (plan.column("items") > 0))
+    return replace(plan, rows=plan.rows.assign(copy=plan.column("copy") + own))
 
 
 def _period_s(lap: Plan) -> float:
@@ -86,7 +87,7 @@ def _apart(rows: pd.DataFrame, lap: Plan, number: int) -> pd.DataFrame:
     """The rows, sharing no session and no recorded text with those of another lap. Common prefixes stay shared."""
     for name in rows.columns.intersection(list(GROUPS)):
         rows[name] = np.where(rows[name] < 0, -1, rows[name] + (number << 40))
-    if lap.prefixes is not None or lap.texts:
+    if lap.prefixes is not None or lap.texts or "copy" in rows:
         rows["copy"] = replace(lap, rows=rows).column("copy") + (number << 24)
     return rows
 

@@ -8,8 +8,9 @@ from replayer.capacity import conclusion, limit
 from replayer.capacity.budget import effort_within
 from replayer.capacity.loads import Loads
 from replayer.capacity.prediction import Prediction
-from replayer.capacity.search import CapacitySearch, KnownServer
+from replayer.capacity.search import CapacitySearch
 from replayer.capacity.twin import EngineTwin
+from replayer.capacity.twins import KnownServer
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
 from replayer.workload.validate import validate

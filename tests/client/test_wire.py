@@ -20,7 +20,11 @@ def cases(serve, play, transport):
         lengths = dict(zip(scripts, itertools.count(ASKED)))
         server = serve(by_tokens({lengths[name]: script for name, script in scripts.items()}))
         played = play(
-            server.url, [(2 * i, 20, n) for i, n in enumerate(lengths.values())], transport=transport, **options
+            server.url,
+            [(2 * i, 20, n) for i, n in enumerate(lengths.values())],
+            transport=transport,
+            check_answers=0,
+            **options,
         )
         calls = sorted(server.load, key=lambda call: call.tokens)
         assert [call.tokens for call in calls] == list(lengths.values())

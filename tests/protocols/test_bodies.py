@@ -207,7 +207,10 @@ def test_fields_of_any_type_are_sent_or_refused():
 
     encoded = 0
     for _ in range(4000):
-        api = api_of(rng.choice(list(APIS)), optional={*PINS, "stream_options", "response_format"})
+        api = api_of(
+            rng.choice([name for name in APIS if APIS[name].generates_text]),
+            optional={*PINS, "stream_options", "response_format"},
+        )
         body = {key: spoilt(value) for key, value in rng.choice([CHAT, *FORMS.values()]).items() if rng.random() < 0.8}
         api.answer_format(body)
         with suppress(InputError):

@@ -7,11 +7,8 @@ from typing import Any
 import pandas as pd
 
 from replayer.analysis.samples import Columns
-from replayer.capacity import conclusion, limit
-from replayer.capacity.budget import budget_s, effort_within, reserve_s
 from replayer.capacity.conclusion import Conclusion
-from replayer.capacity.loads import Loads, at_rate
-from replayer.capacity.search import CapacitySearch, KnownServer
+from replayer.capacity.loads import at_rate
 from replayer.core.settings import Replica, Router, Timing
 from replayer.core.slo import parse_slo
 from replayer.core.tables import Plan, Run
@@ -20,7 +17,7 @@ from replayer.runners.fleet.simulate import simulate
 from replayer.simulator.hardware import configure
 from replayer.workload.compose import compose
 from replayer.workload.validate import validate
-from tests.support.simulated import SimulatedStepRunner
+from tests.support.simulated import simulated_search
 
 # Slow steps keep three replicas of vLLM within two cores, and a small cache makes them thrash.
 DEVICE = {"floor_ms": 25, "token_ms": 0.2, "context_us": 0.2, "kv_tokens": 40_000}
@@ -65,11 +62,11 @@ FLEETS: dict[str, tuple[Router, tuple[float, ...]]] = {
 }
 
 
-def true_rps(fleet: str, tasks: int = 6000) -> float:
-    """By bisection on one long workload."""
-    slo, low, high = parse_slo(SLO), 0.5, 16.0
-    workload = compose(validate(scenario(1, f"{tasks}s", seed=10**6)), {})
-    while high / low > 1.01:
+def limit_rps(fleet: str, seed: int, tasks: int = 1000) -> float:
+    """The rate from which one workload fails, by bisection. A cache that thrashes may never recover, so they differ."""
+    slo, low, high = parse_slo(SLO), 1.0, 12.0
+    workload = compose(validate(scenario(1, f"{tasks}s", seed=10**6 + seed)), {})
+    while high / low > 1.02:
         run = served(at_rate(workload, rate := (low * high) ** 0.5), *FLEETS[fleet])
         passes = Columns(run, workload.measured).samples("task").quantile(1 - slo.allowed) <= slo.bound_s
         low, high = (rate, high) if passes else (low, rate)
@@ -77,12 +74,5 @@ def true_rps(fleet: str, tasks: int = 6000) -> float:
 
 
 def search(fleet: str, seed: int, budget: str = "10m") -> Conclusion:
-    stated, slos = validate(scenario(seed=seed, search={"budget": budget})), [parse_slo(SLO)]
-    loads, seconds = Loads(stated, {}, None), budget_s(stated.search)
-    runner = SimulatedStepRunner(
-        lambda plan, _: served(plan, *FLEETS[fleet]), loads.workload, seconds - reserve_s(seconds), cpu=False
-    )
-    effort, known = effort_within(seconds, loads, slos, stated.search), KnownServer(Replica(), 600, needs_warming=False)
-    searched = CapacitySearch(loads, slos, stated.search, effort, known, runner, seed)
-    searched.run()
-    return conclusion.of_search(searched, limit.of_search(searched, precise=True), explain=True)
+    stated = validate(scenario(seed=seed, search={"budget": budget}))
+    return simulated_search(stated, lambda plan, _: served(plan, *FLEETS[fleet]))[0]

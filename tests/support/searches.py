@@ -1,22 +1,17 @@
 """Capacity searches of simulated servers, and those servers' true capacities."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from replayer.analysis.samples import Columns
-from replayer.capacity import conclusion, limit
-from replayer.capacity.budget import budget_s, effort_within, reserve_s
 from replayer.capacity.conclusion import Conclusion
-from replayer.capacity.loads import Loads
-from replayer.capacity.search import CapacitySearch, KnownServer
+from replayer.capacity.split_twin import joined
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slo
-from replayer.core.tables import Gaps, Plan, Run, run_info
+from replayer.core.tables import Plan, Run
 from replayer.runners.shards import shards
 from replayer.runners.virtual import play_virtual
 from replayer.simulator.hardware import configure
@@ -24,7 +19,7 @@ from replayer.workload.compose import compose
 from replayer.workload.scenario import Scenario
 from replayer.workload.validate import validate
 from tests.support.queues import Runner, equal_servers, exponential_server, shared_processor
-from tests.support.simulated import SimulatedStepRunner
+from tests.support.simulated import SimulatedStepRunner, simulated_search
 
 LONGER = "bursty, budget of an hour"
 _BURSTY = {"arrivals": "gamma", "cv": 2}
@@ -68,26 +63,14 @@ def engine(**replica: Any) -> Runner:
     return lambda plan, _: play_virtual(plan, config, 600)
 
 
-def merged(plan: Plan, parts: list[Plan], runs: list[Run]) -> Run:
-    """One run of `plan`, from those of its shards."""
-    ids = [part.column("request_id") for part in parts]
-    rows = pd.concat([run.rows.assign(request_id=own) for run, own in zip(runs, ids, strict=True)])
-    rows = rows.astype({"outcome": "category", "error": "category"}).sort_values("request_id", ignore_index=True)
-
-    def gaps() -> Iterator[Gaps]:
-        for run, own in zip(runs, ids, strict=True):
-            yield from (batch._replace(request_id=own[batch.request_id]) for batch in run.gaps())
-
-    return Run(rows, gaps, run_info(plan))
-
-
 def router(*replicas: Runner) -> Runner:
     """Round-robin, with no metrics."""
 
     def play(plan: Plan, random: np.random.Generator) -> Run:
         parts = shards(plan, len(replicas))
         own = (replace(part, rows=part.rows.drop(columns="request_id")) for part in parts)
-        return merged(plan, parts, [runner(part, random) for runner, part in zip(replicas, own, strict=False)])
+        runs = [runner(part, random) for runner, part in zip(replicas, own, strict=False)]
+        return joined(plan, [part.column("request_id") for part in parts], runs)
 
     return play
 
@@ -116,21 +99,14 @@ def search(
     case: Case, arrivals: str, seed: int, start_rps: float | None = None, *, cpu: bool = False, **settings: Any
 ) -> tuple[Conclusion, SimulatedStepRunner]:
     """From a start that differs by seed."""
-    random, slos = np.random.default_rng(seed), [parse_slo(case.slo)]
-    scenario = case.scenario(arrivals, start_rps or random.uniform(2, 8), 4000, seed, search=settings)
-    loads, seconds = Loads(scenario, {}, None), budget_s(scenario.search)
+    random = np.random.default_rng(seed)
+    scenario = case.scenario(arrivals, start_rps or random.uniform(2, 8), 4000, seed, search=settings, slo=[case.slo])
 
     def server(plan: Plan, spent_s: float) -> Run:
         runner = case.at_first if case.at_first and spent_s < 240 else case.runner
         return (slowed(runner, random.lognormal(0, case.speed_noise)) if case.speed_noise else runner)(plan, random)
 
-    runner = SimulatedStepRunner(server, loads.workload, seconds - reserve_s(seconds), cpu=cpu)
-    effort = effort_within(seconds, loads, slos, scenario.search)
-    searched = CapacitySearch(
-        loads, slos, scenario.search, effort, KnownServer(Replica(), 600, needs_warming=False), runner, seed
-    )
-    searched.run()
-    return conclusion.of_search(searched, limit.of_search(searched, precise=True), explain=not cpu), runner
+    return simulated_search(scenario, server, cpu=cpu)
 
 
 def true_rps(case: Case, arrivals: str, guess_rps: float) -> float:

@@ -8,10 +8,19 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
+from replayer.capacity import conclusion, limit
+from replayer.capacity.budget import budget_s, effort_within, reserve_s
+from replayer.capacity.conclusion import Conclusion
+from replayer.capacity.loads import Loads
 from replayer.capacity.measurer import Spoiler
 from replayer.capacity.recording import Recording
+from replayer.capacity.search import CapacitySearch
+from replayer.capacity.twins import KnownServer
+from replayer.core.settings import Replica
+from replayer.core.slo import parse_slos
 from replayer.core.tables import Ending, Gaps, Outcome, Plan, Run
 from replayer.results.manifest import Role
+from replayer.workload.scenario import Scenario
 
 _BETWEEN_STEPS_S = 0.3
 
@@ -96,3 +105,17 @@ def _until(run: Run, end_s: float, ending: Ending) -> Run:
 
     metrics = None if run.metrics is None else run.metrics[run.metrics["time_s"] <= end_s]
     return Run(rows, gaps, structs.replace(run.info, ending=ending), metrics)
+
+
+def simulated_search(
+    scenario: Scenario, server: Callable[[Plan, float], Run], *, cpu: bool = False
+) -> tuple[Conclusion, SimulatedStepRunner]:
+    slos, loads, seconds = parse_slos(scenario.slo_texts), Loads(scenario, {}, None), budget_s(scenario.search)
+    runner = SimulatedStepRunner(server, loads.workload, seconds - reserve_s(seconds), cpu=cpu)
+    effort, known = (
+        effort_within(seconds, loads, slos, scenario.search),
+        KnownServer(Replica(), 600, needs_warming=False),
+    )
+    search = CapacitySearch(loads, slos, scenario.search, effort, known, runner, scenario.seed)
+    search.run()
+    return conclusion.of_search(search, limit.of_search(search, precise=True), explain=not cpu), runner

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from replayer.core.units import format_duration
 from replayer.fleet.verify.replays import Replay
 from replayer.fleet.verify.search import Alternative, LostReplica, Verification
-from replayer.report.document import Table
+from replayer.report.document import Table, compact
 from replayer.report.wording import labelled, latency, percent
 
 _FIGURES = ("Within SLO", "At worst", "p99 TTFT", "p99 TPOT", "p99 E2E", "Failed")
@@ -21,7 +21,7 @@ def verification_tables(verification: Verification) -> list[Table]:
 
 
 def _table(title: str, columns: Sequence[str], rows: list[list[str]], note: str, words: tuple[int, ...]) -> Table:
-    return Table(labelled(title, simulated=True), columns, rows, words, note)
+    return compact(Table(labelled(title, simulated=True), columns, rows, words, note))
 
 
 def _verdict(replay: Replay) -> str:

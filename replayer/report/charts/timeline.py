@@ -7,7 +7,7 @@ import altair as alt
 
 from replayer.analysis.results import Summary
 from replayer.report.charts.drawing import BLUE, GREY, INK, ORANGE, RED, drawn, latency_y, layered
-from replayer.report.wording import labelled
+from replayer.report.wording import first_name, labelled
 
 # For each panel, its lines: the timeline's column, a colour and a dash.
 PANELS: dict[str, dict[str, tuple[str, str, list[int]]]] = {
@@ -36,13 +36,14 @@ def _rows(name: str, summary: Summary, panel: str) -> Iterator[dict[str, Any]]:
             yield {"run": name, "s": from_s, "to": to_s}
     for series, (column, _, _) in PANELS[panel].items():
         values = getattr(summary.timeline, column)
-        if column == "failed_rps" and not any(values):
+        if column in ("failed_rps", "ttft_p99_ms") and not any(values):
             continue
+        name_of = first_name([summary]).replace("first", "First") if column == "ttft_p99_ms" else series
         padded = [None, *values, None]
         for i, start_s in enumerate(starts_s):
             # A value with no neighbour makes no line, so it gets a dot.
             alone = values[i] is not None and padded[i] is None and padded[i + 2] is None
-            yield {"run": name, "s": start_s + slice_s / 2, "series": series, "value": values[i], "alone": alone}
+            yield {"run": name, "s": start_s + slice_s / 2, "series": name_of, "value": values[i], "alone": alone}
 
 
 @drawn
@@ -59,7 +60,13 @@ def timeline_chart(runs: Mapping[str, Summary], panel: str, *, simulated: bool) 
         )
     x = alt.X("s:Q", scale=alt.Scale(zero=True, nice=False))
     x = x.axis(title=None, grid=False, tickCount=4, labelExpr="datum.label + ' s'", labelFlush=True)
-    names, (_, colours, dashes) = list(PANELS[panel]), zip(*PANELS[panel].values(), strict=True)
+    drawn_lines = {row.get("series") for row in rows}
+    lines = {
+        "First text" if name == "TTFT" and "First text" in drawn_lines else name: line
+        for name, line in PANELS[panel].items()
+    }
+    lines = {name: line for name, line in lines.items() if name != "TTFT" or name in drawn_lines}
+    names, (_, colours, dashes) = list(lines), zip(*lines.values(), strict=True)
     colour = alt.Color(
         "series:N",
         scale=alt.Scale(domain=names, range=colours),

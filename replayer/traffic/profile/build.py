@@ -11,7 +11,7 @@ import pandas as pd
 
 from replayer.core.errors import InputError
 from replayer.core.history import History
-from replayer.core.tables import Floats, Trace
+from replayer.core.tables import Flags, Floats, Ints, Trace
 from replayer.core.units import DAY_S, format_duration, format_number
 from replayer.traffic.profile import levels, mix
 from replayer.traffic.profile.burstiness import burstiness
@@ -55,12 +55,10 @@ def profile_trace(trace: Trace, scope: Scope) -> ProfileResult:
         label: mix.Totals(*mix.tally(values.codes, len(values.categories), inputs, outputs))
         for label, values in labels.items()
     }
-    figures: dict[str, Any] = {"histograms": {}}
-    cuts = {}
-    for side in SIDES:
-        figures[side], figures["histograms"][side], cuts[side] = mix.lengths(tokens[side])
-        figures[f"{side}_per_s"] = mix.ratio(figures[side].mean * len(rows), duration_s)
-    figures["token_buckets"], figures["long_prompts"] = mix.by_size(inputs, outputs, list(cuts.values()), duration_s)
+    text = mix.generating(rows)
+    figures = _lengths(tokens, text, duration_s, left_out) | {"kinds": mix.by_kind(rows)}
+    if text.any() and not text.all():
+        notes.append("Lengths and sizes in tokens are of text generation alone. Rates are of all requests.")
     if at_us[-1] > at_us[0]:
         figures["gap_ms"], figures["gap_cv"] = mix.gaps(at_us)
     else:
@@ -80,10 +78,29 @@ def profile_trace(trace: Trace, scope: Scope) -> ProfileResult:
         left_out["Ideal prefix hit rate"] = "the trace has no block ids that prompts share"
     if tick_s := clock_tick_s(at_us[:200_000] / 1e6) or 0.0:
         notes.append(f"The trace's clock ticks every {format_duration(tick_s)}, which inflates the gap CV.")
-    if silent := int(np.count_nonzero(outputs == 0)):
+    if silent := int(np.count_nonzero((outputs == 0) & text)):
         notes.append(f"Requests with no output tokens: {silent:,}. They are counted here, but a replay skips them.")
     figures |= {"source": trace.source, "notes": notes, "rate_rps": mix.ratio(len(rows), duration_s)}
     return _profile(flow, Clock(trace.start_unix_s, scope.zone), scope, len(rows), sums, tick_s, left_out, figures)
+
+
+def _lengths(tokens: Mapping[str, Ints], text: Flags, duration_s: float, left_out: LeftOut) -> dict[str, Any]:
+    """Of text generation if there is any, since the other kinds have no answer, or no count at all."""
+    figures: dict[str, Any] = {"histograms": {}}
+    chosen, cuts = {}, []
+    for side, counts in tokens.items():
+        chosen[side] = counts if text.all() else counts[text if text.any() else counts > 0]
+        if len(chosen[side]):
+            figures[side], figures["histograms"][side], cut = mix.lengths(chosen[side])
+            figures[f"{side}_per_s"] = mix.ratio(counts.sum(), duration_s)
+            cuts.append(cut)
+        else:
+            figures[side], figures[f"{side}_per_s"] = Spread(), None
+            left_out[side.replace("_", " ").capitalize()] = "these requests have none, or the trace does not count them"
+    if text.any():
+        inputs, outputs = chosen.values()
+        figures["token_buckets"], figures["long_prompts"] = mix.by_size(inputs, outputs, cuts, duration_s)
+    return figures
 
 
 def profile_history(history: History, scope: Scope, *, dated: bool = True) -> ProfileResult:
@@ -209,7 +226,9 @@ def _answer(profile: ProfileResult) -> str:
         text += f" in {lasting}: {format_number(profile.rate_rps)} requests/s on average"
     if profile.rate_rps and (busiest := profile.busiest) and busiest.rate_rps:
         text += f" and {format_number(busiest.rate_rps)} in the busiest {format_duration(busiest.length_s)}"
-    if profile.input_tokens.p50 is not None and profile.output_tokens.p50 is not None:
+    if not profile.generates_text:
+        text += ". They are " + " and ".join(kind.name for kind in profile.kinds)
+    elif profile.input_tokens.p50 is not None and profile.output_tokens.p50 is not None:
         prompt, answer = (format_number(side.p50) for side in (profile.input_tokens, profile.output_tokens))
         text += f". The median prompt is {prompt} tokens, and the median answer is {answer}"
     return f"{text}."

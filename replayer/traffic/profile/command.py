@@ -28,7 +28,7 @@ from replayer.traffic.profile.result import Event, ProfileManifest, ProfileResul
 from replayer.workload import servegen
 from replayer.workload.window import Span, parse_window
 
-_SLO = "--slo ttft:p99=800ms"
+_SLO = " --slo ttft:p99=800ms"
 _NEXT_S = 600
 
 
@@ -129,9 +129,10 @@ def _next_command(result: ProfileResult, traffic: _Traffic, scope: Scope, folder
         return None
     data, span = traffic.data, scope.window if isinstance(scope.window, Span) else None
     long = result.duration_s > 1.5 * _NEXT_S
+    slo = _SLO if result.generates_text else ""  # other kinds have their own default
     if len(traffic.paths) == 1 and not traffic.reading and not span:
         window = " --window busiest:10m" if long else ""
-        return f"replayer capacity {shlex.quote(str(traffic.paths[0]))}{window} {_SLO}"
+        return f"replayer capacity {shlex.quote(str(traffic.paths[0]))}{window}{slo}"
     file = free_name(folder, "scenario", ".yaml")
     if isinstance(data, History) and not traffic.paths:
         from replayer.traffic.profile.synthesis import synthesised_scenario
@@ -143,4 +144,4 @@ def _next_command(result: ProfileResult, traffic: _Traffic, scope: Scope, folder
             span = scenarios.busiest_span(data, span or Span(0, np.inf), _NEXT_S)
         text = scenarios.recorded_scenario("busiest" if long else "recorded", _client(traffic, span, file))
     file.write_text(text, encoding="utf-8")
-    return f"replayer capacity {shlex.quote(str(file))} {_SLO}"
+    return f"replayer capacity {shlex.quote(str(file))}{slo}"

@@ -5,14 +5,16 @@ from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from replayer.core.tables import Floats, Ints
+from replayer.core.tables import Flags, Floats, Ints
 from replayer.traces.buckets import LONG_TAIL, MOST_TENANTS, token_buckets
-from replayer.traffic.profile.result import LengthHistogram, Spread, TrafficGroup
+from replayer.traffic.profile.result import TEXT, WITH_IMAGES, KindShare, LengthHistogram, Spread, TrafficGroup
 
 LONG_TOKENS = 32_768
 OTHERS = "(others)"
+_KIND_SIZES = ("input_tokens", "items", "images", "audio_s")
 _PERCENTILES = (50, 95, 99)
 _MOST_VALUES = 30
 _COUNTED_UP_TO = 2_000_000
@@ -84,6 +86,33 @@ def by_label(label: str, names: list[str], sums: Totals, duration_s: float) -> l
     if len(order) > shown:
         parts.append((LONG_TAIL if label == "tenant" else OTHERS, order[shown:]))
     return [(sums.group(name, members, duration_s), [names[i] for i in members]) for name, members in parts]
+
+
+def generating(rows: pd.DataFrame) -> Flags:
+    """The requests for generated text, with or without images."""
+    return rows["kind"].isna().to_numpy() if "kind" in rows else np.ones(len(rows), bool)
+
+
+def by_kind(rows: pd.DataFrame) -> list[KindShare]:
+    """Largest first."""
+    if "kind" not in rows and "images" not in rows:
+        return []
+    text = generating(rows)
+    pictured = rows["images"].to_numpy() > 0 if "images" in rows else np.zeros(len(rows), bool)
+    members = {TEXT: text & ~pictured, WITH_IMAGES: text & pictured}
+    if "kind" in rows:
+        members |= {kind: (rows["kind"] == kind).to_numpy() for kind in rows["kind"].cat.categories}
+
+    def mean(name: str, chosen: Flags) -> float | None:
+        sizes = rows[name].to_numpy()[chosen] if name in rows else np.empty(0)
+        return ratio(sizes.sum(), int(np.count_nonzero(sizes)))
+
+    shares = [
+        KindShare(name, count, count / len(rows), *(mean(size, chosen) for size in _KIND_SIZES))
+        for name, chosen in members.items()
+        if (count := int(chosen.sum()))
+    ]
+    return sorted(shares, key=lambda share: -share.requests)
 
 
 def gaps(at_us: Floats) -> tuple[Spread, float]:

@@ -26,6 +26,7 @@ def describe_profile(profile: ProfileResult) -> Document:
         *tables.week(profile),
         *tables.seasons(profile),
         *tables.events(profile),
+        tables.kinds(profile),
         tables.lengths(profile),
         tables.prompts(profile),
         ChartRow([chart("The distributions of lengths", "lengths_chart")]) if profile.histograms else None,
@@ -60,6 +61,7 @@ def _figures(profile: ProfileResult) -> list[Figure]:
         figures.append(
             Figure(f"Busiest {format_duration(busiest.length_s)}", number(busiest.rate_rps), "requests/s", remark)
         )
-    for name, side in ("Median prompt", profile.input_tokens), ("Median answer", profile.output_tokens):
+    names = ("Median prompt", "Median answer") if profile.generates_text else ("Median input", "Median output")
+    for name, side in zip(names, (profile.input_tokens, profile.output_tokens), strict=True):
         figures.append(Figure(name, number(side.p50), "tokens", f"p99 {number(side.p99)}"))
     return [figure for figure in figures if figure.value != "-"]

@@ -9,6 +9,7 @@ from replayer.core.records import FORMAT, Origin, Result
 Values = list[float | None]
 Peaks = dict[str, float | None]  # requests/s, by the window's length
 LeftOut = dict[str, str]  # the reason, by the figure's name
+TEXT, WITH_IMAGES = "text", "text with images"  # the names of text generation among the kinds
 
 
 class Spread(Struct, frozen=True):
@@ -39,6 +40,18 @@ class TrafficGroup(Struct, frozen=True):
     mean_output_tokens: float | None = None
     members: int = 1  # how many values of the label it stands for
     peak_rps: Peaks | None = None  # for regions
+
+
+class KindShare(Struct, frozen=True):
+    """The requests of one kind. A mean is over those that have the size."""
+
+    name: str
+    requests: int
+    request_share: float
+    mean_input_tokens: float | None
+    mean_items: float | None
+    mean_images: float | None
+    mean_audio_s: float | None
 
 
 class LengthHistogram(Struct, frozen=True):
@@ -175,6 +188,7 @@ class ProfileResult(Result, frozen=True, kw_only=True):
     baseline_rps: float | None
     baseline_window_s: float | None
     groups: dict[str, list[TrafficGroup]]  # by label
+    kinds: list[KindShare] = field(default_factory=list)  # empty where all is plain text
     streaming_share: float | None = None
     token_buckets: list[TrafficGroup] = field(default_factory=list)
     long_prompts: TrafficGroup | None = None
@@ -188,3 +202,7 @@ class ProfileResult(Result, frozen=True, kw_only=True):
     left_out: LeftOut
     notes: list[str]
     manifest: ProfileManifest = field(default_factory=ProfileManifest)
+
+    @property
+    def generates_text(self) -> bool:
+        return not self.kinds or any(kind.name in (TEXT, WITH_IMAGES) for kind in self.kinds)

@@ -9,6 +9,7 @@ import yaml
 
 from replayer.core.history import History
 from replayer.core.tables import LABELS, Trace
+from replayer.traces.layouts import SIZES
 from replayer.traffic.profile.flow import heaviest
 from replayer.traffic.profile.result import Event
 from replayer.workload.window import Span
@@ -47,5 +48,6 @@ def excerpt(trace: Trace, span: Span) -> pd.DataFrame:
     rows = trace.rows.iloc[first:last]
     absent: dict[str, Any] = dict.fromkeys(LABELS) | {"stream": True}
     rows = rows.assign(**{name: value for name, value in absent.items() if name not in rows})
-    kept = ["input_tokens", "output_tokens", *absent, *filter(rows.__contains__, ("prefix", "prefix_tokens"))]
+    optional = filter(rows.__contains__, ("prefix", "prefix_tokens", "kind", *SIZES))
+    kept = ["input_tokens", "output_tokens", *absent, *optional]
     return rows[kept].assign(due_s=(rows["arrival_s"] - span.start_s).clip(0))

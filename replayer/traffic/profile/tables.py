@@ -97,6 +97,20 @@ def week(profile: ProfileResult) -> list[Only]:
     return [Only("page", [heat_map]), Only("text", [digits])]
 
 
+def kinds(profile: ProfileResult) -> Table:
+    rows = [
+        [
+            kind.name,
+            f"{kind.requests:,}",
+            percent(kind.request_share),
+            *map(number, (kind.mean_input_tokens, kind.mean_items, kind.mean_images, kind.mean_audio_s)),
+        ]
+        for kind in profile.kinds
+    ]
+    columns = ["", "Requests", "Share", "Input tokens", "Items", "Images", "Audio, s"]
+    return Table("By kind", columns, rows, note="Sizes are means over the requests that have them.")
+
+
 def lengths(profile: ProfileResult) -> Table:
     named: list[tuple[str, Spread, Callable[[float | None], str]]] = [
         ("Input tokens", profile.input_tokens, number),

@@ -1,0 +1,1 @@
+"""Images and audio: encoded once before the clock starts, and made different for each request."""
