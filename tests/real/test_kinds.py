@@ -101,7 +101,7 @@ def test_own_texts_get_the_vectors_and_scores_of_transformers(serve, embedder, r
     ):
         (path := tmp_path / f"{name}.jsonl").write_text(json.dumps(body))
         relay, answers = passing_on(serve, url, f"/v1/{name}")
-        _, rows = run(path, relay, tmp_path / name)
+        _, rows = run(path, relay, tmp_path / name, "--api", name)
         replies[name] = answers[-1].json()
     vectors = [np.frombuffer(base64.b64decode(item["embedding"]), "<f4") for item in replies["embeddings"]["data"]]
     np.testing.assert_allclose(vectors, reference["vectors"], atol=2e-3)
