@@ -4,34 +4,45 @@ The search is told nothing of the router, the slow replica or the size of the ca
 """
 
 import sys
+from functools import partial
 
 import numpy as np
 
 from benchmarks.publish import publish, table
 from replayer.core.units import format_number as number
-from tests.support.agents import FLEETS, limit_rps, search
+from replayer.capacity.budget import effort_within
+from replayer.capacity.loads import Loads, at_rate
+from replayer.core.slo import parse_slos
+from replayer.workload.compose import compose
+from replayer.workload.validate import validate
+from tests.support.agents import FLEETS, limit_rps, scenario, search
+
+
+def own_limit_rps(name: str, seed: int) -> float:
+    """The fleet's limit on the very sample from which that search's twin takes its answer."""
+    stated = validate(scenario(seed=seed))
+    loads = Loads(stated, {}, None)
+    requests = effort_within(600, loads, parse_slos(stated.slo_texts), stated.search).large
+    return limit_rps(name, lambda rate: loads.sample(loads.snap(rate), requests).plan)
 
 
 def row(name: str, seeds: int) -> list[str]:
-    limits, found = (
-        np.array([limit_rps(name, seed) for seed in range(9)]),
-        [search(name, seed) for seed in range(seeds)],
-    )
-    truth, levels = float(np.median(limits)), np.array([each.level or 0 for each in found])
-    covered = sum(bool(each.interval and each.interval[0] <= truth <= each.interval[1]) for each in found)
-    named = ", ".join(sorted({f"`{each.diagnosis.limit}`" if each.diagnosis else "none" for each in found}))
+    others = (compose(validate(scenario(1, "1000s", seed=10**6 + seed)), {}) for seed in range(9))
+    limits = np.array([limit_rps(name, partial(at_rate, each)) for each in others])
+    found = [search(name, seed) for seed in range(seeds)]
+    levels = np.array([each.level or 0 for each in found])
     cells = [
         name,
-        f"{number(truth)} ({number(limits.min())} to {number(limits.max())})",
-        ", ".join(f"{error:+.0%}" for error in sorted(levels / truth - 1)),
-        f"{covered} of {seeds}",
+        ", ".join(map(number, levels)),
+        ", ".join(f"{level / own_limit_rps(name, seed) - 1:+.1%}" for seed, level in enumerate(levels)),
+        f"{number(float(np.median(limits)))} ({number(limits.min())} to {number(limits.max())})",
         f"{(levels[:, None] <= limits).mean():.0%}",
-        named,
+        ", ".join(sorted({f"`{each.diagnosis.limit}`" if each.diagnosis else "none" for each in found})),
     ]
     print(cells, flush=True)
     return cells
 
 
 if __name__ == "__main__":
-    head = ["Fleet", "Truth, requests/s", "Errors", "Interval holds it", "Replays that pass", "Limit named"]
+    head = ["Fleet", "Capacities found", "Errors", "Limits of other workloads", "Those that pass", "Limit named"]
     publish("agent-searches", table(head, [row(name, int(sys.argv[1]) if sys.argv[1:] else 3) for name in FLEETS]))

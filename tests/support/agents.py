@@ -1,6 +1,6 @@
 """Agent traffic, and simulated fleets that serve it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -62,14 +62,13 @@ FLEETS: dict[str, tuple[Router, tuple[float, ...]]] = {
 }
 
 
-def limit_rps(fleet: str, seed: int, tasks: int = 1000) -> float:
-    """The rate from which one workload fails, by bisection. A cache that thrashes may never recover, so they differ."""
+def limit_rps(fleet: str, at: Callable[[float], Plan]) -> float:
+    """The rate from which a workload fails, by bisection."""
     slo, low, high = parse_slo(SLO), 1.0, 12.0
-    workload = compose(validate(scenario(1, f"{tasks}s", seed=10**6 + seed)), {})
     while high / low > 1.02:
-        run = served(at_rate(workload, rate := (low * high) ** 0.5), *FLEETS[fleet])
-        passes = Columns(run, workload.measured).samples("task").quantile(1 - slo.allowed) <= slo.bound_s
-        low, high = (rate, high) if passes else (low, rate)
+        plan = at(rate := (low * high) ** 0.5)
+        p95_s = Columns(served(plan, *FLEETS[fleet]), plan.measured).samples("task").quantile(1 - slo.allowed)
+        low, high = (rate, high) if p95_s <= slo.bound_s else (low, rate)
     return float((low * high) ** 0.5)
 
 
