@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 
 from benchmarks.publish import publish, table
-from replayer.core.units import format_number as number
 from replayer.capacity.budget import effort_within
 from replayer.capacity.loads import Loads, at_rate
 from replayer.core.slo import parse_slos
+from replayer.core.units import format_number as number
 from replayer.workload.compose import compose
 from replayer.workload.validate import validate
 from tests.support.agents import FLEETS, limit_rps, scenario, search

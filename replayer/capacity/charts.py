@@ -103,8 +103,9 @@ def _slo_lines(slos: Sequence[Slo], y: alt.Y, height_px: int) -> list[alt.Chart]
     wanted = [height_px * log(high_ms / (1000 * slo.bound_s)) / log(high_ms / low_ms) - 8 for slo in slos]
     layers = []
     for slo, place in zip(slos, spread(wanted, 14, 24, height_px - 8), strict=True):
-        same = slo.percentile == 99
-        label = f"SLO: p{slo.percentile:g} ≤ {latency(1000 * slo.bound_s)}{'' if same else ' (the curve is p99)'}"
+        same = slo.percentile == 99 and not slo.scope
+        label = f"SLO: p{slo.percentile:g} ≤ {latency(1000 * slo.bound_s)}"
+        label += f" for {slo.scope} (the curve is of all)" if slo.scope else "" if same else " (the curve is p99)"
         base = chart([{"ms": 1000 * slo.bound_s, "label": label}])
         layers += [
             base.mark_rule(color=INK, strokeWidth=1.3, strokeDash=[7, 4] if same else [1.5, 3]).encode(y=y),

@@ -34,7 +34,7 @@ class Supply(Record, frozen=True, kw_only=True):
     prefix_hit_rate: float | None = None
     calls: float | None = None  # for each task
     task_s: float | None = None  # the mean time of one
-    generates_text: bool = True
+    kind: str | None = None  # of all its requests, unless that is text generation
     is_mixed: bool = False  # whether it is several servers, of different kinds
     audio_s: float | None = None  # of a mean request or live session
     attempts_per_success: float = 1
@@ -108,7 +108,7 @@ def of_search(result: CapacityResult, source: str, utilization: float | None) ->
         input_tokens=tokens.input and tokens.input / result.capacity_rps,
         output_tokens=tokens.output / result.capacity_rps if tokens.output else None,
         prefix_hit_rate=near.prefix_hits.planned if near.prefix_hits else 0.0 if near.has_ttft else None,
-        generates_text=near.has_ttft,
+        kind=near.only_kind,
         is_mixed=near.is_mixed,
         calls=result.capacity_tasks_per_s and round(result.capacity_rps / result.capacity_tasks_per_s, 4),
         task_s=task_ms and task_ms / 1000,

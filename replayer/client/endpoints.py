@@ -18,11 +18,14 @@ from replayer.core.tables import Plan
 
 def needs_simulator(plan: Plan) -> bool:
     """Whether any request has no server, where there is no --url."""
-    homeless = [each for each in plan.by_endpoint()[0] if each.url is None]
-    for kind in (each.kind for each in homeless if each.kind):
+    endpoints, which = plan.by_endpoint()
+    unaddressed = [each for each in endpoints if each.url is None]
+    if plan.column("images")[np.array([each.url is None for each in endpoints])[which]].any():
+        raise InputError("The simulated server takes no images. Name a server with --url, or add --virtual.")
+    for kind in (each.kind for each in unaddressed if each.kind):
         virtual = "" if kind == "realtime" else ", or add --virtual"
         raise InputError(f"The simulated server has no {kind} API. Name a server with --url{virtual}.")
-    return bool(homeless)
+    return bool(unaddressed)
 
 
 def connect_all(target: Target, plan: Plan, trial_timeout_s: float | None, seed: int, *, embedded: bool) -> Server:

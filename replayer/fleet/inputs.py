@@ -148,7 +148,7 @@ def load_demand(
     elif settings.peak_rps:
         demand = Demand(source=_PLAIN, peak_rps=settings.peak_rps, window_s=settings.peak_window_s)
     else:
-        scenario, target = scenario_and_target(source, load)
+        scenario, target = scenario_and_target(source, load, supply.kind)
         if scenario.concurrency:
             raise InputError("A closed loop has no arrival times to size a fleet for. Leave out concurrency.")
         files = read_files(scenario)

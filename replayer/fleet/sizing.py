@@ -109,7 +109,7 @@ def size_fleet(demand: Demand, supply: Supply, settings: SizeSettings, today: da
         _littles_law(supply, planned, in_flight),
         _kv_memory(demand, supply, in_flight, kv_bytes, settings.kv_memory_gib),
         _token_formula(demand, supply, growth_factor, settings.safety),
-    ][: None if supply.generates_text else 1]
+    ][: 1 if supply.kind else None]
     asked = {REQUEST_RATE: planned.working} | {check.name: check.replicas for check in checks if check.replicas}
     binding, power = max(asked, key=asked.__getitem__), _power(supply.watts, planned.replicas, settings.power_kw)
     if power.replicas is not None and power.replicas < asked[binding] + spare:

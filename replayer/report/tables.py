@@ -136,7 +136,7 @@ def breakdowns(summary: Summary, where: str = "") -> list[Table]:
                 percent(group.attainment),
                 *map(latency, (group.ttft_p99_ms, group.tpot_p99_ms)),
                 latency(group.e2e_p99_ms if "e2e" in summary.latencies else None),
-                format_number(group.image_tokens),
+                format_number(group.image_tokens if label == "images" else None),
             ]
             for group in parts.groups
         ]

@@ -26,7 +26,7 @@ def replica_keys(simulator: Simulator) -> dict[str, Any]:
     return {key: value for section in sections for key, value in section.items() if value is not None}
 
 
-def scenario_and_target(workload: Sources, given: Given) -> tuple[Scenario, Target]:
+def scenario_and_target(workload: Sources, given: Given, kind: str | None = None) -> tuple[Scenario, Target]:
     """The workload with the options laid over it, and the server that they name."""
     keys = given.fields(Client) | given.fields(Scenario)
     target = msgspec.structs.replace(given.read(Target), tokenizer=keys.get("tokenizer"))
@@ -37,6 +37,6 @@ def scenario_and_target(workload: Sources, given: Given) -> tuple[Scenario, Targ
         keys["simulator"] = {"model": target.model} | keys["simulator"]
         target = msgspec.structs.replace(target, model=None)
     # What is not text generation changes the workload itself, so the scenario has to know.
-    if (api := chosen_api(target, tuple(map(parse_address, target.urls[:1]))).name) in KINDS:
+    if (api := kind or chosen_api(target, tuple(map(parse_address, target.urls[:1]))).name) in KINDS:
         keys["api"], target = api, msgspec.structs.replace(target, api="chat")
     return load_scenario(workload, search=given.fields(Search), stress=given.fields(Stress), **keys), target

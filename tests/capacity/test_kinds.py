@@ -109,6 +109,9 @@ def test_gate_compare_and_size_take_a_search_of_transcriptions(tmp_path):
     assert "per hour of audio" in ranking.answer and ranking.candidates[0].cost_per_million_tokens is None
     plan = replayer.size(fast, peak_sessions=30_000, out=tmp_path / "plan")
     assert plan.demand.peak_rps == pytest.approx(1000, rel=1e-3)
+    (tmp_path / "calls.csv").write_text("time,audio_s\n" + "".join(f"{i / 10},60\n" for i in range(1200)))
+    longer = replayer.size(fast, demand=tmp_path / "calls.csv", out=tmp_path / "longer")
+    assert "its clips average 60 s, against 30" in " ".join(longer.warnings)
     for result in fast, gate, ranking, plan:
         assert "TTFT" not in to_markdown(describe(result))
 

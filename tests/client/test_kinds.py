@@ -253,6 +253,7 @@ def test_a_corrupt_file_is_named_before_any_request(server, tmp_path, name):
         ([{"api": "rerank", "input_tokens": 9, "images": {}}], {}, "images: the API rerank has no use"),
         ([{"input_tokens": 9, "output_tokens": 9}], {"batch": 4}, "--batch is for embeddings and rerank"),
         ([{"input_tokens": 9, "output_tokens": 9}], {"images": "size=big"}, "'big' is not an image size"),
+        ([{"input_tokens": 9, "output_tokens": 9}], {"images": 1}, "takes no images"),
         ([{"api": "realtime"}], {"virtual": True}, "no live audio"),
         ([{"api": "realtime", "after": "b"}], {}, "after 'b', which is missing"),
         ([{"api": "realtime", "after": "b"}, {"name": "b", "api": "realtime", "after": "a"}], {}, "form a cycle"),

@@ -8,14 +8,12 @@ import pandas as pd
 
 from replayer.analysis.samples import Columns
 from replayer.capacity.conclusion import Conclusion
-from replayer.capacity.loads import at_rate
 from replayer.core.settings import Replica, Router, Timing
 from replayer.core.slo import parse_slo
 from replayer.core.tables import Plan, Run
 from replayer.runners.fleet.layout import Fleet
 from replayer.runners.fleet.simulate import simulate
 from replayer.simulator.hardware import configure
-from replayer.workload.compose import compose
 from replayer.workload.validate import validate
 from tests.support.simulated import simulated_search
 

@@ -38,6 +38,8 @@ def _rows(name: str, summary: Summary, panel: str) -> Iterator[dict[str, Any]]:
         values = getattr(summary.timeline, column)
         if column in ("failed_rps", "ttft_p99_ms") and not any(values):
             continue
+        if column == "e2e_p99_ms" and "e2e" not in summary.latencies:
+            continue
         name_of = first_name([summary]).replace("first", "First") if column == "ttft_p99_ms" else series
         padded = [None, *values, None]
         for i, start_s in enumerate(starts_s):
@@ -65,7 +67,7 @@ def timeline_chart(runs: Mapping[str, Summary], panel: str, *, simulated: bool) 
         "First text" if name == "TTFT" and "First text" in drawn_lines else name: line
         for name, line in PANELS[panel].items()
     }
-    lines = {name: line for name, line in lines.items() if name != "TTFT" or name in drawn_lines}
+    lines = {name: line for name, line in lines.items() if name not in ("TTFT", "E2E") or name in drawn_lines}
     names, (_, colours, dashes) = list(lines), zip(*lines.values(), strict=True)
     colour = alt.Color(
         "series:N",
