@@ -31,7 +31,7 @@ def sized(effort: Effort, loads: Loads, slos: Sequence[Slo], settings: Search) -
     needed = max(20 * slo.least_samples / max(sample_share(slo, slos, rows), 1e-3) for slo in slos)
     # A call takes the twin twice as long. And a cache that thrashes may never recover, so in a sample of many hours
     # one rare burst would decide the capacity.
-    if "task" in rows:
+    if loads.has_agents:
         effort = effort._replace(small=effort.small // 2, large=min(effort.large, 2 * effort.small))
     small = max(effort.small * (2 if loads.recorded else 1), min(round(needed), 100_000), len(rows) * settings.whole)
     return effort._replace(small=small, large=max(effort.large, small))

@@ -71,7 +71,7 @@ def of_search(search: CapacitySearch, *, precise: bool) -> Limit:
     if search.settings.rates:
         level = max((rate for rate in search.settings.rates if rate <= level), default=min(search.settings.rates))
     # Agents' limit may hang on one burst that makes the cache thrash, and the small sample is as likely as the large.
-    luck = (min(1 / factor, 1), max(1 / factor, 1)) if "task" in loads.workload.rows else (1, 1)
+    luck = (min(1 / factor, 1), max(1 / factor, 1)) if loads.has_agents else (1, 1)
     ends = whole.quantile(_SIDE) * luck[0], whole.quantile(1 - _SIDE) * math.exp(abs(moved)) * luck[1]
     low, high = (float(f"{end:.4g}") for end in ends)
     return Limit(

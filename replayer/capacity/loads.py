@@ -101,6 +101,11 @@ class Loads:
         plan = compose(scenario, self._files, context_tokens, lap, max_input_tokens=max_input_tokens)
         return replace(plan, rows=think_scaled(plan.rows, 1, self._tool_scale))
 
+    @property
+    def has_agents(self) -> bool:
+        """Whether it has tasks whose calls share text."""
+        return "task" in self.workload.rows and ("history" in self.workload.rows or self.workload.prefixes is not None)
+
     def snap(self, level: float) -> float:
         level = min(max(level, self.lowest), self.highest)
         return float(math.floor(level + 1e-9)) if self.closed else float(f"{level:.4g}")

@@ -20,6 +20,7 @@ _ALONE_S = 1e4  # apart, for requests that are to meet no other
 @dataclass(frozen=True, eq=False)
 class SplitTwin:
     parts: Mapping[Endpoint, Twin]  # the main one first
+    weights: Sequence[float]  # how much of the measured latency each had
 
     @property
     def replica(self) -> Replica:
@@ -27,13 +28,14 @@ class SplitTwin:
 
     @property
     def misfit(self) -> float:
-        return float(np.mean([twin.misfit for twin in self.parts.values()]))
+        return float(np.average([twin.misfit for twin in self.parts.values()], weights=self.weights))
 
     def without(self, limit: Limit) -> None:
         """Its causes are its servers, each made `faster` in turn."""
 
     def faster(self, endpoint: Endpoint) -> "SplitTwin":
-        return SplitTwin({**self.parts, endpoint: self.parts[endpoint].without("compute") or self.parts[endpoint]})
+        own = self.parts[endpoint]
+        return replace(self, parts={**self.parts, endpoint: own.without("compute") or own})
 
     def replay(self, recording: Recording, slowdown: float) -> Run:
         endpoints, which = recording.plan.by_endpoint()

@@ -41,7 +41,7 @@ def fit_servers(
     last: Twin | None,
 ) -> Twin | None:
     """None until every endpoint has answered enough. `last` is an earlier fit to start from."""
-    parts = {}
+    parts, weights = {}, []
     for number, endpoint in enumerate(endpoints):
         own = [each.of_endpoint(endpoint) for each in recordings] if endpoints[1:] else recordings
         if sum(each.columns.ok.sum() for each in own) < FEWEST_TO_FIT:
@@ -50,10 +50,11 @@ def fit_servers(
         if endpoint.kind:  # a server's slots and context are for one text, not for a request
             known = structs.replace(known, max_num_seqs=None, max_model_len=None, kv_blocks=None)
         layout = ONE_REPLICA if number else layout_of(own, server.urls or server.replicas, server.replicas)
+        weights.append(sum(float(each.columns.measured("e2e")[each.columns.ok].sum()) for each in own))
         start = last.parts[endpoint] if isinstance(last, SplitTwin) else last
         parts[endpoint] = (
             fit_live(own, known, server.timeout_s)
             if endpoint.kind == "realtime"
             else fit_twin(own, known, server.timeout_s, layout, requests // len(endpoints), start)
         )
-    return SplitTwin(parts) if endpoints[1:] else parts[endpoints[0]]
+    return SplitTwin(parts, weights) if endpoints[1:] else parts[endpoints[0]]

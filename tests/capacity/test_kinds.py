@@ -47,11 +47,12 @@ def test_embeddings_on_an_exponential_server():
     assert (found.holds, found.diagnosis.limit) == ({"items": pytest.approx(4)}, "compute")
 
 
+@pytest.mark.slow
 def test_the_slower_server_of_a_pipeline_is_named():
     rerank = {"name": "rank", "after": "embed", "api": "rerank", "url": "http://127.0.0.1:9", "input_tokens": 50}
     found, _ = simulated_search(stated("task:p90=500ms", EMBED, rerank), one_worker_each({"embed": 200, "rank": 40}))
-    # By Burke's theorem each is an M/M/1 queue, and the sum of their times is over 500 ms a tenth of the time at 35.33.
-    assert found.level / 2 == pytest.approx(35.33, rel=0.08)
+    # By Burke's theorem each is an M/M/1 queue, and the sum of their times is over 500 ms a tenth of the time at 35.34.
+    assert found.level / 2 == pytest.approx(35.34, rel=0.08)
     assert found.saturation_rps / 2 == pytest.approx(40, rel=0.08)
     assert "the server of 'rank' twice as fast" in found.diagnosis.evidence[0]
 
@@ -92,6 +93,7 @@ def searched(folder, name, scenario, **options):
     return replayer.capacity(path, virtual=True, effort="quick", out=folder / name, **options)
 
 
+@pytest.mark.slow
 def test_gate_compare_and_size_take_a_search_of_transcriptions(tmp_path):
     scenario = {
         "duration": "5m",
@@ -116,6 +118,7 @@ def test_gate_compare_and_size_take_a_search_of_transcriptions(tmp_path):
         assert "TTFT" not in to_markdown(describe(result))
 
 
+@pytest.mark.slow
 def test_gate_and_size_take_a_search_of_agents(tmp_path):
     agent = {"steps": 4, "first_input_tokens": 6000, "tool_time": "2s"}
     client = {"name": "a", "rate": 1, "input_tokens": 200, "output_tokens": 30, "agent": agent}
