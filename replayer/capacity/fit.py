@@ -32,6 +32,7 @@ _TOKEN_BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16_384, 32_768)
 _UNITS = np.array([1e3, 1e3, 1e3, 1e3, 1e6, 1e6, 1e9, 1e9])  # of Timing's fields, in a second
 # In the units of `_scales`. Batching is nearly free on a GPU, and not on a CPU.
 _GUESSES = ([0.3, 0.2, 0.75, 0.02, 0.9, 0.02, 0.03, 0.2], [0.2, 0.6, 0.02, 0.1, 0.8, 0.5, 0.03, 0.05])
+_CACHED_WEIGHT = 3
 _NUDGE = 0.025
 _DRAFTING = ("num_speculative_tokens", "synthetic_acceptance_length", "draft_share")
 
@@ -60,13 +61,15 @@ class _Data:
         self.size, self._streamed = len(self.due_s), ~np.isnan(first_s)
         self._groups = np.arange(self.size) * min(_GROUPS, self.size) // max(self.size, 1)
         self._seen, self._weight = self._logs(self.first_s, self.end_s), weight
+        # What tasks find cached tells the size of the pool long before their latencies do.
+        self._cached = columns["cached_tokens"][chosen] if "task" in plan.rows and recording.workload else None
 
     def _logs(self, first_s: Floats, end_s: Floats) -> Floats:
         seconds = [first_s - self.due_s, end_s - np.where(self._streamed, first_s, self.due_s)]
         return np.log(np.clip(seconds, 0, 1e6) + 1e-3)
 
     def errors(self, config: EngineConfig) -> Floats:
-        """Two rows: the log of simulated over measured, up to the first token and after it."""
+        """The log of simulated over measured, up to the first token and after it. Tasks add the cached share's gap."""
         config = replace(config, drafting=self.drafting)
         delay_s, engines = (
             config.front_end_s,
@@ -80,7 +83,10 @@ class _Data:
                 engine.step(math.inf)
         first_s, end_s = np.array([(each.first_token_s, each.end_s) for each in requests]).T
         errors: Floats = self._logs(first_s, end_s) - self._seen
-        return errors
+        if self._cached is None:
+            return errors
+        gaps = ([each.cached_tokens for each in requests] - self._cached) / self.plan.column("input_tokens")
+        return np.vstack([errors, _CACHED_WEIGHT * gaps])
 
     def residuals(self, config: EngineConfig) -> Floats:
         """Means over groups of requests, which move smoothly where single requests jump about."""
@@ -171,7 +177,9 @@ def fit_engine(
     if (room := room_of(recordings)) < UNLIMITED and known.max_num_queued_reqs is None:
         seats = min(replica.max_num_seqs or room, math.ceil(room / replicas))
         replica = structs.replace(replica, max_num_seqs=seats, max_num_queued_reqs=max(room // replicas, seats))
-    errors = np.abs(np.concatenate([each.errors(configure(replica)) for each in data[len(probes) :] or data], axis=1))
+    errors = np.abs(
+        np.concatenate([each.errors(configure(replica))[:2] for each in data[len(probes) :] or data], axis=1)
+    )
     misfit = np.mean([np.nanmedian(each) for each in errors if not np.isnan(each).all()] or [1])
     twin = EngineTwin.of(replica, timeout_s)
     return replace(twin, layout=layout, length_ratios=_length_ratios(others or probes), misfit=float(misfit))

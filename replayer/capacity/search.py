@@ -23,7 +23,7 @@ from replayer.capacity.measurer import Measurer, StepRunner
 from replayer.capacity.prediction import Prediction, TwinRun, samples_of
 from replayer.capacity.queue_twin import QueueTwin
 from replayer.capacity.recording import Recording
-from replayer.capacity.twins import KnownServer, fit_servers, has_queue
+from replayer.capacity.twins import KnownServer, fit_servers, has_queue, rerouted
 from replayer.core.settings import Search
 from replayer.core.slo import Slo, covered
 from replayer.core.tables import Floats, Ints
@@ -322,5 +322,7 @@ class CapacitySearch:
             nearest = max(matches, key=lambda match: match.weight, default=None)
             off = max(abs(nearest.log_slowdown) if nearest else 0, self.misfit / 4)
         count = len(self.replays)
+        if self.prediction and rerouted(self.prediction.twin, self.recordings, self.server):
+            off = math.inf
         if off == math.inf or (off > _SURPRISE and count < 5) or (off > _GOOD_ENOUGH and count in _REFITS):
             self.refit()

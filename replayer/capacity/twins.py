@@ -11,7 +11,7 @@ from replayer.capacity.queue_twin import QueueTwin
 from replayer.capacity.recording import Recording
 from replayer.capacity.routing import ONE_REPLICA, layout_of
 from replayer.capacity.split_twin import SplitTwin
-from replayer.capacity.twin import Twin
+from replayer.capacity.twin import EngineTwin, Twin
 from replayer.core.kinds import Endpoint
 from replayer.core.settings import Replica
 
@@ -31,6 +31,14 @@ def has_queue(twin: Twin) -> bool:
     """Whether it draws any service times at random from those that were measured."""
     parts = twin.parts.values() if isinstance(twin, SplitTwin) else [twin]
     return any(isinstance(each, QueueTwin | LiveTwin) for each in parts)
+
+
+def rerouted(twin: Twin, recordings: Sequence[Recording], server: KnownServer) -> bool:
+    """Whether the steps now show another router. A twin that is told each request's replica fits them all the same."""
+    if not isinstance(twin, EngineTwin) or twin.layout.replicas == 1:
+        return False
+    now, before = layout_of(recordings, server.urls or server.replicas, server.replicas), twin.layout
+    return (now.router, now.slow_names, bool(now.shares)) != (before.router, before.slow_names, bool(before.shares))
 
 
 def fit_servers(

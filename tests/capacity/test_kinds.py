@@ -13,6 +13,7 @@ from replayer.report.document import describe
 from replayer.report.markdown import to_markdown
 from replayer.workload.compose import compose
 from replayer.workload.validate import validate
+from tests.support import agents
 from tests.support.simulated import simulated_search
 
 EMBED = {"name": "embed", "rate": 3, "api": "embeddings", "input_tokens": 20, "batch": 4}
@@ -136,3 +137,11 @@ def test_gate_and_size_take_a_search_of_agents(tmp_path):
     plan = replayer.size(roomy, peak_tasks_per_s=50, out=tmp_path / "plan")
     by_agents = replayer.size(roomy, peak_agents=50 * plan.supply.task_s, out=tmp_path / "by-agents")
     assert plan.demand.peak_rps == pytest.approx(200, rel=0.01) == by_agents.demand.peak_rps
+
+
+@pytest.mark.slow
+def test_a_twin_learns_the_router_and_the_size_of_the_caches_from_the_replies():
+    found = agents.search("Three, hashed by session", seed=1, budget="5m")
+    assert found.evidence.router == "session-hash" and found.diagnosis.limit in ("kv_cache", "cold_cache")
+    # Round-robin, which a twin assumes at first, takes 4.2 to 5.2 requests/s in nine workloads, and this 6.3 to 9.2.
+    assert 5.3 < found.level < 9.2
