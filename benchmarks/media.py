@@ -21,7 +21,7 @@ from tests.support import media_servers as servers
 from tests.support.metronome import metronome, seen
 
 _TEXT = {"name": "text", "rate": 100, "input_tokens": 500, "output_tokens": 20}
-_IMAGES = {"name": "images", "input_tokens": 50, "output_tokens": 21}
+_IMAGES = {"name": "images", "input_tokens": 50, "output_tokens": 20}
 _TTFT_MS, _REPLAYED_S = 50, 150
 
 
@@ -51,11 +51,16 @@ def _scenario(folder: Path, seconds: float, *clients: dict[str, Any], **keys: An
 
 
 def upload_row(title: str, *clients: dict[str, Any]) -> list[str]:
+    """Images go to a metronome of their own, since one that searches a large body is late with its other streams."""
     with tempfile.TemporaryDirectory() as scratch:
-        with metronome(folder := Path(scratch), _TTFT_MS, 10) as url:
-            replayer.run(_scenario(folder, 30, *clients), url=url, workers=1, check_answers=0, out=folder / "out")
-        rows, log = pd.read_parquet(folder / "out/requests.parquet"), seen(folder)
-    text, uploads = rows[rows["client"] == "text"], log["body_bytes"][log["max_tokens"] == _IMAGES["output_tokens"]]
+        (apart := (folder := Path(scratch)) / "images").mkdir()
+        with metronome(folder, _TTFT_MS, 10) as url, metronome(apart, _TTFT_MS, 10) as own_url:
+            workload = _scenario(
+                folder, 30, *(each | {"url": own_url} if "images" in each else each for each in clients)
+            )
+            replayer.run(workload, url=url, workers=1, check_answers=0, out=folder / "out")
+        rows, uploads = pd.read_parquet(folder / "out/requests.parquet"), seen(apart)["body_bytes"]
+    text = rows[rows["client"] == "text"]
     return [
         title,
         f"{uploads.mean() / 1e6:.1f} MB" if len(uploads) else "-",
@@ -86,7 +91,7 @@ def search(kind: str) -> None:
         assert found.capacity_rps and found.capacity_interval_rps, found.answer
         for times in 1, 1.25:
             rate = times * found.capacity_rps
-            workload = _scenario(folder, max(_REPLAYED_S, 200 / rate), client | {"rate": rate}, seed=1)
+            workload = _scenario(folder, max(_REPLAYED_S, 100 / rate), client | {"rate": rate}, seed=1)
             run = replayer.run(workload, url=url, slo=case.slo, out=folder / f"{times}")
             replays.append(f"{run.verdict}, {number((run.checks[0].observed_ms or np.inf) / 1000)} s")
     held = found.capacity_items_per_s, found.capacity_audio_s_per_s, found.capacity_sessions

@@ -49,7 +49,7 @@ NOT_RUN = {
     r"make (demo|test)\b": "it installs packages, and runs this suite",
     r"pip install ": "it installs packages",
     r"vllm serve ": "it needs a GPU",
-    r"replayer capacity (passages\.txt|calls/|trace\.csv .*--images) ": "it needs a model of its kind: see test_kinds.py",
+    r"replayer capacity (passages\.txt|calls/|trace\.csv .*--images) ": "it needs a model of its kind",
     r"docker ": "it needs a Docker engine",
     r"(printenv \w+ \| )?kubectl ": "it needs a Kubernetes cluster",
 }
