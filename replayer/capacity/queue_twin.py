@@ -22,6 +22,7 @@ from replayer.workload.agenda import Agenda
 _TINY_S = 1e-4
 _GAP_BATCH = 2_000
 _LOAD_BINS = 3
+_TOGETHER = 0.02  # of a short latency
 
 
 def _lengths(plan: Plan) -> tuple[Floats, Floats]:
@@ -40,6 +41,10 @@ def _starts_s(recording: Recording, seats: int) -> Floats:
     first_s = columns["first_token_s"][served]
     if columns.stream.all():
         served = served[np.argsort(np.nan_to_num(first_s, nan=np.inf), kind="stable")]
+    elif columns.ok.any() and not columns.of_kind("").any():  # and of other kinds, among those sent together, the ends
+        together_s = _TOGETHER * np.percentile(columns.measured("e2e")[columns.ok], 10)
+        volleys = np.cumsum(np.diff(columns.due_s[served], prepend=0) > together_s)
+        served = served[np.lexsort((columns["end_s"][served], volleys))]
     starts_s = np.full(columns.size, np.nan)
     freed_s = np.append(np.full(min(seats, len(served)), -np.inf), np.sort(columns["end_s"][served]))[: len(served)]
     starts_s[served] = np.maximum(columns.due_s[served], freed_s)

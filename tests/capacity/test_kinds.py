@@ -2,12 +2,16 @@
 
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import replayer
+from replayer.capacity.queue_twin import fit_queue
+from replayer.capacity.recording import Recording
 from replayer.core import graph
+from replayer.core.settings import Replica
 from replayer.core.tables import Run, planned_rows, run_info, run_rows
 from replayer.report.document import describe
 from replayer.report.markdown import to_markdown
@@ -46,6 +50,19 @@ def test_embeddings_on_an_exponential_server():
     # The time in an M/M/1 queue is exponential with the rate μ - λ.
     assert found.level == pytest.approx(40 - math.log(10) / 0.5, rel=0.06)
     assert (found.holds, found.diagnosis.limit) == ({"items": pytest.approx(4)}, "compute")
+
+
+def test_requests_sent_together_may_be_served_in_any_order():
+    plan = compose(stated("e2e:p90=1s", EMBED | {"rate": 400, "arrivals": "constant"}), {})
+    plan = replace(plan, rows=plan.rows.head(40))
+    seen = {
+        "sent_s": plan.column("due_s"),
+        "end_s": 3.0 + 3 * np.random.default_rng(0).permutation(40),
+        "outcome": "ok",
+    }
+    run = Run(run_rows(planned_rows(plan), seen | {"connect_s": 0}), list, run_info(plan))
+    twin = fit_queue([Recording(1, "probe", 0, run, plan)], Replica(), 600)
+    assert twin.seats == 1 and twin.play(plan).rows["end_s"].max() == pytest.approx(120, rel=0.01)
 
 
 @pytest.mark.slow
