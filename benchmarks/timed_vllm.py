@@ -5,7 +5,6 @@ The truth is from vLLM's own engine, which plays the whole trace on a virtual cl
 """
 
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -14,18 +13,18 @@ from pathlib import Path
 from benchmarks.publish import publish, table
 from replayer.core.units import format_duration, format_number as number
 from tests.support.environments import CACHE
-from tests.support.servers import TIMED_VLLM, timed_vllm_environment, timed_vllm_server
-from tests.support.timed_vllm import CASES, Case
+from tests.support.servers import timed_vllm_server
+from tests.support.timed_vllm import CASES, Case, vllm_rps
 
 _KEPT = CACHE / "timed-vllm"
 
 
 def true_rps(case: Case, folder: Path) -> float:
-    if not (kept := folder / "truth.txt").exists():
-        bounds = "--ttft-ms", case.ttft_ms, "--tpot-ms", case.tpot_ms, "--between", *case.between_rps
-        words = timed_vllm_environment() / "bin/python", TIMED_VLLM / "truth.py", case.trace(folder), *bounds
-        kept.write_bytes(subprocess.check_output(list(map(str, (*words, *case.flags)))))
-    return float(re.findall(r"capacity ([\d.]+) requests/s", kept.read_text())[0])
+    if not (kept := folder / "truth.json").exists():
+        kept.write_text(
+            json.dumps(vllm_rps(case.trace(folder), case.ttft_ms, case.tpot_ms, case.between_rps, *case.flags))
+        )
+    return float(json.loads(kept.read_text()))
 
 
 def search(case: Case, folder: Path) -> None:

@@ -527,6 +527,8 @@ class CapacityResult(Result, frozen=True, kw_only=True):
     axis: Axis
     levels: dict[str, float | None]  # capacity, knee, saturation and watermark, on the axis
     capacity_interval: tuple[float, float] | None  # likewise
+    # Without the error of a simulator that was not calibrated, which the two other intervals include.
+    simulation_interval: Range | None = None
     standard_errors: Range = (0, 0)  # as shares: of the measurement, and of the sample of a random workload
     zones: Zones
     tokens_per_s: dict[str, Tokens]  # at capacity, knee, saturation, watermark, and the start of risk and unstable
@@ -546,6 +548,11 @@ class CapacityResult(Result, frozen=True, kw_only=True):
     estimated_curve: list[CurvePoint] = field(default_factory=list)
     steps: list[Step]
     manifest: Manifest
+
+    @property
+    def search_interval(self) -> Range | None:
+        """For comparing with a search of the same simulated hardware, whose error is then the same."""
+        return self.simulation_interval or self.capacity_interval
 
 
 class StressCase(Record, frozen=True, kw_only=True):

@@ -12,7 +12,7 @@ from msgspec import field
 from replayer.analysis.samples import Columns, tidy
 from replayer.analysis.summary import analyse
 from replayer.capacity.comparison import Comparison
-from replayer.capacity.find import reread_capacity
+from replayer.capacity.find import reread_capacity, stated_by
 from replayer.capacity.fit import fit_engine
 from replayer.capacity.recording import Recording
 from replayer.capacity.stored import load_conclusion
@@ -110,7 +110,7 @@ def calibrate(folder: Path, manifest: Manifest, known: Mapping[str, Any]) -> Cal
     server, slos = manifest.server, parse_slos(manifest.slo)
     if server.replicas > 1:
         raise InputError(f"{folder} measured {server.replicas} replicas at once. Calibrate on a run against one.")
-    stated = {"model": server.model, "max_model_len": server.context_tokens, "max_num_seqs": server.slots}
+    stated = stated_by(server, simulated=manifest.simulated)
     recordings = _recordings(folder, manifest)
     held_out = [each for each in recordings if each.role != "probe"][1::2] or recordings[-1:]
     half = recordings[0].columns.size // 2
@@ -135,7 +135,7 @@ def calibrate(folder: Path, manifest: Manifest, known: Mapping[str, Any]) -> Cal
     found = reread_capacity(folder, manifest, slos) if manifest.kind == "capacity" and manifest.axis.is_rate else None
     if found and (measured := found.capacity_rps):
         simulated = float(f"{measured * _slowdown(held_out, twin, slos):.4g}")
-        low, high = found.capacity_interval_rps or (measured, measured)
+        low, high = found.search_interval or (measured, measured)
         trusted &= abs(simulated / measured - 1) <= 0.25 or low <= simulated <= high
         answer += (
             f", and its capacity is about {format_number(simulated)} requests/s where {format_number(measured)} was "

@@ -25,6 +25,7 @@ from replayer.core.kinds import AUDIO
 from replayer.core.records import SEARCH_FORMAT, Record
 from replayer.core.slo import Slo
 from replayer.core.tables import Plan
+from replayer.results.manifest import ServerFacts
 
 POOR_FIT = 0.25
 
@@ -36,6 +37,7 @@ class Conclusion(Record, frozen=True, kw_only=True):
     finding: Finding = "unfinished"
     level: float | None = None
     interval: Range | None = None
+    hardware_factors: Range | None = None  # from the level to the ends of what a real GPU may take, for a preset
     given_level: float | None = None
     binding_slo: str | None = None
     sustained_rps: float | None = None
@@ -151,6 +153,20 @@ def in_full(
             tested = causes.causes(prediction, own)
             found = replace(found, causes=tested, diagnosis=causes.diagnosis(tested) if tested else None)
     return found
+
+
+def on_real_gpu(found: Conclusion, prediction: Prediction, server: ServerFacts) -> Conclusion:
+    """With the limits of a replica whose steps are slower, and quicker, by as much as the presets have been wrong."""
+    if not (server.simulator_error and found.level):
+        return found
+    level, levels, error = found.level, np.log(sorted(prediction.known)), math.log(server.simulator_error.tpot)
+    slower, same, quicker = (
+        np.clip(
+            min(prediction.crossing(i, each, level) for i in range(len(prediction.slos))), levels[0], levels[-1] + error
+        )
+        for each in (error, 0, -error)
+    )
+    return replace(found, hardware_factors=(round(math.exp(slower - same), 4), round(math.exp(quicker - same), 4)))
 
 
 def _log_slowdown(comparisons: Sequence[Comparison], slo: Slo) -> float:

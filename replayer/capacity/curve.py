@@ -36,7 +36,7 @@ def predicted_curve(
     levels = [max(passing, default=around), *(around * share for share in _SHARES)]
     while saturation and levels[-1] < min(1.1 * saturation, 30 * around):
         levels.append(min(levels[-1] * (1.25 if levels[-1] > 0.4 * saturation else 1.7), 1.15 * saturation))
-    found = {level: _predicted_point(prediction, level) for level in set(map(prediction.loads.snap, levels))}
+    found = {level: predicted_point(prediction, level) for level in set(map(prediction.loads.snap, levels))}
     for _ in range(2):  # a sharp knee needs close neighbours
         levels = sorted(found)
         if bend := knee([found[level][0] for level in levels]):
@@ -44,7 +44,7 @@ def predicted_curve(
             low = levels[max(levels.index(high) - 1, 0)]
             if high > 1.03 * low and found[high][0].p99_ms[bend[1]] > 2 * found[low][0].p99_ms[bend[1]]:
                 middle = prediction.loads.snap(math.sqrt(low * high))
-                found[middle] = _predicted_point(prediction, middle)
+                found[middle] = predicted_point(prediction, middle)
     return [found[level] for level in sorted(found)]
 
 
@@ -52,7 +52,7 @@ def _digits(value: float) -> float | None:
     return float(f"{value:.5g}") if math.isfinite(value) else None
 
 
-def _predicted_point(prediction: Prediction, level: float) -> tuple[CurvePoint, dict[str, float]]:
+def predicted_point(prediction: Prediction, level: float) -> tuple[CurvePoint, dict[str, float]]:
     """Also gives the share of requests that miss, for each length of prompt."""
     played = prediction.played(level)
     columns, weights, everyone = played.columns, played.weights, np.ones(played.columns.size, bool)

@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -19,7 +20,7 @@ from replayer.capacity.measurer import StoppedError
 from replayer.capacity.prediction import Prediction
 from replayer.capacity.recording import Recording
 from replayer.capacity.result import capacity_result
-from replayer.capacity.search import CapacitySearch
+from replayer.capacity.search import CapacitySearch, Prior
 from replayer.capacity.twin import EngineTwin, slowed
 from replayer.capacity.twins import KnownServer
 from replayer.core.records import SEARCH_FORMAT
@@ -27,7 +28,7 @@ from replayer.core.settings import Replica, Target
 from replayer.core.slo import Slo
 from replayer.core.units import format_duration
 from replayer.results.folder import claim, is_finished, mark_finished, rejoin, saved_steps
-from replayer.results.manifest import Manifest, Role
+from replayer.results.manifest import Manifest, Role, ServerFacts
 from replayer.results.store import load_run
 from replayer.runners.listener import Listener
 from replayer.runners.manifest import describe_plan, describe_server, make_manifest, slos_or_default
@@ -40,9 +41,15 @@ from replayer.workload.scenario import Scenario
 _MANY_REQUESTS = 200_000  # from which each step in virtual time takes many seconds
 
 
-def known_of(session: Session, target: Target) -> KnownServer:
+def stated_by(server: ServerFacts, *, simulated: bool) -> dict[str, Any]:
+    """The twin's settings that need not be guessed."""
+    settings = {"model": server.model, "max_model_len": server.context_tokens, "max_num_seqs": server.slots}
+    return settings | {"async_scheduling": server.dialect == "vllm" and not simulated}
+
+
+def known_of(session: Session, target: Target, stated: Mapping[str, Any] | None = None) -> KnownServer:
     server = session.server
-    known = Replica(model=server.model, max_model_len=server.context_tokens, max_num_seqs=server.slots)
+    known = Replica(**stated_by(server, simulated=session.simulated) | dict(stated or {}))
     return KnownServer(known, target.timeout_s, server.replicas, not session.simulated, len(server.urls))
 
 
@@ -54,9 +61,17 @@ def search_manifest(
 
 
 def find_capacity(
-    scenario: Scenario, target: Target, folder: Path, listener: Listener, *, resume: bool = False
+    scenario: Scenario,
+    target: Target,
+    folder: Path,
+    listener: Listener,
+    *,
+    resume: bool = False,
+    prior: Prior | None = None,
+    deadlines: tuple[float, float] | None = None,
 ) -> CapacityResult:
-    began, allowed_s = time.monotonic(), budget_s(scenario.search)
+    """A sweep gives a `prior`, and `deadlines` that count the server's start: one to aim at, and one to keep."""
+    began, allowed_s, prior = time.monotonic(), budget_s(scenario.search), prior or Prior()
     files = read_files(scenario)
     plan = compose(scenario, files)
     slos, stated = slos_or_default(scenario, plan)
@@ -74,15 +89,29 @@ def find_capacity(
         elif target.virtual:
             found = _simulate(scenario, target, loads, slos, session)
         else:
+            if deadlines:
+                began = time.monotonic()
+                allowed_s = max(min(max(deadlines[0] - began, allowed_s / 2), deadlines[1] - began), 1)
             listener.note(f"It will end within {format_duration(allowed_s)}. Ctrl-C ends it with the answer so far.")
-            cold = session.server.cold_start
+            cold = None if deadlines else session.server.cold_start
             until = deadline(began, allowed_s, cold.ready_s or 0 if cold else 0)
             runner = LiveStepRunner(session, slos, loads, until)
             effort = effort_within(allowed_s, loads, slos, scenario.search)
             search = CapacitySearch(
-                loads, slos, scenario.search, effort, known_of(session, target), runner, scenario.seed
+                loads,
+                slos,
+                scenario.search,
+                effort,
+                known_of(session, target, prior.settings),
+                runner,
+                scenario.seed,
+                prior,
             )
-            found = measure(search, runner, folder)
+            found = measure(search, runner, folder, explain=not deadlines)
+            if search.prediction and session.server.simulator_error and is_finished(folder):
+                stored.save_conclusion(
+                    folder, found := conclusion.on_real_gpu(found, search.prediction, session.server)
+                )
     return capacity_result(manifest, slos, trials, found, finished=is_finished(folder))
 
 
@@ -150,7 +179,7 @@ def _simulate(scenario: Scenario, target: Target, loads: Loads, slos: Sequence[S
             requests = effort.small if role == "curve" else effort.large
             plan = loads.sample(level, requests, whole=True).plan
             session.play_step(Probe(role, level), plan, slos, is_rate=loads.axis.is_rate)
-        found = conclusion.in_full(at, small, slos)
+        found = conclusion.on_real_gpu(conclusion.in_full(at, small, slos), small, session.server)
         stored.save_replica(session.folder, scenario.simulator, "The simulated replica of this search.")
         mark_finished(session.folder)
     stored.save_conclusion(session.folder, found)

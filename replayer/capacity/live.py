@@ -65,7 +65,7 @@ class LiveStepRunner:
         patience_s = max(min(_MOST_OUTAGE_S, self.left_s() / 2), 0)
         until, told = time.monotonic() + patience_s, False
         while not self._session.responds(max(until - time.monotonic(), 1)):
-            if time.monotonic() > until:
+            if time.monotonic() > until or (self._session.started and self._session.started.has_ended):
                 self.outage = True
                 raise StoppedError
             if not told:

@@ -28,7 +28,7 @@ _TERMS = {
     "Knee": "The load at which p99 leaves the trend it had at low load. It does not depend on the SLO.",
     "Saturation": "The load past which more requests in no longer bring more answers out.",
     "Zones": "Stable ends at the knee or at capacity, whichever comes first. Unstable starts at the top of the "
-    "capacity's interval. Risk lies between them.",
+    "search's interval. Risk lies between them.",
     "Watermark": "The load to plan for: it can grow by the headroom and still be stable.",
 }
 
@@ -89,7 +89,7 @@ def _figures(result: CapacityResult) -> list[Figure]:
     if result.capacity_interval:
         remarks["capacity"] += (
             f": {'roughly' if result.confirmed else 'unconfirmed,'} {span(*result.capacity_interval)}"
-        )
+        ) + (" on a real GPU" if result.simulation_interval else "")
     figures = []
     for name, rate_rps in marks_rps(result).items():
         value, unit = (rate_rps, "requests/s") if name == "saturation" else (result.levels[name], result.axis.unit)

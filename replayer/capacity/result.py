@@ -21,7 +21,7 @@ from replayer.capacity.thrash import thrash_level
 from replayer.core.kinds import AUDIO
 from replayer.core.records import SEARCH_FORMAT
 from replayer.core.slo import Slo, parse_slo
-from replayer.core.units import format_duration, format_number
+from replayer.core.units import format_duration, format_number, four_digits
 from replayer.results.manifest import Axis, Manifest
 
 _WHY_LEFT_OUT = {"generator": "the generator fell behind", "outage": "the server failed for a while"}
@@ -65,6 +65,12 @@ def capacity_result(
     }
     places = levels | {"risk": zones.risk and zones.risk[0], "unstable": zones.unstable and zones.unstable[0]}
     marks = {name: rps(level) for name, level in places.items()} | {"saturation": tidy(found.saturation_rps)}
+    interval = found.interval
+    if interval and found.hardware_factors:
+        interval = (
+            four_digits(interval[0] * found.hardware_factors[0]),
+            four_digits(interval[1] * found.hardware_factors[1]),
+        )
     worst = _worst_step(steps, found.level)
     tasks_per_s = marks["capacity"] / found.calls if marks["capacity"] and found.calls else None
     held = {name: float(f"{each * rate:.4g}") for name, each in found.holds.items() if (rate := marks["capacity"])}
@@ -80,7 +86,7 @@ def capacity_result(
         slo=[str(slo) for slo in slos],
         meaning="whole_workload" if manifest.format >= SEARCH_FORMAT else "format_1",
         capacity_rps=marks["capacity"],
-        capacity_interval_rps=found.interval and (rps(found.interval[0]) or 0, rps(found.interval[1]) or 0),
+        capacity_interval_rps=interval and (rps(interval[0]) or 0, rps(interval[1]) or 0),
         capacity_times=tidy(found.level / found.given_level) if found.level and found.given_level else None,
         binding_slo=found.binding_slo and _as_typed(found.binding_slo, manifest),
         capacity_tasks_per_s=tasks_per_s and float(f"{tasks_per_s:.4g}"),
@@ -99,7 +105,8 @@ def capacity_result(
         headroom=headroom,
         axis=axis,
         levels=levels,
-        capacity_interval=found.interval,
+        capacity_interval=interval,
+        simulation_interval=found.interval if found.hardware_factors else None,
         standard_errors=found.errors,
         zones=zones,
         tokens_per_s={name: tokens(rate, places[name]) for name, rate in marks.items() if rate},

@@ -4,9 +4,10 @@ It does no I/O and reads no clock: both are the runner's.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,8 +24,9 @@ from replayer.capacity.measurer import Measurer, StepRunner
 from replayer.capacity.prediction import Prediction, TwinRun, samples_of
 from replayer.capacity.queue_twin import QueueTwin
 from replayer.capacity.recording import Recording
+from replayer.capacity.twin import EngineTwin, Twin
 from replayer.capacity.twins import KnownServer, fit_servers, has_queue, rerouted
-from replayer.core.settings import Search
+from replayer.core.settings import Replica, Search
 from replayer.core.slo import Slo, covered
 from replayer.core.tables import Floats, Ints
 from replayer.core.units import parse_duration
@@ -46,6 +48,14 @@ _SHORTEST_S = 0.5
 _CLOSING_RUNS = 50  # of the twin, that the curve and the causes take
 
 
+class Prior(NamedTuple):
+    """What a sweep knows of a configuration before its search."""
+
+    settings: Mapping[str, Any] = {}  # of the twin, from the server's flags
+    twin: Replica | None = None  # from a configuration like it, which saves the probes
+    to_beat: float = 0.0  # the search ends once the capacity is surely below this
+
+
 @dataclass
 class CapacitySearch:
     loads: Loads
@@ -55,6 +65,7 @@ class CapacitySearch:
     server: KnownServer
     runner: StepRunner
     seed: int = 0
+    prior: Prior = field(default_factory=Prior)
     recordings: list[Recording] = field(default_factory=list)
     replayed_rows: dict[int, tuple[int, int]] = field(default_factory=dict)  # by step
     errors: list[dict[str, float | None]] = field(default_factory=list)  # of the twin, before it had seen each step
@@ -82,13 +93,15 @@ class CapacitySearch:
 
     def run(self) -> None:
         probes.warm_up(self.loads, self.settings, self.runner, needed=self.server.needs_warming)
-        if not self.settings.rates and not self.replays:
+        if self.prior.twin:
+            self._adopt(EngineTwin.of(self.prior.twin, self.server.timeout_s))
+        elif not self.settings.rates and not self.replays:
             for recording in probes.probe(self.loads, self.settings, self._measurer, self.effort.small):
                 self.recordings.append(recording)  # one by one, so that Ctrl-C loses none
         self.refit()
         count = len(self.settings.rates) + 3 if self.settings.rates else self.effort.steps
         for number in range(len(self.replays), count):
-            if self.unmeasurable() or self._settled() or not self._replay(number, count - number):
+            if self.unmeasurable() or self._settled() or self._beaten() or not self._replay(number, count - number):
                 break
             self.runner.progressed()
         if found := self.belief():
@@ -105,12 +118,14 @@ class CapacitySearch:
         if own := [each for each in usable if has_estimates(each.run.rows)]:
             self.loads.served = pd.concat(each.run.rows for each in [r for r in own if r.role != "probe"] or own)
         requests = min(self.effort.small // 4, 3_000)
-        if not (twin := fit_servers(usable, self.loads.workload.by_endpoint()[0], self.server, requests, last)):
-            return
+        if twin := fit_servers(usable, self.loads.workload.by_endpoint()[0], self.server, requests, last):
+            self._adopt(twin)
+
+    def _adopt(self, twin: Twin) -> None:
         cheap = isinstance(twin, QueueTwin) and self.loads.random  # so a larger sample steadies the curve
         sample = partial(self.loads.sample, requests=self.effort.small * (3 if cheap else 1))
         prediction = Prediction(twin, self.loads, self._less_background(), sample)
-        began_s, known = self.runner.left_s(), last and 0 < self.twin_limit < math.inf
+        began_s, known = self.runner.left_s(), 0 < self.twin_limit < math.inf
         limit = prediction.limit(self.twin_limit if known else self.loads.given, reach=0.04 if known else 0.4)
         for share in _NEIGHBOURS if 0 < limit < math.inf else ():
             prediction.excesses(limit * share)
@@ -209,6 +224,11 @@ class CapacitySearch:
             return self.twin_limit == 0 or replays[-1].in_flight.max() == 0 or not self.prediction
         top = self.loads.snap(self.ceiling)
         return bool(replays[-1].level >= top and (found := self.belief()) and found[0].quantile(0.1) > top)
+
+    def _beaten(self) -> bool:
+        """With a margin, since the belief is of a small sample of the workload."""
+        found = self.belief() if self.prior.to_beat and len(self.distances()) >= 2 else None
+        return bool(found and found[0].quantile(0.98) < 0.95 * self.prior.to_beat)
 
     def _next(self, number: int) -> tuple[Role, float]:
         rates, found = sorted(set(self.settings.rates)), self.belief()

@@ -12,14 +12,16 @@ from replayer.analysis.results import CapacityResult
 from replayer.analysis.trial import Trial
 from replayer.capacity.conclusion import Conclusion
 from replayer.capacity.result import capacity_result
+from replayer.core.convert import convert
 from replayer.core.settings import Replica
 from replayer.core.slo import Slo
 from replayer.results.folder import read_record
 from replayer.results.manifest import Manifest
 from replayer.results.store import replacing
+from replayer.workload.load import read_settings
 from replayer.workload.scenario import FORMAT as SCENARIO_FORMAT
 
-_CONCLUSION = "conclusion.json"
+_CONCLUSION, _REPLICA = "conclusion.json", "replica.yaml"
 
 
 def _write(path: Path, text: bytes) -> None:
@@ -45,7 +47,12 @@ def replica_text(replica: Replica, remark: str) -> str:
 
 
 def save_replica(folder: Path, replica: Replica, remark: str) -> None:
-    _write(folder / "replica.yaml", replica_text(replica, remark).encode())
+    _write(folder / _REPLICA, replica_text(replica, remark).encode())
+
+
+def load_replica(folder: Path) -> Replica | None:
+    path = folder / _REPLICA
+    return convert(read_settings(path, "simulator"), Replica) if path.is_file() else None
 
 
 def format_1_result(

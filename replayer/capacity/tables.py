@@ -147,7 +147,8 @@ def findings(result: CapacityResult) -> Table:
         figures = [NOT_FOUND, "-", "-"] if rate_rps is None else map(format_number, at(name, rate_rps))
         rows.append([name.capitalize(), *figures])
         if name == "capacity" and result.capacity_interval_rps:
-            rows.append(between("Capacity interval", result.capacity_interval_rps))
+            title = "Capacity on a real GPU" if result.simulation_interval else "Capacity interval"
+            rows.append(between(title, result.capacity_interval_rps))
     if result.sustained_rps and result.sustained_rps > 1.02 * (result.capacity_rps or 0):
         times = result.sustained_rps / (result.capacity_rps or 1)
         rows.append(

@@ -17,8 +17,8 @@ from replayer.runners.virtual import play_virtual
 from replayer.simulator.hardware import EngineConfig, configure
 
 UNLIMITED = 2**30
-_PREFILL = ("token_s", "pair_s", "chunk_s", "exchange_s")
-_DECODE = ("overhead_s", "weights_s", "sample_s", "kv_read_s", "experts_s")
+_PREFILL = ("token_s", "pair_s", "chunk_s", "exchange_s", "expert_token_s", "window_pair_s")
+_DECODE = ("overhead_s", "weights_s", "sample_s", "kv_read_s", "experts_s", "window_read_s", "state_s")
 
 
 class Twin(Protocol):

@@ -7,9 +7,13 @@ from replayer.compare.result import CompareResult, RankedCandidate
 from replayer.core.labels import figure
 from replayer.core.slo import parse_slos
 from replayer.core.units import format_number as number
-from replayer.report.document import Bullets, Chart, Document, Figure, Spec, Table, compact
+from replayer.report.document import INTERRUPTED, Bullets, Chart, Document, Figure, Only, Spec, Table, Text, compact
 from replayer.report.wording import METRICS, labelled, latency, money, span
 
+_PRESET_TIES = (
+    " A simulated interval has the simulator's error on real GPUs in it. Two such candidates tie if one lies inside"
+    " the other's interval, unless they are the same model on the same GPUs."
+)
 _BASES = {
     "price": "capacity for the price",
     "gpu": "capacity per GPU",
@@ -19,18 +23,21 @@ _BASES = {
 
 def describe_ranking(result: CompareResult) -> Document:
     load_chart, cost_chart = _charts(result)
+    exit_code = 0 if result.winner or result.too_close_to_call else 1 if result.all_failed else 3
+    command = Text(result.command or "", f"To serve with {result.candidates[0].name}", "code")
     return Document(
         kind="Comparison",
         subject=result.workload,
         answer=result.answer,
-        exit_code=0 if result.winner or result.too_close_to_call else 1 if result.all_failed else 3,
+        exit_code=INTERRUPTED if result.partial else exit_code,
         simulated=result.simulated,
         caveat="Figures here come from a model of a server. Use them for a shortlist, and measure real hardware "
         "before you buy.",
         lead=f"SLO: {', '.join(result.slo)}." if result.slo else "No SLO was set.",
         warnings=result.warnings,
-        figures=[_figure(each, result) for each in result.candidates[:4]],
+        figures=[_figure(each, result) for each in result.candidates[:4] if each.source == "measured"],
         blocks=[
+            Only("page", [command]),
             load_chart,
             _ranking(result),
             _costs(result),
@@ -38,8 +45,11 @@ def describe_ranking(result: CompareResult) -> Document:
             _tightening(result),
             differences_table(result.differences),
             Bullets("Assumptions", result.notes, "Assumed"),
+            *(Bullets(f"{each.name}: the end of its log", each.log) for each in result.candidates),
+            Only("text", [command]),
         ],
-        footer="Candidates whose intervals overlap are too close to call.",
+        footer="Candidates whose intervals overlap are too close to call."
+        + (_PRESET_TIES if any(each.tie_interval for each in result.candidates) else ""),
     )
 
 
@@ -62,14 +72,26 @@ def _p99(result: CompareResult) -> str:
     return f"p99 {name if name.isupper() else name.lower()}"
 
 
+def _is_sweep(result: CompareResult) -> bool:
+    return any(each.command for each in result.candidates)
+
+
+def _source(candidate: RankedCandidate) -> str:
+    if candidate.source == "predicted" and candidate.remark:
+        return "predicted to miss the SLO"
+    return "not measured" if candidate.source == "untried" else candidate.source
+
+
 def _ranking(result: CompareResult) -> Table:
     mixed = not all(each.simulated for each in result.candidates)
     rows = [
         [
             str(each.rank or "-"),
             labelled(each.name, simulated=each.simulated and mixed),
+            _source(each) if _is_sweep(result) else "-",
             number(each.capacity),
             span(*each.interval) if each.interval else "-",
+            number(each.predicted_before),
             number(each.capacity_per_gpu_rps),
             *map(number, (each.total_tokens_per_s, each.items_per_s, each.audio_s_per_s)),
             latency(each.p99_ms),
@@ -77,17 +99,31 @@ def _ranking(result: CompareResult) -> Table:
         for each in result.candidates
     ]
     measure = "Capacity" if result.of == "capacity" else "Goodput"
-    columns = ["", "", measure, "Interval", "Per GPU", "Tokens/s", "Items/s", "Audio seconds/s", _p99(result)]
+    columns = [
+        "",
+        "",
+        "Figures",
+        measure,
+        "Interval",
+        "Predicted before",
+        "Per GPU",
+        "Tokens/s",
+        "Items/s",
+        "Audio seconds/s",
+        _p99(result),
+    ]
     note = f"{measure} is in {_unit(result)}, for one replica."
     if not any(each.items_per_s or each.audio_s_per_s for each in result.candidates):
         note += " Tokens count both input and output."
+    if any(each.source == "predicted" for each in result.candidates):
+        note += " Predicted figures come from the twin of the nearest measured configuration, and have no rank."
     basis = f"{_p99(result)} at this load" if result.basis == "latency" else _BASES[result.basis]
-    return compact(Table(f"Ranked by {basis}", columns, rows, (0, 1), note), names=2)
+    return compact(Table(f"Ranked by {basis}", columns, rows, (0, 1, 2), note), names=2)
 
 
 def _costs(result: CompareResult) -> Table:
     rows = []
-    for each in result.candidates:
+    for each in (each for each in result.candidates if each.source == "measured"):
         costs = [each.cost_per_million_tokens, each.cost_per_million_output_tokens, each.cost_per_audio_hour]
         costs.append(each.cost_per_thousand_good_requests)
         amounts = [money(amount, result.currency) for amount in (figure(each.labels, "price"), *costs)]
@@ -158,6 +194,15 @@ def _charts(result: CompareResult) -> tuple[Chart | None, Chart | None]:
     )
     cost_unit = {"price": result.currency, "gpu": "GPU-hours"}.get(result.basis, "Replica-hours")
     load_axis, cost_axis = f"{_unit(result).capitalize()} for one replica", f"{cost_unit} per million tokens"
+    if _is_sweep(result):  # one GPU has one price, so cost would only mirror throughput
+        edge = sorted(
+            (p.level or p.rate_rps, p.p99_ms) for each in result.candidates for p in each.curve if p.on_frontier
+        )
+        title = f"{_p99(result)} against throughput; the grey band is the frontier, and dashed lines are predicted"
+        dashed = [each.name for each in result.candidates if each.source == "predicted"]
+        curves = {name: points for name, points in by_load.items() if points}
+        title = labelled(title, simulated=result.simulated)
+        return latency_chart(title, load_axis, curves, result.slo, result.metric, frontier=edge, dashed=dashed), None
     return (
         latency_chart(load_title, load_axis, by_load, result.slo, result.metric),
         latency_chart(cost_title, cost_axis, by_cost, result.slo, result.metric, frontier=frontier, log_x=True),

@@ -15,6 +15,7 @@ from replayer.analysis.samples import Columns, pooled, tidy
 from replayer.analysis.trial import Trial
 from replayer.compare.comparable import SAME_SHARE, adjusted_share, differences, text_warnings
 from replayer.compare.result import Basis, CompareResult, LoadPoint, RankedCandidate, Tightening
+from replayer.compare.sweep import Predicted
 from replayer.core.labels import figure
 from replayer.core.slo import Slo, parse_slos
 from replayer.core.units import HOUR_S, format_number, four_digits
@@ -24,14 +25,16 @@ from replayer.results.manifest import Axis
 from replayer.results.store import load_run
 from replayer.runners.steps import saved_trials
 
+_HARDWARE = ("model", "gpu", "gpus", "quantization")
 _TIGHTER = (1.0, 0.75, 0.5, 0.35, 0.25)
 
 
 class Entry:
     """A candidate's result, under its name."""
 
-    def __init__(self, name: str, result: CapacityResult | RunResult) -> None:
-        self.name, self.result, self.labels = name, result, result.manifest.labels
+    def __init__(self, name: str, result: CapacityResult | RunResult, excluded: str | None = None) -> None:
+        """`excluded` says why it must not be ranked."""
+        self.name, self.result, self.labels, self.excluded = name, result, result.manifest.labels, excluded
         self.replicas = result.manifest.server.replicas
         self.trials = [Trial(step, {}) for step in steps_of(result)]
         # What its search raised, if not the rate.
@@ -65,13 +68,22 @@ class _Merit(NamedTuple):
     high: float
 
 
-def rank(entries: Sequence[Entry], currency: str, warnings: Sequence[str] = ()) -> CompareResult:
+def rank(
+    entries: Sequence[Entry],
+    currency: str,
+    warnings: Sequence[str] = (),
+    predicted: Sequence[tuple[str, Predicted]] = (),
+) -> CompareResult:
+    """What is only `predicted` is listed and drawn, and has no rank."""
     results, first, basis = [entry.result for entry in entries], entries[0].result, _basis(entries)
     streamed = all(any(trial.step.ttft_ms.p99 for trial in entry.trials) for entry in entries)
     usual = "final" if all(trial.step.only_kind == "realtime" for trial in entries[0].trials) else "e2e"
     metric = _binding_metric(results) if streamed and first.kind == "capacity" else usual
     some_pass = any(result.kind == "run" and result.verdict == "pass" for result in results)
-    candidates = _with_frontier([_candidate(entry, metric, basis, some_pass=some_pass) for entry in entries])
+    candidates = [_candidate(entry, metric, basis, some_pass=some_pass) for entry in entries]
+    candidates = [_with_tie_interval(each, entry, entries) for each, entry in zip(candidates, entries, strict=True)]
+    candidates = _with_frontier(candidates + [_predicted(*each, entries[0], metric, basis) for each in predicted])
+    candidates, unmeasured = candidates[: len(entries)], candidates[len(entries) :]
     unranked = [each for each in candidates if each.remark]
     ranked = sorted((each for each in candidates if not each.remark), key=lambda each: -_merit(each, basis).value)
     leaders = _leaders({each.name: _merit(each, basis) for each in ranked})
@@ -93,7 +105,7 @@ def rank(entries: Sequence[Entry], currency: str, warnings: Sequence[str] = ()) 
         ),
         winner=leaders[0] if len(leaders) == 1 else None,
         too_close_to_call=leaders if len(leaders) > 1 else [],
-        candidates=[replace(each, rank=i + 1) for i, each in enumerate(ranked)] + unranked,
+        candidates=[replace(each, rank=i + 1) for i, each in enumerate(ranked)] + unmeasured + unranked,
         tightening=list(_tightening(entries, ranked, basis)) if first.kind == "capacity" else [],
         differences=differences({entry.name: entry.result.manifest for entry in entries}),
         warnings=[*warnings, *(f"{each.name} is not ranked. {each.remark}" for each in unranked), *_warnings(entries)],
@@ -136,6 +148,8 @@ def _binding_metric(results: Sequence[CapacityResult | RunResult]) -> str:
 def _candidate(entry: Entry, metric: str, basis: Basis, *, some_pass: bool) -> RankedCandidate:
     result = entry.result
     candidate = RankedCandidate(name=entry.name, simulated=result.simulated, labels=entry.labels)
+    if entry.excluded:
+        return replace(candidate, remark=entry.excluded)
     if result.kind == "capacity":
         candidate = replace(candidate, curve=_load_points(entry, result, metric, _divisor(entry.labels, basis)))
         return _at_capacity(candidate, entry, result, metric)
@@ -147,6 +161,45 @@ def _candidate(entry: Entry, metric: str, basis: Basis, *, some_pass: bool) -> R
     rate_rps, good_rps = result.throughput_rps / entry.replicas, result.goodput_rps / entry.replicas
     candidate = replace(candidate, capacity_rps=tidy(good_rps), p99_interval_ms=_p99_interval_ms(result, metric))
     return _with_costs(candidate, entry, _OperatingPoint(rate_rps, good_rps, *_mean_tokens(result), [result]), metric)
+
+
+def _with_tie_interval(candidate: RankedCandidate, entry: Entry, entries: Sequence[Entry]) -> RankedCandidate:
+    """A preset ties with whatever lies inside its error. The same model on the same GPUs has the same error."""
+    result, servers = entry.result, [each.result.manifest.server for each in entries]
+    if not (error := result.manifest.server.simulator_error) or candidate.remark:
+        return candidate
+    hardware = {tuple((each.simulator or {}).get(key) for key in _HARDWARE) for each in servers}
+    share = 0 if len(hardware) == 1 else 0.5 if all(each.simulator_error for each in servers) else 1
+    if result.kind == "run":
+        own = np.array(candidate.p99_interval_ms or [candidate.p99_ms or 0] * 2)
+        whole = own * [1 / error.tpot, error.tpot]
+        candidate = replace(candidate, p99_interval_ms=(four_digits(whole[0]), four_digits(whole[1])))
+    else:
+        whole = np.array(candidate.interval or (0, 0))
+        own = whole * np.divide(result.search_interval or 1, result.capacity_interval or 1)
+    low, high = own ** (1 - share) * whole**share
+    return replace(candidate, tie_interval=(four_digits(low), four_digits(high)))
+
+
+def _predicted(name: str, predicted: Predicted, like: Entry, metric: str, basis: Basis) -> RankedCandidate:
+    level, interval, curve = four_digits(predicted.level), tuple(map(four_digits, predicted.interval)), predicted.curve
+    row = RankedCandidate(name=name, simulated=like.result.simulated, labels={}, source="predicted")
+    if not level:
+        return replace(row, remark="It is predicted to miss the SLO at any load.")
+    assert like.result.kind == "capacity"
+    figures = {"level": level, "level_interval": interval} if like.axis else {"capacity_interval_rps": interval}
+    rate_rps = level if like.result.axis.is_rate else value_at(curve, level, lambda point: point.rate_rps) or 0
+    tokens = value_at(curve, level, lambda point: point.input_tokens + point.output_tokens) or 0
+    return replace(
+        row,
+        capacity_rps=tidy(rate_rps),
+        total_tokens_per_s=tidy(rate_rps * tokens) or None,
+        p99_ms=value_at(curve, level, lambda point: point.p99_ms.get(metric)),
+        curve=_load_points(
+            like, replace(like.result, estimated_curve=list(curve)), metric, _divisor(like.labels, basis)
+        ),
+        **figures,
+    )
 
 
 def _at_capacity(candidate: RankedCandidate, entry: Entry, search: CapacityResult, metric: str) -> RankedCandidate:
@@ -259,9 +312,9 @@ def _divisor(labels: dict[str, str], basis: Basis) -> float:
 
 def _merit(candidate: RankedCandidate, basis: Basis) -> _Merit:
     if basis == "latency":
-        low, high = candidate.p99_interval_ms or (0, np.inf)
+        low, high = candidate.tie_interval or candidate.p99_interval_ms or (0, np.inf)
         return _Merit(-(candidate.p99_ms or np.inf), -high, -low)
-    (low, high), divisor = candidate.interval or (0, 0), _divisor(candidate.labels, basis)
+    (low, high), divisor = candidate.tie_interval or candidate.interval or (0, 0), _divisor(candidate.labels, basis)
     return _Merit((candidate.capacity or 0) / divisor, low / divisor, high / divisor)
 
 
@@ -329,11 +382,11 @@ def _warnings(entries: Sequence[Entry]) -> Iterator[str]:
         elif unpriced:
             yield f"Prices play no part in the ranking, since there is none for {', '.join(unpriced)}."
     if len({entry.result.simulated for entry in entries}) > 1:
-        yield "Some candidates are simulated and others measured. The simulator can be off by a third or more."
+        yield "Some candidates are simulated and others measured. Measure them all before you buy."
     yield from text_warnings(entry.result.manifest for entry in entries)
     least_share = min(adjusted_share(entry.result.manifest) for entry in entries)
     for entry in entries:
-        if (share := adjusted_share(entry.result.manifest)) > least_share + SAME_SHARE:
+        if (share := adjusted_share(entry.result.manifest)) > least_share + SAME_SHARE and not entry.excluded:
             yield f"{entry.name} had an easier load: {share:.1%} of the requests did not fit its context limit."
         if entry.trials and abs((entry.trials[-1].step.lengths.ratio.output or 1) - 1) > 0.05:
             yield f"{entry.name} did not write the planned number of tokens, so its load was not the same."

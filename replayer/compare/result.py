@@ -27,7 +27,11 @@ class RankedCandidate(Record, frozen=True, kw_only=True):
     rank: int | None = None
     simulated: bool
     labels: dict[str, str]
+    source: Literal["measured", "predicted", "failed", "untried"] = "measured"  # a simulated search counts as measured
     remark: str | None = None  # why it is not ranked
+    log: Sequence[str] = ()  # the last lines, of a server that failed
+    command: str | None = None  # that starts it
+    predicted_before: float | None = None  # its capacity, before it was measured
     level: float | None = None  # the capacity on the result's axis, where that is not a rate
     level_interval: Range | None = None
     capacity_rps: float | None = None  # for a run: its goodput; with a `level`: the rate at that level
@@ -44,6 +48,7 @@ class RankedCandidate(Record, frozen=True, kw_only=True):
     energy: Literal["measured", "estimated"] | None = None
     p99_ms: float | None = None  # at that load
     p99_interval_ms: Range | None = None  # for a run
+    tie_interval: Range | None = None  # what must overlap the best one's for a tie, if it is not the interval
     curve: Sequence[LoadPoint] = ()
 
     @property
@@ -81,6 +86,9 @@ class CompareResult(Result, frozen=True, kw_only=True):
     metric: str  # of `p99_ms`
     winner: str | None
     too_close_to_call: list[str]
+    command: str | None = None  # that starts the highest ranked, in a sweep
+    partial: bool = False
+    server_time_s: float | None = None  # of a sweep, with the servers' starts
     all_failed: bool  # every candidate missed the SLO at every load
     candidates: list[RankedCandidate]
     tightening: list[Tightening]

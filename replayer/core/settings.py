@@ -10,6 +10,7 @@ from replayer.core.errors import InputError
 from replayer.core.kinds import ApiName
 from replayer.core.labels import parse_labels
 from replayer.core.options import Settings, option, verbatim
+from replayer.core.server_command import parse_command
 from replayer.core.units import parse_duration, parse_share, positive_duration
 
 HEADROOM = 0.2
@@ -61,11 +62,11 @@ class Replica(Settings, frozen=True, kw_only=True):
     gpu: Annotated[str, option("NAME", "A GPU preset. Default: h100.")] = "h100"
     gpus: Annotated[Count, option("N", "The tensor-parallel size.")] = 1
     quantization: Annotated[
-        Literal["bf16", "fp8", "int4"] | None,
-        option("bf16|fp8|int4", "The format of the weights. Default: the model's own."),
+        Literal["bf16", "fp8", "fp4", "int4"] | None,
+        option("bf16|fp8|fp4|int4", "The format of the weights. Default: the model's own."),
     ] = None
     kv_cache_dtype: Annotated[
-        Literal["auto", "fp8"], option("auto|fp8", "The format of the KV cache. Default: auto, which is BF16.")
+        Literal["auto", "fp8"], option("auto|fp8", "The format of the KV cache. Default: auto, the checkpoint's own.")
     ] = "auto"
     max_model_len: Annotated[Count | None, option("N", "The context limit.")] = None
     max_num_seqs: Annotated[Count | None, option("N", "The most requests in a batch.")] = None
@@ -76,6 +77,7 @@ class Replica(Settings, frozen=True, kw_only=True):
     ] = 1.0
     kv_blocks: Annotated[Count | None, option("N", "The size of the KV pool, in blocks of 16 tokens.")] = None
     enable_prefix_caching: bool = True
+    async_scheduling: bool = False
     scheduling_policy: Annotated[
         Literal["fcfs", "priority"], option("fcfs|priority", "The order of the queue. Default: fcfs.")
     ] = "fcfs"
@@ -184,7 +186,7 @@ class Candidate(Settings, frozen=True, kw_only=True):
 
 
 class Target(Settings, frozen=True, kw_only=True):
-    """The server, and how to talk to it. With no URL it is the simulated replica."""
+    """The server, and how to talk to it. With no URL or command it is the simulated replica."""
 
     urls: Annotated[
         tuple[str, ...],
@@ -194,6 +196,14 @@ class Target(Settings, frozen=True, kw_only=True):
             name="url",
             repeatable=True,
             parse=verbatim,
+        ),
+    ] = ()
+    start: Annotated[
+        tuple[str, ...],
+        option(
+            "'COMMAND {port}'",
+            "In place of a URL: start this server, wait for it, and stop it at the end.",
+            parse=parse_command,
         ),
     ] = ()
     virtual: Annotated[bool, option(None, "Drive the simulated replica in virtual time.")] = False
@@ -229,7 +239,13 @@ class Target(Settings, frozen=True, kw_only=True):
         ),
     ] = 600.0
     wait_s: Annotated[
-        float, option("DURATION", "How long to wait for the server to be ready.", name="wait", parse=parse_duration)
+        float,
+        option(
+            "DURATION",
+            "How long to wait for the server to be ready. With --start, the default is 15m.",
+            name="wait",
+            parse=parse_duration,
+        ),
     ] = 0.0
     api_key_env: Annotated[
         str | None, option("NAME", "The environment variable that holds the key. Default: REPLAYER_API_KEY.")

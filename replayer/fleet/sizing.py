@@ -102,8 +102,10 @@ def size_fleet(demand: Demand, supply: Supply, settings: SizeSettings, today: da
 
     kv_bytes = None
     if settings.model_config:
-        bytes_each = 1 if settings.kv_cache_dtype == "fp8" else 2
-        kv_bytes = find_model(settings.model_config)[1].kv_bytes_per_token(1, bytes_each)
+        model, (inputs, outputs) = find_model(settings.model_config)[1], demand.lengths(supply)
+        tokens = (inputs or 0) + (outputs or 0) / 2 or model.context_tokens  # windows and states do not grow with it
+        bytes_each = 1 if settings.kv_cache_dtype == "fp8" or model.fp8_cache else 2
+        kv_bytes = round(model.request_bytes(tokens, bytes_each) / tokens)
     in_flight = supply.latency_s and planned.rate_rps * supply.latency_s
     checks = [
         _littles_law(supply, planned, in_flight),

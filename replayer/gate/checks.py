@@ -220,7 +220,7 @@ class Checks:
             return self._known_shift("capacity", unit, self._shifts)
         assert candidate
         other = candidate.levels["capacity"] or level
-        widths = [np.log(np.divide(*each.capacity_interval or (1, 1))) / 4.1 for each in (baseline, candidate)]
+        widths = [np.log(np.divide(*each.search_interval or (1, 1))) / 4.1 for each in (baseline, candidate)]
         error = math.hypot(*widths, self._rules.noise, self._rules.noise)
         shift = Shift(level, other, math.log(other / level), error, 100, self._candidate.requests)
         pairs = self._pairs_between(0.8 * capacity, 1.35 * capacity)

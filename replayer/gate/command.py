@@ -11,12 +11,13 @@ from replayer.analysis.results import Measurement
 from replayer.compare.comparable import SAME_SHARE, adjusted_share, mismatch, text_warnings
 from replayer.core.errors import InputError, NoAnswerError, refuse_unused
 from replayer.core.options import Given, pick
+from replayer.core.server_command import parse_command, refuse_unfilled
 from replayer.core.settings import Target
 from replayer.core.slo import parse_slos
 from replayer.core.tables import PLANNED_ENDINGS
 from replayer.gate.checks import Checks, ServerRuns
 from replayer.gate.live import gate_servers
-from replayer.gate.options import GATE, LIVE_ONLY, Rules
+from replayer.gate.options import GATE, LIVE_ONLY, SIDES, Rules
 from replayer.gate.page import checks_table, remarks_table
 from replayer.gate.result import ROLES, GateResult, gate_result
 from replayer.gate.statistics import StepRows
@@ -32,24 +33,27 @@ from replayer.traces.sources import Sources
 
 @GATE.declares
 def gate(
-    baseline: ResultSource,
-    candidate: ResultSource,
+    baseline: ResultSource | None = None,
+    candidate: ResultSource | None = None,
     *,
     workload: Sources | None = None,
     out: str | Path | None = None,
     listener: Listener | None = None,
     **options: Any,
 ) -> GateResult:
-    """May this release go out? Give two results or, with `workload`, the URLs of two servers."""
+    """May this release go out? Give two results or, with `workload`, two servers' URLs or commands."""
     given, listener = GATE.given(options), listener or Listener()
     if workload is None:
         refuse_unused((each.name for each in LIVE_ONLY if given.get(each.name)), "is only for a gate with --workload")
+        if baseline is None or candidate is None:
+            raise InputError("Name two saved results: the baseline, and then the candidate.")
         result = _gate_results((baseline, candidate), given)
         folder = choose_folder(out, "gate", Path(candidate).stem)
     else:
-        with_url = Given((*GATE.options, *pick(Target, "url")), {**given, "url": baseline})
-        scenario, target = scenario_and_target(workload, with_url)
-        other = replace(target, urls=(str(candidate),), model=given.get("candidate_model") or target.model)
+        (urls, start), (other_urls, other_start) = _servers([baseline, candidate], given)
+        with_url = Given((*GATE.options, *pick(Target, "url")), {**given, "url": urls})
+        scenario, target = scenario_and_target(workload, with_url, start=start)
+        other = replace(target, urls=other_urls, start=other_start, model=given.get("candidate_model") or target.model)
         rules, folder = given.read(Rules), choose_folder(out, "gate", scenario.name)
         result = gate_servers(scenario, (target, other), rules, folder, listener)
     save_result(result, folder, listener)
@@ -57,7 +61,9 @@ def gate(
 
 
 @GATE.declares
-def assert_gate(baseline: ResultSource, candidate: ResultSource, **options: Any) -> GateResult:
+def assert_gate(
+    baseline: ResultSource | None = None, candidate: ResultSource | None = None, **options: Any
+) -> GateResult:
     """For a test: as `gate`, but anything other than a pass raises an AssertionError that lists the checks."""
     __tracebackhide__ = True
     result = gate(baseline, candidate, **options)
@@ -66,6 +72,19 @@ def assert_gate(baseline: ResultSource, candidate: ResultSource, **options: Any)
         rows = (row for table in tables if table.rows for row in (table.columns, *table.rows))
         raise AssertionError("\n".join([result.answer, *(" | ".join(row) for row in rows)]))
     return result
+
+
+def _servers(named: Sequence[ResultSource | None], given: Given) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
+    """Each side's URL, or else its command."""
+    texts = (str(each) for each in named if each is not None)
+    sides: list[tuple[tuple[str, ...], tuple[str, ...]]]
+    sides = [((), parse_command(text, "--start")) if "{port}" in text else ((text,), ()) for text in texts]
+    sides += [((), words) for words in given.value(SIDES) or ()]
+    if len(sides) != 2:
+        raise InputError(f"A gate needs two servers, and got {len(sides)}. Give each as a URL, or with --start.")
+    for _, words in sides:
+        refuse_unfilled(words)
+    return sides
 
 
 def _gate_results(sources: Sequence[ResultSource], given: Given) -> GateResult:

@@ -14,7 +14,7 @@ _FREEDOM = 30
 
 def central_capacity(search: CapacityResult | None) -> float | None:
     """The middle of its interval, since a capacity errs low on purpose."""
-    return math.sqrt(math.prod(search.capacity_interval)) if search and search.capacity_interval else None
+    return math.sqrt(math.prod(search.search_interval)) if search and search.search_interval else None
 
 
 def highest_pass(search: CapacityResult) -> float:
@@ -39,7 +39,7 @@ class SearchCurves:
             return None
         if any(each.manifest.scenario["search"]["rates"] for each in self._searches):
             widths = [
-                math.log(high / low) / 4 for each in self._searches for low, high in [each.capacity_interval or (1, 1)]
+                math.log(high / low) / 4 for each in self._searches for low, high in [each.search_interval or (1, 1)]
             ]
             return self._shift(before, after, math.log(after / before), math.hypot(self._error, *widths))
         limits = [central_capacity(each) if each.evidence else each.levels["capacity"] for each in self._searches]

@@ -43,11 +43,12 @@ def gate_servers(
     began, allowed_s, files = time.monotonic(), budget_s(scenario.search), read_files(scenario)
     plan = compose(scenario, files)
     slos, stated = slos_or_default(scenario, plan)
-    with open_sessions(targets, scenario, plan, folder, listener, max(allowed_s / 10, 5)) as sessions:
+    with open_sessions(targets, scenario, plan, folder, listener, max(allowed_s / 10, 5), ROLES) as sessions:
         if sessions[0].simulated != sessions[1].simulated:
             raise InputError("One of the servers is simulated and the other is not, so they cannot be compared.")
+        started_s = sum(each.started.ready_s for each in sessions if each.started)
         limits = map(least_count, sessions[0].limits, sessions[1].limits)
-        loads, until = Loads(scenario, files, *limits), deadline(began, allowed_s, 0)
+        loads, until = Loads(scenario, files, *limits), deadline(began, allowed_s, started_s)
         notes = (
             f"{name.capitalize()}: {describe_server(session)}" for name, session in zip(ROLES, sessions, strict=True)
         )
@@ -89,7 +90,7 @@ def gate_servers(
     warnings = text_warnings(manifests)
     if runs.discarded:
         warnings.append(f"The load generator fell behind in {runs.discarded} of the pairs of runs, which are left out.")
-    names = [", ".join(session.server.urls) for session in sessions]
+    names = [session.server.command or ", ".join(session.server.urls) for session in sessions]
     return gate_result(runs.servers, names, checks, [str(slo) for slo in slos], warnings)
 
 

@@ -7,7 +7,7 @@ from replayer.core.errors import InputError, suggest
 from replayer.core.metrics import LATENCIES, TIMES
 from replayer.core.options import Argument, Command, Option, Settings, option, options_of, without
 from replayer.core.units import parse_share
-from replayer.runners.options import LOAD, OUT, SEARCH, SLO, TARGET
+from replayer.runners.options import LOAD, OUT, SEARCH, SLO, STARTS, TARGET
 
 # Shares of the baseline's figure; for errors, slo, cache and answers, percentage points.
 _TOLERANCES = {
@@ -78,11 +78,13 @@ class Rules(Settings, frozen=True, kw_only=True):
         return check in self.require or any(each.checks == (check,) for each in self.tolerances)
 
 
+SIDES = STARTS._replace(help="With --workload: the command that starts the baseline, and then the candidate's.")
 # A gate of two servers sets the others itself, or has no use for them.
 LIVE_ONLY = (
     Option("NAME", "With --workload: the candidate's model, if it is not --model.", "candidate_model"),
+    SIDES,
     *LOAD,
-    *without(TARGET, "url", "virtual", "simulator", "metrics_url", "dcgm_url", "label"),
+    *without(TARGET, "url", "start", "virtual", "simulator", "metrics_url", "dcgm_url", "label"),
     *without(SEARCH, "effort", "rates"),
 )
 GATE = Command(
@@ -95,8 +97,12 @@ GATE = Command(
     Example: replayer gate http://old:8000 http://new:8000 --workload trace.csv
     """,
     (
-        Argument("baseline", "The known good release: a saved result or, with --workload, a server's URL."),
-        Argument("candidate", "The release to judge, given in the same way."),
+        Argument(
+            "baseline",
+            "The known good release: a saved result or, with --workload, a server's URL or a command with {port}.",
+            required=False,
+        ),
+        Argument("candidate", "The release to judge, given in the same way.", required=False),
     ),
     (
         *options_of(Rules),

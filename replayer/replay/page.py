@@ -3,7 +3,7 @@
 from replayer.analysis.results import RunResult
 from replayer.core.units import format_number
 from replayer.report import reasons, tables
-from replayer.report.document import EXIT_CODES, Block, Bullets, Document, Figure, Only
+from replayer.report.document import EXIT_CODES, Block, Bullets, Document, Figure, Only, Text
 from replayer.report.kinds import kind_figures
 from replayer.report.measurement import document, explanation, timeline_section
 from replayer.report.routing import routing_faults
@@ -34,7 +34,16 @@ def describe_run(result: RunResult) -> Document:
         Only("page", [*why, timeline_section("Timeline", {"": result}, simulated=result.simulated)]),
         Only("page", [split, reasons.server(result)]),
         *tables.run_tables(result),
+        _on_real_gpu(result),
         Only("page", [reasons.slowest(result)]),
         Only("text", [split if result.diagnosis or result.latency_budget else None, *why]),
     ]
     return document(result, blocks, exit_code=EXIT_CODES[result.verdict], outcome=result.verdict, figures=figures)
+
+
+def _on_real_gpu(result: RunResult) -> Text:
+    if not (error := result.manifest.server.simulator_error):
+        return Text("")
+    means = {"TTFT": (result.ttft_ms.mean, error.ttft), "TPOT": (result.tpot_ms.mean, error.tpot)}
+    parts = [f"a mean {name} of {latency(ms / by)} to {latency(ms * by)}" for name, (ms, by) in means.items() if ms]
+    return Text(f"On a real GPU, expect {' and '.join(parts)}, or more near its capacity." if parts else "")

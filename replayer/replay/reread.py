@@ -39,12 +39,17 @@ def steps_of(result: Measurement) -> list[Step]:
     return [Step(**summary, number=1, role="case", level=1, case="run", rate_rps=result.offered_rps or 0.0)]
 
 
+def open_search(source: ResultSource) -> CapacityResult:
+    if (result := open_result(source)).kind != "capacity":
+        path = source if isinstance(source, str | Path) else result.folder
+        raise InputError(f"{path} is a result of {result.kind}. Name a result of `replayer capacity`.")
+    return result
+
+
 def saved_capacity(source: ResultSource) -> CapacityResult:
     """A search that found the highest rate."""
-    result = open_result(source)
+    result = open_search(source)
     path = source if isinstance(source, str | Path) else result.folder
-    if result.kind != "capacity":
-        raise InputError(f"{path} is a result of {result.kind}. Name a result of `replayer capacity`.")
     if not result.axis.raises_rate:
         raise InputError(
             f"{path} holds a search that raised {result.axis.name} and not the rate, so it does not say how many "

@@ -144,9 +144,12 @@ def _facts(manifest: Manifest) -> dict[str, dict[str, str]]:
             "Model": server.model,
             "Driven": _MODES[server.mode],
             "Address": ", ".join(server.urls),
+            "Started with": server.command,
             "Software": " ".join(filter(None, (server.dialect, server.version))),
             "Context": server.context_tokens and f"{server.context_tokens:,} tokens",
             "Simulator": server.simulator,
+            "Its error on real GPUs": (error := server.simulator_error)
+            and f"9 in 10 means are within a factor of {error.ttft:g} for TTFT, and {error.tpot:g} for TPOT",
             "Labels": manifest.labels,
         },
     }

@@ -19,9 +19,16 @@ OUTLINE = "outline"  # the trait that is all of an older result's `traffic`
 class ColdStart(Record, frozen=True, kw_only=True):
     """From the one-token requests that come before any load."""
 
-    ready_s: float | None  # how long --wait waited
+    ready_s: float | None  # how long --wait or --start waited
     first_request_ms: float
     warm_request_ms: float
+
+
+class SimulatorError(Record, frozen=True, kw_only=True):
+    """Nine in ten mean latencies that were measured on real GPUs lay within these factors of a preset's."""
+
+    ttft: float
+    tpot: float
 
 
 class ServerFacts(Record, frozen=True, kw_only=True):
@@ -33,9 +40,11 @@ class ServerFacts(Record, frozen=True, kw_only=True):
     dialect: str | None = None
     version: str | None = None
     simulator: dict[str, Any] | None = None
+    simulator_error: SimulatorError | None = None  # unless it was calibrated
     slots: int | None = None
     cold_start: ColdStart | None = None
     replicas_seen: int | None = None  # behind a router
+    command: str | None = None  # of --start, without its secrets
 
     @property
     def replicas(self) -> int:

@@ -1,6 +1,7 @@
 """The options that several commands share."""
 
 from replayer.core.options import Argument, Option, options_of, pick, without
+from replayer.core.server_command import parse_command
 from replayer.core.settings import Search, Target
 from replayer.core.units import parse_currency
 from replayer.workload.scenario import Client, Scenario, Shaping
@@ -19,5 +20,8 @@ CURRENCY = Option("CODE", "The currency that prices are given in. Default: USD."
 READING = without(options_of(Client), *Shaping.__struct_fields__)
 LOAD = (*without(options_of(Scenario), "slo", "simulator"), *READING, CONTEXT)
 TARGET = (*without(options_of(Target), "context_tokens"), SIMULATOR)
+STARTS = pick(Target, "start")[0]._replace(
+    repeatable=True, parse=lambda texts, flag: [parse_command(text, flag) for text in texts]
+)
 SEARCH = options_of(Search)
 STEPS = pick(Search, "warm_up", "step_duration", "step_requests", "whole")

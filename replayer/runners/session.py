@@ -1,6 +1,5 @@
 """A target, its workers and a result folder, open for one command."""
 
-import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from msgspec.structs import replace
 
 from replayer.analysis.trial import Trial
 from replayer.client.answers import Answer
+from replayer.client.contents import prepare_media
 from replayer.client.endpoints import connect_all, needs_simulator
 from replayer.client.link import Link
 from replayer.client.live import LiveMetrics, serve_metrics
@@ -25,19 +25,23 @@ from replayer.core.answers import Sampling
 from replayer.core.errors import InputError, flag_name
 from replayer.core.options import options_of
 from replayer.core.records import FORMAT
+from replayer.core.server_command import SECRET_NAME
 from replayer.core.settings import Replica, Target
 from replayer.core.slo import Slo
 from replayer.core.tables import PLANNED_ENDINGS, Plan, Run
 from replayer.results.folder import StepFacts, begin_step, next_step_number
-from replayer.results.manifest import ClientFacts, ColdStart, ServerFacts
+from replayer.results.manifest import ClientFacts, ColdStart, ServerFacts, SimulatorError
 from replayer.results.store import save_run, with_table
 from replayer.runners.idle_answers import IdleAnswers, answers_table
 from replayer.runners.listener import Listener
 from replayer.runners.pool import WorkerPool, open_pool
+from replayer.runners.start import SERVER_LOG, StartedServer, start_server
 from replayer.runners.steps import Probe, as_trial
 from replayer.runners.virtual import play_virtual
 from replayer.simulator.embedded import embedded
-from replayer.simulator.hardware import GPUS, configure
+from replayer.simulator.gpus import GPUS
+from replayer.simulator.hardware import configure
+from replayer.simulator.roofline import TPOT_FACTOR, TTFT_FACTOR
 from replayer.workload.policy import TokenLimits
 from replayer.workload.scenario import Scenario
 
@@ -46,7 +50,6 @@ _STILL_SLOW = "The server is still slower than it was at the start. Is something
 _FOR_SOCKETS = {each.field: flag_name(each.name) for each in options_of(Target) if each.name not in _ALSO_VIRTUAL}
 _DRAIN_S = 120.0
 IDLE_CHECK_S = 60.0
-_SECRET_NAME = re.compile(r"key$|secret|password|auth|credential|(^|_)token$", re.IGNORECASE)
 
 
 class Session(ABC):
@@ -57,6 +60,7 @@ class Session(ABC):
     labels: Mapping[str, str]
     client: ClientFacts | None = None
     notes: tuple[str, ...] = ()
+    started: StartedServer | None = None
 
     def __init__(self, folder: Path, listener: Listener) -> None:
         self.folder, self.listener = folder, listener
@@ -128,7 +132,7 @@ def open_session(
     listener: Listener,
     trial_timeout_s: float | None = None,
 ) -> Iterator[Session]:
-    """`plan` is like those that will be played. Nothing is written to `folder` until one is."""
+    """`plan` is like those that will be played. Nothing but a server's log is written to `folder` until one is."""
     with open_sessions([target], scenario, plan, folder, listener, trial_timeout_s) as (session,):
         del plan
         yield session
@@ -142,8 +146,9 @@ def open_sessions(
     folder: Path,
     listener: Listener,
     trial_timeout_s: float | None = None,
+    subfolders: Sequence[str] = ("",),
 ) -> Iterator[list[Session]]:
-    """For servers that are played in turn, by the first target's workers, each into a `subfolder`."""
+    """For servers that are played in turn, by the first target's workers, each into one of the `subfolders`."""
     first = targets[0]
     if first.virtual:
         if unused := [flag for key, flag in _FOR_SOCKETS.items() if getattr(first, key) != getattr(Target(), key)]:
@@ -158,14 +163,19 @@ def open_sessions(
             listener.note(f"Live metrics: {stack.enter_context(serve_metrics(live, first.serve_metrics))}")
         pool = stack.enter_context(open_pool(first, listener.note))
         sessions: list[Session] = []
-        for target in targets:
+        for target, name in zip(targets, subfolders, strict=True):
+            started = None
+            if target.start:
+                prepare_media(plan, scenario.seed, target.timeout_s)  # a bad file must not cost a server's start
+                started = stack.enter_context(start_server(target, folder / name / SERVER_LOG, listener.note))
+                target = replace(target, urls=(started.url,))
             replica = scenario.simulator if not target.urls and needs_simulator(plan) else None
             if replica:
                 target = replace(target, urls=(stack.enter_context(embedded(replica)),))
             server = connect_all(target, plan, trial_timeout_s, scenario.seed, embedded=replica is not None)
             scrape = stack.enter_context(scraping(server.link, target))
             pool.add_server(server)
-            sessions.append(_HttpSession(target, replica, folder, listener, server, plan, pool, scrape, live))
+            sessions.append(_HttpSession(target, replica, folder, listener, server, plan, pool, scrape, live, started))
         del plan
         yield sessions
 
@@ -182,13 +192,14 @@ class _HttpSession(Session):
         pool: WorkerPool,
         scrape: Callable[[], list[Sample]],
         live: LiveMetrics,
+        started: StartedServer | None,
     ) -> None:
         """`replica` is given if the server is the embedded one."""
         super().__init__(folder, listener)
         self._server, self._pool, self._scrape, self._live = server, pool, scrape, live
         self._sampling = Sampling(target.check_answers, target.keep_answers)
         self._idle_answers, self._answers = IdleAnswers(server, listener.note), list[Answer]()
-        identity = server.identity
+        identity, self.started = server.identity, started
         self.server = ServerFacts(
             mode="embedded" if replica else "remote",
             model=identity.model,
@@ -198,9 +209,11 @@ class _HttpSession(Session):
             dialect=identity.dialect,
             version=identity.version,
             simulator=configure(replica).describe() if replica else None,
+            simulator_error=_preset_error(replica),
             slots=identity.slots,
             replicas_seen=len(set(target.metrics_urls)) if target.metrics_urls[1:] else None,
-            cold_start=None if replica else _cold_start(server),
+            cold_start=None if replica else _cold_start(server, started),
+            command=started.command if started else None,
         )
         self.client, self.notes = _client_facts(server, target, plan), server.notes
         self.simulated = any(each.identity.simulated for each in server.every)
@@ -264,6 +277,7 @@ class _VirtualSession(Session):
             model=self._config.name,
             context_tokens=target.context_tokens or self._config.context_tokens,
             simulator=self._config.describe(),
+            simulator_error=_preset_error(replica),
         )
         self.labels = _preset_labels(replica) | target.labels
 
@@ -277,6 +291,10 @@ class _VirtualSession(Session):
         return save_run(folder, play_virtual(plan, self._config, self._timeout_s))
 
 
+def _preset_error(replica: Replica | None) -> SimulatorError | None:
+    return SimulatorError(ttft=TTFT_FACTOR, tpot=TPOT_FACTOR) if replica and not replica.timing else None
+
+
 def _preset_labels(replica: Replica) -> dict[str, str]:
     if replica.timing:
         return {}
@@ -284,11 +302,12 @@ def _preset_labels(replica: Replica) -> dict[str, str]:
     return {"hardware": gpu, "gpus": str(replica.gpus), "watts": str(replica.gpus * GPUS[gpu].watts)}
 
 
-def _cold_start(server: Server) -> ColdStart | None:
+def _cold_start(server: Server, started: StartedServer | None) -> ColdStart | None:
     if not server.trial_latencies_s:
         return None
+    ready_s = started.ready_s if started else server.identity.ready_s
     return ColdStart(
-        ready_s=server.identity.ready_s and round(server.identity.ready_s, 3),
+        ready_s=ready_s and round(ready_s, 3),
         first_request_ms=round(1000 * server.trial_latencies_s[0], 3),
         warm_request_ms=round(1000 * server.idle_latency_s, 3),
     )
@@ -313,7 +332,7 @@ def _client_facts(server: Server, target: Target, plan: Plan) -> ClientFacts:
 
 def _without_secrets(value: Any, link: Link) -> Any:
     if isinstance(value, dict):
-        return {k: "***" if _SECRET_NAME.search(k) else _without_secrets(v, link) for k, v in value.items()}
+        return {k: "***" if SECRET_NAME.search(k) else _without_secrets(v, link) for k, v in value.items()}
     if isinstance(value, list):
         return [_without_secrets(item, link) for item in value]
     return link.scrub(value) if isinstance(value, str) else value

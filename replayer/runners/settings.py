@@ -11,6 +11,7 @@ from replayer.client.link import chosen_api
 from replayer.core.errors import refuse_unused
 from replayer.core.kinds import KINDS
 from replayer.core.options import Given
+from replayer.core.server_command import refuse_unfilled
 from replayer.core.settings import Search, Stress, Target
 from replayer.traces.sources import Sources
 from replayer.workload.load import load_scenario, read_settings
@@ -26,14 +27,28 @@ def replica_keys(simulator: Simulator) -> dict[str, Any]:
     return {key: value for section in sections for key, value in section.items() if value is not None}
 
 
-def scenario_and_target(workload: Sources, given: Given, kind: str | None = None) -> tuple[Scenario, Target]:
-    """The workload with the options laid over it, and the server that they name."""
+def scenario_and_target(
+    workload: Sources, given: Given, kind: str | None = None, start: tuple[str, ...] = ()
+) -> tuple[Scenario, Target]:
+    """The workload with the options laid over it, and the server that they name, or that `start` runs."""
     keys = given.fields(Client) | given.fields(Scenario)
     target = msgspec.structs.replace(given.read(Target), tokenizer=keys.get("tokenizer"))
+    refuse_unfilled(target.start)
+    target = msgspec.structs.replace(target, start=start or target.start)
+    if target.start:
+        others = {
+            "url": target.urls,
+            "virtual": target.virtual,
+            "simulator": "simulator" in keys,
+            "ray": target.ray not in (None, "local"),
+        }
+        refuse_unused(
+            (name for name in others if others[name]), "cannot go with --start, which runs a server on this machine"
+        )
     if target.urls and "simulator" in keys:
         refuse_unused(["simulator"], "cannot change a server at a --url")
     keys["simulator"] = replica_keys(keys.get("simulator"))
-    if target.model and not target.urls:  # the only server is the simulated one
+    if target.model and not (target.urls or target.start):  # the only server is the simulated one
         keys["simulator"] = {"model": target.model} | keys["simulator"]
         target = msgspec.structs.replace(target, model=None)
     # What is not text generation changes the workload itself, so the scenario has to know.

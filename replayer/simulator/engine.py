@@ -42,6 +42,8 @@ class Request:
     stints: list[int] = field(default_factory=list)
     ticket: int = -1  # its key among the decoding requests
     offset: int = 0  # while it decodes, it has `offset + s` tokens stored at the start of step s
+    reserved: int = 0  # blocks, for sliding windows and recurrent state
+    bounded_s: float = 0  # what those cost in each step that it decodes, on average
     draw: int = 0  # under speculative decoding, step s takes the draw at `draw + s`
 
 
@@ -73,7 +75,11 @@ class Engine:
         self.finished: list[Request] = []  # by the last call of `step`
         self._prefilled = 0  # tokens stored for `prefilling`
         self._offsets = 0  # summed over `decoding`
+        self._bounded_s = 0.0  # likewise
         self._tickets = 0
+        # Under async scheduling a batch is chosen as the step before it starts, so it misses what that step brings.
+        self._chosen_s = -math.inf
+        self._unseen_seats = self._unseen_blocks = 0
         self._drafted = 0.0  # the tokens that a step verifies for each decoding request, beside its own
         self._endings: list[tuple[int, int]] = []  # a heap of (steps when done, ticket); some tickets have left
         # How many decoding requests open a new block in step s, at s % BLOCK_TOKENS. Held twice, so slices can wrap.
@@ -99,6 +105,7 @@ class Engine:
         growth_s = roofline.kv_read_s * decodes
         tokens = decodes + round(decodes * self._drafted) if self._drafted else decodes
         first_s = roofline.batch_s(tokens, tokens) + roofline.kv_read_s * (self._offsets + decodes * (self.steps + 1))
+        first_s += self._bounded_s
         steps = self._endings[0][0] - self.steps
         if (steps // BLOCK_TOKENS + 1) * decodes > self.free_blocks:
             steps = self._steps_alike(self.now_s, math.inf, first_s, growth_s, self.free_blocks)
@@ -127,9 +134,11 @@ class Engine:
         config, roofline, decoding = self.config, self.config.roofline, self.decoding
         start_s = self.next_step_s
         self.finished = []
-        while self.incoming and self.incoming[0].arrival_s <= start_s:
+        if not (config.async_scheduling and (decoding or self.prefilling)):
+            self._chosen_s, self._unseen_seats, self._unseen_blocks = start_s, 0, 0
+        while self.incoming and self.incoming[0].arrival_s <= self._chosen_s:
             self._arrive(self.incoming.popleft())
-        preempted = self._make_room()
+        rejected, preempted = len(self.finished), self._make_room()
         decodes = len(decoding)
         spare_blocks = self.free_blocks
         self.free_blocks -= self._openings[self.steps % BLOCK_TOKENS]
@@ -137,10 +146,10 @@ class Engine:
         drafted = round(decodes * self._drafted) if self._drafted else 0
         tokens, requests = decodes + drafted, decodes
         # One token's attention is bound by memory on any GPU, so it is linear in the context and can be summed.
-        attention_s = roofline.kv_read_s * (self._offsets + decodes * (self.steps + 1))
+        attention_s = roofline.kv_read_s * (self._offsets + decodes * (self.steps + 1)) + self._bounded_s
         caught_up = []
         while tokens < config.max_num_batched_tokens:
-            request = self.prefilling or (self._admit(start_s, requests) if self.waiting and not preempted else None)
+            request = self.prefilling or (self._admit(requests) if self.waiting and not preempted else None)
             if request is None:
                 break
             stored = self._prefilled
@@ -161,20 +170,23 @@ class Engine:
         first_s = roofline.batch_s(tokens, requests + drafted) + attention_s
         growth_s = roofline.kv_read_s * decodes
         steps = 1
-        self._blocked = requests == decodes and not preempted
+        self._blocked = requests == decodes and not preempted and not (self._unseen_seats and self.waiting)
         if self._blocked and start_s + first_s < until_s:
             steps = self._steps_alike(start_s, until_s, first_s, growth_s, spare_blocks)
             self.free_blocks = spare_blocks - self._blocks_opened(steps)
         self.steps += steps
         self.now_s = start_s + steps * (first_s + growth_s * (steps - 1) / 2)
+        self._chosen_s = self.now_s - first_s - growth_s * (steps - 1) if steps > 1 else start_s
 
         for request in caught_up:
             self._start_decoding(request)
+        free_blocks = self.free_blocks
         while self._endings and self._endings[0][0] <= self.steps:
             if request := decoding.get(heappop(self._endings)[1]):
                 self._stop_decoding(request)
                 request.end_s, self._blocked = self.now_s, False
                 self.finished.append(request)
+        self._unseen_seats, self._unseen_blocks = len(self.finished) - rejected, self.free_blocks - free_blocks
         return StepSpan(start_s, steps, first_s, growth_s)
 
     def _arrive(self, request: Request) -> None:
@@ -218,9 +230,9 @@ class Engine:
         self._enqueue(victim)
         self.preemptions += 1
 
-    def _admit(self, now_s: float, running: int) -> Request | None:
+    def _admit(self, running: int) -> Request | None:
         """The head of the queue, if it has a seat and room for all it knows. Nothing is set aside for its output."""
-        if running >= self.config.max_num_seqs:
+        if running + self._unseen_seats >= self.config.max_num_seqs:
             return None
         while not (head := self._queue[0][2]).waits:
             heappop(self._queue)
@@ -228,16 +240,19 @@ class Engine:
         if head.path:
             self._cache.settle(self.free_blocks)
             hit, revived = self._cache.match(head.path, (known - 1) // BLOCK_TOKENS)  # the last token must be computed
-        if _blocks(known) - hit + revived > self.free_blocks:
+        reserved = reserve.blocks(head.prompt_tokens + head.output_tokens) if (reserve := self.config.reserve) else 0
+        if _blocks(known) - hit + revived + reserved > self.free_blocks - self._unseen_blocks:
             return None
+        head.reserved = reserved
         if hit:
             self.free_blocks -= self._cache.move(head.path, 0, hit)
             head.held, self._prefilled = hit, hit * BLOCK_TOKENS
         elif head.loaded:
             head.loaded, self._prefilled = False, known - 1
             self.free_blocks -= _blocks(known - 1)
+        self.free_blocks -= reserved
         if head.scheduled_s == math.inf:
-            head.scheduled_s, head.cached_tokens = now_s, self._prefilled
+            head.scheduled_s, head.cached_tokens = self._chosen_s, self._prefilled
             self.cache_queries, self.cache_hits = self.cache_queries + known, self.cache_hits + self._prefilled
         head.waits = False
         self.waiting -= 1
@@ -249,7 +264,8 @@ class Engine:
         # A head that has arrived and was refused stays refused: until a request leaves, the pool only shrinks.
         if self.incoming and self.incoming[0].arrival_s < until_s:
             until_s = self.incoming[0].arrival_s
-        left_s = until_s - start_s
+        if (left_s := until_s - start_s) <= 0:
+            return 1
         if steps * (first_s + growth_s * (steps - 1) / 2) > left_s:
             # The root of that quadratic, in the form that loses no digits when the growth is tiny.
             linear_s = first_s - growth_s / 2
@@ -277,6 +293,11 @@ class Engine:
         self.decoding[request.ticket] = request
         heappush(self._endings, (self._last_step(request), request.ticket))
         self._offsets += request.offset
+        if request.reserved:
+            roofline, stored = self.config.roofline, request.prompt_tokens + request.generated
+            seen = roofline.in_window(stored, request.prompt_tokens + request.output_tokens)
+            request.bounded_s = roofline.state_s + roofline.window_read_s * seen
+            self._bounded_s += request.bounded_s
         phase = -request.offset % BLOCK_TOKENS
         self._openings[phase] += 1
         self._openings[phase + BLOCK_TOKENS] += 1
@@ -291,6 +312,7 @@ class Engine:
         del self.decoding[request.ticket]
         self._release(request, request.offset + self.steps)
         self._offsets -= request.offset
+        self._bounded_s -= request.bounded_s
         phase = -request.offset % BLOCK_TOKENS
         self._openings[phase] -= 1
         self._openings[phase + BLOCK_TOKENS] -= 1
@@ -309,6 +331,7 @@ class Engine:
             request.held = blocks
 
     def _release(self, request: Request, stored: int) -> None:
+        self.free_blocks += request.reserved
         if not request.path and not self._cache.runs:
             self.free_blocks += _blocks(stored)
             return

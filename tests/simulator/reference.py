@@ -37,14 +37,16 @@ def simulate(plan: Plan, config: EngineConfig, timeout_s: float) -> list[Job]:
         Job(row.due_s + config.front_end_s, row.due_s + timeout_s, row.input_tokens, row.output_tokens)
         for row in plan.rows.itertuples()
     ]
-    waiting, running, now_s = list(jobs), [], 0.0
+    waiting, running, now_s, start_s, ended = list(jobs), [], 0.0, 0.0, []
     while waiting or running:
-        start_s = now_s if running else max(now_s, waiting[0].arrival_s)
+        last_start_s, start_s = start_s, now_s if running else max(now_s, waiting[0].arrival_s)
         if overdue := [job for job in running + waiting if job.deadline_s <= start_s]:
             oldest = min(overdue, key=jobs.index)
             (running if oldest in running else waiting).remove(oldest)
             continue
-        batch = _schedule(config, waiting, running, start_s)
+        is_ahead = config.async_scheduling and running  # the batch was chosen as the last step began
+        batch = _schedule(config, waiting, running, *((last_start_s, ended) if is_ahead else (start_s, [])))
+        ended = []
         now_s = start_s + config.roofline.batch_s(sum(batch.values()), len(batch))
         now_s += sum(config.roofline.attention_s(tokens, job.computed) for job, tokens in batch.items())
         for job, tokens in batch.items():
@@ -53,10 +55,13 @@ def simulate(plan: Plan, config: EngineConfig, timeout_s: float) -> list[Job]:
                 job.tokens_s.append(now_s)
             if len(job.tokens_s) == job.output:
                 running.remove(job)
+                ended.append(job)
     return jobs
 
 
-def _schedule(config: EngineConfig, waiting: list[Job], running: list[Job], now_s: float) -> dict[Job, int]:
+def _schedule(
+    config: EngineConfig, waiting: list[Job], running: list[Job], now_s: float, unseen: list[Job]
+) -> dict[Job, int]:
     def free_blocks() -> int:
         return config.kv_blocks - sum(job.blocks for job in running)
 
@@ -74,9 +79,9 @@ def _schedule(config: EngineConfig, waiting: list[Job], running: list[Job], now_
             break
         batch[job], job.blocks = tokens, blocks
         budget -= tokens
-    while not preempted and budget and waiting and len(running) < config.max_num_seqs:
+    while not preempted and budget and waiting and len(running) + len(unseen) < config.max_num_seqs:
         job = waiting[0]
-        if job.arrival_s > now_s or math.ceil(job.known / 16) > free_blocks():
+        if job.arrival_s > now_s or math.ceil(job.known / 16) > free_blocks() - sum(each.blocks for each in unseen):
             break
         running.append(waiting.pop(0))
         batch[job] = min(job.known, budget)

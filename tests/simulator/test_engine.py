@@ -31,13 +31,14 @@ def random_case(seed):
             max_num_seqs=int(rng.choice([1, 3, 16, 256])),
             max_num_batched_tokens=int(rng.choice([5, 32, 100, 2048])),
             kv_blocks=int(rng.choice([16, 24, 50, 1000])),
+            async_scheduling=seed >= 100,
         )
     )
     count = 40
     due_s = np.cumsum(rng.exponential(rng.choice([0.005, 0.1, 1.0]), count) * (rng.random(count) < 0.7))
     outputs = rng.integers(1, rng.choice([4, 60, 130]), count)
     plan = plan_of(due_s, rng.integers(1, 128, count), outputs)
-    return plan, config, float(rng.choice([0.5, 3.0, math.inf, math.inf]))
+    return plan, config, math.inf if config.async_scheduling else float(rng.choice([0.5, 3.0, math.inf, math.inf]))
 
 
 @pytest.mark.parametrize("seed", range(150))

@@ -14,7 +14,7 @@ from replayer.core.units import format_duration, format_number
 from replayer.fleet.options import Pools, VerifySettings
 from replayer.fleet.verify.replays import largest_groups
 from replayer.runners.fleet.layout import Admission, Fleet, Transfer
-from replayer.simulator.hardware import GPUS, MEMORY_EFFICIENCY, EngineConfig
+from replayer.simulator.hardware import EngineConfig
 
 MOST_TENANT_POOLS = 6
 SHARED = "shared"
@@ -68,7 +68,7 @@ def designs(plan: Plan, config: EngineConfig, settings: VerifySettings) -> tuple
 def _work_s(plan: Plan, config: EngineConfig) -> tuple[Floats, Floats]:
     """Roughly what each request's prefill and decode take of a busy replica."""
     roofline, inputs, outputs = config.roofline, plan.column("input_tokens"), plan.column("output_tokens")
-    prefill_s = roofline.chunk_s + inputs * (roofline.token_s + roofline.pair_s * inputs / 2)
+    prefill_s = roofline.chunk_s + inputs * (roofline.token_s + roofline.expert_token_s + roofline.pair_s * inputs / 2)
     batch = min(config.max_num_seqs, 128)
     steps, tokens = outputs.astype(float), batch
     if drafting := config.drafting:
@@ -85,14 +85,11 @@ def _by_length(plan: Plan, settings: VerifySettings) -> tuple[Ints, list[str]]:
 
 
 def _transfer(config: EngineConfig, settings: VerifySettings) -> Transfer:
-    token_bytes: float | None = settings.kv_token_bytes
-    if not token_bytes:
-        if not (gpu := GPUS.get(config.gpu)):
-            raise InputError(
-                "--disaggregate needs the size of a token's keys and values, which a calibration does not give. "
-                "Add --kv-token-bytes: 2 x layers x KV heads x head size x bytes, which is 131072 for Llama 3.1 8B."
-            )
-        token_bytes = config.roofline.kv_read_s * config.gpus * gpu.memory_gb_per_s * 1e9 * MEMORY_EFFICIENCY
+    if not (token_bytes := settings.kv_token_bytes or config.kv_token_bytes):
+        raise InputError(
+            "--disaggregate needs the size of a token's keys and values, which a calibration does not give. "
+            "Add --kv-token-bytes: 2 x layers x KV heads x head size x bytes, which is 131072 for Llama 3.1 8B."
+        )
     return Transfer(settings.transfer_latency_s, token_bytes * 8 / (settings.transfer_gbps * 1e9))
 
 

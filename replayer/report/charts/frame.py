@@ -49,8 +49,8 @@ def load_frame(result: CapacityResult, width_px: int, reach: float) -> Frame:
     """Ends at `reach` times the last load that matters, so that far overload cannot squash the bend."""
     marks = {name: rate for name, rate in result.levels.items() if rate}
     limit, last = float("inf"), 0.0
-    if result.capacity_interval:
-        last = max(*result.capacity_interval, result.zones.unstable[0] if result.zones.unstable else 0)
+    if result.search_interval:
+        last = max(*result.search_interval, result.zones.unstable[0] if result.zones.unstable else 0)
         last = max([last, *(rate for rate in marks.values() if rate <= reach * last)])
         limit = reach * last
     points = [point for point in result.curve if point.level <= limit]

@@ -1,6 +1,6 @@
 """Several servers on one chart."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import cycle, islice
 from typing import Any
 
@@ -26,12 +26,13 @@ def overlay_chart(
     *,
     bound_ms: float | None = None,
     frontier: Points = (),
+    dashed: Collection[str] = (),
     log_x: bool = False,
 ) -> alt.VConcatChart:
     names = [printable(name, 40) + "\u200b" * i for i, name in enumerate(curves)]  # cut short, two may look alike
     rows = [
-        {"name": name, "x": x, "ms": ms}
-        for name, points in zip(names, curves.values(), strict=True)
+        {"name": name, "x": x, "ms": ms, "dashed": key in dashed}
+        for name, (key, points) in zip(names, curves.items(), strict=True)
         for x, ms in points
     ]
     y = latency_y("ms", [*(ms for points in curves.values() for _, ms in points), *filter(None, [bound_ms])], 260, None)
@@ -46,8 +47,11 @@ def overlay_chart(
     base = chart(rows).encode(x=x, y=y, color=alt.Color(**keyed(_COLOURS)))
     edge = chart({"x": cost, "ms": ms} for cost, ms in frontier).encode(x=x, y=y)
     layers = [
-        edge.mark_line(color=INK, opacity=0.15, strokeWidth=12, interpolate="step-after", strokeJoin="round"),
-        base.mark_line(strokeWidth=2),
+        edge.mark_line(
+            color=INK, opacity=0.15, strokeWidth=12, interpolate="step-after" if log_x else "linear", strokeJoin="round"
+        ),
+        base.transform_filter("!datum.dashed").mark_line(strokeWidth=2),
+        base.transform_filter("datum.dashed").mark_line(strokeWidth=1.2, strokeDash=[4, 3]),
         base.mark_point(filled=True, size=45, opacity=1).encode(shape=alt.Shape(**keyed(_SHAPES))),
     ]
     if bound_ms:
