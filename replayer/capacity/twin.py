@@ -17,7 +17,7 @@ from replayer.runners.virtual import play_virtual
 from replayer.simulator.hardware import EngineConfig, configure
 
 UNLIMITED = 2**30
-_PREFILL = ("token_s", "pair_s", "chunk_s", "exchange_s", "expert_token_s", "window_pair_s")
+_PREFILL = ("token_s", "pair_s", "chunk_s", "exchange_s", "expert_token_s", "window_pair_s", "launch_s")
 _DECODE = ("overhead_s", "weights_s", "sample_s", "kv_read_s", "experts_s", "window_read_s", "state_s")
 
 

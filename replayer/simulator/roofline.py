@@ -10,26 +10,29 @@ from replayer.simulator.shape import Attention, ModelShape, Weights
 # Nine in ten measurements of the models that were not fitted are within these. `benchmarks.silicon` prints them.
 TTFT_FACTOR, TPOT_FACTOR = 2.0, 1.4
 _ACTIVATION_BYTES = 2
+_GRAPH_TOKENS = 512  # the largest step that vLLM captures
 
 
 class Efficiency(NamedTuple):
     """How far vLLM stays from a GPU's specification. `python -m benchmarks.silicon fit` gives these."""
 
-    front_end_ms: float = 30
-    step_ms: float = 1.0
-    layer_us: float = 15  # its kernels' own latency
-    expert_layer_us: float = 30  # more, for routing
-    all_reduce_us: float = 10
-    memory: float = 0.8  # shares of the peak, as are the next five
-    kv_memory: float = 0.8
-    compute: float = 0.5
-    expert_compute: float = 0.4
-    attention_compute: float = 0.5
-    link: float = 1
-    fp8_speed: float = 2  # over BF16, as is the next
-    fp4_speed: float = 3
-    activation_passes: float = 10  # over a token's activations in each layer, which every GPU makes in full
-    routing_evenness: float = 1  # n tokens reach as many experts as n to this power would if they were routed evenly
+    front_end_ms: float = 33
+    step_ms: float = 1.2
+    layer_us: float = 35  # its kernels' own latency
+    expert_layer_us: float = 29  # more, for routing
+    all_reduce_us: float = 6.7
+    launch_us: float = 490  # of a layer's kernels one by one, in a step too large for a CUDA graph
+    expert_launch_us: float = 190  # more
+    memory: float = 0.93  # shares of the peak, as are the next five
+    kv_memory: float = 0.67
+    compute: float = 0.66
+    expert_compute: float = 0.11
+    attention_compute: float = 0.4
+    link: float = 0.72
+    blackwell_compute: float = 0.7  # a factor on the three shares of arithmetic
+    fp8_speed: float = 2.1  # over BF16, as is the next
+    fp4_speed: float = 4.7
+    activation_passes: float = 35  # over a token's activations in each layer, which every GPU makes in full
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +50,7 @@ class Roofline:
     experts_s: float = 0  # reading every expert
     expert_token_s: float = 0
     idle_share: float = 1  # of the experts, for one token
-    evenness: float = 1
+    launch_s: float = 0  # the least that a step takes without a CUDA graph
     window_tokens: int = 0
     window_pair_s: float = 0  # as above, in the layers that see only a window
     window_read_s: float = 0
@@ -57,8 +60,10 @@ class Roofline:
         """A step's time apart from attention."""
         seconds = max(self.token_s * tokens + self.sample_s * requests, self.weights_s) + self.exchange_s * tokens
         if self.experts_s:
-            reached = 1 - self.idle_share ** (tokens**self.evenness)
+            reached = 1 - self.idle_share**tokens
             seconds += max(self.experts_s * reached, self.expert_token_s * tokens)
+        if tokens > _GRAPH_TOKENS and seconds < self.launch_s:
+            seconds = self.launch_s
         return self.overhead_s + seconds
 
     def attention_s(self, tokens: int, stored: int) -> float:
@@ -79,6 +84,7 @@ class Roofline:
 
 def roofline_of(model: ModelShape, gpu: Gpu, gpus: int, kv_element_bytes: int, of: Efficiency) -> Roofline:
     flops, bytes_per_s = gpus * gpu.tflops * 1e12, gpus * gpu.memory_gb_per_s * 1e9
+    flops *= of.blackwell_compute if "fp4" in gpu.formats else 1
 
     def product_s(weights: Weights, efficiency: float) -> float:
         speed = {"fp8": of.fp8_speed, "fp4": of.fp4_speed}[weights.format] if weights.format in gpu.formats else 1
@@ -107,7 +113,7 @@ def roofline_of(model: ModelShape, gpu: Gpu, gpus: int, kv_element_bytes: int, o
         experts_s=model.experts.bytes / (bytes_per_s * of.memory),
         expert_token_s=model.active_share * product_s(model.experts, of.expert_compute),
         idle_share=1 - model.active_share,
-        evenness=of.routing_evenness,
+        launch_s=(model.layers * of.launch_us + model.expert_layers * of.expert_launch_us) / 1e6,
         window_tokens=model.window_tokens,
         window_pair_s=pair_s(model.windowed),
         window_read_s=read_s(model.windowed),
