@@ -18,7 +18,7 @@ def routers() -> None:
     rows = []
     for name in gpu_data.LLM_D:
         published = gpu_data.llm_d_published(name)
-        for policy, router in gpu_data.POLICIES.items():
+        for policy, router in ((policy, router) for policy, router in gpu_data.POLICIES.items() if policy in published):
             sides = published[policy], gpu_data.llm_d_simulated(name, router)
             rates = [number(rate) if (rate := gpu_data.breaking_rate(each)) else "never" for each in sides]
             rows.append([name, f"{policy}, as `{router}`", *rates, *(f"{number(each[max(each)])} s" for each in sides)])

@@ -1,23 +1,31 @@
 import os
-from pathlib import Path
 
 import pytest
 
 from replayer.capacity.budget import EFFORTS
 from tests.scripted import Scripted
+from tests.support.servers import GPU_DATA, TRACES
 
 FULL_EFFORTS = dict(EFFORTS)
 
 
-@pytest.fixture(scope="session")
-def public_traces():
-    """The folder of public traces, which are read in place and are no part of the project."""
-    folder = Path(os.environ.get("REPLAYER_TRACES", Path(__file__).parents[2] / "shared" / "traces"))
+def _public(folder, variable):
+    """Public data is read in place, and is no part of the project."""
     if not folder.is_dir():
         if os.environ.get("CI"):
-            pytest.fail(f"the public traces are missing from {folder}")
-        pytest.skip("set REPLAYER_TRACES to the folder of public traces")
+            pytest.fail(f"{folder} is missing")
+        pytest.skip(f"set {variable} to the folder of that public data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def public_traces():
+    return _public(TRACES, "REPLAYER_TRACES")
+
+
+@pytest.fixture(scope="session")
+def gpu_measurements():
+    return _public(GPU_DATA, "REPLAYER_GPU_DATA")
 
 
 def pytest_runtest_setup(item):

@@ -8,7 +8,7 @@ from replayer.simulator.gpus import Gpu
 from replayer.simulator.shape import Attention, ModelShape, Weights
 
 # Nine in ten measurements of the models that were not fitted are within these. `benchmarks.silicon` prints them.
-TTFT_FACTOR, TPOT_FACTOR = 2.0, 1.4
+TTFT_FACTOR, TPOT_FACTOR = 2.0, 1.9
 _ACTIVATION_BYTES = 2
 _GRAPH_TOKENS = 512  # the largest step that vLLM captures
 

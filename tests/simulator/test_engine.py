@@ -12,6 +12,7 @@ from replayer.runners.virtual import play_virtual
 from replayer.simulator import tokens
 from replayer.simulator.engine import Engine, Request
 from replayer.simulator.hardware import configure
+from replayer.simulator.roofline import Efficiency
 from tests.simulator.reference import plan_of, simulate
 
 
@@ -88,11 +89,14 @@ def test_aborts_in_any_order_give_every_block_back(seed):
 
 def test_one_request_alone_takes_the_roofline_time():
     # Llama-3.1-8B on an H100, from its parameter counts rather than from the presets.
-    layers, head, kv_bytes, flops, bandwidth = 6.98e9, 0.525e9, 131_072, 989e12 * 0.5, 3350e9 * 0.8
-    prefill_s = 1.5e-3 + (2 * layers * 4000 + 2 * head) / flops + 4 * 32 * 4096 * 4000 * 2000 / flops
-    decode_s = sum(1.5e-3 + (2 * (layers + head) + kv_bytes * context) / bandwidth for context in range(4001, 4100))
+    layers, head, kv_bytes, flops, bandwidth, of = 6.98e9, 0.525e9, 131_072, 989e12, 3350e9, Efficiency()
+    step_s, token_s = of.step_ms / 1e3 + 32 * of.layer_us / 1e6, 32 * of.activation_passes * 8192 / bandwidth
+    prefill_s = step_s + 4000 * token_s + (2 * layers * 4000 + 2 * head) / (flops * of.compute)
+    prefill_s += 4 * 32 * 4096 * 4000 * 2000 / (flops * of.attention_compute)
+    reads = (2 * (layers + head) / of.memory + kv_bytes * context / of.kv_memory for context in range(4001, 4100))
+    decode_s = sum(step_s + token_s + each / bandwidth for each in reads)
     row = play_virtual(plan_of([2.0], 4000, 100), configure(Replica()), 60).rows.iloc[0]
-    assert row.first_token_s - 2.03 == pytest.approx(prefill_s, rel=1e-3)
+    assert row.first_token_s - 2 - of.front_end_ms / 1e3 == pytest.approx(prefill_s, rel=1e-3)
     assert row.end_s - row.first_token_s == pytest.approx(decode_s, rel=1e-3)
 
 

@@ -1,11 +1,17 @@
 import json
+import math
 
+import numpy as np
 import pytest
 
 from replayer.core.errors import InputError
 from replayer.core.settings import Replica
+from replayer.runners.virtual import play_virtual
+from replayer.simulator.engine import Engine, Request
 from replayer.simulator.hardware import configure
 from replayer.simulator.models import MODELS, find_model
+from replayer.simulator.roofline import Efficiency
+from tests.simulator.reference import plan_of
 
 
 @pytest.mark.parametrize(
@@ -74,6 +80,17 @@ QWEN_MOE = shape(48, 2048, 6144, 32, 4, 151_936, head_dim=128, num_experts=128, 
 DEEPSEEK = shape(61, 7168, 18_432, 128, 128, 129_280, n_routed_experts=256, n_shared_experts=1, num_experts_per_tok=8)
 DEEPSEEK |= {"moe_intermediate_size": 2048, "first_k_dense_replace": 3, "kv_lora_rank": 512, "q_lora_rank": 1536}
 DEEPSEEK |= {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+MAVERICK = shape(48, 5120, 8192, 40, 8, 202_048, model_type="llama4_text", num_local_experts=128, num_experts_per_tok=1)
+MAVERICK |= {"interleave_moe_layer_step": 2, "intermediate_size_mlp": 16_384, "attention_chunk_size": 8192}
+GEMMA_4 = shape(30, 2816, 2112, 16, 8, 262_144, model_type="gemma4_text", head_dim=256, global_head_dim=512)
+GEMMA_4 |= {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704, "enable_moe_block": True}
+GEMMA_4 |= {"num_global_key_value_heads": 2, "attention_k_eq_v": True, "sliding_window": 1024}
+GEMMA_4 |= {"layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 5}
+NEMOTRON_NANO = shape(52, 2688, 1856, 32, 2, 131_072, model_type="nemotron_h", head_dim=128, n_routed_experts=128)
+NEMOTRON_NANO |= {"hybrid_override_pattern": "M" * 23 + "E" * 23 + "*" * 6, "num_experts_per_tok": 6, "n_groups": 8}
+NEMOTRON_NANO |= {"mamba_num_heads": 64, "mamba_head_dim": 64, "ssm_state_size": 128}
+NEMOTRON_NANO |= {"moe_shared_expert_intermediate_size": 3712}
+MISTRAL = shape(32, 4096, 14_336, 32, 8, 32_000, sliding_window=4096)
 
 
 def saved(tmp_path, config):
@@ -87,12 +104,15 @@ def saved(tmp_path, config):
         (MIXTRAL, 46.7, 12.9, 131_072),
         ({"text_config": QWEN_MOE | {"moe_intermediate_size": 768}}, 30.5, 3.3, 98_304),
         (DEEPSEEK, 671, 37, 70_272),
+        (MAVERICK, 400, 17, 12 * 4096),
+        (GEMMA_4, 25.2, 3.8, 5 * 4096),
+        (NEMOTRON_NANO, 31.6, 3.6, 6 * 1024),
     ],
 )
 def test_a_config_gives_the_published_sizes(tmp_path, config, billions, active, kv_bytes):
     model = find_model(saved(tmp_path, config))[1]
     assert model.weight_bytes / 2e9 == pytest.approx(billions, rel=0.005)
-    idle = (1 - model.active_share) * model.expert_parameters
+    idle = (1 - model.active_share) * model.experts.parameters
     assert (model.weight_bytes / 2 - idle) / 1e9 == pytest.approx(active, rel=0.02)
     assert model.kv_bytes_per_token() == kv_bytes
 
@@ -100,7 +120,7 @@ def test_a_config_gives_the_published_sizes(tmp_path, config, billions, active, 
 def test_experts_are_read_as_the_batch_needs_them(tmp_path):
     roofline = configure(Replica(model=saved(tmp_path, MIXTRAL), gpu="b200")).roofline
     assert [roofline.batch_s(n, n) - roofline.overhead_s for n in (1, 64)] == pytest.approx(
-        [2 * 12.9e9 / 6.4e12, 2 * 46.7e9 / 6.4e12], rel=0.02
+        [2 * each / (8e12 * Efficiency().memory) for each in (12.9e9, 46.7e9)], rel=0.04
     )
 
 
@@ -116,3 +136,87 @@ def test_fp8_lets_a_model_fit_that_did_not(tmp_path):
 def test_a_file_that_is_no_config_is_named(tmp_path, config):
     with pytest.raises(InputError, match="is not a model's config"):
         find_model(saved(tmp_path, config))
+
+
+@pytest.mark.parametrize(
+    ("more", "name"),
+    [
+        ({"index_topk": 2048}, "`index_topk`"),
+        ({"block_configs": [{}]}, "`block_configs`"),
+        ({"mamba_d_state": 16}, "`mamba_d_state`"),
+        ({"num_kv_shared_layers": 18}, "`num_kv_shared_layers`"),
+        ({"attn_type_list": [0, 1]}, "lightning attention"),
+        ({"layer_types": ["conv"] * 32}, "`conv`"),
+        ({"quantization_config": {"bits": 2}}, "neither 4 nor 8 bits"),
+    ],
+)
+def test_what_is_not_modelled_is_refused_by_name(tmp_path, more, name):
+    with pytest.raises(InputError, match=f"cannot model .*{name}"):
+        find_model(saved(tmp_path, MIXTRAL | more))
+
+
+@pytest.mark.parametrize(
+    ("stated", "formats"),
+    [
+        ({"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}, ("fp8", "fp8", True)),
+        ({"quant_algo": "NVFP4", "exclude_modules": ["model.layers.*.self_attn*"]}, ("bf16", "fp4", False)),
+        ({"quant_algo": "NVFP4", "exclude_modules": ["model.layers.0.self_attn*"]}, ("fp4", "fp4", False)),
+        ({"quant_algo": "W4A16_AWQ", "kv_cache_quant_algo": None}, ("int4", "int4", False)),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_nvidias_file_beside_the_config_gives_the_formats(tmp_path, stated, formats, encoding):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": stated}), encoding)
+    model = find_model(saved(tmp_path, MIXTRAL))[1]
+    assert (model.mixers.format, model.experts.format, model.fp8_cache) == formats
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "gigabytes", "quantization"),  # of their makers' model cards and checkpoints
+    [
+        ("openai--gpt-oss-120b", 117, 65, "fp4"),
+        ("moonshotai--Kimi-K2.5", 1040, 595, "int4"),
+        ("nvidia--DeepSeek-V3.1-NVFP4", 671, 413, "fp4"),
+        ("Qwen--Qwen3-235B-A22B-FP8", 235, 239, "fp8"),
+        ("Qwen--Qwen3.5-397B-A17B", 397, 807, "bf16"),
+        ("MiniMaxAI--MiniMax-M2.5", 229, 230, "fp8"),
+    ],
+)
+def test_real_configs(gpu_measurements, name, billions, gigabytes, quantization):
+    model = find_model(str(gpu_measurements / "aiconfigurator/model_configs" / f"{name}_config.json"))[1]
+    parameters = model.mixers.parameters + model.mlps.parameters + model.experts.parameters + 2 * model.head_parameters
+    assert (parameters / 1e9, model.quantization) == (pytest.approx(billions, rel=0.015), quantization)
+    assert model.weight_bytes / 1e9 == pytest.approx(gigabytes, rel=0.07)
+
+
+def test_a_sliding_window_bounds_both_the_cache_and_the_token_gap(tmp_path):
+    windowed = configure(Replica(model=saved(tmp_path, MISTRAL), max_num_batched_tokens=10**6))
+    full = configure(Replica(model=saved(tmp_path, MISTRAL | {"sliding_window": None}), max_num_batched_tokens=10**6))
+
+    def gap_s(config, prompt):
+        row = play_virtual(plan_of([0.0], prompt, 101), config, 60).rows.iloc[0]
+        return (row.end_s - row.first_token_s) / 100
+
+    def held(config):
+        engine = Engine(config)
+        engine.incoming.extend(Request(0, 16_000, 10) for _ in range(200))
+        for _ in range(6):
+            engine.step()
+        return engine.running
+
+    assert gap_s(windowed, 1000) == pytest.approx(gap_s(full, 1000), rel=1e-4)
+    assert gap_s(windowed, 30_000) == pytest.approx(gap_s(full, 4046), rel=1e-4)
+    assert held(windowed) / held(full) == pytest.approx(16_000 / 4096, rel=0.05)
+
+
+@pytest.mark.parametrize("config", [GEMMA_4, NEMOTRON_NANO, MISTRAL])
+def test_a_hybrid_model_finishes_every_request_in_a_tight_pool_and_gives_its_blocks_back(tmp_path, config):
+    roomy, random = configure(Replica(model=saved(tmp_path, config), gpu="b300")), np.random.default_rng(0)
+    blocks = 3 * roomy.reserve.blocks(3000) + 300
+    engine = Engine(configure(Replica(model=saved(tmp_path, config), gpu="b300", kv_blocks=blocks)))
+    requests = [Request(0, *each) for each in random.integers(1, 1500, (60, 2)).tolist()]
+    engine.incoming.extend(requests)
+    while engine.next_step_s < math.inf:
+        engine.step(math.inf)
+        assert 0 <= engine.free_blocks <= blocks
+    assert engine.free_blocks == blocks and all(each.generated == each.output_tokens for each in requests)

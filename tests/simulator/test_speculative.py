@@ -12,6 +12,7 @@ from replayer.core.settings import Replica
 from replayer.runners.virtual import play_virtual
 from replayer.simulator.engine import Request
 from replayer.simulator.hardware import configure
+from replayer.simulator.roofline import Efficiency
 from replayer.simulator.speculative import new_engine
 from tests.simulator.reference import plan_of
 
@@ -49,7 +50,9 @@ def test_verifying_costs_arithmetic_so_it_gains_only_while_memory_is_the_limit()
     plain, (config, length) = configure(Replica(gpu="a100")), drafting(4, 0.5, gpu="a100")
     assert tpot_s(plain, 4) / tpot_s(config, 4) == pytest.approx(length, rel=0.04)
     # Llama-3.1-8B: five tokens for each of 256 requests go through the layers and the head, and each reads its context.
-    step_s = 1.5e-3 + 2 * 7.505e9 * 5 * 256 / (312e12 * 0.5) + 256 * 300 * 131_072 / (2000e9 * 0.8)
+    of = Efficiency()
+    token_s = 2 * 7.505e9 / (312e12 * of.compute) + 32 * of.activation_passes * 8192 / 2000e9
+    step_s = plain.roofline.overhead_s + 5 * 256 * token_s + 256 * 300 * 131_072 / (2000e9 * of.kv_memory)
     assert tpot_s(config, 256) == pytest.approx(step_s / length, rel=0.02)
     assert tpot_s(config, 256) > tpot_s(plain, 256)
 

@@ -2,10 +2,8 @@
 
 import json
 import math
-import os
 import re
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,8 +20,8 @@ from replayer.runners.fleet.simulate import simulate
 from replayer.simulator.engine import Engine, Request
 from replayer.simulator.hardware import configure
 from replayer.simulator.roofline import Efficiency
+from tests.support.servers import GPU_DATA
 
-GPU_DATA = Path(os.environ.get("REPLAYER_GPU_DATA", Path(__file__).parents[3] / "shared" / "gpu-data"))
 CONFIGS = GPU_DATA / "aiconfigurator" / "model_configs"
 FITTED_MODELS = ("meta-llama/Llama-3.1-70B", "MiniMaxAI/MiniMax-M2.5", "Qwen/Qwen3-32B")
 _CONFIG_OF = {
@@ -105,7 +103,7 @@ REAL_RUNS = (
 
 def _real_run(name: str) -> tuple[Plan, pd.DataFrame, dict[str, Any]]:
     folder = GPU_DATA / "LLMServingSim" / name / "vllm"
-    rows = pd.read_json(folder / "requests.jsonl", lines=True, convert_dates=False, precise_float=True)
+    rows = pd.DataFrame(map(json.loads, (folder / "requests.jsonl").read_text().splitlines()))
     rows = rows.sort_values("queued_ts", kind="stable", ignore_index=True)  # `arrival_time` is on another clock
     times = rows[["queued_ts", "first_token_ts", "last_token_ts"]] - rows["queued_ts"][0]
     planned = {"due_s": times["queued_ts"], "input_tokens": rows["input_toks"], "output_tokens": rows["output_toks"]}
@@ -148,7 +146,9 @@ class RoutedFleet(NamedTuple):
     replicas: int
 
 
-POLICIES: dict[str, Router] = {"precise": "prefix-aware", "load": "least-loaded", "random": "random"}
+# `default` and `estimated` remember where they sent a prefix, as our router does. `precise` is told what is cached.
+POLICIES: dict[str, Router] = dict.fromkeys(("precise", "default", "estimated"), "prefix-aware")
+POLICIES |= {"load": "least-loaded", "random": "random"}
 # The second does not name its GPUs. Its KV pool and its idle token gap are those of two H100s.
 LLM_D = {
     "37-capacity": RoutedFleet(Replica(model="llama-3.3-70b", gpus=4, kv_blocks=461_376 // 16), 4),
@@ -167,6 +167,7 @@ def llm_d_published(name: str) -> dict[str, dict[float, float]]:
     return found
 
 
+@cache
 def llm_d_simulated(name: str, router: Router) -> dict[float, float]:
     """The published stages in order, each once the last has drained, and each going round the same set of prompts."""
     text = (GPU_DATA / "llm-d-kv-cache" / name / "README.md").read_text()

@@ -21,6 +21,7 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BESIDE = Path(__file__).parents[3] / "shared"
 TIMED_VLLM = Path(os.environ.get("REPLAYER_TIMED_VLLM", _BESIDE / "timed-vllm"))
 TRACES = Path(os.environ.get("REPLAYER_TRACES", _BESIDE / "traces"))
+GPU_DATA = Path(os.environ.get("REPLAYER_GPU_DATA", _BESIDE / "gpu-data"))
 
 
 def free_port() -> int:
