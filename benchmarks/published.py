@@ -27,14 +27,14 @@ _LARGE: dict[str, Any] = {"model": "llama-3.3-70b", "gpus": 2, "quantization": "
 _H100, _A100 = ({"model": "qwen3-14b", "gpu": gpu} for gpu in ("h100", "a100"))
 # The source, the replica, tokens in and out, users, requests, and figures. A star marks those used for fitting.
 ROWS: list[tuple[str, dict[str, Any], int, int, int, int, dict[str, float]]] = [
-    ("A", _SMALL, 233, 221, 1, 20, {"median ITL, ms*": 7.23, "median TTFT, ms*": 60}),
+    ("A", _SMALL, 233, 221, 1, 20, {"median ITL, ms*": 7.23, "median TTFT, ms": 60}),
     ("A", _SMALL, 233, 221, 4, 80, {"output tokens/s": 497}),
-    ("A", _SMALL, 233, 221, 8, 160, {"median ITL, ms*": 7.63, "output tokens/s": 917}),
+    ("A", _SMALL, 233, 221, 8, 160, {"median ITL, ms": 7.63, "output tokens/s": 917}),
     ("A", _H100, 2000, 100, 500, 500, {"time for all, s": 98.9}),
-    ("A", _A100, 2000, 100, 500, 500, {"time for all, s": 175.7, "median ITL, ms*": 334}),
+    ("A", _A100, 2000, 100, 500, 500, {"time for all, s": 175.7, "median ITL, ms": 334}),
     ("A", _H100, 32_000, 100, 100, 100, {"time for all, s": 386.8}),
     ("A", _A100, 32_000, 100, 100, 100, {"time for all, s": 724.6}),
-    ("B", {"gpu": "a100-40gb"}, 1024, 128, 1, 20, {"output tokens/s*": 75}),
+    ("B", {"gpu": "a100-40gb"}, 1024, 128, 1, 20, {"output tokens/s": 75}),
     ("B", {"gpu": "a100-40gb"}, 1024, 128, 8, 160, {"output tokens/s": 495}),
     ("C", _LARGE, 5000, 500, 1, 10, {"mean TTFT, ms": 407, "mean ITL, ms": 18.6}),
     ("C", _LARGE, 5000, 500, 50, 500, {"mean ITL, ms": 59.7, "output tokens/s": 814}),
@@ -59,7 +59,5 @@ if __name__ == "__main__":
             shown = number(published), number(found), f"{found / published - 1:+.0%}"
             rows.append([setup, f"{load[0]:,} / {load[1]}", str(load[2]), name.replace("*", " †"), *shown])
     head = ["Replica", "Tokens in / out", "Users", "Figure", "Published", "Simulated", "Error"]
-    summary = (
-        f"Without the fitted figures, the median error is {np.median(errors):.0%} and the worst {max(errors):.0%}."
-    )
+    summary = f"Without the fitted figure, the median error is {np.median(errors):.0%} and the worst {max(errors):.0%}."
     publish("published", f"{table(head, rows)}\n\n{summary}")

@@ -23,7 +23,7 @@ slo:
 simulator:
   model: llama-3.1-8b
 
-# Enough for a shortlist. To part two that are too close to call, add --effort standard.
+# Enough for a shortlist. To part those that are too close to call, measure them.
 search:
   effort: quick
 

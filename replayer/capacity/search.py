@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from msgspec import structs
 
 from replayer.analysis.curve import FEWEST_FOR_P99
 from replayer.analysis.samples import Columns
@@ -94,7 +95,8 @@ class CapacitySearch:
     def run(self) -> None:
         probes.warm_up(self.loads, self.settings, self.runner, needed=self.server.needs_warming)
         if self.prior.twin:
-            self._adopt(EngineTwin.of(self.prior.twin, self.server.timeout_s))
+            replica = structs.replace(self.prior.twin, max_model_len=self.server.known.max_model_len)
+            self._adopt(EngineTwin.of(replica, self.server.timeout_s))
         elif not self.settings.rates and not self.replays:
             for recording in probes.probe(self.loads, self.settings, self._measurer, self.effort.small):
                 self.recordings.append(recording)  # one by one, so that Ctrl-C loses none

@@ -420,6 +420,8 @@ def _answer(
         return "No candidate could be ranked. The warnings give the reason for each."
     if len(leaders) > 1:
         named = [f"{each.name} ({score(each)})" for each in ranked if each.name in leaders]
-        return f"It is too close to call between {', '.join(named[:-1])} and {named[-1]}."
+        is_wide = any(low * 1.2 < high for each in ranked for low, high in [each.tie_interval or (1, 1)])
+        why = " The gap is within the simulator's error, so measure them." if is_wide else ""
+        return f"It is too close to call between {', '.join(named[:-1])} and {named[-1]}.{why}"
     runner_up = f" Next is {ranked[1].name}, at {score(ranked[1])}." if len(ranked) > 1 else ""
     return f"The best is {ranked[0].name}, at {score(ranked[0])}.{runner_up}"

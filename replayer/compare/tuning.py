@@ -154,7 +154,9 @@ class Tuning:
         result = self._results[configuration]
         evidence, found = result.evidence, Measured(result.levels["capacity"] or 0, result.capacity_interval or (0, 0))
         misfit = evidence.e2e_error if evidence and evidence.twin == "engine" else None
-        if misfit is None or misfit > POOR_FIT or any(step.is_mixed for step in result.steps):
+        # llama-server divides its context among its slots, so fewer may take requests that these could not.
+        is_cut = result.manifest.server.slots and adjusted_share(result.manifest) > SAME_SHARE
+        if misfit is None or misfit > POOR_FIT or is_cut or any(step.is_mixed for step in result.steps):
             return found
         return found._replace(twin=load_replica(self._places[configuration.name]), misfit=misfit)
 
@@ -191,6 +193,8 @@ class Tuning:
                 f"The budget ended before {', '.join(open_names)} could be measured, which might be better. "
                 "To go on, add --resume and a larger --budget."
             )
+        if (share := min(adjusted_share(each.manifest) for each in self._results.values())) > SAME_SHARE:
+            warnings.append(f"{share:.1%} of the requests were too long for every configuration that was measured.")
         warnings += [f"{row.name} is not ranked. {row.remark}" for row in rows if row.source == "failed"]
         return replace(
             ranking,
@@ -202,7 +206,8 @@ class Tuning:
         )
 
     def _unmeasured(self, configuration: Configuration) -> RankedCandidate:
-        row = RankedCandidate(name=configuration.name, simulated=False, labels={}, source="failed")
+        simulated = any(each.simulated for each in self._results.values())
+        row = RankedCandidate(name=configuration.name, simulated=simulated, labels={}, source="failed")
         if isinstance(error := self._failures.get(configuration), ServerFailedError):
             return replace(row, remark=error.cause, log=error.last_lines)
         if error:

@@ -22,11 +22,13 @@ from replayer.core.server_command import PORT, SECRET_NAME, filled, secrets, sho
 from replayer.core.settings import Target
 from replayer.core.text import printable
 from replayer.core.units import format_duration
+from replayer.results.folder import free_name
 
 SERVER_LOG = "server.log"
 _START_WAIT_S = 900.0
 _LAST_LINES = 8
 _SHORTEST_SECRET = 8  # of the environment's: a shorter value is more likely a setting, such as USE_AUTH=1
+_ERROR = re.compile(r"\wError: ")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -36,7 +38,11 @@ class ServerFailedError(NoAnswerError):
     def __init__(self, cause: str, log: Path) -> None:
         self.cause, self.log = cause, log
         with log.open(encoding="utf-8", errors="replace") as file:
-            lines = deque(filter(str.strip, file), _LAST_LINES)
+            lines = list(deque(filter(str.strip, file), _LAST_LINES))
+            file.seek(0)
+            # vLLM ends with its front end's traceback, far below the engine's own error.
+            if (first := next(filter(_ERROR.search, file), None)) and first not in lines:
+                lines[:0] = first, "..."
         self.last_lines = [printable(_COLOUR.sub("", line), 300) for line in lines]
         ending = f"{log} ends with: {' | '.join(self.last_lines)}" if lines else "It wrote no log."
         super().__init__(f"{cause} {ending}")
@@ -71,6 +77,8 @@ def start_server(target: Target, log: Path, note: Callable[[str], None]) -> Iter
         port = free.getsockname()[1]
     words = filled(target.start, {PORT: port})
     log.parent.mkdir(parents=True, exist_ok=True)
+    if log.exists():  # of an earlier try
+        log.rename(free_name(log.parent, log.stem, log.suffix))
     log.touch(0o600)
     note(f"Starting `{shown(words)}`. Its log is {log}.")
     began, supervisor, group = time.monotonic(), start_child("replayer.runners.supervisor", quiet=True), None

@@ -50,6 +50,7 @@ NOT_RUN = {
     r"pip install ": "it installs packages",
     r"vllm serve ": "it needs a GPU",
     r"replayer capacity (passages\.txt|calls/|trace\.csv .*--images) ": "it needs a model of its kind",
+    r"(?s)replayer .*--start 'vllm serve ": "it needs a GPU",
     r"docker ": "it needs a Docker engine",
     r"(printenv \w+ \| )?kubectl ": "it needs a Kubernetes cluster",
 }
@@ -76,9 +77,10 @@ HASTE = {
 
 # Flags of other programs that the prose names, outside the peers' columns of docs/other-tools.md.
 FOREIGN_FLAGS = {
-    "vLLM": "--enable-per-request-metrics --enable-force-include-usage --save-result --save-detailed",
-    "SGLang": "--enable-metrics --output-details",
-    "llama.cpp": "--metrics --cache-ram",
+    "vLLM": "--enable-per-request-metrics --enable-force-include-usage --save-result --save-detailed "
+    "--max-num-seqs --max-num-batched-tokens --num-gpu-blocks-override --enable-prefix-caching --enforce-eager",
+    "SGLang": "--enable-metrics --output-details --max-running-requests --chunked-prefill-size",
+    "llama.cpp": "--metrics --cache-ram --parallel --batch-size",
     "pip": "--no-deps",
     "Docker": "--build-arg --profile",
 }

@@ -69,6 +69,10 @@ def test_a_process_that_ignores_sigterm_is_killed(trace, tmp_path):
             "sys.exit('\\x1b[31mCUDA out of memory\\x1b[0m')",
             r"exited with code 1 before it was ready.*with: CUDA out of memory$",
         ),
+        (
+            "print('ValueError: no room', *range(99), sep='\\n'); sys.exit(1)",
+            r"ValueError: no room \| \.\.\. \| 91 .* 98$",
+        ),
         ("os.kill(os.getpid(), 9)", "ended by SIGKILL before it was ready. It wrote no log"),
         ("print('downloading', flush=True); time.sleep(100)", "not ready within 3 s.*downloading"),
     ],

@@ -1,4 +1,4 @@
-"""Published measurements of real GPUs, read in place, and the simulator beside them. docs/simulator.md credits them."""
+"""Published measurements of real GPUs, read in place, beside the simulator. docs/benchmarks.md credits them."""
 
 import json
 import math
