@@ -65,6 +65,8 @@ def of_search(search: CapacitySearch, *, precise: bool) -> Limit:
     # A replay of the whole workload has its own luck, and should pass all the same. A few periods decide a
     # recorded one, and many a random one.
     doubt = math.hypot(whole.error, belief.scatter / 3)
+    if "kind" in loads.workload.rows:  # their latency is mostly queueing, which a slower minute multiplies
+        doubt = math.hypot(whole.error, belief.scatter)
     if not loads.random:
         doubt = math.hypot(whole.error, belief.scatter, max(search.misfit - _MODEL_ERROR, 0))
     level = loads.snap(centre * math.exp(-min(max(0.3 * doubt, 2 * doubt - 0.05), _MOST_CAUTION)))
