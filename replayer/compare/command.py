@@ -8,8 +8,9 @@ from typing import Any
 
 from replayer.compare.comparable import mismatch
 from replayer.compare.configurations import configurations
+from replayer.compare.entry import Entry
 from replayer.compare.options import COMPARE, SEARCH_ONLY, VARY
-from replayer.compare.ranking import Entry, rank
+from replayer.compare.ranking import rank
 from replayer.compare.result import CompareResult
 from replayer.compare.searches import search_each
 from replayer.compare.tuning import Tuning

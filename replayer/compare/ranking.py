@@ -1,7 +1,6 @@
 """Rank candidates on one workload, by what each gives for its price."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,45 +8,21 @@ import numpy as np
 from msgspec.structs import astuple, replace
 
 from replayer.analysis.conclude import FORMAT_1, marked
-from replayer.analysis.curve import by_level, limit_on, value_at
+from replayer.analysis.curve import by_level, value_at
 from replayer.analysis.results import CapacityResult, Range, RunResult, Summary
-from replayer.analysis.samples import Columns, pooled, tidy
-from replayer.analysis.trial import Trial
+from replayer.analysis.samples import Columns, tidy
 from replayer.compare.comparable import SAME_SHARE, adjusted_share, differences, text_warnings
-from replayer.compare.result import Basis, CompareResult, LoadPoint, RankedCandidate, Tightening
+from replayer.compare.entry import Entry
+from replayer.compare.merit import divisor_of, leaders_of, merit_of, with_tie_interval
+from replayer.compare.result import Basis, CompareResult, LoadPoint, RankedCandidate
 from replayer.compare.sweep import Predicted
+from replayer.compare.tightening import under_tighter_slos
 from replayer.core.labels import figure
-from replayer.core.slo import Slo, parse_slos
+from replayer.core.slo import parse_slos
 from replayer.core.units import HOUR_S, format_number, four_digits
-from replayer.replay.reread import steps_of
 from replayer.report.wording import latency, money
 from replayer.results.manifest import Axis
 from replayer.results.store import load_run
-from replayer.runners.steps import saved_trials
-
-_HARDWARE = ("model", "gpu", "gpus", "quantization")
-_TIGHTER = (1.0, 0.75, 0.5, 0.35, 0.25)
-
-
-class Entry:
-    """A candidate's result, under its name."""
-
-    def __init__(self, name: str, result: CapacityResult | RunResult, excluded: str | None = None) -> None:
-        """`excluded` says why it must not be ranked."""
-        self.name, self.result, self.labels, self.excluded = name, result, result.manifest.labels, excluded
-        self.replicas = result.manifest.server.replicas
-        self.trials = [Trial(step, {}) for step in steps_of(result)]
-        # What its search raised, if not the rate.
-        self.axis = result.axis if result.kind == "capacity" and not result.axis.raises_rate else None
-
-    @cached_property
-    def trials_with_samples(self) -> list[Trial]:
-        """From the saved rows, which is slow."""
-        return saved_trials(Path(self.result), parse_slos(self.result.slo))
-
-    def replica_level(self, level: float) -> float | None:
-        """Replicas divide users among them, but not a prompt's length."""
-        return tidy(level / (self.replicas if self.axis.name == "concurrency" else 1)) if self.axis else None
 
 
 class _OperatingPoint(NamedTuple):
@@ -58,14 +33,6 @@ class _OperatingPoint(NamedTuple):
     input_tokens: float  # of each request
     output_tokens: float
     steps: Sequence[Summary]  # those nearest to it
-
-
-class _Merit(NamedTuple):
-    """More is better."""
-
-    value: float
-    low: float
-    high: float
 
 
 def rank(
@@ -81,12 +48,12 @@ def rank(
     metric = _binding_metric(results) if streamed and first.kind == "capacity" else usual
     some_pass = any(result.kind == "run" and result.verdict == "pass" for result in results)
     candidates = [_candidate(entry, metric, basis, some_pass=some_pass) for entry in entries]
-    candidates = [_with_tie_interval(each, entry, entries) for each, entry in zip(candidates, entries, strict=True)]
+    candidates = [with_tie_interval(each, entry, entries) for each, entry in zip(candidates, entries, strict=True)]
     candidates = _with_frontier(candidates + [_predicted(*each, entries[0], metric, basis) for each in predicted])
     candidates, unmeasured = candidates[: len(entries)], candidates[len(entries) :]
     unranked = [each for each in candidates if each.remark]
-    ranked = sorted((each for each in candidates if not each.remark), key=lambda each: -_merit(each, basis).value)
-    leaders = _leaders({each.name: _merit(each, basis) for each in ranked})
+    ranked = sorted((each for each in candidates if not each.remark), key=lambda each: -merit_of(each, basis).value)
+    leaders = leaders_of({each.name: merit_of(each, basis) for each in ranked})
     simulated = any(result.simulated for result in results)
     return CompareResult(
         format=first.format,
@@ -106,7 +73,7 @@ def rank(
         winner=leaders[0] if len(leaders) == 1 else None,
         too_close_to_call=leaders if len(leaders) > 1 else [],
         candidates=[replace(each, rank=i + 1) for i, each in enumerate(ranked)] + unmeasured + unranked,
-        tightening=list(_tightening(entries, ranked, basis)) if first.kind == "capacity" else [],
+        tightening=list(under_tighter_slos(entries, ranked, basis)) if first.kind == "capacity" else [],
         differences=differences({entry.name: entry.result.manifest for entry in entries}),
         warnings=[*warnings, *(f"{each.name} is not ranked. {each.remark}" for each in unranked), *_warnings(entries)],
         notes=list(first.manifest.scenario.get("assumptions", ())),
@@ -151,7 +118,7 @@ def _candidate(entry: Entry, metric: str, basis: Basis, *, some_pass: bool) -> R
     if entry.excluded:
         return replace(candidate, remark=entry.excluded)
     if result.kind == "capacity":
-        candidate = replace(candidate, curve=_load_points(entry, result, metric, _divisor(entry.labels, basis)))
+        candidate = replace(candidate, curve=_load_points(entry, result, metric, divisor_of(entry.labels, basis)))
         return _at_capacity(candidate, entry, result, metric)
     invalid = result.verdict == "invalid" or result.partial
     # Latencies are of successes, so a server that turns work away would look quick.
@@ -161,24 +128,6 @@ def _candidate(entry: Entry, metric: str, basis: Basis, *, some_pass: bool) -> R
     rate_rps, good_rps = result.throughput_rps / entry.replicas, result.goodput_rps / entry.replicas
     candidate = replace(candidate, capacity_rps=tidy(good_rps), p99_interval_ms=_p99_interval_ms(result, metric))
     return _with_costs(candidate, entry, _OperatingPoint(rate_rps, good_rps, *_mean_tokens(result), [result]), metric)
-
-
-def _with_tie_interval(candidate: RankedCandidate, entry: Entry, entries: Sequence[Entry]) -> RankedCandidate:
-    """A preset ties with whatever lies inside its error. The same model on the same GPUs has the same error."""
-    result, servers = entry.result, [each.result.manifest.server for each in entries]
-    if not (error := result.manifest.server.simulator_error) or candidate.remark:
-        return candidate
-    hardware = {tuple((each.simulator or {}).get(key) for key in _HARDWARE) for each in servers}
-    share = 0 if len(hardware) == 1 else 0.5 if all(each.simulator_error for each in servers) else 1
-    if result.kind == "run":
-        own = np.array(candidate.p99_interval_ms or [candidate.p99_ms or 0] * 2)
-        whole = own * [1 / error.tpot, error.tpot]
-        candidate = replace(candidate, p99_interval_ms=(four_digits(whole[0]), four_digits(whole[1])))
-    else:
-        whole = np.array(candidate.interval or (0, 0))
-        own = whole * np.divide(result.search_interval or 1, result.capacity_interval or 1)
-    low, high = own ** (1 - share) * whole**share
-    return replace(candidate, tie_interval=(four_digits(low), four_digits(high)))
 
 
 def _predicted(name: str, predicted: Predicted, like: Entry, metric: str, basis: Basis) -> RankedCandidate:
@@ -196,7 +145,7 @@ def _predicted(name: str, predicted: Predicted, like: Entry, metric: str, basis:
         total_tokens_per_s=tidy(rate_rps * tokens) or None,
         p99_ms=value_at(curve, level, lambda point: point.p99_ms.get(metric)),
         curve=_load_points(
-            like, replace(like.result, estimated_curve=list(curve)), metric, _divisor(like.labels, basis)
+            like, replace(like.result, estimated_curve=list(curve)), metric, divisor_of(like.labels, basis)
         ),
         **figures,
     )
@@ -306,74 +255,6 @@ def _with_frontier(candidates: list[RankedCandidate]) -> list[RankedCandidate]:
     return [replace(each, curve=list(map(placed, each.curve))) for each in candidates]
 
 
-def _divisor(labels: dict[str, str], basis: Basis) -> float:
-    return figure(labels, {"price": "price", "gpu": "gpus"}.get(basis, "")) or 1.0
-
-
-def _merit(candidate: RankedCandidate, basis: Basis) -> _Merit:
-    if basis == "latency":
-        low, high = candidate.tie_interval or candidate.p99_interval_ms or (0, np.inf)
-        return _Merit(-(candidate.p99_ms or np.inf), -high, -low)
-    (low, high), divisor = candidate.tie_interval or candidate.interval or (0, 0), _divisor(candidate.labels, basis)
-    return _Merit((candidate.capacity or 0) / divisor, low / divisor, high / divisor)
-
-
-def _leaders(merits: Mapping[str, _Merit]) -> list[str]:
-    """The best, and those whose intervals overlap its own."""
-    names = sorted(merits, key=lambda name: -merits[name].value)
-    return [name for name in names if merits[name].high >= merits[names[0]].low]
-
-
-def _tightening(entries: Sequence[Entry], ranked: Sequence[RankedCandidate], basis: Basis) -> Iterator[Tightening]:
-    by_name, slos = {entry.name: entry for entry in entries}, parse_slos(entries[0].result.slo)
-    for factor in _TIGHTER if ranked and any(slo.metric != "errors" for slo in slos) else ():
-        tightened = _tightened_level if ranked[0].level else _tightened_rps
-        capacities = {each.name: tightened(by_name[each.name], slos, factor, each.capacity or 0) for each in ranked}
-        widening = np.array([1, factor**0.25, factor**-0.25])  # the curve is flatter there, and has fewer steps
-        merits = {
-            each.name: _Merit(*(capacity / (each.capacity or 1) * widening * _merit(each, basis)))
-            for each in ranked
-            if (capacity := capacities[each.name])
-        }
-        rates, levels = ({}, capacities) if ranked[0].level else (capacities, {})
-        yield Tightening(factor=factor, capacity_rps=rates, levels=levels, winners=_leaders(merits))
-
-
-def _tightened_rps(entry: Entry, slos: Sequence[Slo], factor: float, capacity_rps: float) -> float | None:
-    assert entry.result.kind == "capacity"
-    curve = entry.result.estimated_curve
-    if not (limit := limit_on(curve, slos, factor)):
-        return _tightened_from_steps(entry, slos, factor, capacity_rps) if factor < 1 else four_digits(capacity_rps)
-    if not (rate_rps := limit[0] and value_at(curve, min(limit[0], 1e9), lambda point: point.rate_rps)):
-        return None
-    return four_digits(min(rate_rps / entry.replicas, capacity_rps) if factor < 1 else capacity_rps)
-
-
-def _tightened_from_steps(entry: Entry, slos: Sequence[Slo], factor: float, capacity_rps: float) -> float | None:
-    """For a search whose estimated curve lacks some SLO's figure, or that has no such curve."""
-    from scipy.optimize import isotonic_regression
-
-    levels = list(by_level(t for t in entry.trials_with_samples if t.step.role != "scout").values())
-    rates = np.array([np.mean([trial.step.rate_rps for trial in runs]) for runs in levels]) / entry.replicas
-    sizes = np.array([sum(trial.step.requests.planned for trial in runs) for runs in levels], float)
-    for slo in (slo for slo in slos if slo.metric != "errors"):
-        seen_s = [pooled([trial.samples[str(slo)] for trial in runs]).quantile(1 - slo.allowed) for runs in levels]
-        logs = np.log(np.nan_to_num(seen_s, nan=1e-6).clip(1e-6, 1e6) / (factor * slo.bound_s))
-        logs = isotonic_regression(logs, weights=sizes).x + 1e-9 * np.arange(len(logs))
-        if logs[0] > 0:
-            return None
-        capacity_rps = min(capacity_rps, float(np.interp(0, logs, rates)))
-    return four_digits(capacity_rps)
-
-
-def _tightened_level(entry: Entry, slos: Sequence[Slo], factor: float, level: float) -> float | None:
-    assert entry.result.kind == "capacity"
-    if factor == 1:
-        return level
-    limit = limit_on(entry.result.estimated_curve, slos, factor)
-    return min(entry.replica_level(min(limit[0], 1e9)) or 0, level) or None if limit else None
-
-
 def _warnings(entries: Sequence[Entry]) -> Iterator[str]:
     first, unpriced = entries[0], [entry.name for entry in entries if not figure(entry.labels, "price")]
     if len(unpriced) < len(entries):
@@ -405,7 +286,7 @@ def _answer(
     def score(each: RankedCandidate) -> str:
         if axis:
             per = {"price": f" per {currency} an hour", "gpu": " per GPU"}.get(basis, "")
-            return f"{format_number(_merit(each, basis).value)} {axis.unit}{per}"
+            return f"{format_number(merit_of(each, basis).value)} {axis.unit}{per}"
         cost, unit = each.cost_per_million_tokens, "million tokens"
         if each.cost_per_audio_hour:
             cost, unit = each.cost_per_audio_hour, "hour of audio"

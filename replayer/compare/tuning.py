@@ -15,8 +15,9 @@ from replayer.capacity.loads import Loads
 from replayer.capacity.stored import load_replica
 from replayer.compare.comparable import SAME_SHARE, adjusted_share
 from replayer.compare.configurations import Configuration
+from replayer.compare.entry import Entry
 from replayer.compare.progress import Ticking, open_progress, places
-from replayer.compare.ranking import Entry, rank
+from replayer.compare.ranking import rank
 from replayer.compare.result import CompareResult, RankedCandidate
 from replayer.compare.sweep import Measured, Sweep, Turn
 from replayer.compare.twin_limits import TwinLimits

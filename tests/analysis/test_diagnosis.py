@@ -79,7 +79,7 @@ def test_one_seat_splits_as_queueing_theory_says(play):
     service_s = (parts["prefill"] + parts["decode"]) / 1000
     busy = result.offered_rps * service_s
     assert parts["queue"] / 1000 == pytest.approx(busy * service_s / (2 * (1 - busy)), rel=0.06)  # Pollaczek-Khinchine
-    assert parts["network"] == pytest.approx(30, abs=0.01)  # the simulator's front end
+    assert parts["network"] == pytest.approx(result.manifest.server.simulator["front_end_ms"], abs=0.01)
     assert sum(parts.values()) == pytest.approx(result.e2e_ms.mean, abs=0.01)
     assert result.occupancy.mean == pytest.approx(result.offered_rps * result.e2e_ms.mean / 1000, rel=1e-3)
     assert [(each.part, each.within) for each in result.latency_budget] == [("queue", False), ("decode", True)]

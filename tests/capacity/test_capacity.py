@@ -28,7 +28,7 @@ def test_capacity_knee_and_saturation_are_the_service_rate(one_seat, tmp_path):
     done = command("capacity", one_seat, "--virtual", "--out", tmp_path / "out", "--json")
     result = json.loads(done.stdout)
     assert done.returncode == 0 and "ttft:p99=800ms, e2e:p99=12s (the default" in done.stderr
-    low, high = result["capacity_interval_rps"]
+    low, high = result["simulation_interval"]
     assert 0.95 * service_rps < low <= result["capacity_rps"] <= 1.01 * service_rps and high >= service_rps
     low = result["capacity_rps"]
     assert (result["knee_rps"], result["saturation_rps"]) == pytest.approx((service_rps, service_rps), rel=0.04)
@@ -66,7 +66,7 @@ def test_a_traces_capacity_passes_and_the_top_of_its_interval_fails(public_trace
     trace = public_traces / "azure-2023" / "AzureLLMInferenceTrace_conv.csv"
     options = {"virtual": True, "window": "10m..25m", "slo": ["ttft:p99=800ms", "e2e:p99=12s"]}
     found = replayer.capacity(trace, out=tmp_path / "search", **options)
-    low, high = found.capacity_interval_rps
+    low, high = found.simulation_interval
     assert found.sustained_rps > low == found.capacity_rps
     assert high < 1.05 * low
     assert replayer.run(trace, rate=low * 0.995, out=tmp_path / "low", **options).verdict == "pass"

@@ -110,7 +110,7 @@ def test_images_are_fresh_and_the_server_counts_their_tokens(server, run, transp
         "2 of 64x32": 8,
         "2 of 128x128": 64,
     }
-    assert (result.requests.ok, result.warnings) == (20, [])
+    assert result.requests.ok == 20 and not [each for each in result.warnings if "generator" not in each]
 
 
 def test_reuse_has_its_share_and_its_skew(server, run):

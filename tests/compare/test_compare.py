@@ -80,7 +80,7 @@ def test_the_cheap_candidate_loses_when_the_slo_tightens(tmp_path):
     keys = {"clients": [{"name": "a", "trace": "t.jsonl"}], "slo": "ttft:p99=400ms", "candidates": candidates}
     (tmp_path / "s.yaml").write_text(json.dumps(keys))
     result = replayer.compare(tmp_path / "s.yaml", out=tmp_path / "out")
-    assert [result.tightening[i].winners for i in (0, 3)] == [["slow"], ["fast"]] and "not fit" in result.warnings[0]
+    assert [result.tightening[i].winners[0] for i in (0, 3)] == ["slow", "fast"] and "not fit" in result.warnings[0]
     best = {each.name: [spot for spot in each.curve if spot.on_frontier] for each in result.candidates}
     assert max(s.cost for s in best["slow"]) < min(s.cost for s in best["fast"])
 

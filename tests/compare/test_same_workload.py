@@ -94,7 +94,7 @@ def test_searches_of_prompt_length_are_ranked_by_it(by_input, tmp_path):
     folder, found = by_input
     ranking = replayer.compare(folder / "l40s", folder / "h100", out=tmp_path / "out")
     assert found["h100"].levels["capacity"] > 2 * found["l40s"].levels["capacity"]
-    assert ranking.winner == "h100"
+    assert ranking.candidates[0].name == "h100"
     assert [each.level for each in ranking.candidates] == [found[name].levels["capacity"] for name in ("h100", "l40s")]
     assert "times the prompt length" in ranking.answer and "requests/s" not in ranking.answer
     with pytest.raises(replayer.InputError, match="different loads"):
