@@ -155,9 +155,10 @@ class Tuning:
         result = self._results[configuration]
         evidence, found = result.evidence, Measured(result.levels["capacity"] or 0, result.capacity_interval or (0, 0))
         misfit = evidence.e2e_error if evidence and evidence.twin == "engine" else None
+        is_one_engine = result.manifest.server.replicas == 1 and not any(step.kinds for step in result.steps)
         # llama-server divides its context among its slots, so fewer may take requests that these could not.
         is_cut = result.manifest.server.slots and adjusted_share(result.manifest) > SAME_SHARE
-        if misfit is None or misfit > POOR_FIT or is_cut or any(step.is_mixed for step in result.steps):
+        if misfit is None or misfit > POOR_FIT or is_cut or not is_one_engine:
             return found
         return found._replace(twin=load_replica(self._places[configuration.name]), misfit=misfit)
 

@@ -76,7 +76,7 @@ def rejoin(folder: Path, manifest: Manifest) -> Manifest:
         server = of.server.model, of.server.dialect, of.server.version, of.server.simulator, of.server.mode
         search = of.kind, of.scenario["search"] | {"budget": None}
         facts = {"workload": of.workload.fingerprint, "SLO": of.slo, "search settings": search, "server": server}
-        return facts | {"--text": of.client and of.client.text}
+        return facts | {"--text": of.client and of.client.text, "--start": of.server.command}
 
     saved = find_result(folder)[1]
     if saved.format != manifest.format:

@@ -123,7 +123,8 @@ def test_a_capacity_far_below_the_traces_own_rate_is_found(tmp_path):
     rows = [(1000 * (i // 20) + i % 20, 100, 10) for i in range(2000)]
     options = {"virtual": True, "simulator": {"max_num_seqs": 1}}
     alone = replayer.run(trace := write_trace(tmp_path / "t.jsonl", rows), rate=0.01, out=tmp_path / "alone", **options)
-    service_s, spare_s = (alone.e2e_ms.p50 - 30) / 1000, 0.2 - alone.ttft_ms.p50 / 1000
+    front_end_ms = alone.manifest.server.simulator["front_end_ms"]
+    service_s, spare_s = (alone.e2e_ms.p50 - front_end_ms) / 1000, 0.2 - alone.ttft_ms.p50 / 1000
     found = replayer.capacity(trace, slo="ttft:p99=200ms", out=tmp_path / "out", **options)
     assert found.capacity_times == pytest.approx(0.001 / (service_s - spare_s / 19), rel=0.02)
 

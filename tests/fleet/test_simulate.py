@@ -31,6 +31,7 @@ def busy_plan(seed, size=400):
 @pytest.mark.parametrize(
     "replica",
     [
+        {"async_scheduling": True, "max_num_seqs": 8, "kv_blocks": 2000},
         {},
         {"kv_blocks": 300},
         {"kv_blocks": 600, "scheduling_policy": "priority"},

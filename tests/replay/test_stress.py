@@ -54,7 +54,9 @@ def test_the_spike_and_the_long_tail_are_what_they_say(matrix):
     assert (np.median(per_second), per_second.max()) == (5, pytest.approx(25, abs=1))
     assert set(zip(tail["input_tokens"], tail["output_tokens"], strict=True)) == {(100, 10), (400, 20)}
     # A fluid queue: 6 s of 25 arrivals a second leave a backlog, which drains at the spare rate.
-    service_rps = 1000 / (cases["baseline"]["e2e_p99_ms"][0] - 30)
+    service_rps = 1000 / (
+        cases["baseline"]["e2e_p99_ms"][0] - result["manifest"]["server"]["simulator"]["front_end_ms"]
+    )
     assert cases["spike"]["recovery_s"][0] == pytest.approx(6 * (25 - service_rps) / (service_rps - 5), rel=0.1)
 
 
