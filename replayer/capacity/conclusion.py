@@ -36,6 +36,7 @@ class Conclusion(Record, frozen=True, kw_only=True):
     format: int = SEARCH_FORMAT
     finding: Finding = "unfinished"
     level: float | None = None
+    centre: float | None = None
     interval: Range | None = None
     hardware_factors: Range | None = None  # from the level to the ends of what a real GPU may take, for a preset
     given_level: float | None = None
@@ -64,6 +65,7 @@ def brief(limit: Limit, loads: Loads, slos: Sequence[Slo]) -> Conclusion:
     return Conclusion(
         finding=limit.finding,
         level=limit.level,
+        centre=limit.centre,
         interval=limit.interval,
         given_level=loads.given,
         calls=_calls(loads),

@@ -97,10 +97,8 @@ class CapacitySearch:
         if self.prior.twin:
             replica = structs.replace(self.prior.twin, max_model_len=self.server.known.max_model_len)
             self._adopt(EngineTwin.of(replica, self.server.timeout_s))
-        elif not self.settings.rates and not self.replays:
-            for recording in probes.probe(self.loads, self.settings, self._measurer, self.effort.small):
-                self.recordings.append(recording)  # one by one, so that Ctrl-C loses none
-        self.refit()
+        else:
+            self._probe(needed=not self.replays)
         count = len(self.settings.rates) + 3 if self.settings.rates else self.effort.steps
         for number in range(len(self.replays), count):
             if self.unmeasurable() or self._settled() or self._beaten() or not self._replay(number, count - number):
@@ -109,8 +107,19 @@ class CapacitySearch:
         if found := self.belief():
             self.changed = since, _ = change(self.observations(found[1]))
             # A queue gains from every request, and no twin can be two servers at once.
-            if since or (self.prediction and has_queue(self.prediction.twin)):
+            if (since and not self._is_borrowed) or (self.prediction and has_queue(self.prediction.twin)):
                 self.refit(since)
+
+    def _probe(self, *, needed: bool) -> None:
+        if needed and not self.settings.rates:
+            for recording in probes.probe(self.loads, self.settings, self._measurer, self.effort.small):
+                self.recordings.append(recording)  # one by one, so that Ctrl-C loses none
+        self.refit()
+
+    @property
+    def _is_borrowed(self) -> bool:
+        """Whether the twin is still another configuration's. A few periods with no probes would fit a worse one."""
+        return self.prior.twin is not None and len(self.replays) == len(self.recordings) and not self.settings.rates
 
     def refit(self, since: int = 0) -> None:
         """To the probes, and to the replays from step `since` on."""
@@ -343,6 +352,10 @@ class CapacitySearch:
             matches = filter(None, map(comparison.match, self.slos))
             nearest = max(matches, key=lambda match: match.weight, default=None)
             off = max(abs(nearest.log_slowdown) if nearest else 0, self.misfit / 4)
+        if self._is_borrowed:
+            if off > _SURPRISE:
+                self._probe(needed=True)
+            return
         count = len(self.replays)
         if self.prediction and rerouted(self.prediction.twin, self.recordings, self.server):
             off = math.inf

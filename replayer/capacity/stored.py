@@ -6,15 +6,16 @@ from pathlib import Path
 
 import msgspec
 import yaml
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from replayer.analysis.results import CapacityResult
+from replayer.analysis.results import CapacityResult, Tokens
 from replayer.analysis.trial import Trial
 from replayer.capacity.conclusion import Conclusion
 from replayer.capacity.result import capacity_result
 from replayer.core.convert import convert
 from replayer.core.settings import Replica
 from replayer.core.slo import Slo
+from replayer.core.units import four_digits
 from replayer.results.folder import read_record
 from replayer.results.manifest import Manifest
 from replayer.results.store import replacing
@@ -53,6 +54,17 @@ def save_replica(folder: Path, replica: Replica, remark: str) -> None:
 def load_replica(folder: Path) -> Replica | None:
     path = folder / _REPLICA
     return convert(read_settings(path, "simulator"), Replica) if path.is_file() else None
+
+
+def centred(result: CapacityResult, folder: Path) -> CapacityResult:
+    """With the estimate that is as likely too high as too low. A capacity errs low by more in a noisier search."""
+    found, rate_rps = load_conclusion(folder), result.capacity_rps
+    if not (found.centre and rate_rps and result.axis.is_rate and found.level == rate_rps) or found.holds:
+        return result
+    centre, tokens = four_digits(found.centre), result.tokens_per_s["capacity"]
+    tokens = Tokens(**{side: each and each * centre / rate_rps for side, each in asdict(tokens).items()})
+    levels, tokens_per_s = result.levels | {"capacity": centre}, result.tokens_per_s | {"capacity": tokens}
+    return replace(result, capacity_rps=centre, levels=levels, tokens_per_s=tokens_per_s).saved_in(folder)
 
 
 def format_1_result(

@@ -115,6 +115,8 @@ def _ranking(result: CompareResult) -> Table:
     note = f"{measure} is in {_unit(result)}, for one replica."
     if not any(each.items_per_s or each.audio_s_per_s for each in result.candidates):
         note += " Tokens count both input and output."
+    if _is_sweep(result):
+        note += " These are central estimates. To size a fleet, use a configuration's own result, which errs low."
     if any(each.source == "predicted" for each in result.candidates):
         note += " Predicted figures come from the twin of the nearest measured configuration, and have no rank."
     basis = f"{_p99(result)} at this load" if result.basis == "latency" else _BASES[result.basis]

@@ -12,7 +12,7 @@ from replayer.capacity.budget import EFFORTS, budget_s, effort_within
 from replayer.capacity.conclusion import POOR_FIT
 from replayer.capacity.find import find_capacity
 from replayer.capacity.loads import Loads
-from replayer.capacity.stored import load_replica
+from replayer.capacity.stored import centred, load_replica
 from replayer.compare.comparable import SAME_SHARE, adjusted_share
 from replayer.compare.configurations import Configuration
 from replayer.compare.entry import Entry
@@ -144,7 +144,7 @@ class Tuning:
         self._sweep.failed.add(configuration)
 
     def _record(self, configuration: Configuration, result: CapacityResult) -> None:
-        self._results[configuration], sweep = result, self._sweep
+        self._results[configuration], sweep = centred(result, self._places[configuration.name]), self._sweep
         if cold := result.manifest.server.cold_start:
             sweep.start_s = cold.ready_s or 0
         sweep.record(configuration, self._measured(configuration), self._progress.predicted.get(configuration.name))
