@@ -27,6 +27,8 @@ class Load:
     output_tokens: int = 128
     ttft_ms: float = 50
     itl_ms: float = 10
+    like_vllm: bool = False
+    tls: bool = False
 
     @property
     def requests(self) -> int:
@@ -40,13 +42,14 @@ class Places:
     trace_s: Path
     out: Path
     requests: int
+    ca_file: Path | None = None
 
 
 @dataclass(frozen=True)
 class Tool:
     name: str
     command: Callable[[Places], list[object]]
-    reported_ttft_p99_ms: Callable[[Places], float]
+    reported_ttft_ms: Callable[[Places], tuple[float, float]]  # the mean and the p99
 
 
 @dataclass(frozen=True)
@@ -72,16 +75,16 @@ class Score:
 def score(tool: Tool, load: Load, timeout_s: float = 600) -> Score:
     with tempfile.TemporaryDirectory(prefix="referee-") as scratch:
         folder = Path(scratch)
-        due_ms = _write_traces(folder, load)
-        with metronome(folder, load.ttft_ms, load.itl_ms) as url:
-            places = Places(url, folder / "trace_ms.jsonl", folder / "trace_s.jsonl", folder / "out", load.requests)
+        due_ms = write_traces(folder, load)
+        with metronome(folder, load.ttft_ms, load.itl_ms, like_vllm=load.like_vllm, tls=load.tls) as url:
+            places = places_in(folder, url, load)
             started = time.time()
             exit_code, cpu_s, peak_mb, spent = _watch([str(word) for word in tool.command(places)], folder, timeout_s)
         log = seen(folder)
         log = log[log["max_tokens"] == load.output_tokens]
         reported_ms = late_ms = np.nan
         try:
-            reported_ms = tool.reported_ttft_p99_ms(places)
+            reported_ms = tool.reported_ttft_ms(places)[1]
         except (OSError, KeyError):
             print((folder / "command.log").read_text()[-2000:])
     arrived_us = log["arrived_us"].to_numpy()
@@ -109,7 +112,12 @@ def score(tool: Tool, load: Load, timeout_s: float = 600) -> Score:
     )
 
 
-def _write_traces(folder: Path, load: Load) -> Ints:
+def places_in(folder: Path, url: str, load: Load) -> Places:
+    traces = folder / "trace_ms.jsonl", folder / "trace_s.jsonl"
+    return Places(url, *traces, folder / "out", load.requests, folder / "ca.pem" if load.tls else None)
+
+
+def write_traces(folder: Path, load: Load) -> Ints:
     """Seeded Poisson arrivals in Mooncake's layout, no block shared; in ms and in seconds, as tools differ."""
     due_ms = np.sort(np.random.default_rng(1).integers(0, round(load.seconds * 1000), load.requests))
     due_ms -= due_ms[0]

@@ -12,7 +12,8 @@ from replayer.analysis.inside import gauge
 from replayer.analysis.results import Check, Diagnosis, Distribution, Limit, ServerLoad
 from replayer.analysis.samples import Columns
 from replayer.analysis.validity import REMEDY
-from replayer.core.tables import Flags, Floats, Outcome
+from replayer.core.outcome import Outcome
+from replayer.core.tables import Flags, Floats
 from replayer.core.units import format_duration
 
 _FINDINGS: dict[Limit, tuple[str, str]] = {

@@ -6,7 +6,8 @@ import pandas as pd
 from replayer.analysis.inside import gauge
 from replayer.analysis.results import Recovery, Timeline
 from replayer.analysis.samples import Columns
-from replayer.core.tables import Floats, Outcome
+from replayer.core.outcome import Outcome
+from replayer.core.tables import Floats
 
 _QUARTERS = 4
 _LEAST_OVERLOAD = 0.02

@@ -11,7 +11,8 @@ from replayer.analysis.results import Distribution
 from replayer.analysis.tasks import Tasks
 from replayer.core.latency import latency_s, tokens_after_first
 from replayer.core.metrics import LIVE
-from replayer.core.tables import Flags, Floats, Ints, Outcome, Run
+from replayer.core.outcome import Outcome
+from replayer.core.tables import Flags, Floats, Ints, Run
 
 PERCENTILES = (50, 90, 95, 99)
 _SLICES = 30

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from replayer.core import graph
-from replayer.core.tables import Flags, Floats, Ints, Outcome
+from replayer.core.outcome import Outcome
+from replayer.core.tables import Flags, Floats, Ints
 
 _AS_PLANNED = (Outcome.OK.value, Outcome.CANCELLED.value)
 _OPEN = (Outcome.UNFINISHED.value, Outcome.NOT_SENT.value)

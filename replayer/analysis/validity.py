@@ -3,7 +3,8 @@
 import numpy as np
 
 from replayer.analysis.samples import Columns
-from replayer.core.tables import Flags, Floats, Outcome, Run
+from replayer.core.outcome import Outcome
+from replayer.core.tables import Flags, Floats, Run
 from replayer.core.units import format_duration
 
 MATERIAL_LAG_S = 0.025

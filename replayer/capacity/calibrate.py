@@ -19,10 +19,10 @@ from replayer.capacity.stored import load_conclusion
 from replayer.capacity.twin import EngineTwin
 from replayer.core.convert import convert
 from replayer.core.errors import InputError, NoAnswerError
+from replayer.core.outcome import Outcome
 from replayer.core.records import FORMAT, Origin, Record, Result
 from replayer.core.settings import Replica
 from replayer.core.slo import Slo, parse_slos
-from replayer.core.tables import Outcome
 from replayer.core.units import format_number
 from replayer.results.folder import saved_steps
 from replayer.results.manifest import Manifest

@@ -11,8 +11,9 @@ from replayer.capacity.tables import curve_metrics, metric_name
 from replayer.capacity.thrash import thrash_level
 from replayer.core.slo import Slo, parse_slos
 from replayer.core.units import format_number
-from replayer.report.charts.drawing import BLUE, GREY, INK, ORANGE, chart, drawn, latency_y, layered
+from replayer.report.charts.drawing import chart, drawn, latency_y, layered
 from replayer.report.charts.frame import WIDE_PX, Frame, framed_title, load_frame, zone_bands, zone_strip
+from replayer.report.charts.style import BLUE, GREY, INK, ORANGE
 from replayer.report.wording import labelled, latency, subject
 
 _SHAPES = {"Load passed": "circle", "Load failed": "square", "Inconclusive": "diamond", "Lower bound": "triangle-up"}

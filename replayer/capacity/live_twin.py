@@ -8,8 +8,9 @@ import numpy as np
 
 from replayer.analysis.results import Limit
 from replayer.capacity.recording import Recording
+from replayer.core.outcome import Outcome
 from replayer.core.settings import Replica
-from replayer.core.tables import Floats, Outcome, Plan, Run, planned_rows, run_info, run_rows
+from replayer.core.tables import Floats, Plan, Run, planned_rows, run_info, run_rows
 from replayer.workload.agenda import Agenda
 
 _METRICS = ("ttft", "final", "lag")

@@ -185,7 +185,7 @@ def curve_csv(result: CapacityResult) -> bytes:
 
 def curve_png(result: CapacityResult) -> bytes:
     from replayer.capacity.charts import latency_chart
-    from replayer.report.charts.drawing import png
+    from replayer.report.charts.render import png
 
     return png(latency_chart(result, standalone=True))
 

@@ -15,8 +15,9 @@ from msgspec import structs
 from replayer.analysis.results import Limit
 from replayer.capacity.recording import Recording
 from replayer.capacity.twin import UNLIMITED
+from replayer.core.outcome import Outcome
 from replayer.core.settings import Replica, Timing
-from replayer.core.tables import Floats, Gaps, Outcome, Plan, Run, planned_rows, run_info, run_rows
+from replayer.core.tables import Floats, Gaps, Plan, Run, planned_rows, run_info, run_rows
 from replayer.workload.agenda import Agenda
 
 _TINY_S = 1e-4

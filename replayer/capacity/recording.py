@@ -12,8 +12,9 @@ from replayer.analysis.samples import Columns
 from replayer.analysis.speculation import DraftCounts, draft_counts
 from replayer.analysis.validity import MATERIAL_LAG_S, Lag
 from replayer.core.kinds import Endpoint
+from replayer.core.outcome import Outcome
 from replayer.core.slo import Slo
-from replayer.core.tables import EXTRAS, LABELS, Flags, Floats, Outcome, Plan, Run
+from replayer.core.tables import EXTRAS, LABELS, Flags, Floats, Plan, Run
 from replayer.results.manifest import Role
 from replayer.workload.served import with_counts
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -12,6 +13,8 @@ from replayer.cli.help import HelpLayout
 from replayer.cli.streams import guard_streams
 from replayer.compare.options import COMPARE
 from replayer.core.errors import ReplayerError
+from replayer.core.lean import skip_unused_imports
+from replayer.core.options import Command
 from replayer.core.text import printable
 from replayer.core.version import __version__
 from replayer.fleet.options import SIZE
@@ -20,13 +23,10 @@ from replayer.interop.options import EXPORT, IMPORT
 from replayer.replay.options import REPORT, RUN, STRESS
 from replayer.traffic.options import COMPOSE, DRIFT, FIT, INIT, PROFILE
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 COMMANDS = (
     *(CAPACITY, RUN, STRESS, COMPOSE, PROFILE, DRIFT, GATE, COMPARE, SIZE),
     *(INIT, FIT, REPORT, IMPORT, EXPORT, CALIBRATE, SERVE),
 )
-for command in COMMANDS:
-    app.command(command.name, cls=HelpLayout, help=command.help)(callback(command))
 
 
 def _print_version(context: typer.Context, asked: bool) -> None:
@@ -35,7 +35,6 @@ def _print_version(context: typer.Context, asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _replayer(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
@@ -45,14 +44,29 @@ def _replayer(
     """
 
 
+def _application(commands: Sequence[Command]) -> typer.Typer:
+    built = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    built.callback()(_replayer)
+    for command in commands:
+        built.command(command.name, cls=HelpLayout, help=command.help)(callback(command))
+    return built
+
+
+app = _application(COMMANDS)
+
+
 def main() -> None:
     guard_streams()
     # We multiply no matrices, and the library's idle threads spin on the cores that the load needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Memory that Arrow's own allocator has freed is of no use to NumPy, which needs it next.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    skip_unused_imports()
+    # Typer prepares every flag of every command that it knows.
+    named = [command for command in COMMANDS if [command.name] == sys.argv[1:2]]
     try:
-        app(prog_name="replayer")  # the name that completion is installed for, also under python -m
+        # The name is the one that completion is installed for, also under python -m.
+        (_application(named) if named else app)(prog_name="replayer")
     except ReplayerError as error:
         _fail(str(error), error.exit_code)
     except OSError as error:

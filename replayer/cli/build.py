@@ -1,5 +1,6 @@
 """A command of the command line, from its declaration: parse, call, print, exit."""
 
+import gc
 import inspect
 from collections.abc import Callable
 from importlib import import_module
@@ -16,10 +17,13 @@ def callback(command: Command) -> Callable[..., None]:
     """Flags are passed on as text, so that they are read just as keyword arguments and scenario keys are."""
 
     def call(**values: Any) -> None:
+        gc.disable()  # imports make many objects and next to no garbage
         from replayer.cli.display import Display
 
         module, _, name = command.function.partition(":")
         function, display = getattr(import_module(f"replayer.{module}"), name), Display()
+        gc.freeze()
+        gc.enable()
         as_json, arguments = values.pop("json", None), [values.pop(each.name) for each in command.arguments]
         parameters = inspect.signature(function).parameters
         if any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):

@@ -14,7 +14,8 @@ from replayer.client.answer_faults import faults_of
 from replayer.client.server import Server
 from replayer.client.transport import Exchange
 from replayer.core.answers import Fault, Sampling
-from replayer.core.tables import Outcome, Plan
+from replayer.core.outcome import Outcome
+from replayer.core.tables import Plan
 from replayer.protocols.api import Api
 from replayer.protocols.reply import Reply
 

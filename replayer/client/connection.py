@@ -2,17 +2,22 @@
 
 import asyncio
 import socket
-from array import array
+import ssl
+from collections import deque
 from typing import Protocol, cast
 
 import httptools
+import msgspec
 
 from replayer.client import kernel
-from replayer.client.chunk_template import PLAIN_TEXT, SIZE_LINES, chunk_template, unnumbered
+from replayer.client.tls import Tls
+from replayer.client.token_chunks import chunk_template
 from replayer.client.transport import DONE_GRACE_S, Exchange, clock
-from replayer.core.tables import Outcome
+from replayer.core.outcome import Outcome
 
 _MAX_FRAMING_BYTES = 1 << 20
+_JOINED_BYTES = 1 << 15  # a larger body is not copied to join its head
+_ENCRYPTED_BYTES = 1 << 18  # at a time, so that a large upload delays no other request
 
 
 class Owner(Protocol):
@@ -28,10 +33,7 @@ class Owner(Protocol):
 
 
 class Connection(asyncio.Protocol):
-    # With hundreds of streams, fetching each one's objects from memory is most of a token's cost. These lie together.
-    __slots__ = ("__dict__", "_after", "_at", "_before", "_kept_in", "_numbered", "_room", "_stamps", "_text_bytes")
-
-    def __init__(self, owner: Owner, sock: socket.socket) -> None:
+    def __init__(self, owner: Owner, sock: socket.socket, tls: Tls | None = None) -> None:
         self.idle_since = clock()
         self.served = False
         self.exchange: Exchange | None = None
@@ -43,12 +45,8 @@ class Connection(asyncio.Protocol):
         self._was_idle = False
         self._at = 0.0
         self._grace: asyncio.TimerHandle | None = None
-        self._before = self._after = b""
-        self._numbered = False
-        self._room = 0  # how many more chunks may take the fast path
-        self._stamps = array("d")
-        self._kept_in: list[str] | None = None
-        self._text_bytes = 0  # of the chunks that took it, which the reply has yet to count
+        self._tls, self._unsent = tls, deque[memoryview]()
+        self._chunks, self._has_template = kernel.TokenChunks(), False
         self._headers: list[tuple[bytes, bytes]] = []
         self._lone_token: tuple[bytes, str] | None = None
         self._framing_bytes = 0  # received since the last byte of a body
@@ -61,7 +59,7 @@ class Connection(asyncio.Protocol):
     def take_over_reading(self, reader: kernel.StampedReader) -> None:
         if self._open:
             self.transport.pause_reading()
-            reader.add(self._sock, self)
+            reader.add(self._sock, None if self._tls else self._chunks, self)
 
     @property
     def usable(self) -> bool:
@@ -81,44 +79,56 @@ class Connection(asyncio.Protocol):
     def send(self, exchange: Exchange, head: bytes, *, was_idle: bool) -> None:
         self.exchange, self._was_idle, self._framing_bytes = exchange, was_idle, 0
         exchange.hang_up = self.close
-        if upload := exchange.upload:
-            exchange.sent_at = self._at = clock()
-            self.transport.writelines([b"%b%d\r\n\r\n" % (head, sum(map(len, upload))), *upload])
+        pieces = exchange.upload or [exchange.body]
+        size = sum(map(len, pieces))
+        pieces = [b"%b%d\r\n\r\n" % (head, size), *pieces]
+        if size < _JOINED_BYTES:
+            pieces = [b"".join(pieces)]
+        exchange.sent_at = self._at = clock()
+        if self._tls:
+            self._unsent += map(memoryview, pieces)
+            self.resume_writing()
+        elif len(pieces) == 1:
+            self.transport.write(pieces[0])
         else:
-            request = b"%b%d\r\n\r\n%b" % (head, len(exchange.body), exchange.body)
-            exchange.sent_at = self._at = clock()
-            self.transport.write(request)
+            self.transport.writelines(pieces)
         if self._owner.reader:
             self._owner.reader.hurry(self._fd, wanted=True)
+
+    def resume_writing(self) -> None:
+        unsent = self._unsent
+        while self._tls and unsent and self.usable and not self.transport.get_write_buffer_size():
+            if len(piece := unsent.popleft()) > _ENCRYPTED_BYTES:
+                unsent.appendleft(piece[_ENCRYPTED_BYTES:])
+            if piece:
+                self.transport.write(self._tls.encrypt(piece[:_ENCRYPTED_BYTES]))
 
     def data_received(self, data: bytes) -> None:
         self.receive(data, clock())
 
     def receive(self, data: bytes, at: float) -> None:
-        if at > self._at:
-            self._at = at
-        if self._room and (line := SIZE_LINES.get(len(data))):
-            before, after, chunk = self._before, self._after, unnumbered(data) if self._numbered else data
-            if (
-                chunk.startswith(line)
-                and chunk.startswith(before, len(line))
-                and chunk.endswith(after)
-                and PLAIN_TEXT(chunk, start := len(line) + len(before), end := len(chunk) - len(after))
-            ):
-                self._room -= 1
-                self._text_bytes += end - start
-                self._stamps.append(self._at)
-                if self._kept_in is not None:
-                    self._kept_in.append(chunk[start:end].decode(errors="replace"))
+        if tls := self._tls:
+            try:
+                data = tls.decrypt(data)
+            except ssl.SSLError as error:
+                self.connection_lost(error)
                 return
-        self._parse(data)
+            if not data and (answer := tls.answer()):
+                self.transport.write(answer)
+        if (taken := self._chunks.take(data, at)) < len(data):
+            if at > self._at:
+                self._at = at
+            self._parse(data[taken:])
+        if tls and tls.closed:
+            self.connection_lost(None)
 
     def _parse(self, data: bytes) -> None:
         exchange = self.exchange
         if exchange is None:  # unasked, such as a 408 before closing
             self.close()
             return
-        self._room, self._lone_token = 0, None
+        self._collect(exchange)
+        self._lone_token = None
         self._framing_bytes += len(data)
         try:
             self._parser.feed_data(data)
@@ -129,13 +139,25 @@ class Connection(asyncio.Protocol):
             self.close()
         reply = exchange.reply
         if self._lone_token and self.exchange is exchange and (template := chunk_template(data, *self._lone_token)):
-            self._before, self._after, self._numbered = template
-            self._kept_in = reply.kept_in
-            self._stamps, self._room = reply.stamps, reply.most_chunks - len(reply.stamps)
+            room = 0 if reply.done else reply.most_chunks - len(reply.stamps)
+            self._chunks.expect(*template, room, self._at, reply.kept_in is not None)
+            self._has_template = True
         if self._owner.reader and reply.stamps:
             self._owner.reader.hurry(self._fd, wanted=False)
         if self._framing_bytes > _MAX_FRAMING_BYTES:
             exchange.abandon(Outcome.TOO_LARGE, f"headers passed the limit of {_MAX_FRAMING_BYTES >> 20} MiB")
+
+    def _collect(self, exchange: Exchange) -> None:
+        """Bring the reply up to date with the chunks that took the fast path."""
+        if not self._has_template:
+            return
+        self._has_template, reply = False, exchange.reply
+        stamps, text_bytes, texts = self._chunks.collect()
+        reply.stamps.frombytes(stamps)
+        reply.text_bytes += text_bytes
+        self._at = max(self._at, reply.stamps[-1])
+        if texts and reply.kept_in is not None:
+            reply.kept_in += msgspec.json.decode((b'["%b"]' % b'","'.join(texts)).decode(errors="replace"))
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers.append((name, value))
@@ -162,7 +184,7 @@ class Connection(asyncio.Protocol):
         if exchange is None or exchange.reply.status is None:
             return
         exchange.reply.end(self._at)
-        if self._parser.should_keep_alive() and not self.transport.get_write_buffer_size():
+        if self._parser.should_keep_alive() and not (self._unsent or self.transport.get_write_buffer_size()):
             self._finish(exchange)
             self.idle_since, self.served = clock(), True
             self._owner.release(self)
@@ -198,6 +220,7 @@ class Connection(asyncio.Protocol):
         self.transport.abort()
         self._owner.forget(self, by_server=by_server)
         if exchange := self.exchange:
+            self._collect(exchange)
             exchange.reply.end(clock(), broken=True)
             self._finish(exchange)
         # The parser refers back to us, and the collector is off during a run. It may be calling us right now.
@@ -207,6 +230,4 @@ class Connection(asyncio.Protocol):
         if self._grace:
             self._grace.cancel()
         self.exchange = self._grace = exchange.hang_up = None
-        exchange.reply.text_bytes += self._text_bytes
-        self._room = self._text_bytes = 0
         self._owner.finish(exchange)

@@ -13,7 +13,8 @@ import httpx
 import msgspec
 
 from replayer.client.address import Address
-from replayer.client.link import Link, fetch
+from replayer.client.fetching import fetch
+from replayer.client.link import Link
 from replayer.core.errors import InputError, NoAnswerError, suggest
 from replayer.core.settings import Target
 from replayer.core.text import printable

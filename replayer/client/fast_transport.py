@@ -10,6 +10,7 @@ from replayer.client import kernel
 from replayer.client.address import Address
 from replayer.client.connection import Connection
 from replayer.client.link import Link
+from replayer.client.tls import Tls
 from replayer.client.transport import IDLE_S, Exchange, clock, loop_pause
 
 _BATCH_S = 0.001
@@ -132,10 +133,13 @@ class ConnectionPool:
         if not self._resolved:
             self._resolved = list(await loop.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM))
         sock = await self._open_socket()
-        tls = self._link.tls if address.secure else None
-        _, connection = await loop.create_connection(
-            lambda: Connection(self, sock), sock=sock, ssl=tls, server_hostname=address.host if tls else None
-        )
+        try:
+            if tls := Tls(self._link.tls, address.host) if address.secure else None:
+                await tls.shake_hands(sock)
+        except BaseException:
+            sock.close()
+            raise
+        _, connection = await loop.create_connection(lambda: Connection(self, sock, tls), sock=sock)
         if self.reader:
             connection.take_over_reading(self.reader)
         if not connection.usable:
@@ -166,8 +170,7 @@ class FastTransport:
     def __init__(self, links: Sequence[Link]) -> None:
         """A link for each endpoint."""
         self.finished: list[Exchange] = []
-        # The loop decrypts TLS, so it must do that reading itself.
-        stamped = kernel.stamps_packets() and not any(address.secure for link in links for address in link.addresses)
+        stamped = kernel.stamps_packets()
         self._reader = kernel.StampedReader() if stamped else None
         self.timestamps: Literal["kernel", "user"] = "kernel" if stamped else "user"
         self._of = [

@@ -9,7 +9,7 @@ import httpx
 
 from replayer.client.link import Link
 from replayer.client.transport import DONE_GRACE_S, IDLE_S, Exchange, clock, loop_pause, start_task
-from replayer.core.tables import Outcome
+from replayer.core.outcome import Outcome
 
 _LEAST_CLIENTS = 32  # used in turn, so that a balancer which chooses by connection has enough to spread
 _NOT_HTTP = ("illegal", "bad ", "conflicting", "malformed")  # how h11 opens its complaints

@@ -4,6 +4,7 @@ The kernel notes when each packet arrives, so reading late does not make a token
 millisecond's tokens be read in one pass, and wake-ups are most of what a token costs.
 """
 
+import os
 import select
 import socket
 import struct
@@ -15,13 +16,17 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Protocol
 
+from replayer.client.token_chunks import TIMESPEC
 from replayer.client.transport import clock
+
+try:
+    from replayer.client._token_chunks import TokenChunks as TokenChunks, read_sockets as read_sockets
+except ImportError:  # installed without a compiler
+    from replayer.client.token_chunks import TokenChunks as TokenChunks, read_sockets as read_sockets
 
 SUPPORTED = sys.platform == "linux" and hasattr(select, "epoll") and all(map(find_spec, ("fcntl", "termios")))
 _SO_TIMESTAMPNS = 35
 _IP_LOCAL_PORT_RANGE = 51
-_TIMESPEC = struct.Struct("ll")
-_READ_BYTES = 32 << 10
 _SOCKETS_A_TURN = 16
 _HURRY_S = 0.001
 _SELECT_LIMIT = 1024
@@ -59,7 +64,7 @@ def stamps_packets() -> bool:
         sock.bind(("127.0.0.1", 0))
         before = time.time()
         sock.sendto(b"?", sock.getsockname())
-        seconds, nanoseconds = _TIMESPEC.unpack(sock.recvmsg(1, 32)[1][0][2])
+        seconds, nanoseconds = TIMESPEC.unpack(sock.recvmsg(1, 32)[1][0][2])
         return bool(before - 1e-4 <= seconds + nanoseconds * 1e-9 <= time.time() + 1e-4)
     return False
 
@@ -67,18 +72,19 @@ def stamps_packets() -> bool:
 class StampedReader:
     def __init__(self) -> None:
         self._poller = select.epoll()
-        self._sockets: dict[int, tuple[socket.socket, Receiver]] = {}
+        self._sockets: dict[int, tuple[socket.socket, TokenChunks | None, Receiver]] = {}
         self._wall_offset_s = time.time() - clock()
         self._hurried, self._hurried_fds = select.poll(), set[int]()
 
-    def add(self, sock: socket.socket, receiver: Receiver) -> None:
+    def add(self, sock: socket.socket, chunks: TokenChunks | None, receiver: Receiver) -> None:
+        """The receiver gets what `chunks` does not take."""
         sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
         self._poller.register(sock, select.EPOLLIN)
-        self._sockets[sock.fileno()] = sock, receiver
+        self._sockets[sock.fileno()] = sock, chunks, receiver
 
     def remove(self, fd: int, receiver: Receiver) -> None:
         # The loop may have closed the descriptor already, and its number may be another socket's by now.
-        if fd in self._sockets and self._sockets[fd][1] is receiver and self._sockets.pop(fd)[0].fileno() >= 0:
+        if fd in self._sockets and self._sockets[fd][2] is receiver and self._sockets.pop(fd)[0].fileno() >= 0:
             self._poller.unregister(fd)
         if fd not in self._sockets:
             self.hurry(fd, wanted=False)
@@ -103,27 +109,18 @@ class StampedReader:
             self._drain(ready[start : start + _SOCKETS_A_TURN])
             between()
             if clock() > hurry_at:
-                self._drain(self._hurried.poll(0))
+                hurried = self._hurried.poll(0)
+                self._drain([each for each in hurried if self._sockets[each[0]][0].fileno() == each[0]])
                 hurry_at = clock() + _HURRY_S
 
     def _drain(self, ready: list[tuple[int, int]]) -> None:
-        offset_s, sockets, unpack = self._wall_offset_s, self._sockets, _TIMESPEC.unpack
-        for fd, _ in ready:
-            try:
-                sock, receiver = sockets[fd]
-                data, notes, _, _ = sock.recvmsg(_READ_BYTES, 32)
-            except (KeyError, BlockingIOError):
+        for fd, data, at, number in read_sockets(ready, self._sockets, self._wall_offset_s):
+            if not (entry := self._sockets.get(fd)):
                 continue
-            except OSError as error:
-                receiver.connection_lost(error)
-                continue
-            if not data:
-                receiver.connection_lost(None)
-            elif notes:
-                seconds, nanoseconds = unpack(notes[0][2])
-                receiver.receive(data, seconds - offset_s + nanoseconds * 1e-9)
+            if data:
+                entry[2].receive(data, at)
             else:
-                receiver.receive(data, clock())
+                entry[2].connection_lost(OSError(number, os.strerror(number)) if number else None)
 
     def wait(self, most_s: float, *, eager: bool) -> None:
         """Block for `most_s`; if `eager`, only until bytes arrive. Unlike epoll, select times to the microsecond."""

@@ -6,7 +6,6 @@ import os
 import re
 import socket
 import ssl
-import time
 import urllib.request
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -19,6 +18,7 @@ from urllib.parse import quote, unquote
 import httpx
 
 from replayer.client.address import Address, parse_address
+from replayer.client.fetching import trust
 from replayer.core.errors import InputError
 from replayer.core.settings import Target
 from replayer.core.text import printable
@@ -27,9 +27,6 @@ from replayer.protocols import APIS
 from replayer.protocols.api import Api
 from replayer.workload.sending import expanded
 
-FETCH_TIMEOUT_S = 10.0
-
-_MOST_PAGE_BYTES = 8 * 2**20
 _AZURE_HOSTS = (".azure.com", ".azure.us", ".azure.cn", ".azure-api.net")
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection", "accept-encoding")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -121,18 +118,6 @@ class Link:
 
     def client(self, timeout_s: float) -> httpx.Client:
         return httpx.Client(timeout=timeout_s, **self.httpx_options())
-
-
-def fetch(client: httpx.Client, url: str, body: object = None) -> tuple[int, bytes]:
-    """GET, or POST `body`. Bounded in size and time, whatever the server does."""
-    deadline = time.monotonic() + FETCH_TIMEOUT_S
-    data = bytearray()
-    with client.stream("GET" if body is None else "POST", url, json=body) as response:
-        for piece in response.iter_bytes():
-            data += piece
-            if len(data) > _MOST_PAGE_BYTES or time.monotonic() > deadline:
-                break
-    return response.status_code, bytes(data)
 
 
 def make_link(
@@ -235,17 +220,6 @@ def read_authorities(ca_file: str | None) -> str | None:
     except OSError as error:
         raise InputError(f"Cannot read certificates from {ca_file}: {error}") from None
     return text
-
-
-def trust(authorities: str | None, *, needed: bool) -> ssl.SSLContext:
-    if authorities:
-        return ssl.create_default_context(cadata=authorities)
-    if not needed:
-        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading the system's certificates is slow
-    try:
-        return httpx.create_ssl_context()
-    except OSError as error:
-        raise InputError(f"Cannot read certificates from SSL_CERT_FILE: {error}") from None
 
 
 def _proxy(addresses: tuple[Address, ...], transport: str) -> tuple[str | None, tuple[str, ...]]:

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from replayer.client.tally import BUCKETS_S, RunStats, combined
 from replayer.core.errors import InputError
-from replayer.core.tables import Outcome
+from replayer.core.outcome import Outcome
 
 _HISTOGRAMS = {
     "ttft": "Time from a successful request's due time to its first token.",

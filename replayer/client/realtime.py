@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from replayer.client.address import Address
 from replayer.client.link import Link
 from replayer.client.transport import Exchange, Transport, clock, start_task
-from replayer.core.tables import Outcome
+from replayer.core.outcome import Outcome
 from replayer.protocols.realtime import FRAME_S, Realtime, lag_s
 from replayer.protocols.reply import MAX_EVENT_BYTES, Reply
 

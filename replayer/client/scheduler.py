@@ -17,7 +17,8 @@ from replayer.client.tally import GiveUp, RunStats, Tally
 from replayer.client.transport import Exchange, Transport, clock
 from replayer.core.answers import Sampling
 from replayer.core.journal import Row
-from replayer.core.tables import Ending, Outcome, Plan
+from replayer.core.outcome import Outcome
+from replayer.core.tables import Ending, Plan
 from replayer.core.units import format_duration
 from replayer.protocols.reply import Reply
 from replayer.workload.agenda import Agenda
@@ -27,6 +28,7 @@ _REPORT_S = 0.25
 _LOOK_AHEAD_S = 0.1
 _MOST_PACE = 8
 _WARM_UP_S = 2.0
+_LONG_TOKENS, _AHEAD, _PREPARE_S = 4096, 6, 0.002
 _MOST_SPARE = 32  # connections for requests that wait on open ones, which never all end at once
 _SENDS_A_TURN = 64  # so that a generator which has fallen behind still reads, and still notices Ctrl-C
 
@@ -61,6 +63,8 @@ class Scheduler:
         measured = np.flatnonzero(plan.measured)
         self._tally = Tally(range(measured[0], measured[-1] + 1) if len(measured) else range(0), control.give_up)
         self._open: dict[int, Exchange] = {}  # oldest first
+        is_long = plan.column("input_tokens") >= _LONG_TOKENS
+        self._is_long, self._has_long, self._prepared = is_long.data, bool(is_long.any()), dict[int, Exchange]()
         self._first_attempts: dict[int, Exchange] = {}  # of the requests that are being tried again
         self._patience: list[tuple[float, int, float]] = []  # a heap of when it runs out, the request and its attempt
         self._unrecorded = len(plan.rows)
@@ -88,6 +92,8 @@ class Scheduler:
                     self._housekeep(now, min(1 + int((now - housekeep_at) / _HOUSEKEEPING_S), _MOST_PACE))
                     housekeep_at, ending = now + _HOUSEKEEPING_S, self._control.ending()
                 next_at = self._start + self._agenda.next_s
+                if self._has_long and not transport.finished and next_at - clock() > _PREPARE_S:
+                    self._prepare()
                 meant_s = await transport.pause(0.0 if transport.finished else next_at - clock())
             return ending
         finally:
@@ -108,6 +114,8 @@ class Scheduler:
     async def _get_ready(self) -> Ending | None:
         """Open the first connections, and keep them fresh until the start is known."""
         ready_by, self._start = clock() + _WARM_UP_S, math.inf
+        for _ in range(_AHEAD):
+            self._prepare()
         while (ending := self._control.ending()) is None:
             if not self._transport.expect(self._upcoming(0.0, _LOOK_AHEAD_S)) and clock() < ready_by:
                 await self._transport.pause(0.0005)  # each turn starts only a few dials
@@ -122,9 +130,9 @@ class Scheduler:
         agenda, sends = self._agenda, 0
         while clock() >= (due_at := self._start + agenda.next_s) and sends < _SENDS_A_TURN:
             i, sends = agenda.pop(), sends + 1
-            sampled = i in self.answers.chosen
-            self._open[i] = exchange = self._requests.exchange(i, due_at, keep_text=sampled)
-            if sampled:
+            self._open[i] = exchange = self._prepared.pop(i, None) or self._exchange(i)
+            exchange.due_at = due_at
+            if i in self.answers.chosen:
                 self.answers.add(exchange, exchange.reply.output_tokens)
             self._transport.send(exchange)
             if followers := agenda.followers(i, _LOOK_AHEAD_S):
@@ -132,6 +140,17 @@ class Scheduler:
             self._tally.now.sent += 1
             if retry := agenda.retry_of(i):
                 heappush(self._patience, (due_at + min(retry.patience_s, self._link.timeout_s), i, due_at))
+
+    def _exchange(self, i: int) -> Exchange:
+        return self._requests.exchange(i, 0.0, keep_text=i in self.answers.chosen)
+
+    def _prepare(self) -> None:
+        """Join one long prompt ahead of its time, since that can take a millisecond."""
+        coming = [i for i in self._agenda.coming(_AHEAD) if self._is_long[i]]
+        if (i := next((i for i in coming if i not in self._prepared), None)) is not None:
+            if len(self._prepared) >= 4 * _AHEAD:
+                self._prepared = {i: self._prepared[i] for i in coming if i in self._prepared}
+            self._prepared[i] = self._exchange(i)
 
     def _upcoming(self, elapsed_s: float, ahead_s: float) -> int:
         agenda, starts_s = self._agenda, self._starts_s

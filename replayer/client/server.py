@@ -19,13 +19,15 @@ from replayer.client.address import Address
 from replayer.client.contents import Media
 from replayer.client.discover import Identity, check_access, identify, least_count, unreachable
 from replayer.client.echo import without_echo
-from replayer.client.link import FETCH_TIMEOUT_S, Link, chosen_api, fetch
+from replayer.client.fetching import FETCH_TIMEOUT_S, fetch
+from replayer.client.link import Link, chosen_api
 from replayer.client.passages import with_text
-from replayer.client.tokenizer import FEWEST_WORDS, local_counting, local_ids
+from replayer.client.tokenizer import FEWEST_WORDS, local_counting, local_ids, with_chat_template
 from replayer.core.errors import InputError
 from replayer.core.kinds import AUDIO, Endpoint
+from replayer.core.outcome import Outcome
 from replayer.core.settings import Target
-from replayer.core.tables import Ints, Outcome, Plan
+from replayer.core.tables import Ints, Plan
 from replayer.protocols import APIS
 from replayer.protocols.api import Api
 from replayer.protocols.realtime import Realtime
@@ -128,7 +130,7 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
         link = replace(link, addresses=tuple(address for address, _ in located))
         trials = [reply for _, replies in located for reply in replies]
         in_api = SERVERS[identity.dialect].in_api(target.api)
-        counting = local_counting(target.tokenizer, chat=plainest.has_chat_template) if target.tokenizer else None
+        counting = local_counting(target.tokenizer) if target.tokenizer else None
 
         def send(api: Api, prompt: bytes, address: Address = link.addresses[0]) -> Reply:
             with _reaching(link, address):
@@ -173,6 +175,8 @@ def connect(link: Link, target: Target, plan: Plan, timeout_s: float | None = No
                 counting = _with_turns(counting, api, lambda text: send(api, text).prompt_tokens)
         else:
             notes.append(f"A trial request failed ({link.scrub(first.error or '')}). The run goes ahead.")
+        if target.tokenizer and api.has_chat_template and not counting.from_usage:
+            counting = with_chat_template(counting, target.tokenizer)
         counting = replace(counting, seed=seed)
         if corpus:
             most_tokens = identity.max_input_tokens or identity.context_tokens

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from replayer.client.transport import Exchange
 from replayer.core.journal import Row
+from replayer.core.outcome import Outcome
 from replayer.core.records import Progress
-from replayer.core.tables import Outcome
 
 _LOST_AFTER_S = 5.0
 HISTOGRAMS = ("ttft", "tpot", "e2e", "send_lag")

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, Literal, Protocol
 
+from replayer.core.outcome import Outcome
 from replayer.core.pieces import Pieces
-from replayer.core.tables import Outcome
 from replayer.protocols.reply import Reply
 
 clock = time.perf_counter

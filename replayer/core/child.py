@@ -11,7 +11,7 @@ def start_child(
     """Its stdin and stdout are pipes. It should exit when stdin closes, which happens however its parent ends."""
     return subprocess.Popen(
         # It imports from exactly where we do, whatever lies in the working directory.
-        [sys.executable, "-P", "-m", module, *arguments],
+        [sys.executable, "-P", "-m", "replayer.core.lean", module, *arguments],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
         stdin=stdin,
         stdout=subprocess.PIPE,

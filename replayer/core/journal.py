@@ -8,7 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from replayer.core.tables import Outcome, RunInfo
+from replayer.core.outcome import Outcome
+from replayer.core.tables import RunInfo
 
 _LENGTH = struct.Struct("<I")
 _INFO_BYTES = 1024  # kept free at the start, so that a run can say how it ended even on a full disk

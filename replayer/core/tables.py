@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -167,25 +166,6 @@ class Plan:
     def rate_rps(self) -> float | None:
         start, end = self.measured_s or (0.0, self.duration_s)
         return int(self.measured.sum()) / (end - start) if end > start else None
-
-
-class Outcome(StrEnum):
-    OK = "ok"
-    REJECTED = "rejected"  # HTTP 429, or an event inside a 200 that says that the server is overloaded
-    HTTP_ERROR = "http_error"
-    STREAM_ERROR = "stream_error"  # an error event inside a 200
-    ABORTED = "aborted"  # finish_reason "abort"
-    CUT = "cut"  # the reply ended before the answer did
-    EMPTY = "empty"  # finished without a token
-    MALFORMED = "malformed"
-    TOO_LARGE = "too_large"
-    TIMEOUT = "timeout"
-    CONNECT_ERROR = "connect_error"
-    CLIENT_LIMIT = "client_limit"  # we ran out of descriptors or ports: no fault of the server
-    CLIENT_STALL = "client_stall"  # it timed out because we were stalled: likewise
-    CANCELLED = "cancelled"  # the plan had its client hang up: neither a success nor a failure
-    UNFINISHED = "unfinished"  # in flight when the run ended
-    NOT_SENT = "not_sent"  # the run ended first
 
 
 # What a runner adds to a plan's rows. Times count from the run's start; null means not measured.

@@ -9,7 +9,8 @@ from replayer.core.units import DAY_S, HOUR_S, format_duration, format_number
 from replayer.fleet.autoscale.replay import PolicyReplay
 from replayer.fleet.result import SizeResult
 from replayer.fleet.sizing import replicas_text
-from replayer.report.charts.drawing import BLUE, FAINT, GREY, INK, RED, SKY, chart, drawn, layered, lines
+from replayer.report.charts.drawing import chart, drawn, layered, lines
+from replayer.report.charts.style import BLUE, FAINT, GREY, INK, RED, SKY
 from replayer.report.wording import labelled
 
 

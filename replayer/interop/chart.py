@@ -3,7 +3,8 @@
 import altair as alt
 
 from replayer.interop.summaries import SummaryResult
-from replayer.report.charts.drawing import BLUE, ORANGE, RED, SKY, chart, drawn, latency_y, layered, lines
+from replayer.report.charts.drawing import chart, drawn, latency_y, layered, lines
+from replayer.report.charts.style import BLUE, ORANGE, RED, SKY
 from replayer.report.wording import METRICS
 
 _COLOURS = {"ttft": BLUE, "tpot": ORANGE, "itl": SKY, "e2e": RED}

@@ -9,8 +9,9 @@ import pandas as pd
 
 from replayer.analysis.results import RunResult
 from replayer.core.errors import InputError
+from replayer.core.outcome import Outcome
 from replayer.core.records import FORMAT
-from replayer.core.tables import LABELS, Floats, Gaps, Outcome, Plan, Run, planned_rows, run_info, run_rows
+from replayer.core.tables import LABELS, Floats, Gaps, Plan, Run, planned_rows, run_info, run_rows
 from replayer.core.units import format_duration
 from replayer.core.version import __version__
 from replayer.replay.run import reread_run

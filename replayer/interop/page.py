@@ -101,6 +101,6 @@ def _chart(result: SummaryResult, width_px: int) -> Spec:
 
 
 def _curve_png(result: SummaryResult) -> bytes:
-    from replayer.report.charts.drawing import png
+    from replayer.report.charts.render import png
 
     return png(_chart(result, WIDE_PX))

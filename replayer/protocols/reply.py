@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from replayer.core.tables import Outcome
+from replayer.core.outcome import Outcome
 
 MAX_EVENT_BYTES = 8 << 20  # one line, one event, or a body that is not a stream
 _MAX_VECTOR_BYTES = 256 << 10  # 8,192 dimensions, written out in JSON

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from replayer.core.outcome import Outcome
 from replayer.core.pieces import Pieces
-from replayer.core.tables import Outcome
 from replayer.protocols.api import OtherApi
 from replayer.protocols.reply import Decoder, Reply
 

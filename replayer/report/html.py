@@ -39,6 +39,6 @@ def notebook_html(result: Result) -> str:
 
 
 def _svg(chart: Chart, width_px: int) -> Markup:
-    from replayer.report.charts.drawing import svg
+    from replayer.report.charts.render import svg
 
     return Markup(svg(chart.draw(width_px)))

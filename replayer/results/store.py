@@ -20,8 +20,9 @@ import pyarrow.parquet as pq
 from replayer.core.errors import InputError, NoAnswerError
 from replayer.core.journal import Journal, read_info, read_journal
 from replayer.core.latency import LATENCIES, latency_s
+from replayer.core.outcome import Outcome
 from replayer.core.records import FORMAT, SEARCH_FORMAT
-from replayer.core.tables import OBSERVED, Floats, Gaps, Outcome, Plan, Run, RunInfo, planned_rows, run_info, run_rows
+from replayer.core.tables import OBSERVED, Floats, Gaps, Plan, Run, RunInfo, planned_rows, run_info, run_rows
 
 _REQUESTS, _GAPS, _PLAN, _JOURNAL = "requests.parquet", "gaps.parquet", "plan.parquet", "rows.journal"
 _BESIDE = ("metrics", "replica_metrics", "answers")  # the tables of a Run that it may lack

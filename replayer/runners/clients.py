@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 
 from replayer.core import graph
-from replayer.core.tables import Flags, Floats, Ints, Outcome, Plan, Run, planned_rows, run_info, run_rows
+from replayer.core.outcome import Outcome
+from replayer.core.tables import Flags, Floats, Ints, Plan, Run, planned_rows, run_info, run_rows
 from replayer.simulator.cache import Path
 from replayer.simulator.engine import Request
 from replayer.simulator.hardware import BLOCK_TOKENS, QUEUE_FULL, EngineConfig

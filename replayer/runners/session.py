@@ -18,7 +18,7 @@ from replayer.client.endpoints import connect_all, needs_simulator
 from replayer.client.link import Link
 from replayer.client.live import LiveMetrics, serve_metrics
 from replayer.client.own_bodies import added_fields
-from replayer.client.scraper import Sample, scraping
+from replayer.client.scraper import Scrape, scraper
 from replayer.client.server import Server
 from replayer.client.tally import GiveUp, RunStats
 from replayer.core.answers import Sampling
@@ -172,8 +172,9 @@ def open_sessions(
             replica = scenario.simulator if not target.urls and needs_simulator(plan) else None
             if replica:
                 target = replace(target, urls=(stack.enter_context(embedded(replica)),))
+            watch = stack.enter_context(scraper())
             server = connect_all(target, plan, trial_timeout_s, scenario.seed, embedded=replica is not None)
-            scrape = stack.enter_context(scraping(server.link, target))
+            scrape = watch(server.link, target)
             pool.add_server(server)
             sessions.append(_HttpSession(target, replica, folder, listener, server, plan, pool, scrape, live, started))
         del plan
@@ -190,7 +191,7 @@ class _HttpSession(Session):
         server: Server,
         plan: Plan,
         pool: WorkerPool,
-        scrape: Callable[[], list[Sample]],
+        scrape: Scrape,
         live: LiveMetrics,
         started: StartedServer | None,
     ) -> None:

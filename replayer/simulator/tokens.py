@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from replayer.core.tables import Floats, Gaps, Ints
 
@@ -54,10 +55,16 @@ class TokenTimes:
         for low, high in pairwise([*np.flatnonzero(np.diff(batches, prepend=-1)), len(request_ids)]):
             ids = request_ids[low:high]
             stints = _ranges(self._stint_offsets[ids], self._stint_counts[ids])
-            times_s = self._end_s(_ranges(self._begins[stints], self._ends[stints] - self._begins[stints]))
-            # The difference between one request's last token and the next one's first is no gap.
-            gaps_s = np.delete(np.diff(times_s), _offsets(self.counts[ids])[1:-1] - 1)
-            gaps_us = np.minimum(np.rint(gaps_s * 1e6), np.iinfo(np.uint32).max).astype(np.uint32)
+            begins, ends = self._begins[stints], self._ends[stints]
+            # A batch shares its steps, so each is timed once.
+            steps = _union(begins, ends)
+            lengths_us = _microseconds(np.diff(self._end_s(steps), prepend=0))
+            opens = np.zeros(len(stints), bool)  # a request's first token ends no gap
+            opens[_offsets(self._stint_counts[ids])[:-1]] = True
+            sizes, resumed = ends - begins - opens, np.flatnonzero(~opens)
+            gaps_us = lengths_us[_ranges(np.searchsorted(steps, begins) + opens, sizes)]
+            preempted_s = self._end_s(begins[resumed]) - self._end_s(ends[resumed - 1] - 1)
+            gaps_us[_offsets(sizes)[resumed]] = _microseconds(preempted_s)
             yield Gaps(ids, _offsets(self.counts[ids] - 1), gaps_us)
 
     def _end_s(self, steps: Ints) -> Floats:
@@ -67,6 +74,18 @@ class TokenTimes:
         return end_s
 
 
+def _microseconds(seconds: Floats) -> NDArray[np.uint32]:
+    return np.rint(seconds * 1e6).clip(0, np.iinfo(np.uint32).max).astype(np.uint32)
+
+
+def _union(begins: Ints, ends: Ints) -> Ints:
+    """Each number in any of these ranges, in order."""
+    order = np.argsort(begins)
+    reached = np.maximum.accumulate(ends[order])
+    fresh = np.maximum(begins[order], np.append(0, reached[:-1]))
+    return _ranges(fresh, reached - fresh)
+
+
 def _offsets(counts: Ints) -> Ints:
     return np.concatenate([[0], np.cumsum(counts)])
 
@@ -74,5 +93,6 @@ def _offsets(counts: Ints) -> Ints:
 def _ranges(starts: Ints, counts: Ints) -> Ints:
     """The ranges of these starts and lengths, joined."""
     offsets = _offsets(counts)
-    joined: Ints = np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])
+    joined: Ints = np.repeat(starts - offsets[:-1], counts)
+    joined += np.arange(offsets[-1])
     return joined

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from replayer.core import graph
-from replayer.core.tables import Outcome, Plan, Retry
+from replayer.core.outcome import Outcome
+from replayer.core.tables import Plan, Retry
 
 _WORTH_RETRYING = (Outcome.REJECTED, Outcome.TIMEOUT, Outcome.CUT, Outcome.CONNECT_ERROR, Outcome.STREAM_ERROR)
 _GOLDEN = (5**0.5 - 1) / 2
@@ -66,7 +67,7 @@ class Agenda:
         self._waiting: list[tuple[float, int]] = []
         self._waits = _Waits(plan) if "think_s" in plan.rows else None
         self.starts = np.flatnonzero(self._waits.starts) if self._waits else np.arange(len(plan.rows))
-        self._starts = iter(self.starts.data)
+        self._starts, self._started = self.starts.data, 0
         for _ in range(plan.concurrency or 1):
             self._start_next(0.0)
         self._advance()
@@ -87,6 +88,11 @@ class Agenda:
                 places += 2 * place + 1, 2 * place + 2
                 count += 1
         return count
+
+    def coming(self, count: int) -> list[int]:
+        """Some of the requests that are due next, the very next one first. None of them waits for an answer."""
+        settled = [request_id for _, request_id in self._waiting[:count]]
+        return settled + self._starts[self._started : self._started + count - 1].tolist()
 
     def pop(self) -> int:
         due_s, request_id = heappop(self._waiting)
@@ -119,8 +125,9 @@ class Agenda:
 
     def _start_next(self, freed_s: float) -> None:
         """An open loop keeps only its next start in the heap. A closed one starts another when a user is free."""
-        self._last_start = request_id = next(self._starts, -1)
+        self._last_start = request_id = self._starts[self._started] if self._started < len(self._starts) else -1
         if request_id >= 0:
+            self._started += 1
             self._add(request_id, freed_s if self._closed else self.due_s[request_id])
 
     def _add(self, request_id: int, due_s: float) -> None:

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from replayer.core.tables import Flags, Ints, Outcome, Plan
+from replayer.core.outcome import Outcome
+from replayer.core.tables import Flags, Ints, Plan
 
 
 def has_estimates(rows: pd.DataFrame) -> bool:

@@ -10,7 +10,7 @@ from replayer.core.tables import Plan
 from replayer.fleet.autoscale.page import policy_tables
 from replayer.fleet.autoscale.replay import replay_policy
 from replayer.fleet.charts import scaling_chart
-from replayer.report.charts.drawing import svg
+from replayer.report.charts.render import svg
 from replayer.simulator.hardware import configure
 from tests.policies import history, office, policy_for
 

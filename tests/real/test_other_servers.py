@@ -47,7 +47,7 @@ def test_transformers_serve_is_served_without_the_field_that_it_rejects(tmp_path
 )
 def test_prompts_are_exact_in_sentencepiece_wordpiece_and_bpe(name):
     words, tokenizer, lengths = (
-        local_counting(name, chat=False),
+        local_counting(name),
         AutoTokenizer.from_pretrained(name),
         range(5, 5000, 97),
     )

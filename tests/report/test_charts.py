@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from replayer.capacity.charts import latency_chart, spread, throughput_chart
-from replayer.report.charts.drawing import svg
 from replayer.report.charts.frame import WIDE_PX, load_frame
+from replayer.report.charts.render import svg
 from replayer.report.charts.timeline import PANELS, timeline_chart
 
 

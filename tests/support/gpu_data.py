@@ -12,9 +12,10 @@ import pandas as pd
 from replayer.capacity.fit import fit_engine
 from replayer.capacity.recording import Recording
 from replayer.core.errors import InputError
+from replayer.core.outcome import Outcome
 from replayer.core.prefixes import Prefixes
 from replayer.core.settings import Replica, Router
-from replayer.core.tables import Floats, Outcome, Plan, Run, planned_rows, run_info, run_rows
+from replayer.core.tables import Floats, Plan, Run, planned_rows, run_info, run_rows
 from replayer.runners.fleet.layout import Fleet
 from replayer.runners.fleet.simulate import simulate
 from replayer.simulator.engine import Engine, Request

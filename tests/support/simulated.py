@@ -16,9 +16,10 @@ from replayer.capacity.measurer import Spoiler
 from replayer.capacity.recording import Recording
 from replayer.capacity.search import CapacitySearch
 from replayer.capacity.twins import KnownServer
+from replayer.core.outcome import Outcome
 from replayer.core.settings import Replica
 from replayer.core.slo import parse_slos
-from replayer.core.tables import Ending, Gaps, Outcome, Plan, Run
+from replayer.core.tables import Ending, Gaps, Plan, Run
 from replayer.results.manifest import Role
 from replayer.workload.scenario import Scenario
 

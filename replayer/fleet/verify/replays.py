@@ -10,9 +10,10 @@ from replayer.analysis.flow import backlog_growing
 from replayer.analysis.groups import MOST_GROUPS, OTHERS
 from replayer.analysis.results import Check, Verdict
 from replayer.analysis.samples import distribution, tidy
+from replayer.core.outcome import Outcome
 from replayer.core.records import Record
 from replayer.core.slo import Slo
-from replayer.core.tables import Flags, Floats, Ints, Outcome, Plan
+from replayer.core.tables import Flags, Floats, Ints, Plan
 from replayer.runners.fleet.layout import Fleet
 from replayer.runners.fleet.simulate import simulate
 from replayer.simulator.hardware import EngineConfig

@@ -8,7 +8,8 @@ import altair as alt
 
 from replayer.analysis.results import CapacityResult, CurvePoint, Point
 from replayer.core.units import format_number
-from replayer.report.charts.drawing import INK, RED, SKY, chart, layered, lines
+from replayer.report.charts.drawing import chart, layered, lines
+from replayer.report.charts.style import INK, RED, SKY
 from replayer.report.document import NARROW_PX as NARROW_PX, WIDE_PX as WIDE_PX
 from replayer.report.wording import span
 from replayer.report.zones import zone_ranges

@@ -7,8 +7,9 @@ from typing import Any
 import altair as alt
 
 from replayer.core.text import printable
-from replayer.report.charts.drawing import BLUE, GREY, INK, ORANGE, RED, SKY, chart, drawn, latency_y, layered, lines
+from replayer.report.charts.drawing import chart, drawn, latency_y, layered, lines
 from replayer.report.charts.frame import WIDE_PX
+from replayer.report.charts.style import BLUE, GREY, INK, ORANGE, RED, SKY
 from replayer.report.wording import latency
 
 Points = Sequence[tuple[float, float]]  # x, and milliseconds

@@ -1,4 +1,4 @@
-"""Our charts as SVG without Vega, for where its engine cannot run. It knows only the Vega-Lite that they use."""
+"""SVG without Vega, for timelines and where its engine cannot run. It knows only the Vega-Lite that our charts use."""
 
 import json
 import math

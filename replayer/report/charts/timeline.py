@@ -1,12 +1,11 @@
-"""Runs against time: a facet for each, so that many share one render."""
+"""Runs against time, with a facet for each. The spec is written out, since importing Altair would slow every run."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import altair as alt
-
 from replayer.analysis.results import Summary
-from replayer.report.charts.drawing import BLUE, GREY, INK, ORANGE, RED, drawn, latency_y, layered
+from replayer.report.charts.style import BLUE, CONFIG, GREY, INK, ORANGE, RED, latency_axis
+from replayer.report.document import Spec
 from replayer.report.wording import first_name, labelled
 
 # For each panel, its lines: the timeline's column, a colour and a dash.
@@ -48,52 +47,40 @@ def _rows(name: str, summary: Summary, panel: str) -> Iterator[dict[str, Any]]:
             yield {"run": name, "s": start_s + slice_s / 2, "series": name_of, "value": values[i], "alone": alone}
 
 
-@drawn
-def timeline_chart(runs: Mapping[str, Summary], panel: str, *, simulated: bool) -> alt.FacetChart:
+def timeline_chart(runs: Mapping[str, Summary], panel: str, *, simulated: bool) -> Spec:
     """One of the `PANELS`, for each of the named runs."""
     rows = [row for name, summary in runs.items() for row in _rows(name, summary, panel)]
     height_px = 170 if len(runs) == 1 else 76
-    is_latency = panel == "p99 latency"
-    if is_latency:
-        y = latency_y("value", [row["value"] for row in rows if row.get("value") is not None], height_px, None)
-    else:
-        y = alt.Y(
-            "value:Q", axis=alt.Axis(title=None, tickCount=height_px // 35, grid=False, minExtent=44, format=",~r")
-        )
-    x = alt.X("s:Q", scale=alt.Scale(zero=True, nice=False))
-    x = x.axis(title=None, grid=False, tickCount=4, labelExpr="datum.label + ' s'", labelFlush=True)
+    x = {"field": "s", "type": "quantitative", "axis": {"labelExpr": "datum.label + ' s'"}}
+    y: Spec = {"field": "value", "type": "quantitative"}
+    if panel == "p99 latency":
+        y |= latency_axis([row["value"] for row in rows if row.get("value") is not None], height_px, None)
     drawn_lines = {row.get("series") for row in rows}
     lines = {
         "First text" if name == "TTFT" and "First text" in drawn_lines else name: line
         for name, line in PANELS[panel].items()
     }
-    lines = {name: line for name, line in lines.items() if name not in ("TTFT", "E2E") or name in drawn_lines}
-    names, (_, colours, dashes) = list(lines), zip(*lines.values(), strict=True)
-    colour = alt.Color(
-        "series:N",
-        scale=alt.Scale(domain=names, range=colours),
-        legend=alt.Legend(orient="top", offset=6, symbolType="stroke"),
+    colour, dash = (
+        {
+            "field": "series",
+            "type": "nominal",
+            "scale": {"domain": list(lines), "range": [v[i] for v in lines.values()]},
+        }
+        for i in (1, 2)
     )
-    dash = alt.StrokeDash("series:N", scale=alt.Scale(domain=names, range=dashes))
-    base = alt.Chart().encode(x=x)
     layers = {
-        "to": base.mark_rect(color=INK, opacity=0.07).encode(x2=alt.X2("to:Q")),
-        "series": base.mark_line(strokeWidth=1.5).encode(y=y, color=colour, strokeDash=dash),
-        "alone": base.mark_circle(size=16, opacity=1).encode(y=y, color=colour),
+        "to": ({"type": "rect", "color": INK, "opacity": 0.07}, {"x2": {"field": "to"}}),
+        "series": ({"type": "line", "strokeWidth": 1.5}, {"y": y, "color": colour, "strokeDash": dash}),
+        "alone": ({"type": "circle", "size": 16}, {"y": y, "color": colour}),
     }
-    # Even an empty layer takes time to compile.
-    needed = [layer.transform_filter(f"datum.{key}") for key, layer in layers.items() if any(r.get(key) for r in rows)]
-    header = alt.Header(
-        title=None, labelOrient="top", labelAnchor="start", labelFontSize=11, labelPadding=3, labelLimit=0
-    )
-    return alt.FacetChart(
-        data={"values": rows},
-        spec=layered(needed, 350, height_px),
-        facet=alt.Facet("run:N", sort=list(runs), header=header),
-        columns=1,
-        # Fixed margins keep the rows of panels that stand side by side level with each other.
-        bounds="flush",
-        spacing=46,
-        title=labelled(panel, simulated=simulated),
-        resolve={"scale": {"x": "independent", "y": "shared" if is_latency else "independent"}},
-    )
+    drawn = [
+        {"mark": mark, "encoding": {"x": x, **channels}, "transform": [{"filter": f"datum.{key}"}]}
+        for key, (mark, channels) in layers.items()
+    ]
+    return {
+        "data": {"values": rows},
+        "facet": {"field": "run", "type": "nominal", "sort": list(runs)},
+        "spec": {"layer": drawn, "width": 320, "height": height_px},
+        "title": labelled(panel, simulated=simulated),
+        "config": CONFIG,
+    }

@@ -17,8 +17,9 @@ import pandas as pd
 from replayer.analysis.judge import Judgement, judge
 from replayer.analysis.samples import Columns, count_gaps
 from replayer.core import graph
+from replayer.core.outcome import Outcome
 from replayer.core.slo import Slo
-from replayer.core.tables import Outcome, Plan, Run
+from replayer.core.tables import Plan, Run
 from replayer.runners.clients import GAUGE_SAMPLES, Clients
 from replayer.runners.fleet.layout import Admission, Controller, Fleet, FleetLoad, Loss
 from replayer.runners.fleet.routing import AdmissionControl, FleetReplica, Pool

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from replayer.core.tables import Outcome
+from replayer.core.outcome import Outcome
 from replayer.traces.peers.record import (
     Benchmark,
     Count,

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from replayer.core.tables import Outcome
+from replayer.core.outcome import Outcome
 from replayer.core.units import DAY_S
 from replayer.traces.peers.record import Benchmark, Count, PeerRequest, PeerSummary, Time, failure, figure, statistics
 

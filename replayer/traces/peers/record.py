@@ -7,8 +7,8 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
+from replayer.core.outcome import Outcome
 from replayer.core.records import Record
-from replayer.core.tables import Outcome
 from replayer.core.text import printable
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 
 from replayer.core.errors import InputError
-from replayer.core.tables import Outcome
+from replayer.core.outcome import Outcome
 from replayer.traces.peers.record import (
     PEERS,
     Benchmark,

@@ -8,7 +8,8 @@ import pandas as pd
 
 from replayer.core.history import Series
 from replayer.core.text import printable
-from replayer.report.charts.drawing import BLUE, FAINT, ORANGE, RED, chart, drawn, layered
+from replayer.report.charts.drawing import chart, drawn, layered
+from replayer.report.charts.style import BLUE, FAINT, ORANGE, RED
 from replayer.traffic.drift.changes import Segmentation
 
 _MOST_POINTS = 1500

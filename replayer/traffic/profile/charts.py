@@ -9,7 +9,8 @@ import numpy as np
 
 from replayer.core.text import printable
 from replayer.core.units import DAY_S, HOUR_S, format_duration
-from replayer.report.charts.drawing import BLUE, GREY, INK, ORANGE, RED, SKY, chart, drawn, layered, lines
+from replayer.report.charts.drawing import chart, drawn, layered, lines
+from replayer.report.charts.style import BLUE, GREY, INK, ORANGE, RED, SKY
 from replayer.traffic.profile.levels import ROUND_STEPS_S
 from replayer.traffic.profile.result import ProfileResult, RateSeries, Values
 from replayer.traffic.profile.tables import clock_of
