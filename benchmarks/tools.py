@@ -10,6 +10,7 @@ from tests.support.environments import CACHE, TORCH, VLLM, environment, vllm_rs
 
 AIPERF, GUIDELLM = "0.13.0", "0.8.1"
 _TOKENIZER = "openai-community/gpt2"
+_UNCOMPILED = "import sys, replayer.cli; sys.modules['replayer.client._token_chunks'] = None; replayer.cli.main()"
 
 
 def _read(path: Path) -> Any:
@@ -29,13 +30,12 @@ def saved_tokenizer(name: str = _TOKENIZER) -> Path:
     return folder
 
 
-def ours(*flags: object) -> Tool:
+def ours(*flags: object, compiled: bool = True) -> Tool:
     return Tool(
-        "replayer",
+        "replayer" if compiled else "replayer, installed with no compiler",
         lambda p: [
             sys.executable,
-            "-m",
-            "replayer",
+            *(("-m", "replayer") if compiled else ("-c", _UNCOMPILED)),
             "run",
             p.trace_ms,
             "--time-unit",

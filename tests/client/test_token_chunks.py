@@ -1,22 +1,34 @@
 """The fast path for token chunks must never give another reply than the full parser does."""
 
 import asyncio
+import errno
 import json
+import os
 import random
+import select
+import shutil
+import socket
+import struct
+import sys
+import time
+from contextlib import ExitStack, closing
+from importlib import import_module
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 
-from replayer.client import connection
+from replayer.client import connection, kernel, token_chunks
 from replayer.client.transport import Exchange
 from replayer.protocols import APIS
 from replayer.protocols.reply import Reply
 from tests.protocols.named_events import EVENTS_OF, Said, event
 from tests.scripted import DONE, delta, sse, text, usage
+from tests.support.metronome import metronome
 
 HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
 TEXTS = ["a", " the", "é", "\u2028", "x" * 200, ":", ": ", "index", "", "\n", 'a"', "\\", '"},"finish_reason":"abort']
+TEXTS += ["a\tb\r\n", "\\n", '\\\\"', "\x1b", '"sequence_number":1,']
 FORMS = [
     lambda piece: delta(content=piece),
     lambda piece: delta(reasoning=piece),
@@ -50,6 +62,17 @@ FORMS_OF = {
 ENDS = {"chat": [delta("length"), usage(3, 5), DONE]} | {api: of(Said(cut=True))[-2:] for api, of in EVENTS_OF.items()}
 
 
+@pytest.fixture(autouse=True, params=["python", "compiled"])
+def inner_loop(request, monkeypatch):
+    module = token_chunks
+    if request.param == "compiled":
+        name = "replayer.client._token_chunks"
+        module = import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
+    for name in "TokenChunks", "read_sockets":
+        monkeypatch.setattr(kernel, name, getattr(module, name))
+    return module
+
+
 def chunk(body):
     return b"%x\r\n%b\r\n" % (len(body), body)
 
@@ -64,7 +87,9 @@ def read(pieces, api):
     wire.close()
     reply = exchange.reply
     said = reply.text, reply.reasoning, reply.tool_calls
-    return reply.outcome, reply.error, list(reply.stamps), reply.first_answer_at, reply.completion_tokens, said
+    # Bytes that are no UTF-8 count as they came on the fast path, and as their replacement on the other.
+    counts = reply.completion_tokens, any(b"\xff" in piece for piece in pieces) or reply.text_bytes
+    return reply.outcome, reply.error, list(reply.stamps), reply.first_answer_at, counts, said
 
 
 def stream(rng, api):
@@ -76,7 +101,8 @@ def stream(rng, api):
             at = rng.randrange(len(piece))
             piece[at : at + rng.randrange(2)] = rng.choice([b"", b'"', b"\\", b"\n", b"\xff", b"1"])
         cut = rng.randrange(1, len(piece)) if rng.random() < 0.1 else len(piece)
-        pieces += filter(None, [bytes(piece[:cut]), bytes(piece[cut:])])
+        head = pieces.pop() if pieces and rng.random() < 0.2 else b""  # several chunks in one read
+        pieces += filter(None, [head + bytes(piece[:cut]), bytes(piece[cut:])])
     return [*pieces, chunk(sse(*ENDS[api])), b"0\r\n\r\n"]
 
 
@@ -99,6 +125,56 @@ def test_a_plain_stream_is_parsed_only_at_its_ends(api, monkeypatch):
     monkeypatch.setattr(Reply, "feed", lambda reply, data, at: fed.append(data) or feed(reply, data, at))
 
     async def one():
-        return read([*(chunk(sse(FORMS_OF[api][0]("a" * n))) for n in range(1, 50)), chunk(sse(*ENDS[api]))], api)
+        return read(
+            [
+                *(chunk(sse(FORMS_OF[api][0]("a" * n + '\n"é'[: n % 4 * (n > 1)]))) for n in range(1, 50)),
+                chunk(sse(*ENDS[api])),
+            ],
+            api,
+        )
 
     assert (len(asyncio.run(one())[2]), len(fed)) == (49, 2)
+
+
+@pytest.mark.skipif(not kernel.stamps_packets(), reason="needs Linux's receive timestamps")
+def test_a_read_takes_tokens_with_their_arrival_and_leaves_all_else(inner_loop):
+    token = chunk(sse(delta(content="a")))
+    template = token_chunks.chunk_template(token, token.partition(b"\r\n")[2][:-2], "a")
+    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+        ours, theirs, sockets = {}, {}, {}
+        for name in "token", "other", "silent", "closed", "reset":
+            sock = stack.enter_context(socket.create_connection(listener.getsockname()))
+            sock.setblocking(False)
+            theirs[name], ours[name] = stack.enter_context(listener.accept()[0]), sock.fileno()
+            stack.enter_context(closing(kernel.StampedReader())).add(sock, None, None)  # which asks for stamps
+            sockets[sock.fileno()] = sock, inner_loop.TokenChunks(), None
+            sockets[sock.fileno()][1].expect(*template, 5, 0.0, True)
+        time.sleep(0.1)  # the kernel starts to stamp a moment after it is asked
+        before = time.time()
+        theirs["token"].send(chunk(sse(delta(content="b\n"))))
+        theirs["other"].send(b"0\r\n\r\n")
+        theirs["reset"].setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        for name in "closed", "reset":
+            theirs[name].close()
+        for name in ours.keys() - {"silent"}:
+            assert select.select([ours[name]], [], [], 10)[0]
+        after = time.time()
+        time.sleep(0.02)
+        left = inner_loop.read_sockets([(fd, 1) for fd in (*sockets, 10**6)], sockets, 100.0)
+    assert {fd: (data, number) for fd, data, _, number in left} == {
+        ours["other"]: (b"0\r\n\r\n", 0),
+        ours["closed"]: (b"", 0),
+        ours["reset"]: (b"", errno.ECONNRESET),
+    }
+    stamps, text_bytes, texts = sockets[ours["token"]][1].collect()
+    assert (text_bytes, texts) == (2, [b"b\\n"])
+    assert before - 1e-3 <= struct.unpack("d", stamps)[0] + 100 <= after + 1e-3
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="the metronome needs Linux and cc")
+@pytest.mark.parametrize("api", ["chat", "completions", "responses", "messages"])
+def test_streams_like_vllms_are_counted_whole(api, play, tmp_path):
+    with metronome(tmp_path, 5, 2, like_vllm=True) as url:
+        rows = play(url, [(3 * i, 20, 20 + i) for i in range(20)], api=api).rows
+    assert rows["chunks"].tolist() == rows["completion_tokens"].tolist() == list(range(20, 40))
+    assert (rows["end_s"] - rows["sent_s"] >= 0.005 + 0.002 * (rows["chunks"] - 1) - 1e-3).all()

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.real
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 OLDEST, *_, NEWEST = re.findall(r"Python :: (3\.\d+)", "\n".join(PROJECT["classifiers"]))
+COMPILED = "replayer/client/_token_chunks.abi3.so"
 SHORT_SEARCH = "capacity quickstart --rates 20,40 --step-duration 1s --step-requests 30 --slo e2e:p50=20s"
 USERS_PROGRAM = """
 import replayer
@@ -118,20 +119,23 @@ def test_the_archives_hold_the_package_and_nothing_else(source, built):
     with tarfile.open(built[0]) as sdist, zipfile.ZipFile(built[1]) as wheel:
         in_sdist = {name.partition("/")[2] for name in sdist.getnames()}
         in_wheel = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    assert in_sdist == {*tracked, "pyproject.toml", "README.md", "LICENSE", "PKG-INFO", ".gitignore"}
-    assert in_wheel == {re.sub("^scenarios/", "replayer/workload/builtin/", name) for name in tracked}
+    assert in_sdist == {*tracked, "pyproject.toml", "hatch_build.py", "README.md", "LICENSE", "PKG-INFO", ".gitignore"}
+    assert in_wheel ^ {COMPILED} == {re.sub("^scenarios/", "replayer/workload/builtin/", name) for name in tracked}
 
 
 def test_the_wheel_finds_a_capacity_on_the_newest_python(from_wheel, tmp_path):
+    call(from_wheel / "python", "-c", "import replayer.client._token_chunks", cwd=tmp_path)
     done = call(from_wheel / "replayer", "capacity", "quickstart", "--virtual", "--json", cwd=tmp_path)
     assert json.loads(done.stdout)["capacity_rps"] > 0
     check_search(from_wheel, tmp_path)
 
 
-def test_a_git_url_works_on_the_oldest_python_with_the_oldest_libraries(source, tmp_path):
+def test_a_git_url_works_on_the_oldest_python_and_libraries_with_no_compiler(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
     assert PROJECT["requires-python"] == f">={OLDEST}"
     lowest = "--resolution", "lowest-direct", "--requirements", source / "pyproject.toml"
     programs = install(tmp_path / "venv", OLDEST, *lowest, f"git+{source.as_uri()}")
+    assert not list((tmp_path / "venv").rglob(COMPILED))
     assert "Example:" in call(programs / "replayer", "capacity", "--help", cwd=tmp_path).stdout
     check_search(programs, tmp_path)
 
