@@ -5,10 +5,11 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <time.h>
 
-enum { READ_BYTES = 32 << 10, MOST_SIZE_DIGITS = 4 };
+enum { READ_BYTES = 32 << 10, MOST_SIZE_DIGITS = 4, SOCKETS_A_TURN = 16, CACHE_LINE_BYTES = 64 };
 
 typedef struct {
     char *data;
@@ -155,8 +156,14 @@ static double arrival(struct msghdr *message, double wall_offset_s) {
     return stamp.tv_sec - wall_offset_s + stamp.tv_nsec * 1e-9;
 }
 
+// With hundreds of streams these have left the cache, and can come back while the kernel works.
+static void prefetch(const TokenChunks *chunks) {
+    for (size_t i = 0; i < chunks->around.used; i += CACHE_LINE_BYTES) __builtin_prefetch(chunks->around.data + i);
+    if (chunks->stamps.data) __builtin_prefetch(chunks->stamps.data + chunks->stamps.used, 1);
+}
+
 // What is left for the receiver, None if that is nothing, or NULL with an exception.
-static PyObject *read_socket(PyObject *fd, PyObject *chunks, double wall_offset_s) {
+static PyObject *read_socket(int poller, struct epoll_event event, TokenChunks *chunks, double wall_offset_s) {
     char data[READ_BYTES];
     union {
         struct cmsghdr aligned;
@@ -164,33 +171,43 @@ static PyObject *read_socket(PyObject *fd, PyObject *chunks, double wall_offset_
     } notes;
     struct iovec place = {data, sizeof data};
     struct msghdr message = {.msg_iov = &place, .msg_iovlen = 1, .msg_control = &notes, .msg_controllen = sizeof notes};
-    long number = PyLong_AsLong(fd);
-    if (number == -1 && PyErr_Occurred()) return NULL;
-    Py_ssize_t size = recvmsg((int)number, &message, MSG_DONTWAIT), taken = 0;
-    if (size < 0 && (errno == EAGAIN || errno == EINTR)) Py_RETURN_NONE;
-    if (size < 0) return Py_BuildValue("Oydi", fd, "", 0.0, errno);
+    int fd = event.data.fd;
+    if (chunks) prefetch(chunks);
+    Py_ssize_t size = recvmsg(fd, &message, MSG_DONTWAIT), taken = 0;
+    if (size < 0 && errno == EAGAIN) Py_RETURN_NONE;
+    if (size < 0) return Py_BuildValue("iydi", fd, "", 0.0, errno);
+    if (size == READ_BYTES || (size && event.events != EPOLLIN)) {
+        event.events = EPOLLIN | EPOLLRDHUP | EPOLLET;
+        if (epoll_ctl(poller, EPOLL_CTL_MOD, fd, &event)) return PyErr_SetFromErrno(PyExc_OSError);
+    }
     double at = arrival(&message, wall_offset_s);
-    if ((PyObject *)Py_TYPE(chunks) == token_chunks_type && (taken = take((TokenChunks *)chunks, data, size, at)) < 0)
-        return NULL;
+    if (chunks && (taken = take(chunks, data, size, at)) < 0) return NULL;
     if (size && taken == size) Py_RETURN_NONE;
-    return Py_BuildValue("Oy#di", fd, data + taken, size - taken, at, 0);
+    return Py_BuildValue("iy#di", fd, data + taken, size - taken, at, 0);
 }
 
-static PyObject *read_sockets(PyObject *module, PyObject *arguments) {
-    PyObject *ready, *sockets, *left;
+static PyObject *read_ready(PyObject *module, PyObject *arguments) {
+    PyObject *epoll, *sockets, *left;
     double wall_offset_s;
-    if (!PyArg_ParseTuple(arguments, "O!O!d", &PyList_Type, &ready, &PyDict_Type, &sockets, &wall_offset_s)) return NULL;
+    struct epoll_event events[SOCKETS_A_TURN];
+    TokenChunks *chunks[SOCKETS_A_TURN];
+    if (!PyArg_ParseTuple(arguments, "OO!d", &epoll, &PyList_Type, &sockets, &wall_offset_s)) return NULL;
+    int poller = PyObject_AsFileDescriptor(epoll);
+    if (poller < 0) return NULL;
+    int ready = epoll_wait(poller, events, SOCKETS_A_TURN, 0);
+    if (ready < 0) return PyErr_SetFromErrno(PyExc_OSError);
+    for (int i = 0; i < ready; i++) {
+        PyObject *entry = PyList_GetItem(sockets, events[i].data.fd), *own = entry ? PyTuple_GetItem(entry, 1) : NULL;
+        if (!own) return NULL;
+        chunks[i] = (PyObject *)Py_TYPE(own) == token_chunks_type ? (TokenChunks *)own : NULL;
+    }
     if (!(left = PyList_New(0))) return NULL;
-    for (Py_ssize_t i = 0; i < PyList_Size(ready) && !PyErr_Occurred(); i++) {
-        PyObject *fd = PyTuple_GetItem(PyList_GetItem(ready, i), 0);
-        PyObject *entry = fd ? PyDict_GetItemWithError(sockets, fd) : NULL;
-        PyObject *chunks = entry ? PyTuple_GetItem(entry, 1) : NULL;
-        PyObject *rest = chunks ? read_socket(fd, chunks, wall_offset_s) : NULL;
-        if (rest && rest != Py_None) PyList_Append(left, rest);
+    for (int i = 0; i < ready && left; i++) {
+        PyObject *rest = read_socket(poller, events[i], chunks[i], wall_offset_s);
+        if (!rest || (rest != Py_None && PyList_Append(left, rest))) Py_CLEAR(left);
         Py_XDECREF(rest);
     }
-    if (PyErr_Occurred()) Py_CLEAR(left);
-    return left;
+    return left ? Py_BuildValue("NO", left, ready == SOCKETS_A_TURN ? Py_True : Py_False) : NULL;
 }
 
 static PyMethodDef methods[] = {
@@ -201,7 +218,7 @@ static PyMethodDef methods[] = {
 };
 static PyType_Slot slots[] = {{Py_tp_methods, methods}, {Py_tp_dealloc, deallocate}, {0}};
 static PyType_Spec spec = {"replayer.client._token_chunks.TokenChunks", sizeof(TokenChunks), 0, Py_TPFLAGS_DEFAULT, slots};
-static PyMethodDef functions[] = {{"read_sockets", read_sockets, METH_VARARGS, NULL}, {NULL}};
+static PyMethodDef functions[] = {{"read_ready", read_ready, METH_VARARGS, NULL}, {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_token_chunks", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit__token_chunks(void) {

@@ -1,1 +1,1 @@
-from replayer.client.token_chunks import TokenChunks as TokenChunks, read_sockets as read_sockets
+from replayer.client.token_chunks import TokenChunks as TokenChunks, read_ready as read_ready

@@ -20,7 +20,7 @@ _DIALS_A_CALL = 16
 _RETRY_AHEAD_S = 1.0
 # A balancer may choose a replica for each connection, so requests that share a few would starve the other replicas.
 # Each gets a new one, as separate users would, up to a rate at which dialling costs next to nothing.
-_RENEWALS_PER_S = 25
+_RENEWALS_PER_S, _TLS_RENEWALS_PER_S = 25, 5
 
 
 class ConnectionPool:
@@ -98,7 +98,8 @@ class ConnectionPool:
         for _ in range(min(_DIALS_A_CALL, requests + len(self._waiting) - self.idle - len(self.dials))):
             self._start_dial()
         if self._used and now >= self._renew_at and len(self._unused) + len(self.dials) < requests:
-            self._renew_at = max(self._renew_at, now - 1) + 1 / _RENEWALS_PER_S
+            rate = _TLS_RENEWALS_PER_S if self._address.secure else _RENEWALS_PER_S
+            self._renew_at = max(self._renew_at, now - 1) + 1 / rate
             self._start_dial(renews=True)
         return self.idle >= requests
 

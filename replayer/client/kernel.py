@@ -16,18 +16,17 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Protocol
 
-from replayer.client.token_chunks import TIMESPEC
+from replayer.client.token_chunks import EVENTS, SOCKETS_A_TURN, TIMESPEC
 from replayer.client.transport import clock
 
 try:
-    from replayer.client._token_chunks import TokenChunks as TokenChunks, read_sockets as read_sockets
+    from replayer.client._token_chunks import TokenChunks as TokenChunks, read_ready as read_ready
 except ImportError:  # installed without a compiler
-    from replayer.client.token_chunks import TokenChunks as TokenChunks, read_sockets as read_sockets
+    from replayer.client.token_chunks import TokenChunks as TokenChunks, read_ready as read_ready
 
 SUPPORTED = sys.platform == "linux" and hasattr(select, "epoll") and all(map(find_spec, ("fcntl", "termios")))
 _SO_TIMESTAMPNS = 35
 _IP_LOCAL_PORT_RANGE = 51
-_SOCKETS_A_TURN = 16
 _HURRY_S = 0.001
 _SELECT_LIMIT = 1024
 
@@ -71,56 +70,63 @@ def stamps_packets() -> bool:
 
 class StampedReader:
     def __init__(self) -> None:
-        self._poller = select.epoll()
-        self._sockets: dict[int, tuple[socket.socket, TokenChunks | None, Receiver]] = {}
+        self._poller, self._hurried, self._hurried_fds = select.epoll(), select.epoll(), set[int]()
+        self._sockets: list[tuple[socket.socket, TokenChunks | None, Receiver] | None] = []  # by descriptor
         self._wall_offset_s = time.time() - clock()
-        self._hurried, self._hurried_fds = select.poll(), set[int]()
 
     def add(self, sock: socket.socket, chunks: TokenChunks | None, receiver: Receiver) -> None:
         """The receiver gets what `chunks` does not take."""
         sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
-        self._poller.register(sock, select.EPOLLIN)
-        self._sockets[sock.fileno()] = sock, chunks, receiver
+        self._poller.register(fd := sock.fileno(), EVENTS)
+        self._sockets += [None] * (fd + 1 - len(self._sockets))
+        self._sockets[fd] = sock, chunks, receiver
+        self._hurried_fds.discard(fd)
 
     def remove(self, fd: int, receiver: Receiver) -> None:
         # The loop may have closed the descriptor already, and its number may be another socket's by now.
-        if fd in self._sockets and self._sockets[fd][2] is receiver and self._sockets.pop(fd)[0].fileno() >= 0:
-            self._poller.unregister(fd)
-        if fd not in self._sockets:
+        if fd < len(self._sockets) and (entry := self._sockets[fd]) and entry[2] is receiver:
             self.hurry(fd, wanted=False)
+            self._sockets[fd] = None
+            with suppress(OSError):
+                self._poller.unregister(fd)
 
     def hurry(self, fd: int, *, wanted: bool) -> None:
         """A first token that is still unread when the second comes takes that one's stamp, so it is read early."""
-        if wanted:
-            self._hurried.register(fd, select.POLLIN)
-            self._hurried_fds.add(fd)
-        elif fd in self._hurried_fds:
-            self._hurried.unregister(fd)
-            self._hurried_fds.remove(fd)
+        if wanted == (fd in self._hurried_fds):
+            return
+        self._hurried_fds ^= {fd}
+        with suppress(OSError):  # closed by the loop
+            if wanted:
+                self._hurried.register(fd, EVENTS)
+            else:
+                self._hurried.unregister(fd)
 
     def read(self, between: Callable[[], None]) -> None:
-        ready = self._poller.poll(0, len(self._sockets) + 1)
         # Packets are stamped by the wall clock, which can be stepped. A reading that was itself interrupted is skipped.
         before, wall, after = clock(), time.time(), clock()
         if after - before < 5e-6:
             self._wall_offset_s = wall - after
         hurry_at = after + _HURRY_S
-        for start in range(0, len(ready), _SOCKETS_A_TURN):
-            self._drain(ready[start : start + _SOCKETS_A_TURN])
+        for _ in range(0, len(self._sockets), SOCKETS_A_TURN):  # one round at most, however fast bytes come
+            if not self._drain(self._poller):
+                return
             between()
             if clock() > hurry_at:
-                hurried = self._hurried.poll(0)
-                self._drain([each for each in hurried if self._sockets[each[0]][0].fileno() == each[0]])
+                for _ in range(0, len(self._hurried_fds), SOCKETS_A_TURN):
+                    if not self._drain(self._hurried):
+                        break
                 hurry_at = clock() + _HURRY_S
 
-    def _drain(self, ready: list[tuple[int, int]]) -> None:
-        for fd, data, at, number in read_sockets(ready, self._sockets, self._wall_offset_s):
-            if not (entry := self._sockets.get(fd)):
+    def _drain(self, poller: "select.epoll") -> bool:
+        left, more = read_ready(poller, self._sockets, self._wall_offset_s)
+        for fd, data, at, number in left:
+            if not (entry := self._sockets[fd]):
                 continue
             if data:
                 entry[2].receive(data, at)
             else:
                 entry[2].connection_lost(OSError(number, os.strerror(number)) if number else None)
+        return more
 
     def wait(self, most_s: float, *, eager: bool) -> None:
         """Block for `most_s`; if `eager`, only until bytes arrive. Unlike epoll, select times to the microsecond."""
@@ -131,3 +137,4 @@ class StampedReader:
 
     def close(self) -> None:
         self._poller.close()
+        self._hurried.close()

@@ -28,7 +28,8 @@ _REPORT_S = 0.25
 _LOOK_AHEAD_S = 0.1
 _MOST_PACE = 8
 _WARM_UP_S = 2.0
-_LONG_TOKENS, _AHEAD, _PREPARE_S = 4096, 6, 0.002
+_TLS_AHEAD_S = 1.5  # at the start every request needs a connection of its own, and handshakes are slow
+_LONG_TOKENS, _AHEAD, _PREPARE_S = 4096, 6, 0.006
 _MOST_SPARE = 32  # connections for requests that wait on open ones, which never all end at once
 _SENDS_A_TURN = 64  # so that a generator which has fallen behind still reads, and still notices Ctrl-C
 
@@ -116,8 +117,9 @@ class Scheduler:
         ready_by, self._start = clock() + _WARM_UP_S, math.inf
         for _ in range(_AHEAD):
             self._prepare()
+        ahead_s = _TLS_AHEAD_S if any(address.secure for address in self._link.addresses) else _LOOK_AHEAD_S
         while (ending := self._control.ending()) is None:
-            if not self._transport.expect(self._upcoming(0.0, _LOOK_AHEAD_S)) and clock() < ready_by:
+            if not self._transport.expect(self._upcoming(0.0, ahead_s)) and clock() < ready_by:
                 await self._transport.pause(0.0005)  # each turn starts only a few dials
                 continue
             self._start = self._control.start_at()
@@ -145,7 +147,7 @@ class Scheduler:
         return self._requests.exchange(i, 0.0, keep_text=i in self.answers.chosen)
 
     def _prepare(self) -> None:
-        """Join one long prompt ahead of its time, since that can take a millisecond."""
+        """Join one long prompt ahead of its time, since that can take a few milliseconds."""
         coming = [i for i in self._agenda.coming(_AHEAD) if self._is_long[i]]
         if (i := next((i for i in coming if i not in self._prepared), None)) is not None:
             if len(self._prepared) >= 4 * _AHEAD:

@@ -1,11 +1,15 @@
 """TLS over bytes that we read ourselves, so that encrypted tokens too have the kernel's timestamps."""
 
 import asyncio
+import os
 import socket
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 
 _RECORD_BYTES = 1 << 14
 _HANDSHAKE_S = 60.0
+# Keys and certificates take milliseconds. No request should wait for them, nor for a core that they have taken.
+_HANDSHAKES = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4))
 
 
 class Tls:
@@ -19,8 +23,7 @@ class Tls:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         async with asyncio.timeout(_HANDSHAKE_S):
             while True:
-                # Its keys and certificates take a millisecond, for which no request should wait.
-                done = await loop.run_in_executor(None, self._go_on)
+                done = await loop.run_in_executor(_HANDSHAKES, self._go_on)
                 if self._outgoing.pending:
                     await loop.sock_sendall(sock, self._outgoing.read())
                 if done:

@@ -2,18 +2,22 @@
 
 The full parser has read a chunk of this shape and found one token and nothing else. Any text in the same place
 means the same, and leaves both the HTTP parser and the reply where they were, so neither needs to see it.
-`_token_chunks.c` has TokenChunks and `read_sockets` compiled, and is used if the installer had a compiler.
+`_token_chunks.c` has TokenChunks and `read_ready` compiled, and is used if the installer had a compiler.
 """
 
 import re
+import select
 import socket
 import struct
 import time
 from array import array
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 Left = tuple[int, bytes, float, int]  # of a read: the descriptor, the bytes not taken, their arrival, and any errno
 TIMESPEC = struct.Struct("ll")
+SOCKETS_A_TURN = 16
+# EPOLLIN, EPOLLRDHUP and EPOLLET, which only Linux names. Without the last, every socket is polled again after its read.
+EVENTS = 0x1 | 0x2000 | 1 << 31
 _READ_BYTES = 32 << 10
 _TEXT = re.compile(rb'(?:[^"\\\x00-\x1f]+|\\["\\/bfnrt])++').fullmatch
 _ESCAPE = re.compile(rb"\\.")
@@ -84,25 +88,31 @@ class TokenChunks:
         return collected
 
 
-def read_sockets(
-    ready: list[tuple[int, int]],
-    sockets: Mapping[int, tuple[socket.socket, TokenChunks | None, object]],
+def read_ready(
+    poller: "select.epoll",
+    sockets: Sequence[tuple[socket.socket, TokenChunks | None, object] | None],
     wall_offset_s: float,
     /,
-) -> list[Left]:
-    """One read of each. No bytes left and no errno means that the peer has closed."""
+) -> tuple[list[Left], bool]:
+    """One read of a few ready `sockets`, which are by descriptor, and whether more may be ready.
+
+    No bytes left and no errno means that the peer has closed.
+    """
     left: list[Left] = []
-    for fd, _ in ready:
+    for fd, events in (ready := poller.poll(0, SOCKETS_A_TURN)):
+        entry = sockets[fd]
+        assert entry
         try:
-            sock, chunks, _receiver = sockets[fd]
-            data, notes, _, _ = sock.recvmsg(_READ_BYTES, 32)
-        except (KeyError, BlockingIOError):
+            data, notes, _, _ = entry[0].recvmsg(_READ_BYTES, 32)
+        except BlockingIOError:
             continue
         except OSError as error:
             left.append((fd, b"", 0.0, error.errno or 0))
             continue
+        if len(data) == _READ_BYTES or (data and events != select.EPOLLIN):
+            poller.modify(fd, EVENTS)  # more bytes or a goodbye remain, of which no new event would tell
         seconds, nanoseconds = TIMESPEC.unpack(notes[0][2]) if notes else divmod(time.time_ns(), 10**9)
         at = seconds - wall_offset_s + nanoseconds * 1e-9
-        if not (chunks and chunks.take(data, at)):
+        if not ((chunks := entry[1]) and chunks.take(data, at)):
             left.append((fd, data, at, 0))
-    return left
+    return left, len(ready) == SOCKETS_A_TURN

@@ -84,13 +84,9 @@ def _run_loop(play: Callable[[], Awaitable[ShardResult]]) -> ShardResult:
 @contextmanager
 def _quiet_collector(*, off: bool) -> Iterator[None]:
     """A full collection stalls the loop for tens of ms. httpx and websockets make cycles, so they get only a freeze."""
-    enabled = gc.isenabled()
-    gc.freeze()
-    if off:
-        gc.disable()
+    stop, resume = (gc.disable, gc.enable if gc.isenabled() else gc.disable) if off else (gc.freeze, gc.unfreeze)
+    stop()
     try:
         yield
     finally:
-        gc.unfreeze()
-        if enabled:
-            gc.enable()
+        resume()

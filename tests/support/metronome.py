@@ -21,7 +21,7 @@ def metronome(
         (authority := trustme.CA()).cert_pem.write_to_path(folder / "ca.pem")
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
         flags += [f'-DTLS_PEM="{folder / "server.pem"}"', "-lssl", "-lcrypto"]
-    subprocess.run([os.environ.get("CC", "cc"), "-O2", "-o", binary, source, *flags], check=True)
+    subprocess.run([os.environ.get("CC", "cc"), "-O3", "-o", binary, source, *flags], check=True)
     command = [str(word) for word in (binary, 0, ttft_ms, itl_ms, slots, folder / "server.csv")]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         assert server.stdout
