@@ -136,6 +136,7 @@ class ConnectionPool:
         sock = await self._open_socket()
         try:
             if tls := Tls(self._link.tls, address.host) if address.secure else None:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 await tls.shake_hands(sock)
         except BaseException:
             sock.close()

@@ -20,7 +20,6 @@ class Tls:
 
     async def shake_hands(self, sock: socket.socket) -> None:
         loop = asyncio.get_running_loop()
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         async with asyncio.timeout(_HANDSHAKE_S):
             while True:
                 done = await loop.run_in_executor(_HANDSHAKES, self._go_on)

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 Left = tuple[int, bytes, float, int]  # of a read: the descriptor, the bytes not taken, their arrival, and any errno
 TIMESPEC = struct.Struct("ll")
 SOCKETS_A_TURN = 16
-# EPOLLIN, EPOLLRDHUP and EPOLLET, which only Linux names. Without the last, every socket is polled again after its read.
+# EPOLLIN, EPOLLRDHUP and EPOLLET, which only Linux names. The last saves polling a socket again after its read.
 EVENTS = 0x1 | 0x2000 | 1 << 31
 _READ_BYTES = 32 << 10
 _TEXT = re.compile(rb'(?:[^"\\\x00-\x1f]+|\\["\\/bfnrt])++').fullmatch

@@ -1,6 +1,8 @@
 """When requests leave, and on which connections."""
 
 import asyncio
+import random
+import socket
 import ssl
 import threading
 import time
@@ -10,6 +12,8 @@ import pytest
 import trustme
 
 from replayer import InputError, NoAnswerError
+from replayer.client import kernel
+from replayer.client.tls import Tls
 from tests.protocols.shapes import ONE
 from tests.scripted import answer, by_tokens
 
@@ -94,6 +98,62 @@ def test_tls_with_a_private_authority(serve, play, transport, authority):
     played = play(server.url, [(0, 20, 2), (5, 50_000, 3), (9, 20, 4)], transport=transport, ca_file=authority.file)
     assert played.outcomes == ["ok", "ok", "cut"]
     assert played.rows["prompt_tokens"][:2].tolist() == [20, 50_000]
+
+
+@pytest.mark.skipif(not kernel.stamps_packets(), reason="needs Linux's receive timestamps")
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_token_that_is_read_late_keeps_its_time(serve, play, authority, secure):
+    asleep, written = threading.Event(), threading.Event()
+
+    def during_the_stall(call):
+        call.start()
+        asleep.wait(10)
+        call.write(ONE)
+        written.set()
+        woken.wait(10)
+        call.close()
+
+    def stall(progress):  # this runs in the client's loop
+        if server.load and not asleep.is_set():
+            asleep.set()
+            written.wait(10)
+            time.sleep(0.5)
+            woken.set()
+
+    woken, server = threading.Event(), serve(by_tokens({2: during_the_stall}), authority=authority if secure else None)
+    row = play(server.url, [(0, 20, 2)], progress=stall, ca_file=authority.file).rows.iloc[0]
+    assert row["end_s"] - row["first_token_s"] >= 0.49
+
+
+def test_tls_records_are_read_however_the_network_cuts_them(authority):
+    ours, theirs = ssl.create_default_context(cafile=authority.file), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("localhost").configure_cert(theirs)
+    rng, tls, (near, far) = random.Random(0), Tls(ours, "localhost"), socket.socketpair()
+    texts = [rng.randbytes(rng.choice([1, 200, 2**14, 40_000])) for _ in range(60)]
+
+    def serve():
+        with theirs.wrap_socket(far, server_side=True) as sock:
+            for text in texts:
+                sock.sendall(text)
+
+    (thread := threading.Thread(target=serve)).start()
+    with near:
+        near.setblocking(False)
+        asyncio.run(tls.shake_hands(near))
+        near.settimeout(10)
+        got = [tls.decrypt(b""), *map(tls.decrypt, iter(lambda: near.recv(rng.choice([1, 7, 300, 70_000])), b""))]
+    thread.join()
+    assert b"".join(got) == b"".join(texts)
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_long_prompts_that_are_joined_ahead_each_go_once(serve, play, authority, secure):
+    server = serve(authority=authority if secure else None)
+    rows = [(15 * (i // 2 * 2), 100_000 if i == 9 else 20 if i % 3 else 5000 + i, 2 + i) for i in range(30)]
+    played = play(server.url, rows, ca_file=authority.file)
+    assert played.rows["prompt_tokens"].tolist() == [tokens for _, tokens, _ in rows]
+    assert sorted(call.tokens for call in server.load) == list(range(2, 32))
+    assert (played.rows["sent_s"] >= played.rows["due_s"]).all()
 
 
 def test_http2_is_spoken_by_httpx_and_a_timeout_stops_the_server(serve, play, authority):

@@ -1,5 +1,9 @@
 """Before the run: finding out what a server is, what it takes and how it counts."""
 
+import json
+import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -321,3 +325,23 @@ def test_no_two_prompts_open_alike_even_with_one_seed(serve, play):
     for _ in range(2):
         play(server.url, [(i / 2, 40, 2) for i in range(300)], seed=1)
     assert len({tuple(call.prompt.split()[:4]) for call in server.load}) == 600
+
+
+def test_a_run_with_a_tokenizer_loads_no_large_library(serve, tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.enable_truncation(1)  # as many are saved with, and which would make every word seem free
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    server, trace = serve(), write_trace(tmp_path / "trace.jsonl", ROWS)
+    words = "run", trace, "--url", server.url, "--tokenizer", tmp_path, "--out", tmp_path / "out", "--json"
+    environment = {name: value for name, value in os.environ.items() if name != "REPLAYER_NO_CHARTS"}
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "replayer", *words], capture_output=True, text=True, env=environment
+    )
+    assert json.loads(done.stdout)["manifest"]["client"]["prompt_method"] == "tokenizer and usage"
+    assert sorted(count_words(call.prompt) for call in server.load) == [tokens for _, tokens, _ in ROWS]
+    loaded = {line.rpartition(" ")[2].partition(".")[0] for line in done.stderr.splitlines()}
+    assert "tokenizers" in loaded and not loaded & {"transformers", "scipy", "altair", "vl_convert"}
+    assert (tmp_path / "out/report.html").exists()

@@ -5,7 +5,6 @@ import errno
 import json
 import os
 import random
-import select
 import shutil
 import socket
 import struct
@@ -19,7 +18,7 @@ from unittest.mock import Mock
 import pytest
 
 from replayer.client import connection, kernel, token_chunks
-from replayer.client.transport import Exchange
+from replayer.client.transport import Exchange, clock
 from replayer.protocols import APIS
 from replayer.protocols.reply import Reply
 from tests.protocols.named_events import EVENTS_OF, Said, event
@@ -68,7 +67,7 @@ def inner_loop(request, monkeypatch):
     if request.param == "compiled":
         name = "replayer.client._token_chunks"
         module = import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
-    for name in "TokenChunks", "read_sockets":
+    for name in "TokenChunks", "read_ready":
         monkeypatch.setattr(kernel, name, getattr(module, name))
     return module
 
@@ -136,39 +135,61 @@ def test_a_plain_stream_is_parsed_only_at_its_ends(api, monkeypatch):
     assert (len(asyncio.run(one())[2]), len(fed)) == (49, 2)
 
 
-@pytest.mark.skipif(not kernel.stamps_packets(), reason="needs Linux's receive timestamps")
-def test_a_read_takes_tokens_with_their_arrival_and_leaves_all_else(inner_loop):
-    token = chunk(sse(delta(content="a")))
-    template = token_chunks.chunk_template(token, token.partition(b"\r\n")[2][:-2], "a")
+@pytest.fixture
+def streams():
+    """`open(chunks)` gives the far end of a connection, and a list of what its receiver gets."""
+    if not kernel.stamps_packets():
+        pytest.skip("needs Linux's receive timestamps")
     with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
-        ours, theirs, sockets = {}, {}, {}
-        for name in "token", "other", "silent", "closed", "reset":
-            sock = stack.enter_context(socket.create_connection(listener.getsockname()))
+        reader = stack.enter_context(closing(kernel.StampedReader()))
+
+        def open_one(chunks=None):
+            sock, got = stack.enter_context(socket.create_connection(listener.getsockname())), []
             sock.setblocking(False)
-            theirs[name], ours[name] = stack.enter_context(listener.accept()[0]), sock.fileno()
-            stack.enter_context(closing(kernel.StampedReader())).add(sock, None, None)  # which asks for stamps
-            sockets[sock.fileno()] = sock, inner_loop.TokenChunks(), None
-            sockets[sock.fileno()][1].expect(*template, 5, 0.0, True)
-        time.sleep(0.1)  # the kernel starts to stamp a moment after it is asked
-        before = time.time()
-        theirs["token"].send(chunk(sse(delta(content="b\n"))))
-        theirs["other"].send(b"0\r\n\r\n")
-        theirs["reset"].setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        for name in "closed", "reset":
-            theirs[name].close()
-        for name in ours.keys() - {"silent"}:
-            assert select.select([ours[name]], [], [], 10)[0]
-        after = time.time()
-        time.sleep(0.02)
-        left = inner_loop.read_sockets([(fd, 1) for fd in (*sockets, 10**6)], sockets, 100.0)
-    assert {fd: (data, number) for fd, data, _, number in left} == {
-        ours["other"]: (b"0\r\n\r\n", 0),
-        ours["closed"]: (b"", 0),
-        ours["reset"]: (b"", errno.ECONNRESET),
-    }
-    stamps, text_bytes, texts = sockets[ours["token"]][1].collect()
+            lost = lambda error: (got.append(error and error.errno), reader.remove(sock.fileno(), receiver))  # noqa: E731
+            receiver = SimpleNamespace(receive=lambda data, at: got.append(data), connection_lost=lost)
+            reader.add(sock, chunks, receiver)
+            return stack.enter_context(listener.accept()[0]), got
+
+        def read_until(done):
+            deadline = time.monotonic() + 10
+            while not done():
+                assert time.monotonic() < deadline
+                reader.read(lambda: None)
+
+        yield SimpleNamespace(open=open_one, read_until=read_until)
+
+
+def test_a_read_takes_tokens_with_their_arrival_and_leaves_all_else(inner_loop, streams):
+    token, chunks = chunk(sse(delta(content="a"))), inner_loop.TokenChunks()
+    chunks.expect(*token_chunks.chunk_template(token, token.partition(b"\r\n")[2][:-2], "a"), 5, 0.0, True)
+    (tokens, untaken), (other, parsed), (_, silent), (reset, error) = map(streams.open, (chunks, None, None, None))
+    time.sleep(0.1)  # the kernel starts to stamp a moment after it is asked
+    before = clock()
+    tokens.send(chunk(sse(delta(content="b\n"))))
+    other.send(b"0\r\n\r\n")
+    reset.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    reset.close()
+    time.sleep(0.2)
+    read_at = clock()
+    streams.read_until(lambda: parsed and error)
+    assert (untaken, parsed, silent, error) == ([], [b"0\r\n\r\n"], [], [errno.ECONNRESET])
+    stamps, text_bytes, texts = chunks.collect()
     assert (text_bytes, texts) == (2, [b"b\\n"])
-    assert before - 1e-3 <= struct.unpack("d", stamps)[0] + 100 <= after + 1e-3
+    assert before - 1e-3 <= struct.unpack("d", stamps)[0] < read_at - 0.1
+
+
+@pytest.mark.parametrize("size", [1, 2**15 - 1, 2**15, 2**15 + 1, 2**16])
+@pytest.mark.parametrize("closes", [False, True])
+def test_all_that_waits_is_read_though_nothing_more_arrives(streams, size, closes):
+    opened, data = [streams.open() for _ in range(40)], random.Random(0).randbytes(size)
+    for far, _ in opened:
+        far.sendall(data)
+        if closes:
+            far.close()
+    streams.read_until(
+        lambda: all(b"".join(filter(None, got)) == data and (got[-1] is None) == closes for _, got in opened)
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="the metronome needs Linux and cc")
