@@ -14,7 +14,7 @@ from replayer.client.address import parse_address
 from replayer.workload.words import WORDS
 from tests.helpers import write_trace
 from tests.protocols.shapes import SHAPES
-from tests.scripted import DONE, answer, by_tokens, count_words, delta, usage
+from tests.scripted import DONE, TEMPLATE_TOKENS, answer, by_tokens, count_words, delta, usage
 
 ROWS = [(i, 30 + 37 * i, 2 + i) for i in range(10)]
 
@@ -341,7 +341,7 @@ def test_a_run_with_a_tokenizer_loads_no_large_library(serve, tmp_path):
         [sys.executable, "-X", "importtime", "-m", "replayer", *words], capture_output=True, text=True, env=environment
     )
     assert json.loads(done.stdout)["manifest"]["client"]["prompt_method"] == "tokenizer and usage"
-    assert sorted(count_words(call.prompt) for call in server.load) == [tokens for _, tokens, _ in ROWS]
+    assert sorted(count_words(call.prompt) + TEMPLATE_TOKENS for call in server.load) == [row[1] for row in ROWS]
     loaded = {line.rpartition(" ")[2].partition(".")[0] for line in done.stderr.splitlines()}
     assert "tokenizers" in loaded and not loaded & {"transformers", "scipy", "altair", "vl_convert"}
     assert (tmp_path / "out/report.html").exists()
