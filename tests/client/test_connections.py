@@ -103,24 +103,25 @@ def test_tls_with_a_private_authority(serve, play, transport, authority):
 @pytest.mark.skipif(not kernel.stamps_packets(), reason="needs Linux's receive timestamps")
 @pytest.mark.parametrize("secure", [False, True])
 def test_a_token_that_is_read_late_keeps_its_time(serve, play, authority, secure):
-    asleep, written = threading.Event(), threading.Event()
+    asleep, written, read = (threading.Event() for _ in range(3))
 
     def during_the_stall(call):
         call.start()
         asleep.wait(10)
         call.write(ONE)
         written.set()
-        woken.wait(10)
+        read.wait(10)  # a goodbye that joins the unread token would give it its own stamp
         call.close()
 
     def stall(progress):  # this runs in the client's loop
-        if server.load and not asleep.is_set():
+        if asleep.is_set():
+            read.set()
+        elif server.load:
             asleep.set()
             written.wait(10)
             time.sleep(0.5)
-            woken.set()
 
-    woken, server = threading.Event(), serve(by_tokens({2: during_the_stall}), authority=authority if secure else None)
+    server = serve(by_tokens({2: during_the_stall}), authority=authority if secure else None)
     row = play(server.url, [(0, 20, 2)], progress=stall, ca_file=authority.file).rows.iloc[0]
     assert row["end_s"] - row["first_token_s"] >= 0.49
 
