@@ -142,7 +142,7 @@ def test_a_git_url_works_on_the_oldest_python_and_libraries_with_no_compiler(sou
 
 def test_an_older_python_is_refused_by_name(built):
     older = python(f"3.{int(OLDEST[2:]) - 1}")
-    words = [older, "-m", "pip", "install", "--dry-run", "--no-deps", built[1]]
+    words = [older, "-m", "pip", "install", "--dry-run", "--no-deps", built[0]]
     done = subprocess.run(words, capture_output=True, text=True, timeout=300)
     assert done.returncode and f"not in '>={OLDEST}'" in done.stderr
 
