@@ -34,6 +34,7 @@ _UNITS = np.array([1e3, 1e3, 1e3, 1e3, 1e6, 1e6, 1e9, 1e9])  # of Timing's field
 _GUESSES = ([0.3, 0.2, 0.75, 0.02, 0.9, 0.02, 0.03, 0.2], [0.2, 0.6, 0.02, 0.1, 0.8, 0.5, 0.03, 0.05])
 _CACHED_WEIGHT = 3
 _NUDGE = 0.025
+_SLOTS_GAIN = 0.01  # in log latency. A light run's peak, taken for a limit, can gain less than this by chance
 _DRAFTING = ("num_speculative_tokens", "synthetic_acceptance_length", "draft_share")
 
 
@@ -174,6 +175,7 @@ def fit_engine(
     replica = start = fit.refined(fit.chosen(start), 4)
     if (replica := fit.chosen(replica)) != start:
         replica = fit.refined(replica, 4)
+    replica = fit.without_needless_slots(replica)
     if (room := room_of(recordings)) < UNLIMITED and known.max_num_queued_reqs is None:
         seats = min(replica.max_num_seqs or room, math.ceil(room / replicas))
         replica = structs.replace(replica, max_num_seqs=seats, max_num_queued_reqs=max(room // replicas, seats))
@@ -293,6 +295,15 @@ class _EngineFit:
             losses = [loss(each) for each in tries]
             replica = tries[int(np.argmin(losses)) if min(losses) < 0.97 * losses[0] else 0]
             self._scanned.add(name)
+        return replica
+
+    def without_needless_slots(self, replica: Replica) -> Replica:
+        """Costs that were fitted around a limit favour it, even if it is only the peak of a light run."""
+        if (usual := self._choices.get("max_num_seqs", [replica.max_num_seqs])[0]) == replica.max_num_seqs:
+            return replica
+        free, loss = structs.replace(replica, max_num_seqs=usual), self.loss(replica)
+        if self.loss(free) < 3 * loss and self.loss(free := self.refined(free, 4)) < loss + _SLOTS_GAIN:
+            return free
         return replica
 
     def refined(self, replica: Replica, rounds: int) -> Replica:

@@ -1,9 +1,10 @@
 import json
 
+import numpy as np
 import pytest
 
 import replayer
-from tests.helpers import command
+from tests.helpers import command, write_trace
 
 TRAFFIC = """
 duration: 2m
@@ -40,3 +41,14 @@ def test_a_run_with_no_success_cannot_be_fitted(tmp_path):
     replayer.run("short-qa", virtual=True, timeout="1ms", out=tmp_path / "out")
     done = command("calibrate", tmp_path / "out")
     assert done.returncode == 3 and "nothing to fit" in done.stderr
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_light_run_gives_no_limit_that_it_never_reached(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    rows = zip(
+        np.sort(random.integers(0, 2000, 100)), random.integers(100, 600, 100), random.integers(2, 8, 100), strict=True
+    )
+    trace = write_trace(tmp_path / "trace.jsonl", [tuple(map(int, row)) for row in rows])
+    replayer.run(trace, virtual=True, out=tmp_path / "light")
+    assert replayer.calibrate(tmp_path / "light").simulator.max_num_seqs is None
