@@ -1,6 +1,6 @@
 """python -m benchmarks.client [CASE...]: replayer beside its peers against the metronome.
 
-Needs Linux, a C compiler, OpenSSL's headers, two idle cores and about 40 minutes.
+Needs Linux, a C compiler, OpenSSL's headers, two idle cores and about 35 minutes.
 The cases are those of CASES; the default is all.
 """
 
