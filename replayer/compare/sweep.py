@@ -13,7 +13,6 @@ from replayer.compare.configurations import Configuration
 from replayer.core.settings import Replica
 
 _WORTH = 1.02  # a configuration is measured only if it could beat the best by this much
-_NEW_VALUE = 2.5  # times the error, where no measurement has checked the twin at a flag's value
 _EXPECTED_CONTENDERS = 4  # in a family that has no twin yet
 _FIRST_WEIGHT = 1.5  # the search that fits a family's twin also has to probe
 
@@ -87,8 +86,6 @@ class Sweep:
         change = abs(math.log(level / own)) if level and own else 1.0
         # A larger batch also takes memory from the KV cache and needs other CUDA graphs, which the twin does not see.
         error = 0.01 * distance + found.misfit * min(distance, 2) / 2 + 0.15 * change
-        if any(all(each.settings[name] != value for each in known) for name, value in configuration.settings.items()):
-            error *= _NEW_VALUE
         level *= found.level / own if found.level and own else 1
         return Predicted(level, min(error * self._widening, 2), reference)
 

@@ -65,14 +65,6 @@ def test_a_twin_that_proves_wrong_no_longer_drops_configurations():
     assert order[1].endswith("8192") and sweep.best.level == 140
 
 
-def test_a_value_that_was_never_measured_is_not_dropped_for_a_small_predicted_loss():
-    def believed(seqs, batch):
-        return min(seqs, 128) * {512: 0.94, 2048: 1, 8192: 0.7}[batch]
-
-    order, sweep = swept(lambda seqs, batch: believed(seqs, batch) * (1.15 if batch == 512 else 1), believed)
-    assert len(order) <= 4 and sweep.best.level == pytest.approx(128 * 0.94 * 1.15)
-
-
 def test_flags_that_no_twin_models_share_the_budget():
     order, _ = swept(lambda *_: 1, text="s {port} --graphs {g}", varied={"g": list(range(12))})
     assert len(order) == 12
