@@ -29,7 +29,9 @@ _LOOK_AHEAD_S = 0.1
 _MOST_PACE = 8
 _WARM_UP_S = 2.0
 _TLS_AHEAD_S = 1.5  # at the start every request needs a connection of its own, and handshakes are slow
-_LONG_TOKENS, _AHEAD, _PREPARE_S = 4096, 6, 0.006
+_LONG_TOKENS = 4096  # from which a prompt is joined before it is due
+_PREPARE_REQUESTS = 6  # how far ahead such prompts are looked for
+_PREPARE_S = 0.006  # the least pause in which to join one, so that the next request is not late
 _MOST_SPARE = 32  # connections for requests that wait on open ones, which never all end at once
 _SENDS_A_TURN = 64  # so that a generator which has fallen behind still reads, and still notices Ctrl-C
 
@@ -115,7 +117,7 @@ class Scheduler:
     async def _get_ready(self) -> Ending | None:
         """Open the first connections, and keep them fresh until the start is known."""
         ready_by, self._start = clock() + _WARM_UP_S, math.inf
-        for _ in range(_AHEAD):
+        for _ in range(_PREPARE_REQUESTS):
             self._prepare()
         ahead_s = _TLS_AHEAD_S if any(address.secure for address in self._link.addresses) else _LOOK_AHEAD_S
         while (ending := self._control.ending()) is None:
@@ -148,9 +150,9 @@ class Scheduler:
 
     def _prepare(self) -> None:
         """Join one long prompt ahead of its time, since that can take a few milliseconds."""
-        coming = [i for i in self._agenda.coming(_AHEAD) if self._is_long[i]]
+        coming = [i for i in self._agenda.coming(_PREPARE_REQUESTS) if self._is_long[i]]
         if (i := next((i for i in coming if i not in self._prepared), None)) is not None:
-            if len(self._prepared) >= 4 * _AHEAD:
+            if len(self._prepared) >= 4 * _PREPARE_REQUESTS:
                 self._prepared = {i: self._prepared[i] for i in coming if i in self._prepared}
             self._prepared[i] = self._exchange(i)
 

@@ -6,7 +6,7 @@ import importlib.util
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -84,9 +84,11 @@ def _run_loop(play: Callable[[], Awaitable[ShardResult]]) -> ShardResult:
 @contextmanager
 def _quiet_collector(*, off: bool) -> Iterator[None]:
     """A full collection stalls the loop for tens of ms. httpx and websockets make cycles, so they get only a freeze."""
-    stop, resume = (gc.disable, gc.enable if gc.isenabled() else gc.disable) if off else (gc.freeze, gc.unfreeze)
-    stop()
-    try:
+    with ExitStack() as undo:
+        if not off:
+            gc.freeze()
+            undo.callback(gc.unfreeze)
+        elif gc.isenabled():
+            gc.disable()
+            undo.callback(gc.enable)
         yield
-    finally:
-        resume()
